@@ -1,0 +1,3 @@
+"""Split-learning training runtime."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from splitfl.cli.main import main
+
+main()

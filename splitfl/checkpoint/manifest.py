@@ -1,0 +1,91 @@
+"""The scheduler's list of committed checkpoints. A checkpoint exists once this file names it."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pydantic import field_validator
+
+from splitfl import files
+from splitfl.checkpoint.record import FORMAT_VERSION, Damaged, Digest, Record, Step, Versioned, read_record
+from splitfl.errors import InputError, RunError
+from splitfl.roles import PARTIES
+
+FILE = "manifest.json"
+
+
+class Commit(Record):
+    step: Step
+    updates: Step
+    digests: dict[str, Digest]
+    # False for one that is kept only as long as it is the best.
+    regular: bool
+    evaluated: bool
+    eval_loss: float | None
+
+    @field_validator("digests")
+    @classmethod
+    def _one_for_each_party(cls, digests: dict[str, str]) -> dict[str, str]:
+        if set(digests) != set(PARTIES):
+            raise ValueError
+        return digests
+
+
+class Manifest(Versioned):
+    run_id: str
+    job: dict[str, str]
+    checkpoints: tuple[Commit, ...]
+    # The last step is committed, and the scheduler is still telling the parties so.
+    finishing: bool = False
+
+    @field_validator("checkpoints")
+    @classmethod
+    def _in_order(cls, checkpoints: tuple[Commit, ...]) -> tuple[Commit, ...]:
+        steps = [commit.step for commit in checkpoints]
+        if steps != sorted(set(steps)):
+            raise ValueError
+        return checkpoints
+
+    @classmethod
+    def new(cls, job: Mapping[str, str]) -> "Manifest":
+        return cls(format_version=FORMAT_VERSION, run_id=secrets.token_hex(8), job=dict(job), checkpoints=())
+
+    def choose(self, which: str) -> Commit:
+        """`which` is "last", "best" or a step."""
+        named = {str(commit.step): commit for commit in self.checkpoints}
+        steps = ", ".join(named)
+        if not self.checkpoints:
+            raise InputError("this run has no checkpoint yet")
+        named["last"] = self.checkpoints[-1]
+        if lowest := best(self.checkpoints):
+            named["best"] = lowest
+        if which.lower() not in named:
+            raise InputError(f"this run has no checkpoint '{which}'; it keeps the steps {steps}")
+        return named[which.lower()]
+
+
+def best(checkpoints: Sequence[Commit]) -> Commit | None:
+    scored = [(commit.eval_loss, index) for index, commit in enumerate(checkpoints) if commit.eval_loss is not None]
+    return checkpoints[min(scored)[1]] if scored else None
+
+
+def retained(checkpoints: Sequence[Commit], keep: int) -> tuple[Commit, ...]:
+    """The last `keep` regular checkpoints, and the best."""
+    kept = [*[commit for commit in checkpoints if commit.regular][-keep:], best(checkpoints)]
+    return tuple(commit for commit in checkpoints if commit in kept)
+
+
+def read(run: Path) -> Manifest | None:
+    if not (run / FILE).exists():
+        return None
+    try:
+        return read_record(Manifest, run / FILE)
+    except Damaged as damage:
+        raise InputError(f"{damage}; restore it from a backup, or choose another --out") from None
+
+
+def write(run: Path, manifest: Manifest) -> None:
+    try:
+        files.replace_text(run / FILE, manifest.model_dump_json(indent=2))
+    except OSError as error:
+        raise RunError(f"cannot write {run / FILE}: {error.strerror}; make room and start again") from None

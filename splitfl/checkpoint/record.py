@@ -1,0 +1,46 @@
+"""The JSON files of a run, and the format version that they carry."""
+
+import json
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from splitfl.errors import InputError
+
+FORMAT_VERSION = 1
+MAX_RECORD_BYTES = 16 << 20
+
+Step = Annotated[int, Field(ge=0, lt=2**63)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Damaged(Exception):
+    """A stored file is missing, or is not what was written."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Versioned(Record):
+    format_version: int
+
+
+R = TypeVar("R", bound=Versioned)
+
+
+def read_record(kind: type[R], path: Path) -> R:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECORD_BYTES + 1)
+        if len(data) > MAX_RECORD_BYTES:
+            raise Damaged(f"{path} is larger than the limit of {MAX_RECORD_BYTES:,} bytes")
+        version = json.loads(data)["format_version"]
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(f"{path} is in format {version}, and this splitfl reads up to {FORMAT_VERSION}; upgrade")
+        return kind.model_validate_json(data)
+    except OSError as error:
+        raise Damaged(f"cannot read {path}: {error.strerror}") from None
+    except (ValidationError, ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{path} is damaged") from None

@@ -1,0 +1,126 @@
+"""One party's checkpoints: a folder for each step, which appears whole or not at all."""
+
+import logging
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+from safetensors.numpy import load_file
+
+from splitfl import files
+from splitfl.checkpoint.record import FORMAT_VERSION, Damaged, Digest, Record, Step, Versioned, read_record
+from splitfl.checkpoint.tensor_file import write_tensors
+from splitfl.errors import RunError
+from splitfl.tensors import Tensors
+
+_INDEX = "state.json"
+_WEIGHTS = "weights.safetensors"
+_OPTIMIZER = "optimizer.safetensors"
+
+log = logging.getLogger(__name__)
+
+
+class Progress(Record):
+    """A party's state, apart from its tensors."""
+
+    run_id: str
+    step: Step
+    updates: Step
+    loss_scale: Annotated[float, Field(ge=1)] | None
+    good_steps: Step
+    data_terms: dict[str, str]
+
+
+class _Index(Versioned):
+    progress: Progress
+    weights: Digest
+    optimizer: Digest
+
+
+class Held(NamedTuple):
+    run_id: str
+    step: int
+    # Of the index, which holds the digests of the other files.
+    digest: str
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def held(self) -> list[Held]:
+        """The checkpoints with a sound index. Their tensors are verified when they are loaded."""
+        found = []
+        for step in self._steps():
+            try:
+                found.append(Held(self.progress(step).run_id, step, self.digest(step)))
+            except Damaged as damage:
+                log.warning("%s", damage)
+        return found
+
+    def digest(self, step: int) -> str:
+        return files.sha256(self.path(step) / _INDEX)
+
+    def progress(self, step: int) -> Progress:
+        return self._index(step).progress
+
+    def weights(self, step: int) -> Tensors:
+        return self._tensors(self.path(step) / _WEIGHTS, self._index(step).weights)
+
+    def optimizer(self, step: int) -> Tensors:
+        return self._tensors(self.path(step) / _OPTIMIZER, self._index(step).optimizer)
+
+    def save(self, progress: Progress, weights: Tensors, optimizer: Tensors) -> str:
+        """Returns the checkpoint's digest. A folder already at that step was never committed, and is replaced."""
+        draft, final = self.folder / ".draft", self.path(progress.step)
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            digests = {}
+            for name, tensors in ((_WEIGHTS, weights), (_OPTIMIZER, optimizer)):
+                write_tensors(draft / name, tensors)
+                files.sync(draft / name)
+                digests[name] = files.sha256(draft / name)
+            index = _Index(
+                format_version=FORMAT_VERSION,
+                progress=progress,
+                weights=digests[_WEIGHTS],
+                optimizer=digests[_OPTIMIZER],
+            )
+            files.replace_text(draft / _INDEX, index.model_dump_json(indent=2))
+            shutil.rmtree(final, ignore_errors=True)
+            draft.rename(final)
+            files.sync(self.folder)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunError(
+                f"cannot write {final}: {error.strerror}; the earlier checkpoints are intact,"
+                " so make room and start the same command again"
+            ) from None
+        return self.digest(progress.step)
+
+    def release(self, keep: Collection[int]) -> None:
+        for step in self._steps():
+            if step not in keep:
+                shutil.rmtree(self.path(step), ignore_errors=True)
+
+    def _steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d{8,18})", path.name, re.ASCII) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def _index(self, step: int) -> _Index:
+        return read_record(_Index, self.path(step) / _INDEX)
+
+    def _tensors(self, path: Path, digest: str) -> Tensors:
+        try:
+            if files.sha256(path) != digest:
+                raise Damaged(f"{path} is corrupt: it does not match its hash")
+        except OSError as error:
+            raise Damaged(f"cannot read {path}: {error.strerror}") from None
+        return load_file(path)

@@ -1,0 +1,43 @@
+"""The entry point: one sentence and a status for a user's mistake, a traceback for ours."""
+
+import logging
+import os
+import sys
+import traceback
+
+from splitfl.errors import SplitflError
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from splitfl.reporting.console import say
+
+        say(record.getMessage(), error=record.levelno >= logging.WARNING)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    logger = logging.getLogger("splitfl")
+    logger.addHandler(_Lines())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+    from splitfl.cli.commands import app
+    from splitfl.cli.failure import failure
+
+    status = 0
+    try:
+        app(prog_name="splitfl")
+    except SystemExit as exit_:
+        status = int(exit_.code or 0)
+    except SplitflError as error:
+        failure.report(error)
+        status = error.status
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # All is on disk by now. An orderly teardown would wait for, or crash in, threads that are inside a framework.
+    os._exit(status)

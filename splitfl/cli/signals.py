@@ -1,0 +1,22 @@
+"""Ctrl-C and SIGTERM: the first asks for a checkpoint and a stop, and the second does not wait."""
+
+import os
+import signal
+
+from splitfl.runtime.control import Control
+
+
+def stoppable(announce: bool = True) -> Control:
+    control = Control()
+
+    def on_signal(number: int, _: object) -> None:
+        if control.signalled:
+            os._exit(128 + number)
+        control.signalled = True
+        control.stop.set()
+        if announce:
+            os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    return control

@@ -1,0 +1,127 @@
+"""Layers of files and `--set` pairs, merged into one validated `Config`."""
+
+import difflib
+import typing
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from splitfl.config import yaml_text
+from splitfl.config.schema import Config, Section
+from splitfl.errors import InputError
+
+# Dotted key to value. A list is one value.
+Settings = dict[str, Any]
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section):
+                yield from _keys(kind, f"{prefix}{name}.")
+
+
+KEYS = tuple(_keys(Config))
+_SECTIONS = {key.rpartition(".")[0] for key in KEYS}
+_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+
+def load(files: Sequence[Path] = (), pairs: Sequence[str] = (), base: Iterable[Settings] = ()) -> Config:
+    """The later layer wins, key by key: `base`, then the files, then the pairs."""
+    return build(*base, *map(read_file, files), *map(read_pair, pairs))
+
+
+def build(*layers: Settings) -> Config:
+    tree: dict[str, Any] = {}
+    for layer in layers:
+        displaced = {
+            rival: None for key, rival in _RIVALS.items() if layer.get(key) is not None and rival not in layer
+        }
+        for key, value in (displaced | layer).items():
+            _assign(tree, key, value)
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(_explain(error.errors()[0])) from None
+
+
+def override(config: Config, settings: Settings) -> Config:
+    return build(flatten(config.model_dump(mode="json")), settings)
+
+
+def read_file(path: Path) -> Settings:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(yaml_text.MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    tree = yaml_text.parse(text, str(path))
+    if not isinstance(tree, dict | None):
+        raise InputError(f"{path} should hold keys and values, such as 'train: {{steps: 100}}'")
+    return _known(flatten(tree or {}), str(path))
+
+
+def read_pair(pair: str) -> Settings:
+    key, equals, text = pair.partition("=")
+    if not equals:
+        raise InputError(f"--set {pair} has no value; write --set key=value")
+    # In YAML a leading * is an alias and # starts a comment. On a command line they belong to a path.
+    value = text if text.startswith("*") or "#" in text else yaml_text.parse(text, f"--set {key}")
+    return _known(flatten({key: value}), "--set")
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for name, value in tree.items():
+        key = prefix + str(name).strip().lower()
+        flat |= flatten(value, key + ".") if isinstance(value, dict) and value else {key: value}
+    return flat
+
+
+def _known(settings: Settings, source: str) -> Settings:
+    for key in settings:
+        if key not in KEYS:
+            raise InputError(f"unknown key {key} in {source}; {_suggestion(key)}")
+    return settings
+
+
+def _suggestion(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    siblings = [known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == section]
+    near = (
+        [f"{section}.{match}".lstrip(".") for match in difflib.get_close_matches(name, siblings, cutoff=0.7)]
+        or difflib.get_close_matches(key, [known for known in KEYS if known.endswith("." + name)], cutoff=0)
+        or difflib.get_close_matches(key, KEYS, cutoff=0.7)
+    )
+    return f"did you mean {near[0]}?" if near else "docs/configuration.md lists the keys"
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(tree.get(section), dict):
+            tree[section] = {}
+        tree = tree[section]
+    if key in _SECTIONS and value == {}:
+        tree.setdefault(name, {})
+    elif key in _SECTIONS and value is None:
+        if name == "loss_scale":  # The one section that can be absent. Any other was just left empty.
+            tree[name] = None
+    else:
+        tree[name] = value
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "model_type":
+        problem = "should hold keys and values"
+    elif key in _SECTIONS:
+        return problem
+    return f"{key} is {error['input']!r:.80}: {problem}"

@@ -1,0 +1,173 @@
+"""Every configuration key, with its type and default. The defaults are the demo job."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from splitfl.roles import Role
+
+DEFAULT_STEPS = 400
+DEFAULT_PORTS = {"scheduler": 7400, "backbone": 7401, "embedding": 7402}
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _address(value: str) -> str:
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", value, re.ASCII)
+    if not match or not 0 < int(match[2]) < 65536:
+        raise ValueError("should be HOST:PORT, such as 127.0.0.1:7401")
+    return value
+
+
+AnyCase = BeforeValidator(_lower)
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Paths = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
+Address = Annotated[str, AfterValidator(_address)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Model(Section):
+    """What is left at None comes from the pretrained weights, or else from `splitfl.models.resolve`."""
+
+    family: Annotated[Literal["pangu"], AnyCase] | None = None
+    pretrained: str | None = None
+    vocab_size: Count | None = None
+    hidden_size: Count | None = None
+    num_layers: Count | None = None
+    num_heads: Count | None = None
+    ffn_hidden_size: Count | None = None
+    max_positions: Count | None = None
+    activation: Annotated[Literal["fast_gelu", "gelu_tanh"], AnyCase] | None = None
+    dropout: Fraction = 0.0
+    embedding_blocks: Whole = 0
+    head_blocks: Whole = 0
+
+
+class Data(Section):
+    train: Paths | None = None
+    eval: Paths | None = None
+    tokenizer: str | None = None
+    seq_length: Count = 64
+    eod_id: Whole | None = None
+    eod_reset: bool = True
+    shuffle: bool = True
+    cache_dir: str | None = None
+
+
+class Train(Section):
+    steps: Whole | None = None
+    epochs: Positive | None = None
+    batch_size: Count = 16
+    micro_batches: Count = 1
+    eval_every: Whole = 100
+    checkpoint_every: Whole = 100
+    keep_checkpoints: Count = 3
+
+    @model_validator(mode="after")
+    def _check(self) -> "Train":
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give train.steps or train.epochs, not both")
+        if self.micro_batches > self.batch_size:
+            raise ValueError(
+                f"train.micro_batches ({self.micro_batches}) cannot exceed train.batch_size ({self.batch_size})"
+            )
+        return self
+
+
+class Optimizer(Section):
+    type: Annotated[Literal["adamw"], AnyCase] = "adamw"
+    lr: Amount = 3e-3
+    end_lr: Amount = 0.0
+    schedule: Annotated[Literal["cosine", "constant"], AnyCase] = "cosine"
+    warmup_steps: Whole = 20
+    # Not derived from train.steps: extending a run must not change the rates that it has already used.
+    decay_steps: Count = 200_000
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: Amount = 0.1
+    decay_final_norm: bool = False
+    bias_correction: bool = True
+    clip_norm: Amount | None = 1.0
+    clip_scope: Annotated[Literal["model", "party"], AnyCase] = "model"
+
+
+class Wire(Section):
+    activations: Annotated[Literal["raw"], AnyCase] = "raw"
+    gradients: Annotated[Literal["raw"], AnyCase] = "raw"
+    in_flight: Count = 4
+
+
+class LossScale(Section):
+    initial: Annotated[Amount, Field(ge=1, le=3e38)] = 1024.0
+    factor: Annotated[Amount, Field(gt=1)] = 2.0
+    window: Count = 1000
+
+
+class Site(Section):
+    address: Address | None = None
+    listen: Address | None = None
+
+
+class PartySite(Site):
+    engine: Annotated[Literal["mindspore"], AnyCase] = "mindspore"
+    device: Annotated[Literal["cpu", "gpu", "ascend"], AnyCase] = "cpu"
+    precision: Annotated[Literal["fp32", "fp16", "bf16"], AnyCase] = "fp32"
+    loss_scale: LossScale | None = None
+    threads: Count | None = None
+    seed: Whole | None = None
+
+
+class Parties(Section):
+    scheduler: Site = Site()
+    embedding: PartySite = PartySite()
+    backbone: PartySite = PartySite()
+    head: PartySite = PartySite()
+
+
+class Timeouts(Section):
+    wait: Positive = 600.0
+
+
+class Config(Section):
+    seed: Whole = 0
+    model: Model = Model()
+    data: Data = Data()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    wire: Wire = Wire()
+    parties: Parties = Parties()
+    timeouts: Timeouts = Timeouts()
+
+    def site(self, role: Role) -> Site:
+        return getattr(self.parties, role)
+
+    def party(self, role: Role) -> PartySite:
+        return getattr(self.parties, role)
+
+    def address(self, role: Role) -> str:
+        """What others dial to reach `role`."""
+        return self.site(role).address or f"127.0.0.1:{DEFAULT_PORTS[role]}"
+
+    def party_seed(self, role: Role) -> int:
+        own = self.party(role).seed
+        return self.seed if own is None else own

@@ -1,0 +1,76 @@
+"""What processes must agree on, as configuration key to JSON text."""
+
+import json
+from collections.abc import Mapping
+
+from splitfl.config.load import Settings, flatten
+from splitfl.config.schema import DEFAULT_STEPS, Config, Model
+from splitfl.errors import InputError
+
+Terms = dict[str, str]
+
+# These may change between two starts of one run.
+ADJUSTABLE = frozenset(
+    {
+        "train.steps",
+        "train.epochs",
+        "train.micro_batches",
+        "train.eval_every",
+        "train.checkpoint_every",
+        "train.keep_checkpoints",
+        "wire.in_flight",
+    }
+)
+_OWNER_ONLY = {"train", "eval", "tokenizer", "eod_id", "cache_dir"}
+
+
+def job_terms(config: Config) -> Terms:
+    """Paths, and all of `parties`, are local to a site. A model size that is unset is no term."""
+    settings = flatten(
+        config.model_dump(mode="json", exclude={"parties": True, "timeouts": True, "data": _OWNER_ONLY})
+    )
+    settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
+    if config.train.steps is None and config.train.epochs is None:
+        settings["train.steps"] = DEFAULT_STEPS
+    return {
+        key: json.dumps(value) for key, value in settings.items() if value is not None or not key.startswith("model.")
+    }
+
+
+def model_settings(job: Mapping[str, str]) -> Settings:
+    """The model as the parties together resolved it."""
+    keys = [f"model.{name}" for name in Model.model_fields if name != "pretrained"]
+    try:
+        return {key: json.loads(job[key]) for key in keys if key in job}
+    except (ValueError, RecursionError):
+        raise InputError("the job's description of the model is not JSON", public=True) from None
+
+
+def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
+    return next((key for key, value in ours.items() if key in theirs and theirs[key] != value), None)
+
+
+def agree(terms_by_role: Mapping[str, Mapping[str, str]]) -> Terms:
+    """The union of what the roles know of the job, if no two of them differ."""
+    merged: Terms = {}
+    source: dict[str, str] = {}
+    for role, terms in terms_by_role.items():
+        if key := first_difference(merged, terms):
+            raise InputError(
+                f"the jobs differ: {key} is {merged[key]:.80} at the {source[key]} but {terms[key]:.80} at the {role};"
+                " give every process the same job",
+                public=True,
+            )
+        merged |= terms
+        source |= dict.fromkeys(terms, role)
+    return merged
+
+
+def check_continuation(stored: Mapping[str, str], terms: Mapping[str, str]) -> None:
+    fixed = {key: value for key, value in stored.items() if key not in ADJUSTABLE}
+    if key := first_difference(fixed, terms):
+        raise InputError(
+            f"this run was started with {key} = {stored[key]}, not {terms[key]:.80};"
+            " restore that value to continue it, or choose another --out",
+            public=True,
+        )

@@ -1,0 +1,33 @@
+"""The demo's text: Python's own help topics, which every installation has."""
+
+import platform
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+_HOLD_OUT_EVERY = 10
+
+
+@dataclass(frozen=True)
+class DemoText:
+    held_out: bool
+    name = "the demo text"
+    is_text = True
+
+    def version(self) -> object:
+        return self.held_out, platform.python_version()
+
+    def documents(self) -> Iterator[Iterable[str]]:
+        from pydoc_data.topics import topics
+
+        # Some topics quote others whole. Each paragraph is used once, or held-out text would be trained on.
+        seen: set[str] = set()
+        for number, name in enumerate(sorted(topics), 1):
+            fresh = [paragraph for paragraph in topics[name].strip().split("\n\n") if paragraph not in seen]
+            seen.update(fresh)
+            if (number % _HOLD_OUT_EVERY == 0) == self.held_out:
+                yield ["\n\n".join(fresh)]
+
+    def id_blocks(self) -> Iterator[np.ndarray]:
+        return iter(())

@@ -1,0 +1,1 @@
+"""An engine builds a stage: one party's sub-network with its optimizer."""

@@ -1,0 +1,41 @@
+"""The MindSpore engine."""
+
+import os
+import threading
+
+from splitfl.config.schema import PartySite
+from splitfl.engines.stage import Plan, Stage
+from splitfl.errors import InputError
+from splitfl.quiet import import_mindspore
+
+# Autograd state is shared by a process's threads, so one stage computes at a time.
+LOCK = threading.RLock()
+_device: str | None = None
+
+
+def build(plan: Plan) -> Stage:
+    if plan.site.precision == "bf16" and plan.site.device == "cpu":
+        raise InputError(f"parties.{plan.role}.precision: MindSpore has no bf16 on a CPU; use fp32 or fp16")
+    with LOCK:
+        start(plan.site, f"parties.{plan.role}")
+        from splitfl.engines.mindspore.stage import MindSporeStage
+
+        return MindSporeStage(plan)
+
+
+def start(site: PartySite, key: str) -> None:
+    """MindSpore takes one device and one thread count for a process: those of its first stage."""
+    global _device
+    if _device is None:
+        if site.threads:
+            os.environ["OMP_NUM_THREADS"] = str(site.threads)
+        mindspore = import_mindspore(f"{key}.engine")
+        try:
+            mindspore.set_device({"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}[site.device])
+        except (RuntimeError, ValueError):
+            raise InputError(f"{key}.device: this MindSpore installation cannot use '{site.device}'") from None
+        if site.threads:
+            mindspore.device_context.cpu.op_tuning.threads_num(site.threads)
+        _device = site.device
+    elif site.device != _device:
+        raise InputError(f"{key}.device: one process holds one MindSpore device; use splitfl launch to mix devices")

@@ -1,0 +1,93 @@
+"""Progress and the closing summary: a bar on a terminal, and plain lines elsewhere."""
+
+import shlex
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from splitfl.reporting import board, metrics
+from splitfl.reporting.records import EvalRecord, StepRecord, Summary
+
+_PLAIN_LINE_SECONDS = 5.0
+
+
+def say(text: str, error: bool = False) -> None:
+    """Prints text as text: paths and peers' words can hold a terminal's control codes."""
+    safe = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+    print(safe, file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def figure(value: float | None, digits: int = 4) -> str:
+    return "not finite" if value is None else f"{value:,.{digits}f}" if abs(value) < 1e9 else f"{value:.3g}"
+
+
+def describe_evaluation(record: EvalRecord) -> str:
+    return (
+        f"eval at step {record.step}: perplexity {figure(record.ppl, 2)},"
+        f" loss {figure(record.loss)} over {record.tokens:,} tokens"
+    )
+
+
+def describe_summary(summary: Summary) -> str:
+    run = summary.run
+    if summary.step < summary.total_steps:
+        lines = [f"Stopped at step {summary.step} of {summary.total_steps}. The same command continues the run."]
+    else:
+        lines = [f"Finished at step {summary.step}."]
+    if summary.seconds:
+        lines.append(
+            f"  training     {summary.tokens:,} tokens at {summary.tokens / summary.seconds:,.0f} a second,"
+            f" last loss {figure(summary.last_loss)}, {summary.skipped} steps skipped"
+        )
+    if summary.first_eval and summary.last_eval:
+        points = dict.fromkeys([summary.first_eval, summary.last_eval])
+        path = ", ".join(f"{figure(point.ppl, 2)} at step {point.step}" for point in points)
+        best = f"; best {figure(summary.best_ppl, 2)} at step {summary.best_step}"
+        lines.append(f"  perplexity   {path}{best if summary.best_step not in (None, summary.step) else ''}")
+    lines += [
+        f"  results      {run}: {metrics.FILE}, {board.FOLDER}/, and each party's checkpoints in its own folder",
+        f"  next         splitfl export {shlex.quote(str(run))} DIR",
+    ]
+    return "\n".join(lines)
+
+
+class Display:
+    def __init__(self, step: int, total: int) -> None:
+        self._total = total
+        self._recent: deque[StepRecord] = deque(maxlen=20)
+        self._seen = 0
+        self._last_line = -_PLAIN_LINE_SECONDS
+        self._bar: Progress | None = None
+        if sys.stdout.isatty() and step < total:
+            columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+            self._bar = Progress(*columns, console=Console(soft_wrap=True), transient=True, refresh_per_second=4)
+            self._task = self._bar.add_task("compiling", total=total, completed=step)
+            self._bar.start()
+
+    def add(self, record: StepRecord | EvalRecord) -> None:
+        if isinstance(record, EvalRecord):
+            say(describe_evaluation(record))
+            return
+        if self._seen == 1:  # The first step's time is mostly compilation.
+            self._recent.clear()
+        self._seen += 1
+        self._recent.append(record)
+        seconds = max(1e-6, sum(step.seconds for step in self._recent))
+        rate = sum(step.tokens for step in self._recent) / seconds
+        left = timedelta(seconds=round(min(1e9, seconds / len(self._recent) * (self._total - record.step))))
+        status = f"loss {figure(record.loss)}  {rate:,.0f} tokens/s  {left} left"
+        if record.skipped:
+            say(f"step {record.step} skipped: overflow in the {' and the '.join(record.overflow) or 'total norm'}")
+        if self._bar:
+            self._bar.update(self._task, completed=record.step, description=status)
+        elif time.monotonic() - self._last_line >= _PLAIN_LINE_SECONDS or record.step == self._total:
+            self._last_line = time.monotonic()
+            say(f"step {record.step}/{self._total}  {status}")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,98 @@
+"""The figures of a step, of an evaluation and of a whole run. A figure that is not finite is None."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitfl.roles import HEAD, PARTIES, Role
+from splitfl.wire import splitfl_pb2 as pb
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _mean_loss(score: pb.Score) -> float | None:
+    return _finite(score.loss_sum / max(1, score.tokens))
+
+
+def perplexity(loss: float | None) -> float | None:
+    return math.exp(loss) if loss is not None and loss < 700 else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    kind: str = "train"
+    step: int
+    loss: float | None
+    lr: float
+    grad_norm: float | None
+    skipped: bool
+    overflow: list[str]
+    tokens: int
+    seconds: float
+    loss_scale: dict[str, float]
+    bytes: dict[str, int]
+
+    @classmethod
+    def of(
+        cls, step: int, votes: Mapping[Role, pb.Vote], decision: pb.Decision, norm: float, seconds: float
+    ) -> "StepRecord":
+        return cls(
+            step=step,
+            loss=_mean_loss(votes[HEAD].score),
+            lr=decision.lr,
+            grad_norm=_finite(norm),
+            skipped=not decision.apply,
+            overflow=[role for role, vote in votes.items() if vote.overflowed],
+            tokens=votes[HEAD].score.tokens,
+            seconds=round(seconds, 6),
+            loss_scale={role: vote.loss_scale for role, vote in votes.items()},
+            bytes={
+                f"{sender}>{role}": vote.received_bytes[sender]
+                for sender in PARTIES
+                for role, vote in votes.items()
+                if sender in vote.received_bytes
+            },
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalRecord:
+    kind: str = "eval"
+    step: int
+    loss: float | None
+    ppl: float | None
+    tokens: int
+
+    @classmethod
+    def of(cls, step: int, score: pb.Score) -> "EvalRecord":
+        loss = _mean_loss(score)
+        return cls(step=step, loss=loss, ppl=perplexity(loss), tokens=score.tokens)
+
+
+@dataclass
+class Summary:
+    """Of the whole run, earlier starts included."""
+
+    run: Path
+    step: int = 0
+    total_steps: int = 0
+    skipped: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    last_loss: float | None = None
+    first_eval: EvalRecord | None = None
+    last_eval: EvalRecord | None = None
+    best_step: int | None = None
+    best_ppl: float | None = None
+
+    def add(self, record: StepRecord | EvalRecord) -> None:
+        if isinstance(record, EvalRecord):
+            self.first_eval, self.last_eval = self.first_eval or record, record
+        else:
+            self.skipped += record.skipped
+            self.tokens += record.tokens
+            self.seconds += record.seconds
+            self.last_loss = record.loss

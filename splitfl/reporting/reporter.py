@@ -1,0 +1,83 @@
+"""Takes the scheduler's figures to the metrics file, TensorBoard and the terminal."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from splitfl import files
+from splitfl.checkpoint.manifest import Commit
+from splitfl.errors import RunError
+from splitfl.reporting import metrics
+from splitfl.reporting.board import Board
+from splitfl.reporting.console import Display, say
+from splitfl.reporting.records import EvalRecord, StepRecord, Summary, perplexity
+from splitfl.roles import Role
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(self, run: Path, show: bool) -> None:
+        self._run = run
+        self._show = show
+        self._outlets: list[Board | Display] = []
+        self._introduced = False
+
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def began(self, start: Commit | None, total: int, parameters: Mapping[Role, int], evaluates: bool) -> None:
+        self._close()
+        step = start.step if start else 0
+        with self._writing():
+            metrics.rewind(self._run, step, bool(start and start.evaluated))
+            self._outlets.append(Board(self._run, step + 1 if start else 0))
+        if not self._introduced:
+            self._introduced = True
+            if self._show:
+                shares = ", ".join(f"{role} {count:,}" for role, count in parameters.items())
+                say(f"{sum(parameters.values()):,} parameters: {shares}")
+            if not evaluates:
+                log.warning("data.eval is not set, so this run has no evaluation.")
+        if self._show:
+            if start and step < total:
+                say(f"Continuing from the checkpoint of step {step}.")
+            elif start:
+                say(f"{self._run} is already at step {step}. Raise train.steps to extend it, or choose another --out.")
+            self._outlets.append(Display(step, total))
+
+    def add(self, record: StepRecord | EvalRecord) -> None:
+        with self._writing():
+            metrics.append(self._run, record)
+            for outlet in self._outlets:
+                outlet.add(record)
+
+    def sync(self) -> None:
+        """Before a commit: the steps that it covers are never run again, so their lines must not be lost."""
+        with self._writing():
+            files.sync(self._run / metrics.FILE)
+
+    def ended(self, step: int, total: int, best: Commit | None) -> Summary:
+        self._close()
+        summary = Summary(self._run, step, total)
+        for record in metrics.read(self._run):
+            summary.add(record)
+        if best:
+            summary.best_step, summary.best_ppl = best.step, perplexity(best.eval_loss)
+        return summary
+
+    def _close(self) -> None:
+        while self._outlets:
+            with suppress(OSError):
+                self._outlets.pop().close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"cannot write the metrics of {self._run}: {error.strerror}") from None

@@ -1,0 +1,64 @@
+"""The scheduler's side of the protocol: each method is one round of messages with the three parties."""
+
+import math
+import re
+import secrets
+from typing import Any
+
+from splitfl.checkpoint.manifest import Commit
+from splitfl.errors import ProtocolError
+from splitfl.roles import HEAD, PARTIES, Role
+from splitfl.transport.mailbox import Mailbox
+from splitfl.wire import splitfl_pb2 as pb
+
+
+class Crew:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+
+    def gather(self) -> dict[Role, pb.Join]:
+        """Opens a generation. Its id is random, so a restarted scheduler needs no memory of the last."""
+        self._mailbox.await_links()
+        self._mailbox.generation = 1 + secrets.randbits(63)
+        return self._ask(0, "join", invite=pb.Empty())
+
+    def begin(self, run_id: str, commit: Commit | None) -> dict[Role, pb.Ready]:
+        begin = pb.Begin(run_id=run_id, restore=commit is not None)
+        return self._ask(commit.step if commit else 0, "ready", begin=begin)
+
+    def train(self, step: int) -> dict[Role, pb.Vote]:
+        votes: dict[Role, pb.Vote] = self._ask(step, "vote", train=pb.Empty())
+        for role, vote in votes.items():
+            norms = vote.squared_norms
+            known = set(norms) | set(vote.received_bytes) <= set(PARTIES)
+            if not known or any(square < 0 for square in norms.values()) or not 1 <= vote.loss_scale < math.inf:
+                raise ProtocolError(role, "an impossible vote")
+        return votes
+
+    def decide(self, step: int, decision: pb.Decision) -> None:
+        self._tell(step=step, decision=decision)
+
+    def evaluate(self, step: int, rows: int) -> pb.Score:
+        return self._ask(step, "score", evaluate=pb.Evaluate(rows=rows))[HEAD]
+
+    def save(self, step: int) -> dict[str, str]:
+        digests: dict[str, str] = {role: s.digest for role, s in self._ask(step, "saved", save=pb.Empty()).items()}
+        for role, digest in digests.items():
+            if not re.fullmatch("[0-9a-f]{64}", digest):
+                raise ProtocolError(role, "a checkpoint digest that is none")
+        return digests
+
+    def release(self, step: int, keep: list[int]) -> None:
+        self._ask(step, "released", release=pb.Release(keep=keep))
+
+    def dismiss(self, step: int, early: bool, patience: float) -> None:
+        """A party that died at the last moment has `patience` seconds to come back and hear that the run is over."""
+        self._mailbox.announce_end(patience, until_answered=True, step=step, finish=pb.Finish(early=early))
+
+    def _tell(self, **fields: Any) -> None:
+        for role in PARTIES:
+            self._mailbox.send(role, **fields)
+
+    def _ask(self, step: int, answer: str, **question: Any) -> dict[Role, Any]:
+        self._tell(step=step, **question)
+        return {role: self._mailbox.receive(role, answer, step) for role in PARTIES}

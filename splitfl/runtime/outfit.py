@@ -1,0 +1,35 @@
+"""What a party makes of its config before it joins: its data, its plan and the source of its first weights."""
+
+from pathlib import Path
+
+from splitfl.config.load import override
+from splitfl.config.schema import Config
+from splitfl.data.feed import Feed
+from splitfl.engines.stage import Plan
+from splitfl.models import pangu
+from splitfl.models.resolve import architecture, open_pretrained, resolve
+from splitfl.roles import BACKBONE, Role
+from splitfl.tensors import Tensors
+
+
+class Outfit:
+    def __init__(self, config: Config, role: Role, run: Path) -> None:
+        self._pretrained = open_pretrained(config)
+        self.feed = None if role == BACKBONE else Feed(config, run, self._pretrained and self._pretrained.eod_id)
+        config = resolve(config, self._pretrained, self.feed and self.feed.tokenizer.vocab_size)
+        model = architecture(config)
+        if self.feed:
+            self.feed.check_vocabulary(model.vocab_size)
+            config = override(config, {"data.eod_id": self.feed.eod_id, "data.tokenizer": self.feed.tokenizer_name})
+        self.config = config
+        parameters = pangu.parameters(model, role, config.optimizer.decay_final_norm)
+        self.plan = Plan(role, model, parameters, config.party(role), config.optimizer, config.party_seed(role))
+        if self._pretrained:
+            for name, parameter in parameters.items():
+                self._pretrained.check(name, parameter.shape)
+
+    def first_weights(self) -> Tensors:
+        return {
+            name: self._pretrained.read(name) if self._pretrained else parameter.initial(name, self.plan.seed)
+            for name, parameter in self.plan.parameters.items()
+        }

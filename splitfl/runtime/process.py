@@ -1,0 +1,112 @@
+"""Runs roles in this process: one over gRPC, or all four over links in memory."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from splitfl import files
+from splitfl.config.schema import Config
+from splitfl.errors import PeerError, SplitflError
+from splitfl.reporting.records import Summary
+from splitfl.reporting.reporter import Reporter
+from splitfl.roles import ROLES, SCHEDULER, Role
+from splitfl.runtime.control import Control
+from splitfl.runtime.party import Party
+from splitfl.runtime.scheduler import Scheduler
+from splitfl.transport.link import Network
+from splitfl.transport.mailbox import Mailbox
+from splitfl.transport.memory import MemoryNetwork
+from splitfl.wire import splitfl_pb2 as pb
+
+# How long a failing process waits for absent peers, to tell them.
+_LINGER_SECONDS = 5.0
+
+Duty = Callable[[Mailbox], Any]
+OnFailure = Callable[[SplitflError], None]
+
+
+def duty_of(role: Role, config: Config, run: Path, control: Control, show: bool = False) -> Duty:
+    def schedule(mailbox: Mailbox) -> Summary:
+        with Reporter(run, show) as reporter:
+            return Scheduler(config, run, mailbox, control, reporter).run()
+
+    return schedule if role == SCHEDULER else lambda mailbox: Party(config, run, mailbox, control).run()
+
+
+def serve(role: Role, duty: Duty, network: Network, patience: float, on_failure: OnFailure | None = None) -> Any:
+    """Does a role's duty on its links. If that fails, the peers are told, so that none is left waiting."""
+    with network(role) as endpoint:
+        mailbox = Mailbox(endpoint, patience)
+        try:
+            return duty(mailbox)
+        except Exception as error:
+            abort = pb.Abort(status=1, reason=f"the {role} failed; its own output says why")
+            if isinstance(error, SplitflError):
+                abort.status = error.status
+                abort.reason = str(error) if error.public else abort.reason
+                if on_failure:
+                    on_failure(error)
+            # A party that only passes the news on leaves the latecomers to the scheduler.
+            linger = 0.0 if isinstance(error, PeerError) and role != SCHEDULER else _LINGER_SECONDS
+            mailbox.announce_end(linger, until_answered=False, abort=abort)
+            raise
+
+
+def supervise(tasks: Mapping[Role, Callable[[], Any]], control: Control) -> dict[Role, Any] | None:
+    """Runs each task on a thread, leaving this one free for signals. None if stopped with nothing to checkpoint."""
+    futures = {role: _start(role, task) for role, task in tasks.items()}
+    while wait(futures.values(), timeout=0.1).not_done:
+        if control.stop.is_set() and not control.in_training and wait(futures.values(), timeout=1.0).not_done:
+            return None
+    errors = [error for future in futures.values() if (error := future.exception())]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, PeerError))
+    return {role: future.result() for role, future in futures.items()}
+
+
+def run_role(
+    role: Role, config: Config, run: Path, network: Network, control: Control, on_failure: OnFailure | None = None
+) -> Any:
+    duty = duty_of(role, config, run, control, show=True)
+    with files.claim(run / role):
+        results = supervise({role: lambda: serve(role, duty, network, config.timeouts.wait, on_failure)}, control)
+    return results and results[role]
+
+
+def run_together(duties: Mapping[Role, Duty], patience: float, control: Control, network: Network | None = None) -> Any:
+    """Returns the scheduler's result."""
+    links = network or MemoryNetwork()
+
+    def task(role: Role) -> Callable[[], Any]:
+        return lambda: serve(role, duties[role], links, patience)
+
+    results = supervise({role: task(role) for role in duties}, control)
+    return results and results[SCHEDULER]
+
+
+def simulate(
+    config: Config, run: Path, control: Control | None = None, show: bool = False, network: Network | None = None
+) -> Summary | None:
+    control = control or Control()
+    with ExitStack() as claims:
+        for role in ROLES:
+            claims.enter_context(files.claim(run / role))
+        duties = {role: duty_of(role, config, run, control if role == SCHEDULER else Control(), show) for role in ROLES}
+        return run_together(duties, config.timeouts.wait, control, network)
+
+
+def _start(role: Role, task: Callable[[], Any]) -> Future[Any]:
+    """On a daemon thread, which an executor does not offer: a stop must not wait for a long start-up."""
+    future: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name=role, daemon=True).start()
+    return future

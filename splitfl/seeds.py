@@ -1,0 +1,33 @@
+"""All randomness is a function of a key, so a replay draws what the first run drew."""
+
+import hashlib
+
+import numpy as np
+
+
+def digest(*key: object) -> bytes:
+    return hashlib.sha256("\0".join(map(str, key)).encode()).digest()
+
+
+def generator(*key: object) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64(int.from_bytes(digest(*key), "little")))
+
+
+def keep_mask(shape: tuple[int, ...], rate: float, *key: object) -> np.ndarray:
+    """A dropout mask: each entry is False with probability `rate`, to the nearest 2**-16."""
+    size = int(np.prod(shape))
+    draws = generator(*key).bit_generator.random_raw((size + 3) // 4).view(np.uint16)
+    return (draws[:size] >= min(round(rate * 2**16), 2**16 - 1)).reshape(shape)
+
+
+def permute(index: int, size: int, *key: object) -> int:
+    """Where a shuffle of `range(size)` puts `index`. A Feistel network, so no table grows with `size`."""
+    bits = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for round_ in range(6):
+            left, right = right, left ^ (int.from_bytes(digest(*key, round_, right), "little") & mask)
+        index = left << bits | right
+        if index < size:
+            return index

@@ -1,0 +1,109 @@
+"""What the two transports share: a link to one peer, and the endpoint at which a process's links meet."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple
+
+from splitfl.roles import Role
+
+# What a peer can make a process hold unread. Past it, the link stops reading and flow control holds the peer back.
+MAX_UNREAD_BYTES = 64 << 20
+_FRAME_OVERHEAD = 1024
+
+
+class Link:
+    """One connection. Sending never blocks: the protocol bounds what is in flight."""
+
+    def __init__(self, peer: Role, instance: int = 0) -> None:
+        self.peer = peer
+        self.instance = instance
+        self.closed = False
+        self.gone = threading.Event()
+        self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        self._unread = 0
+        self._room = threading.Condition()
+
+    def send(self, frames: Iterable[bytes]) -> None:
+        """`frames` is consumed on the transport's thread, so a generator's encoding overlaps compute."""
+        self._outbox.put(frames)
+
+    def outgoing(self) -> Iterator[bytes]:
+        while (frames := self._outbox.get()) is not None:
+            yield from frames
+
+    def close(self) -> None:
+        """Ends the stream after what has been sent so far."""
+        self._outbox.put(None)
+        with self._room:
+            self.closed = True
+            self._room.notify_all()
+
+    def reserve(self, size: int) -> bool:
+        """Waits for room for an incoming frame. False once the link is closed."""
+        with self._room:
+            self._room.wait_for(lambda: self._unread < MAX_UNREAD_BYTES or self.closed)
+            self._unread += size + _FRAME_OVERHEAD
+            return not self.closed
+
+    def release(self, size: int) -> None:
+        with self._room:
+            self._unread -= size + _FRAME_OVERHEAD
+            self._room.notify_all()
+
+
+class Event(NamedTuple):
+    kind: Literal["up", "frame", "down"]
+    link: Link
+    data: bytes = b""
+
+
+class Endpoint:
+    """A transport's threads report here, and the process's own thread reads `events`."""
+
+    def __init__(self, role: Role) -> None:
+        self.role = role
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.links: dict[Role, Link] = {}
+        # Why the last attempt to reach a peer failed.
+        self.trouble: dict[Role, str] = {}
+        self._lock = threading.RLock()
+
+    def attach(self, link: Link) -> None:
+        with self._lock:
+            if old := self.links.get(link.peer):
+                self.detach(old)
+            self.links[link.peer] = link
+            self.trouble.pop(link.peer, None)
+            self.events.put(Event("up", link))
+
+    def carry(self, link: Link, incoming: Iterable[bytes]) -> None:
+        """Delivers a link's frames until it ends."""
+        try:
+            for data in incoming:
+                if link.reserve(len(data)):
+                    self.events.put(Event("frame", link, data))
+        finally:
+            self.detach(link)
+
+    def detach(self, link: Link) -> None:
+        with self._lock:
+            if self.links.get(link.peer) is link:
+                del self.links[link.peer]
+                self.events.put(Event("down", link))
+        link.close()
+        link.gone.set()
+
+    def hang_up(self, patience: float = 3.0) -> None:
+        """Closes every link, and gives what was sent on it time to arrive."""
+        with self._lock:
+            links = list(self.links.values())
+        for link in links:
+            link.close()
+        for link in links:
+            link.gone.wait(patience)
+
+
+# Opens a role's endpoint, and keeps its links up until the context ends.
+Network = Callable[[Role], AbstractContextManager[Endpoint]]

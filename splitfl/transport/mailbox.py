@@ -1,0 +1,181 @@
+"""A process's blocking view of its links: send, receive, and an exception when the generation is over."""
+
+import queue
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from splitfl.errors import PeerError, ProtocolError, RunError
+from splitfl.roles import ROLES, SCHEDULER, Role
+from splitfl.tensors import Layout, Tensors
+from splitfl.transport.link import Endpoint, Link
+from splitfl.wire import chunks, frames
+from splitfl.wire import splitfl_pb2 as pb
+
+_POLL_SECONDS = 0.1
+_MAX_REASON = 1000
+
+
+class Interrupted(Exception):
+    """The generation is over. All must join a new one."""
+
+
+class Finished(Exception):
+    """The scheduler has ended the run."""
+
+    def __init__(self, step: int, early: bool) -> None:
+        self.step = step
+        self.early = early
+
+
+class Delivery(NamedTuple):
+    tensors: Tensors
+    scale: float
+
+
+class Mailbox:
+    def __init__(self, endpoint: Endpoint, wait: float) -> None:
+        self.role = endpoint.role
+        self.peers = tuple(role for role in ROLES if role != self.role)
+        # Zero between generations.
+        self.generation = 0
+        self.invitation = 0
+        self.received_bytes: dict[str, int] = {}
+        self._endpoint = endpoint
+        self._wait = wait
+        self._links: dict[Role, Link] = {}
+        self._missing_since = dict.fromkeys(self.peers, time.monotonic())
+        self._unread: dict[Role, deque[tuple[pb.Frame, Link, int]]] = {peer: deque() for peer in self.peers}
+        self._departed: set[Role] = set()
+
+    def await_links(self, invited: bool = False) -> None:
+        """Leaves the generation, and waits until every peer is connected and, if `invited`, for an invitation."""
+        self.leave()
+        while self._missing_since or not self._endpoint.events.empty() or (invited and not self.invitation):
+            self._pump()
+            self._check_patience()
+
+    def leave(self) -> None:
+        self.generation = 0
+        for peer, unread in self._unread.items():
+            while unread:
+                self._take(peer)
+
+    def send(self, peer: Role, **fields: Any) -> None:
+        """A frame for a peer that is away is dropped: its absence ends the generation in any case."""
+        if link := self._links.get(peer):
+            link.send([frames.encode(generation=self.generation, **fields)])
+
+    def send_tensors(
+        self, peer: Role, body: str, step: int, micro_batch: int, tensors: Tensors, scale: float = 1.0
+    ) -> None:
+        stamp = {"generation": self.generation, "step": step, "micro_batch": micro_batch}
+
+        def encoded() -> Iterator[bytes]:
+            yield frames.encode(**stamp, **{body: chunks.header(tensors, scale)})
+            for chunk in chunks.split(tensors):
+                yield frames.encode(**stamp, chunk=chunk)
+
+        if link := self._links.get(peer):
+            link.send(encoded())
+
+    def first_ready(self, *peers: Role) -> Role:
+        """The first of `peers` with a frame to read."""
+        while True:
+            ready = next((peer for peer in peers if self._unread[peer]), None)
+            if ready and (ready == peers[0] or self._endpoint.events.empty()):
+                return ready
+            self._pump()
+
+    def next_frame(self, peer: Role) -> pb.Frame:
+        self.first_ready(peer)
+        return self._take(peer)
+
+    def receive(self, peer: Role, body: str, step: int, micro_batch: int = 0) -> Any:
+        """The body of the peer's next frame, which must be the one named."""
+        return getattr(frames.expect(self.next_frame(peer), peer, body, step, micro_batch), body)
+
+    def receive_tensors(self, peer: Role, body: str, step: int, micro_batch: int, expected: Layout) -> Delivery:
+        def next_chunk() -> bytes:
+            chunk = self.receive(peer, "chunk", step, micro_batch)
+            self.received_bytes[peer] = self.received_bytes.get(peer, 0) + len(chunk)
+            return chunk
+
+        head = self.receive(peer, body, step, micro_batch)
+        return Delivery(chunks.assemble(head, expected, next_chunk, peer), head.scale)
+
+    def announce_end(self, patience: float, until_answered: bool, **fields: Any) -> None:
+        """Sends a last frame to each peer, waiting up to `patience` seconds for those that are away."""
+        self.leave()
+        deadline = time.monotonic() + patience
+        told: dict[Role, Link] = {}
+        while True:
+            for peer, link in self._links.items():
+                if told.get(peer) is not link:
+                    told[peer] = link
+                    self.send(peer, **fields)
+            done = self._departed | (set() if until_answered else set(told))
+            if done >= set(self.peers) or (time.monotonic() >= deadline and self._endpoint.events.empty()):
+                return
+            try:
+                self._pump()
+            except (PeerError, ProtocolError, Finished):
+                continue
+
+    def _take(self, peer: Role) -> pb.Frame:
+        frame, link, size = self._unread[peer].popleft()
+        link.release(size)
+        return frame
+
+    def _pump(self) -> None:
+        """Handles one event from the transport, if one comes soon."""
+        try:
+            kind, link, data = self._endpoint.events.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return
+        if kind == "up":
+            self._links[link.peer] = link
+            self._missing_since.pop(link.peer, None)
+        elif kind == "down":
+            del self._links[link.peer]
+            self._missing_since[link.peer] = time.monotonic()
+            if link.peer == SCHEDULER:
+                self.invitation = 0
+            if self.generation:
+                raise Interrupted(f"the {self.role} lost its link to the {link.peer}")
+        elif self._links.get(link.peer) is link:
+            self._sort(link, frames.decode(data, link.peer), len(data))
+
+    def _sort(self, link: Link, frame: pb.Frame, size: int) -> None:
+        peer, body = link.peer, frames.kind(frame)
+        current = self.generation != 0 and frame.generation == self.generation
+        if current and body not in ("abort", "invite", "finish", "bye", "broken"):
+            self._unread[peer].append((frame, link, size))
+            return
+        link.release(size)
+        if body == "abort":
+            self._departed.add(peer)
+            raise PeerError(frame.abort.reason[:_MAX_REASON], 2 if frame.abort.status == 2 else 1)
+        if body == "bye":
+            self._departed.add(peer)
+        elif body == "finish" and peer == SCHEDULER:
+            raise Finished(frame.step, frame.finish.early)
+        elif body == "invite" and peer == SCHEDULER:
+            self.invitation = frame.generation
+            if self.generation:
+                raise Interrupted("the scheduler began a new generation")
+        elif body == "broken" and current:
+            raise Interrupted(frame.broken.reason[:_MAX_REASON])
+
+    def _check_patience(self) -> None:
+        if not any(time.monotonic() - since > self._wait for since in self._missing_since.values()):
+            return
+        trouble = self._endpoint.trouble
+        missing = " and ".join(
+            f"the {peer}" + (f" ({trouble[peer]})" if peer in trouble else "") for peer in self._missing_since
+        )
+        raise RunError(
+            f"the {self.role} waited {self._wait:g} s for {missing}; start what is missing, or raise timeouts.wait",
+            public=True,
+        )
