@@ -67,7 +67,7 @@ class Data(Section):
     train: Paths | None = None
     eval: Paths | None = None
     tokenizer: str | None = None
-    seq_length: Count = 64
+    seq_length: Count = 32
     eod_id: Whole | None = None
     eod_reset: bool = True
     shuffle: bool = True

@@ -10,7 +10,7 @@ from splitfl.models import exported
 from splitfl.models.spec import Architecture, Pretrained
 from splitfl.models.upstream import UpstreamCheckpoints
 
-_DEMO_SIZES = {"hidden_size": 96, "num_layers": 3, "num_heads": 4}
+_DEMO_SIZES = {"hidden_size": 64, "num_layers": 3, "num_heads": 4}
 
 
 def open_pretrained(config: Config) -> Pretrained | None:

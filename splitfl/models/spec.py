@@ -8,8 +8,6 @@ import numpy as np
 from splitfl import seeds
 from splitfl.roles import Role
 
-INIT_STD = 0.02
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -34,9 +32,11 @@ class Parameter(NamedTuple):
     # Whose norm it counts towards when each party clips on its own.
     group: Role
 
-    def initial(self, name: str, seed: int) -> np.ndarray:
+    def initial(self, name: str, seed: int, hidden_size: int) -> np.ndarray:
         if self.init == "normal":
-            return seeds.generator(seed, "init", name).standard_normal(self.shape, np.float32) * np.float32(INIT_STD)
+            # 0.018 at a width of 1280. Narrow models stall at letter frequencies if they start that small.
+            deviation = np.float32((2 / (5 * hidden_size)) ** 0.5)
+            return seeds.generator(seed, "init", name).standard_normal(self.shape, np.float32) * deviation
         return np.full(self.shape, self.init == "ones", np.float32)
 
 

@@ -29,7 +29,7 @@ class Outfit:
                 self._pretrained.check(name, parameter.shape)
 
     def first_weights(self) -> Tensors:
-        return {
-            name: self._pretrained.read(name) if self._pretrained else parameter.initial(name, self.plan.seed)
-            for name, parameter in self.plan.parameters.items()
-        }
+        plan = self.plan
+        if self._pretrained:
+            return {name: self._pretrained.read(name) for name in plan.parameters}
+        return {name: p.initial(name, plan.seed, plan.model.hidden_size) for name, p in plan.parameters.items()}

@@ -1,6 +1,5 @@
 """The MindSpore engine."""
 
-import os
 import threading
 
 from splitfl.config.schema import PartySite
@@ -27,13 +26,14 @@ def start(site: PartySite, key: str) -> None:
     """MindSpore takes one device and one thread count for a process: those of its first stage."""
     global _device
     if _device is None:
-        if site.threads:
-            os.environ["OMP_NUM_THREADS"] = str(site.threads)
         mindspore = import_mindspore(f"{key}.engine")
         try:
             mindspore.set_device({"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}[site.device])
         except (RuntimeError, ValueError):
             raise InputError(f"{key}.device: this MindSpore installation cannot use '{site.device}'") from None
+        if site.device == "cpu":
+            # Or each operator passes through queues whose threads spin, and take the cores from the kernels.
+            mindspore.runtime.launch_blocking()
         if site.threads:
             mindspore.device_context.cpu.op_tuning.threads_num(site.threads)
         _device = site.device

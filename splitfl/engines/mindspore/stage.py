@@ -6,21 +6,22 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
+from splitfl.engines.adamw import AdamStep
 from splitfl.engines.mindspore import LOCK, autograd
-from splitfl.engines.mindspore.adamw import AdamW
+from splitfl.engines.mindspore.arithmetic import OnDevice, OnHost
 from splitfl.engines.mindspore.pangu import PanGu
 from splitfl.engines.stage import HIDDEN, MicroBatch, Plan, Update
 from splitfl.models.pangu import WORD_TABLE
 from splitfl.tensors import Tensors
-
-_dot = ops.BatchMatMul(transpose_b=True)
 
 
 class MindSporeStage:
     def __init__(self, plan: Plan) -> None:
         self._parameters = plan.parameters
         self._network = PanGu(plan)
-        self._optimizer = AdamW(plan.optimizer)
+        self._settings = plan.optimizer
+        self._arithmetic = OnHost() if plan.site.device == "cpu" else OnDevice()
+        self._moments: dict[str, Tensor] = {}
         self._weights: dict[str, Tensor] = {}
         self._gradients: dict[str, Tensor] = {}
         self._in_flight: dict[int, tuple[Tensor, Tensor]] = {}
@@ -42,37 +43,33 @@ class MindSporeStage:
             seed = Tensor(gradients[self._network.output])
             onward, *own = autograd.gradients([output], [seed], [hidden, *self._weights.values()])
             for name, gradient in zip(self._weights, own, strict=True):
-                self._gradients[name] = self._gradients[name] + gradient if name in self._gradients else gradient
+                total = self._gradients.get(name)
+                self._gradients[name] = gradient if total is None else self._arithmetic.add(total, gradient)
             return {HIDDEN: onward.asnumpy().copy()}
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
         with LOCK:
-            return ops.gather(self._weights[WORD_TABLE], Tensor(ids), 0).asnumpy().copy()
+            return self._arithmetic.read_rows(self._weights[WORD_TABLE], ids)
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
         with LOCK:
-            table = self._gradients[WORD_TABLE]
-            self._gradients[WORD_TABLE] = ops.tensor_scatter_add(table, Tensor(ids[:, None]), Tensor(gradients))
+            self._gradients[WORD_TABLE] = self._arithmetic.add_rows(self._gradients[WORD_TABLE], ids, gradients)
 
     def squared_norms(self, scale: float) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
         with LOCK:
-            squares = {}
             for name, gradient in self._gradients.items():
-                # A product for each row, summed in FP64: faster than MindSpore's sum, and closer.
-                rows = (gradient if scale == 1 else gradient * (1 / scale)).reshape(-1, 1, gradient.shape[-1])
-                squares[name] = _dot(rows, rows)
-            totals: dict[str, float] = defaultdict(float)
-            for name, square in squares.items():
-                totals[self._parameters[name].group] += float(square.asnumpy().sum(dtype=np.float64))
-            return dict(totals)
+                totals[self._parameters[name].group] += self._arithmetic.squared_norm(gradient, scale)
+        return dict(totals)
 
     def apply(self, update: Update) -> None:
         with LOCK:
             for name, parameter in self._parameters.items():
-                gradient, factor = self._gradients.pop(name), update.factors[parameter.group]
-                gradient = gradient if factor == 1 else gradient * factor
-                self._optimizer.update(name, self._weights[name], gradient, parameter.decay, update)
-            ms.runtime.synchronize()
+                if f"m.{name}" not in self._moments:
+                    self._moments |= {f"{moment}.{name}": ops.zeros(parameter.shape, ms.float32) for moment in "mv"}
+                m, v = self._moments[f"m.{name}"], self._moments[f"v.{name}"]
+                step = AdamStep.of(self._settings, update, parameter)
+                self._arithmetic.adam(self._weights[name], m, v, self._gradients.pop(name), step)
 
     def discard(self) -> None:
         with LOCK:
@@ -81,13 +78,13 @@ class MindSporeStage:
 
     def state(self) -> tuple[Tensors, Tensors]:
         with LOCK:
-            return _arrays(self._weights), _arrays(self._optimizer.state)
+            return _arrays(self._weights), _arrays(self._moments)
 
     def load(self, weights: Tensors, optimizer: Tensors) -> None:
         with LOCK:
             self.discard()
             self._weights = {name: Tensor(weights.pop(name)) for name in self._parameters if name in weights}
-            self._optimizer.state = {name: Tensor(optimizer.pop(name)) for name in list(optimizer)}
+            self._moments = {name: Tensor(optimizer.pop(name)) for name in list(optimizer)}
 
 
 def _arrays(tensors: dict[str, Tensor]) -> Tensors:

@@ -1,0 +1,74 @@
+"""The arithmetic on whole weights and gradients that lies outside the compiled graphs."""
+
+import numpy as np
+from mindspore import Tensor, ops
+
+from splitfl.engines.adamw import AdamStep
+
+_BLOCK = 1 << 15
+
+
+class OnDevice:
+    """With MindSpore's kernels."""
+
+    def add(self, total: Tensor, gradient: Tensor) -> Tensor:
+        return total + gradient
+
+    def add_rows(self, total: Tensor, ids: np.ndarray, rows: np.ndarray) -> Tensor:
+        return ops.tensor_scatter_add(total, Tensor(ids[:, None]), Tensor(rows))
+
+    def read_rows(self, table: Tensor, ids: np.ndarray) -> np.ndarray:
+        return ops.gather(table, Tensor(ids), 0).asnumpy().copy()
+
+    def squared_norm(self, gradient: Tensor, scale: float) -> float:
+        return float(ops.square(gradient / scale).sum(-1).asnumpy().sum(dtype=np.float64))
+
+    def adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor, step: AdamStep) -> None:
+        ops.AdamWeightDecay()(weight, m, v, *step[:5], gradient * step.factor)
+
+
+class OnHost(OnDevice):
+    """On a CPU, where `asnumpy` is a view: in place, a cache-sized block at a time. Several times as fast."""
+
+    def add(self, total: Tensor, gradient: Tensor) -> Tensor:
+        with np.errstate(all="ignore"):
+            np.add(total.asnumpy(), gradient.asnumpy(), out=total.asnumpy())
+        return total
+
+    def add_rows(self, total: Tensor, ids: np.ndarray, rows: np.ndarray) -> Tensor:
+        with np.errstate(all="ignore"):
+            total.asnumpy()[ids] += rows
+        return total
+
+    def read_rows(self, table: Tensor, ids: np.ndarray) -> np.ndarray:
+        return table.asnumpy()[ids]
+
+    def squared_norm(self, gradient: Tensor, scale: float) -> float:
+        with np.errstate(all="ignore"):
+            blocks = (block if scale == 1 else block / np.float32(scale) for block in _blocks(gradient))
+            return sum(float(np.square(block).sum()) for block in blocks)
+
+    def adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor, step: AdamStep) -> None:
+        lr, beta1, beta2, eps, decay, factor = map(np.float32, step)
+        rest1, rest2 = np.float32(1 - step.beta1), np.float32(1 - step.beta2)
+        with np.errstate(all="ignore"):
+            for w, first, second, g in zip(*map(_blocks, (weight, m, v, gradient)), strict=True):
+                g = g * factor
+                first *= beta1
+                first += g * rest1
+                g *= g
+                g *= rest2
+                second *= beta2
+                second += g
+                np.sqrt(second, out=g)
+                g += eps
+                np.divide(first, g, out=g)
+                if decay:
+                    g += w * decay
+                g *= lr
+                w -= g
+
+
+def _blocks(tensor: Tensor) -> list[np.ndarray]:
+    flat = tensor.asnumpy().reshape(-1)
+    return [flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK)]
