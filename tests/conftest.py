@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.jobs import tiny_job  # noqa: E402
+from tests.support.processes import Ports, Shell  # noqa: E402
+
+# Tests run side by side, and on tiny models more threads only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    return tiny_job(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    yield shell
+    shell.close()
+
+
+@pytest.fixture
+def ports():
+    with Ports() as ports:
+        yield ports

@@ -1,0 +1,41 @@
+"""Watches, or disturbs, the stages of a simulated run."""
+
+from collections import Counter
+
+import numpy as np
+
+from splitfl.engines.stage import build_stage
+
+
+class Probe:
+    """Stands in for `build_stage`. `overflows` maps a step to the role, and the pass, that overflows in it."""
+
+    def __init__(self, monkeypatch, overflows=None):
+        self.overflows = overflows or {}
+        self.fired = []
+        self.calls = Counter()
+        monkeypatch.setattr("splitfl.runtime.party.build_stage", lambda plan: _Probed(self, plan))
+
+
+class _Probed:
+    def __init__(self, probe, plan):
+        self._probe, self._role, self._stage = probe, plan.role, build_stage(plan)
+        self._step = 0
+
+    def __getattr__(self, name):
+        return getattr(self._stage, name)
+
+    def forward(self, micro, inputs):
+        self._step = micro.step if micro.training else None
+        return self._stage.forward(micro, self._disturbed("forward", inputs))
+
+    def backward(self, index, gradients):
+        return self._stage.backward(index, self._disturbed("backward", gradients))
+
+    def _disturbed(self, phase, tensors):
+        if self._step is not None:
+            self._probe.calls[self._role, phase] += 1
+        if self._probe.overflows.get(self._step) != (self._role, phase):
+            return tensors
+        self._probe.fired.append(self._step)
+        return {name: np.full_like(a, np.inf) if a.dtype.kind == "f" else a for name, a in tensors.items()}
