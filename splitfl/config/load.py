@@ -38,9 +38,7 @@ def load(files: Sequence[Path] = (), pairs: Sequence[str] = (), base: Iterable[S
 def build(*layers: Settings) -> Config:
     tree: dict[str, Any] = {}
     for layer in layers:
-        displaced = {
-            rival: None for key, rival in _RIVALS.items() if layer.get(key) is not None and rival not in layer
-        }
+        displaced = {rival: None for key, rival in _RIVALS.items() if layer.get(key) is not None and rival not in layer}
         for key, value in (displaced | layer).items():
             _assign(tree, key, value)
     try:

@@ -12,8 +12,11 @@ _HOLD_OUT_EVERY = 10
 @dataclass(frozen=True)
 class DemoText:
     held_out: bool
-    name = "the demo text"
     is_text = True
+
+    @property
+    def name(self) -> str:
+        return f"the demo's {'held-out' if self.held_out else 'training'} text"
 
     def version(self) -> object:
         return self.held_out, platform.python_version()

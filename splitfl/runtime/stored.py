@@ -46,7 +46,9 @@ class StoredRun:
         for role in PARTIES:
             own = read_file(self.run / role / saved.FILE)
             layers.append({key: value for key, value in own.items() if key.startswith(f"parties.{role}.")})
-        config = override(load(files, pairs, layers), {"model.pretrained": None, "train.steps": 0, "train.epochs": None})
+        config = override(
+            load(files, pairs, layers), {"model.pretrained": None, "train.steps": 0, "train.epochs": None}
+        )
         model = {key: self.manifest.job[key] for key in model_settings(self.manifest.job)}
         if key := first_difference(model, job_terms(config)):
             raise InputError(f"{key} is {model[key]} in this run, and cannot be changed")
