@@ -1,15 +1,29 @@
-"""Imports MindSpore so that it neither chatters nor writes into the working directory."""
+"""Imports libraries without their side effects: chatter, files in the working directory, other frameworks."""
 
 import functools
 import os
+import sys
 import tempfile
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from splitfl.errors import InputError
 
 _lock = threading.Lock()
+
+
+@contextmanager
+def hiding(module: str) -> Iterator[None]:
+    """Within the context, `module` seems not to be installed, unless it has been imported already."""
+    hidden = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules[module]
 
 
 def import_mindspore(purpose: str) -> ModuleType:
@@ -22,7 +36,7 @@ def import_mindspore(purpose: str) -> ModuleType:
 
 @functools.cache
 def _mindspore() -> ModuleType:
-    os.environ.setdefault("GLOG_v", "4")  # noqa: SIM112
+    os.environ.setdefault("GLOG_v", "4")
     # A failed compile dumps its graph under this folder, which defaults to the working directory.
     os.environ.setdefault("MS_OM_PATH", f"{tempfile.gettempdir()}/splitfl-{os.urandom(8).hex()}")
     with warnings.catch_warnings():

@@ -39,7 +39,7 @@ def test_launch_gives_the_run_of_simulate_and_eval_and_export_read_it(job, tmp_p
 
 
 def test_the_demo_learns_more_than_letter_frequencies(shell):
-    shell.run("simulate")
+    shell.run("launch")
     first, *_, last = Run(shell.cwd / "runs" / "demo").column("ppl", "eval")
     # Letter frequencies alone give a perplexity of about 25 on this text.
     assert last < first / 20 and last < 12

@@ -71,7 +71,7 @@ def test_dropout_acts_and_does_not_depend_on_the_micro_batches(job, tmp_path):
 
 
 def test_the_gradient_under_dropout_is_that_of_the_masks_in_the_forward(job, tmp_path):
-    """With a huge epsilon, Adam is plain gradient descent: a small step lowers the same batch's loss by rate * norm²."""
+    """With a huge epsilon, Adam is gradient descent: a small step lowers the batch's loss by rate * norm²."""
     descent = {"optimizer.eps": 1e3, "optimizer.lr": 1.0, "optimizer.warmup_steps": 0, "optimizer.weight_decay": 0}
     settings = job | descent | {"model.dropout": 0.1, "train.steps": 1, "optimizer.clip_norm": None}
     before = train(settings, tmp_path / "before")

@@ -60,6 +60,7 @@ def test_the_same_search_finds_the_table_rows_that_the_embedding_is_sent(tapped)
 def test_a_partys_seed_changes_its_weights_alone_and_is_saved_nowhere(job, tapped, tmp_path):
     _, run = tapped
     shared = train(job | {"train.steps": 0}, tmp_path).weights()
-    same = {name for name, weight in run.weights(0).items() if weight.ndim == 2 and (weight == shared[name]).all()}
-    assert same == {name for name, weight in run.weights(0, ["backbone"]).items() if weight.ndim == 2}
+    # The first update has a rate of zero, so step 1 still holds the first weights.
+    same = {name for name, weight in run.weights(1).items() if weight.ndim == 2 and (weight == shared[name]).all()}
+    assert same == {name for name, weight in run.weights(1, ["backbone"]).items() if weight.ndim == 2}
     assert not any(str(SECRET_SEED).encode() in data for data in snapshot(run.path).values())

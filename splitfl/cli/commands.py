@@ -2,7 +2,7 @@
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
@@ -92,7 +92,7 @@ def party(
     tether: Tethered = None,
 ) -> None:
     """Run one party of a deployment."""
-    _take_role(cast(Role, role.value), files, pairs, out, tether)
+    _take_role(role.value, files, pairs, out, tether)
 
 
 @app.command("eval")

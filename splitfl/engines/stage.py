@@ -29,7 +29,8 @@ class Plan:
     seed: int
 
 
-class MicroBatch(NamedTuple):
+@dataclass(frozen=True)
+class MicroBatch:
     step: int
     index: int
     # Its rows' places in the batch. Dropout is keyed by row, so the number of micro-batches does not change it.

@@ -49,8 +49,8 @@ def resolve(config: Config, pretrained: Pretrained | None, vocab_size: int | Non
 
 
 def architecture(resolved: Config) -> Architecture:
-    sizes = resolved.model.model_dump(exclude={"pretrained"}, exclude_none=True)
-    return Architecture(**{"vocab_size": 0, "max_positions": 0} | sizes)
+    sizes: dict[str, Any] = {"vocab_size": 0, "max_positions": 0}
+    return Architecture(**sizes | resolved.model.model_dump(exclude={"pretrained"}, exclude_none=True))
 
 
 def _check(model: Architecture, seq_length: int) -> None:

@@ -4,11 +4,14 @@ import secrets
 import time
 from pathlib import Path
 
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
-
+from splitfl.quiet import hiding
 from splitfl.reporting.records import EvalRecord, StepRecord
+
+# tensorboardX imports PyTorch wherever it is installed, for the sake of a type annotation.
+with hiding("torch"):
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.proto.summary_pb2 import Summary
+    from tensorboardX.record_writer import RecordWriter
 
 FOLDER = "tensorboard"
 

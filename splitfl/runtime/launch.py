@@ -51,9 +51,9 @@ def launch(config: Config, run: Path, control: Control) -> None:
             for role in ROLES
             if callers_of(role) and not config.site(role).address
         }
-        stack.callback(lambda: [one.end() for one in children.values()])
         for role in ROLES:
             children[role] = Child(role, config, addresses, run)
+            stack.callback(children[role].end)
         stopping = False
         while children[SCHEDULER].process.poll() != 0:
             if control.stop.is_set() and not stopping:

@@ -15,8 +15,9 @@ from splitfl.tensors import Tensors
 class Outfit:
     def __init__(self, config: Config, role: Role, run: Path) -> None:
         self._pretrained = open_pretrained(config)
-        self.feed = None if role == BACKBONE else Feed(config, run, self._pretrained and self._pretrained.eod_id)
-        config = resolve(config, self._pretrained, self.feed and self.feed.tokenizer.vocab_size)
+        eod_id = self._pretrained.eod_id if self._pretrained else None
+        self.feed = None if role == BACKBONE else Feed(config, run, eod_id)
+        config = resolve(config, self._pretrained, self.feed.tokenizer.vocab_size if self.feed else None)
         model = architecture(config)
         if self.feed:
             self.feed.check_vocabulary(model.vocab_size)

@@ -82,7 +82,8 @@ class GrpcNetwork:
             link = Link(peer)
             link.send([hello])
             with grpc.insecure_channel(f"dns:///{address}", _OPTIONS) as channel:
-                incoming = channel.stream_stream(f"/{SERVICE}/Link")(link.outgoing())
+                call: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Link")
+                incoming = call(link.outgoing())
                 try:
                     _greet(next(incoming, b""), (peer,))
                 except (grpc.RpcError, ProtocolError):
