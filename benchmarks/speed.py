@@ -18,7 +18,8 @@ from splitfl.reporting.records import StepRecord
 
 def unsplit(steps: int) -> float:
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.unsplit_mindspore", str(steps)]
-    return shape.rate(json.loads(subprocess.check_output(command, env=os.environ | {"GLOG_v": "4"}).splitlines()[-1]))
+    env = os.environ | {"GLOG_v": "4", "OMP_WAIT_POLICY": "passive"}
+    return shape.rate(json.loads(subprocess.check_output(command, env=env).splitlines()[-1]))
 
 
 def launched(steps: int, settings: dict[str, Any]) -> float:
