@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= splitfl/wire
 
-.PHONY: demo test lint stubs check-stubs
+.PHONY: demo test test-slow lint stubs check-stubs
 
 demo: $(VENV)/.installed
 	$(BIN)/splitfl launch
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

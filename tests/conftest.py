@@ -6,6 +6,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.jobs import tiny_job  # noqa: E402
+from tests.support.peers import Peers  # noqa: E402
 from tests.support.processes import Ports, Shell  # noqa: E402
 
 # Tests run side by side, and on tiny models more threads only wait for each other.
@@ -32,3 +33,9 @@ def shell(tmp_path):
 def ports():
     with Ports() as ports:
         yield ports
+
+
+@pytest.fixture
+def peers(ports):
+    with Peers(ports.addresses()) as peers:
+        yield peers

@@ -24,7 +24,7 @@ class Record(BaseModel):
 
 
 class Versioned(Record):
-    format_version: int
+    format_version: Annotated[int, Field(ge=1)]
 
 
 R = TypeVar("R", bound=Versioned)

@@ -6,15 +6,16 @@ import signal
 from splitfl.runtime.control import Control
 
 
-def stoppable(announce: bool = True) -> Control:
+def stoppable(tethered: bool = False) -> Control:
+    """A child of `launch` can get one signal twice: from a supervisor that signals all, and from the launcher."""
     control = Control()
 
     def on_signal(number: int, _: object) -> None:
-        if control.signalled:
+        if control.signalled and not tethered:
             os._exit(128 + number)
         control.signalled = True
         control.stop.set()
-        if announce:
+        if not tethered:
             os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
 
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -27,6 +27,7 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
 
 KEYS = tuple(_keys(Config))
 _SECTIONS = {key.rpartition(".")[0] for key in KEYS}
+_OPTIONAL_SECTIONS = ("loss_scale", "tls")
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
@@ -62,7 +63,13 @@ def read_file(path: Path) -> Settings:
     tree = yaml_text.parse(text, str(path))
     if not isinstance(tree, dict | None):
         raise InputError(f"{path} should hold keys and values, such as 'train: {{steps: 100}}'")
-    return _known(flatten(tree or {}), str(path))
+    settings = _known(flatten(tree or {}), str(path))
+    # A kit is moved as a whole, so its site file names the certificates beside it.
+    return settings | {
+        key: str(path.absolute().parent / Path(value).expanduser())
+        for key, value in settings.items()
+        if ".tls." in key and isinstance(value, str)
+    }
 
 
 def read_pair(pair: str) -> Settings:
@@ -109,7 +116,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     if key in _SECTIONS and value == {}:
         tree.setdefault(name, {})
     elif key in _SECTIONS and value is None:
-        if name == "loss_scale":  # The one section that can be absent. Any other was just left empty.
+        if name in _OPTIONAL_SECTIONS:  # Any other was just left empty.
             tree[name] = None
     else:
         tree[name] = value
@@ -118,6 +125,8 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
 def _explain(error: ErrorDetails) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "missing":
+        return f"{key} is missing"
     if error["type"] == "model_type":
         problem = "should hold keys and values"
     elif key in _SECTIONS:

@@ -93,6 +93,11 @@ class Train(Section):
             )
         return self
 
+    @property
+    def evaluation_size(self) -> int:
+        """The rows of the largest training micro-batch, which are known to fit."""
+        return -(-self.batch_size // self.micro_batches)
+
 
 class Optimizer(Section):
     type: Annotated[Literal["adamw"], AnyCase] = "adamw"
@@ -123,9 +128,19 @@ class LossScale(Section):
     window: Count = 1000
 
 
+class Tls(Section):
+    ca: str
+    cert: str
+    key: str
+
+
 class Site(Section):
     address: Address | None = None
     listen: Address | None = None
+    health: Address | None = None
+    tls: Tls | None = None
+    certificate_name: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$"), AnyCase] | None = None
+    allow_plaintext: bool = False
 
 
 class PartySite(Site):
@@ -146,6 +161,9 @@ class Parties(Section):
 
 class Timeouts(Section):
     wait: Positive = 600.0
+    liveness: Annotated[Amount, Field(ge=1, le=86_400)] = 30.0
+    hang: Annotated[Amount, Field(ge=1)] = 600.0
+    busy: Annotated[Amount, Field(ge=1, le=1e8)] = 7200.0
 
 
 class Config(Section):
@@ -167,6 +185,12 @@ class Config(Section):
     def address(self, role: Role) -> str:
         """What others dial to reach `role`."""
         return self.site(role).address or f"127.0.0.1:{DEFAULT_PORTS[role]}"
+
+    def bound_address(self, role: Role) -> str:
+        return self.site(role).listen or self.address(role)
+
+    def certificate_name(self, role: Role) -> str:
+        return self.site(role).certificate_name or role
 
     def party_seed(self, role: Role) -> int:
         own = self.party(role).seed

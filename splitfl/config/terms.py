@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from splitfl.config.load import Settings, flatten
+from splitfl.config.load import KEYS, Settings, flatten
 from splitfl.config.schema import DEFAULT_STEPS, Config, Model
 from splitfl.errors import InputError
 
@@ -52,7 +52,8 @@ def agree(terms_by_role: Mapping[str, Mapping[str, str]]) -> Terms:
     """The union of what the roles know of the job, if no two of them differ."""
     merged: Terms = {}
     source: dict[str, str] = {}
-    for role, terms in terms_by_role.items():
+    for role, stated in terms_by_role.items():
+        terms = {key: stated[key] for key in KEYS if key in stated}
         if key := first_difference(merged, terms):
             raise InputError(
                 f"the jobs differ: {key} is {merged[key]:.80} at the {source[key]} but {terms[key]:.80} at the {role};"

@@ -34,7 +34,7 @@ def describe_evaluation(record: EvalRecord) -> str:
 
 def describe_summary(summary: Summary) -> str:
     run = summary.run
-    if summary.step < summary.total_steps:
+    if summary.early:
         lines = [f"Stopped at step {summary.step} of {summary.total_steps}. The same command continues the run."]
     else:
         lines = [f"Finished at step {summary.step}."]

@@ -88,6 +88,10 @@ class Summary:
     best_step: int | None = None
     best_ppl: float | None = None
 
+    @property
+    def early(self) -> bool:
+        return self.step < self.total_steps
+
     def add(self, record: StepRecord | EvalRecord) -> None:
         if isinstance(record, EvalRecord):
             self.first_eval, self.last_eval = self.first_eval or record, record

@@ -3,6 +3,8 @@
 import math
 import re
 import secrets
+import threading
+from collections.abc import Iterable
 from typing import Any
 
 from splitfl.checkpoint.manifest import Commit
@@ -10,11 +12,14 @@ from splitfl.errors import ProtocolError
 from splitfl.roles import HEAD, PARTIES, Role
 from splitfl.transport.mailbox import Mailbox
 from splitfl.wire import splitfl_pb2 as pb
+from splitfl.wire.frames import ACTIVITIES, MAX_STRETCH
 
 
 class Crew:
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Mailbox, stop: threading.Event) -> None:
+        """`stop` is set when a party asks for that."""
         self._mailbox = mailbox
+        self._stop = stop
 
     def gather(self) -> dict[Role, pb.Join]:
         """Opens a generation. Its id is random, so a restarted scheduler needs no memory of the last."""
@@ -33,13 +38,24 @@ class Crew:
             known = set(norms) | set(vote.received_bytes) <= set(PARTIES)
             if not known or any(square < 0 for square in norms.values()) or not 1 <= vote.loss_scale < math.inf:
                 raise ProtocolError(role, "an impossible vote")
+        self._heed(vote.score for vote in votes.values())
         return votes
 
     def decide(self, step: int, decision: pb.Decision) -> None:
         self._tell(step=step, decision=decision)
 
-    def evaluate(self, step: int, rows: int) -> pb.Score:
-        return self._ask(step, "score", evaluate=pb.Evaluate(rows=rows))[HEAD]
+    def evaluate(self, step: int, micro_batches: int) -> pb.Score | None:
+        """A stretch at a time, so that a stop need not wait for the end. None if one came."""
+        total = pb.Score()
+        for first in range(0, micro_batches, MAX_STRETCH):
+            if self._stop.is_set():
+                return None
+            stretch = pb.Evaluate(first=first, count=min(MAX_STRETCH, micro_batches - first))
+            scores = self._ask(step, "score", evaluate=stretch)
+            self._heed(scores.values())
+            total.loss_sum += scores[HEAD].loss_sum
+            total.tokens = min(total.tokens + scores[HEAD].tokens, 2**63)
+        return total
 
     def save(self, step: int) -> dict[str, str]:
         digests: dict[str, str] = {role: s.digest for role, s in self._ask(step, "saved", save=pb.Empty()).items()}
@@ -55,10 +71,16 @@ class Crew:
         """A party that died at the last moment has `patience` seconds to come back and hear that the run is over."""
         self._mailbox.announce_end(patience, until_answered=True, step=step, finish=pb.Finish(early=early))
 
+    def _heed(self, scores: Iterable[pb.Score]) -> None:
+        if any(score.stop for score in scores):
+            self._stop.set()
+
     def _tell(self, **fields: Any) -> None:
         for role in PARTIES:
             self._mailbox.send(role, **fields)
 
     def _ask(self, step: int, answer: str, **question: Any) -> dict[Role, Any]:
+        (command,) = question
+        self._mailbox.status.activity = ACTIVITIES[command]
         self._tell(step=step, **question)
         return {role: self._mailbox.receive(role, answer, step) for role in PARTIES}

@@ -38,6 +38,13 @@ def decide(votes: Iterable[pb.Vote], settings: Optimizer, updates: int) -> tuple
     return pb.Decision(apply=True, update=updates + 1, lr=lr, clip_factors=factors), norm
 
 
+def beyond_help(votes: Mapping[Role, pb.Vote]) -> list[Role]:
+    """Of a skipped step: the parties whose overflow no lower loss scale will cure."""
+    if any(vote.overflowed for vote in votes.values()):
+        return [role for role, vote in votes.items() if vote.overflowed and vote.loss_scale == 1]
+    return [role for role, vote in votes.items() if not math.isfinite(sum(vote.squared_norms.values()))] or list(votes)
+
+
 def total_steps(train: Train, rows: int) -> int:
     if train.epochs is not None:
         return math.ceil(round(train.epochs * batches_in(rows, train.batch_size), 6))

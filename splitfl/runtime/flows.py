@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from splitfl.config.schema import Config
-from splitfl.data.batches import batches_in, micro_batches
+from splitfl.data.batches import micro_batches
 from splitfl.data.feed import Feed
 from splitfl.engines.stage import HIDDEN, LABELS, LOSSES, STARTS, MicroBatch
 from splitfl.roles import BACKBONE, EMBEDDING, HEAD, Role
@@ -46,8 +46,7 @@ class Work:
 
     @property
     def evaluation_size(self) -> int:
-        """The size of the largest training micro-batch, which is known to fit."""
-        return batches_in(self.config.train.batch_size, self.config.train.micro_batches)
+        return self.config.train.evaluation_size
 
     def send(self, peer: Role, body: str, index: int, tensors: Tensors) -> None:
         scale = self.stage.scale if body.endswith("gradients") else 1.0
@@ -117,8 +116,8 @@ def train_head(work: Work) -> pb.Score:
     return score
 
 
-def evaluate_embedding(work: Work, count: int) -> pb.Score:
-    for index in range(count):
+def evaluate_embedding(work: Work, stretch: range) -> pb.Score:
+    for index in stretch:
         batch = work.feed.evaluation_batch(index, work.evaluation_size)
         ids, places = batch.distinct()
         table, _ = work.receive_rows(HEAD, "rows", index, len(ids))
@@ -126,18 +125,18 @@ def evaluate_embedding(work: Work, count: int) -> pb.Score:
     return pb.Score()
 
 
-def evaluate_backbone(work: Work, count: int) -> pb.Score:
-    for index in range(count):
+def evaluate_backbone(work: Work, stretch: range) -> pb.Score:
+    for index in stretch:
         _relay(work, work.evaluation_micro_batch(index))
     return pb.Score()
 
 
-def evaluate_head(work: Work, count: int) -> pb.Score:
+def evaluate_head(work: Work, stretch: range) -> pb.Score:
     score = pb.Score()
-    offered = 0
-    for index in range(count):
+    offered = stretch.start
+    for index in stretch:
         # The embedding cannot start a micro-batch without its rows, so they bound what is in flight.
-        while offered < min(count, index + work.config.wire.in_flight):
+        while offered < min(stretch.stop, index + work.config.wire.in_flight):
             ids, _ = work.feed.evaluation_batch(offered, work.evaluation_size).distinct()
             work.send(EMBEDDING, "rows", offered, {ROWS: work.stage.stage.read_rows(ids)})
             offered += 1
@@ -152,7 +151,7 @@ TRAIN: dict[Role, Callable[[Work], pb.Score]] = {
     BACKBONE: train_backbone,
     HEAD: train_head,
 }
-EVALUATE: dict[Role, Callable[[Work, int], pb.Score]] = {
+EVALUATE: dict[Role, Callable[[Work, range], pb.Score]] = {
     EMBEDDING: evaluate_embedding,
     BACKBONE: evaluate_backbone,
     HEAD: evaluate_head,

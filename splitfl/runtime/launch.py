@@ -1,5 +1,6 @@
 """Runs the scheduler and the three parties as processes on this machine."""
 
+import logging
 import os
 import signal
 import socket
@@ -16,12 +17,17 @@ from splitfl.roles import PARTIES, ROLES, SCHEDULER, Role, callers_of
 from splitfl.runtime import child
 from splitfl.runtime.control import Control
 
+MAX_RESTARTS = 10
 _POLL_SECONDS = 0.05
+_EXIT_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
 
 
 class Child:
     def __init__(self, role: Role, config: Config, addresses: Settings, run: Path) -> None:
         config = override(config, {f"parties.{other}.seed": None for other in PARTIES if other != role})
+        self._ran_at = time.monotonic()
         self.socket, theirs = socket.socketpair()
         command = ["scheduler"] if role == SCHEDULER else ["party", "--role", role]
         with theirs:
@@ -37,14 +43,33 @@ class Child:
         with suppress(ConnectionError):
             child.brief(self.socket, config, override(config, addresses))
 
+    def fate(self, liveness: float) -> str | None:
+        """What has gone wrong with the process, if anything."""
+        status = self.process.poll()
+        if status:
+            return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        # The kernel reports on a process that is stopped or has just ended, and WNOWAIT leaves that for poll().
+        flags = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+        if status is None and not os.waitid(os.P_PID, self.process.pid, flags):
+            self._ran_at = time.monotonic()
+        if time.monotonic() - self._ran_at > liveness:
+            return "is frozen" if status is None else "ended before the run did"
+        return None
+
     def end(self) -> None:
         self.process.kill()
         self.process.wait()
         self.socket.close()
 
 
-def launch(config: Config, run: Path, control: Control) -> None:
+def launch(config: Config, run: Path, control: Control, max_restarts: int = MAX_RESTARTS) -> None:
     children: dict[Role, Child] = {}
+
+    def start(role: Role) -> None:
+        if role in children:
+            children[role].end()
+        children[role] = Child(role, config, addresses, run)
+
     with ExitStack() as stack:
         addresses = {
             f"parties.{role}.address": _reserve_port(stack)
@@ -52,28 +77,42 @@ def launch(config: Config, run: Path, control: Control) -> None:
             if callers_of(role) and not config.site(role).address
         }
         for role in ROLES:
-            children[role] = Child(role, config, addresses, run)
-            stack.callback(children[role].end)
-        stopping = False
+            start(role)
+            stack.callback(lambda role: children[role].end(), role)
+        stopping, restarts = False, 0
         while children[SCHEDULER].process.poll() != 0:
             if control.stop.is_set() and not stopping:
                 stopping = True
                 children[SCHEDULER].process.send_signal(signal.SIGTERM)
-            _check(children)
+            fates = {role: fate for role, one in children.items() if (fate := one.fate(config.timeouts.liveness))}
+            _raise_reported(children)
+            if stopping and SCHEDULER in fates:
+                return
+            for role, fate in () if stopping else fates.items():
+                if (restarts := restarts + 1) > max_restarts:
+                    raise RunError(
+                        f"the {role} {fate}, and --max-restarts ({max_restarts}) is used up;"
+                        " the same command continues from the last checkpoint"
+                    )
+                log.warning("The %s %s. Starting it again (restart %d of %d).", role, fate, restarts, max_restarts)
+                start(role)
             time.sleep(_POLL_SECONDS)
+        with suppress(subprocess.TimeoutExpired):
+            for one in children.values():
+                one.process.wait(_EXIT_SECONDS)
 
 
-def _check(children: dict[Role, Child]) -> None:
-    died = [role for role, one in children.items() if one.process.poll()]
-    errors: list[SplitflError] = [error for one in children.values() if (error := child.read_report(one.socket))]
-    if errors:
+def _raise_reported(children: dict[Role, Child]) -> None:
+    """An error that a child reports would only come again after a restart."""
+
+    def reported() -> list[SplitflError]:
+        return [error for one in children.values() if (error := child.read_report(one.socket))]
+
+    if reported():
         # The scheduler restores the terminal as it ends.
         with suppress(subprocess.TimeoutExpired):
             children[SCHEDULER].process.wait(0.5)
-        errors = [error for one in children.values() if (error := child.read_report(one.socket))]
-        raise min(errors, key=lambda error: isinstance(error, PeerError))
-    if died:
-        raise RunError(f"the {died[0]} died; start the same command again to continue from the last checkpoint")
+        raise min(reported(), key=lambda error: isinstance(error, PeerError))
 
 
 def _reserve_port(stack: ExitStack) -> str:

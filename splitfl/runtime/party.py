@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from pathlib import Path
 
 from splitfl.checkpoint.record import Damaged
@@ -48,6 +49,7 @@ class Party:
                     with self._control.training():
                         self._obey()
                 except Interrupted as why:
+                    log.info("Interrupted: %s.", why)
                     self._mailbox.send(SCHEDULER, broken=pb.Broken(reason=str(why)))
                     self._stage.discard()
         except Finished as finished:
@@ -59,11 +61,13 @@ class Party:
             frame = self._mailbox.next_frame(SCHEDULER)
             command = frames.kind(frame)
             frames.expect(frame, SCHEDULER, command, self._step + (command == "train"))
+            self._mailbox.status.activity = frames.ACTIVITIES.get(command, "")
+            self._mailbox.status.step = self._step
             match command:
                 case "train":
                     self._train(frame.step)
                 case "evaluate":
-                    self._evaluate(frame.evaluate.rows)
+                    self._evaluate(range(frame.evaluate.first, frame.evaluate.first + frame.evaluate.count))
                 case "save":
                     self._save()
                 case "release":
@@ -72,9 +76,12 @@ class Party:
                     raise ProtocolError(SCHEDULER, f"{command} in place of a command")
 
     def _train(self, step: int) -> None:
+        if self._read_only or (self._outfit.feed and not self._outfit.feed.rows("data.train")):
+            raise ProtocolError(SCHEDULER, "a training step for a job that has none")
         work = self._work(step)
         self._mailbox.received_bytes.clear()
         score = flows.TRAIN[self._role](work)
+        score.stop = self._control.stop.is_set()
         squared_norms = work.stage.squared_norms(self._role)
         vote = pb.Vote(
             squared_norms=squared_norms,
@@ -82,7 +89,6 @@ class Party:
             loss_scale=self._cell.scale,
             received_bytes=self._mailbox.received_bytes,
             score=score,
-            stop=self._control.stop.is_set(),
         )
         self._mailbox.send(SCHEDULER, step=step, vote=vote)
         decision = self._mailbox.receive(SCHEDULER, "decision", step)
@@ -101,11 +107,14 @@ class Party:
             raise ProtocolError(SCHEDULER, "a decision that this party cannot apply")
         return Update(decision.update, decision.lr, {group: clip / self._cell.scale for group, clip in clips.items()})
 
-    def _evaluate(self, rows: int) -> None:
-        work = self._work(self._step)
-        if self._outfit.feed and rows != self._outfit.feed.rows("data.eval"):
-            raise ProtocolError(SCHEDULER, f"an evaluation of {rows} rows")
-        score = flows.EVALUATE[self._role](work, batches_in(rows, work.evaluation_size))
+    def _evaluate(self, stretch: range) -> None:
+        feed, size = self._outfit.feed, self._outfit.config.train.evaluation_size
+        if stretch.stop > min(
+            stretch.start + frames.MAX_STRETCH, batches_in(feed.rows("data.eval"), size) if feed else 2**32
+        ):
+            raise ProtocolError(SCHEDULER, f"an evaluation of the micro-batches {stretch.start} to {stretch.stop}")
+        score = flows.EVALUATE[self._role](self._work(self._step), stretch)
+        score.stop = self._control.stop.is_set()
         self._mailbox.send(SCHEDULER, step=self._step, score=score)
 
     def _work(self, step: int) -> flows.Work:
@@ -128,6 +137,8 @@ class Party:
 
     def _release(self, keep: set[int]) -> None:
         self._store.release(keep)
+        if keep:
+            self._mailbox.status.checkpoint = max(keep)
         saved.save(self._outfit.config, self._store.folder)
         self._mailbox.send(SCHEDULER, step=self._step, released=pb.Empty())
 
@@ -142,7 +153,10 @@ class Party:
         begin = frames.expect(frame, SCHEDULER, "begin", frame.step if frame.begin.restore else 0).begin
         if begin.restore and not any(part.step == frame.step for part in held):
             raise ProtocolError(SCHEDULER, f"step {frame.step} to begin from, which this party does not hold")
+        if not re.fullmatch("[0-9a-f]{1,64}", begin.run_id):
+            raise ProtocolError(SCHEDULER, "a run id that is none")
         self._run_id, self._step = begin.run_id, frame.step
+        mailbox.status.run_id, mailbox.status.activity = begin.run_id, frames.ACTIVITIES["begin"]
         self._compare_data()
         if begin.restore:
             self._restore()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from splitfl import files
+from splitfl.config import saved
 from splitfl.config.schema import Config
 from splitfl.errors import PeerError, SplitflError
 from splitfl.reporting.records import Summary
@@ -16,6 +17,8 @@ from splitfl.roles import ROLES, SCHEDULER, Role
 from splitfl.runtime.control import Control
 from splitfl.runtime.party import Party
 from splitfl.runtime.scheduler import Scheduler
+from splitfl.runtime.watchdog import watching
+from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.memory import MemoryNetwork
@@ -36,10 +39,10 @@ def duty_of(role: Role, config: Config, run: Path, control: Control, show: bool 
     return schedule if role == SCHEDULER else lambda mailbox: Party(config, run, mailbox, control).run()
 
 
-def serve(role: Role, duty: Duty, network: Network, patience: float, on_failure: OnFailure | None = None) -> Any:
+def serve(role: Role, duty: Duty, network: Network, config: Config, on_failure: OnFailure | None = None) -> Any:
     """Does a role's duty on its links. If that fails, the peers are told, so that none is left waiting."""
     with network(role) as endpoint:
-        mailbox = Mailbox(endpoint, patience)
+        mailbox = Mailbox(endpoint, config)
         try:
             return duty(mailbox)
         except Exception as error:
@@ -68,20 +71,26 @@ def supervise(tasks: Mapping[Role, Callable[[], Any]], control: Control) -> dict
 
 
 def run_role(
-    role: Role, config: Config, run: Path, network: Network, control: Control, on_failure: OnFailure | None = None
+    role: Role, config: Config, wired: Config, run: Path, control: Control, on_failure: OnFailure | None = None
 ) -> Any:
+    """`wired` is `config` with the addresses that are in use, which `launch` chooses anew at each start."""
     duty = duty_of(role, config, run, control, show=True)
-    with files.claim(run / role):
-        results = supervise({role: lambda: serve(role, duty, network, config.timeouts.wait, on_failure)}, control)
+
+    def watched(mailbox: Mailbox) -> Any:
+        with watching(mailbox, config.timeouts):
+            return duty(mailbox)
+
+    with files.claim(run / role), saved.advertising(wired, run / role):
+        results = supervise({role: lambda: serve(role, watched, GrpcNetwork(wired), config, on_failure)}, control)
     return results and results[role]
 
 
-def run_together(duties: Mapping[Role, Duty], patience: float, control: Control, network: Network | None = None) -> Any:
+def run_together(duties: Mapping[Role, Duty], config: Config, control: Control, network: Network | None = None) -> Any:
     """Returns the scheduler's result."""
     links = network or MemoryNetwork()
 
     def task(role: Role) -> Callable[[], Any]:
-        return lambda: serve(role, duties[role], links, patience)
+        return lambda: serve(role, duties[role], links, config)
 
     results = supervise({role: task(role) for role in duties}, control)
     return results and results[SCHEDULER]
@@ -95,7 +104,7 @@ def simulate(
         for role in ROLES:
             claims.enter_context(files.claim(run / role))
         duties = {role: duty_of(role, config, run, control if role == SCHEDULER else Control(), show) for role in ROLES}
-        return run_together(duties, config.timeouts.wait, control, network)
+        return run_together(duties, config, control, network)
 
 
 def _start(role: Role, task: Callable[[], Any]) -> Future[Any]:

@@ -9,13 +9,14 @@ from splitfl.config import saved
 from splitfl.config.load import override
 from splitfl.config.schema import Config
 from splitfl.config.terms import agree, first_difference, job_terms, model_settings
+from splitfl.data.batches import batches_in
 from splitfl.errors import RunError
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary
 from splitfl.reporting.reporter import Reporter
 from splitfl.roles import HEAD, SCHEDULER, Role
 from splitfl.runtime.control import Control
 from splitfl.runtime.crew import Crew
-from splitfl.runtime.decisions import decide, is_due, total_steps
+from splitfl.runtime.decisions import beyond_help, decide, is_due, total_steps
 from splitfl.runtime.ledger import Ledger
 from splitfl.transport.mailbox import Interrupted, Mailbox
 from splitfl.wire import splitfl_pb2 as pb
@@ -34,9 +35,11 @@ class Scheduler:
         self._run = run
         self._control = control
         self._reporter = reporter
-        self._crew = Crew(mailbox)
+        self._crew = Crew(mailbox, control.stop)
+        self._status = mailbox.status
         self._ledger = Ledger(run)
-        self._step = self._updates = self._total = self._eval_rows = self._hopeless = 0
+        self._step = self._updates = self._total = self._eval_batches = self._hopeless = 0
+        self._publish()
 
     def run(self) -> Summary:
         ledger = self._ledger
@@ -56,18 +59,25 @@ class Scheduler:
     def _train(self) -> None:
         train, ledger = self._config.train, self._ledger
         while True:
-            step, stopping = self._step, self._control.stop.is_set()
+            self._publish()
+            step = self._step
             stored = ledger.last if ledger.last and ledger.last.step == step else None
-            evaluation = None
-            wants_evaluation = step == 0 or step >= self._total or is_due(step, train.eval_every)
-            if self._eval_rows and wants_evaluation and not stopping and not (stored and stored.evaluated):
-                evaluation = EvalRecord.of(step, self._crew.evaluate(step, self._eval_rows))
-                self._reporter.add(evaluation)
+            due = step == 0 or step >= self._total or is_due(step, train.eval_every)
+            evaluation = self._evaluate() if due and not (stored and stored.evaluated) else None
+            stopping = self._control.stop.is_set()
             regular = stopping or step >= self._total or (step > 0 and is_due(step, train.checkpoint_every))
             self._checkpoint(stored, regular, evaluation)
             if stopping or step >= self._total:
                 return
             self._take_step(step + 1)
+
+    def _evaluate(self) -> EvalRecord | None:
+        score = self._crew.evaluate(self._step, self._eval_batches) if self._eval_batches else None
+        if score is None:
+            return None
+        evaluation = EvalRecord.of(self._step, score)
+        self._reporter.add(evaluation)
+        return evaluation
 
     def _take_step(self, step: int) -> None:
         began = time.perf_counter()
@@ -76,9 +86,7 @@ class Scheduler:
         self._crew.decide(step, decision)
         self._step, self._updates = step, self._updates + decision.apply
         self._reporter.add(StepRecord.of(step, votes, decision, norm, time.perf_counter() - began))
-        if any(vote.stop for vote in votes.values()):
-            self._control.stop.set()
-        self._watch_overflows(votes)
+        self._watch_overflows(votes, decision)
 
     def _checkpoint(self, stored: Commit | None, regular: bool, evaluation: EvalRecord | None) -> None:
         best, loss = self._ledger.best, evaluation.loss if evaluation else None
@@ -100,8 +108,8 @@ class Scheduler:
     def _release(self) -> None:
         self._crew.release(self._step, [commit.step for commit in self._ledger.manifest.checkpoints])
 
-    def _watch_overflows(self, votes: dict[Role, pb.Vote]) -> None:
-        culprits = [role for role, vote in votes.items() if vote.overflowed and vote.loss_scale == 1]
+    def _watch_overflows(self, votes: dict[Role, pb.Vote], decision: pb.Decision) -> None:
+        culprits = [] if decision.apply else beyond_help(votes)
         self._hopeless = self._hopeless + 1 if culprits else 0
         if self._hopeless >= MAX_HOPELESS_STEPS:
             raise RunError(
@@ -109,6 +117,12 @@ class Scheduler:
                 f" {self._step}, with no loss scale left to lower; lower optimizer.lr, or raise its precision",
                 public=True,
             )
+
+    def _publish(self) -> None:
+        status, last = self._status, self._ledger.last
+        status.run_id, status.step = self._ledger.manifest.run_id, self._step
+        if last:
+            status.checkpoint = last.step
 
     def _begin(self) -> None:
         """Start-up and recovery alike. Nothing in the run is changed until every party is ready."""
@@ -118,16 +132,17 @@ class Scheduler:
         ready = self._crew.begin(self._ledger.manifest.run_id, start)
         self._step, self._updates = (start.step, start.updates) if start else (0, 0)
         self._total = total_steps(self._config.train, ready[HEAD].train_rows)
-        self._eval_rows, self._hopeless = ready[HEAD].eval_rows, 0
+        self._eval_batches = batches_in(ready[HEAD].eval_rows, self._config.train.evaluation_size)
+        self._status.total_steps, self._hopeless = min(self._total, 2**63), 0
 
         self._ledger.open(job, start)
         saved.save(override(self._config, model_settings(job)), self._run)
         parameters = {role: part.parameters for role, part in ready.items()}
-        self._reporter.began(start, self._total, parameters, bool(self._eval_rows))
+        self._reporter.began(start, self._total, parameters, bool(self._eval_batches))
         self._release()
 
     def _finish(self) -> Summary:
-        early = self._step < self._total
+        early, self._status.activity = self._step < self._total, "finishing"
         self._ledger.set_finishing(not early)
         self._crew.dismiss(self._step, early, min(_FAREWELL_SECONDS, self._config.timeouts.wait))
         self._ledger.set_finishing(False)

@@ -1,5 +1,6 @@
 """What can be done with a run from its checkpoints alone."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from splitfl.config import saved
 from splitfl.config.load import Settings, load, override, read_file
 from splitfl.config.schema import Config
 from splitfl.config.terms import first_difference, job_terms, model_settings
+from splitfl.data.batches import batches_in
 from splitfl.errors import InputError, RunError
 from splitfl.models import exported
 from splitfl.reporting.records import EvalRecord
@@ -60,11 +62,12 @@ class StoredRun:
         step = self.commit.step
 
         def schedule(mailbox: Mailbox) -> EvalRecord:
-            crew = Crew(mailbox)
+            crew = Crew(mailbox, threading.Event())
             try:
                 crew.gather()
                 ready = crew.begin(self.manifest.run_id, self.commit)
-                score = crew.evaluate(step, ready[HEAD].eval_rows)
+                score = crew.evaluate(step, batches_in(ready[HEAD].eval_rows, config.train.evaluation_size))
+                assert score, "nobody asks for a stop"
             except Interrupted as why:
                 raise RunError(str(why)) from None
             crew.dismiss(step, early=False, patience=config.timeouts.wait)
@@ -74,7 +77,7 @@ class StoredRun:
             return Party(config, self.run, mailbox, Control(), read_only=True).run()
 
         duties: dict[Role, Duty] = {SCHEDULER: schedule, **dict.fromkeys(PARTIES, take_part)}
-        return run_together(duties, config.timeouts.wait, Control())
+        return run_together(duties, config, Control())
 
     def weights(self) -> Tensors:
         try:

@@ -3,108 +3,99 @@
 import secrets
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import grpc
 
 from splitfl.config.schema import Config
-from splitfl.errors import InputError, ProtocolError
+from splitfl.errors import ProtocolError, RunError
 from splitfl.roles import Role, callers_of, dialled_by
-from splitfl.transport.link import Endpoint, Link
+from splitfl.transport.grpc_common import SERVICE, greeted, options
+from splitfl.transport.grpc_server import Listener, start_health
+from splitfl.transport.link import Endpoint, Link, Trouble
+from splitfl.transport.security import Identity
 from splitfl.wire import frames
 from splitfl.wire import splitfl_pb2 as pb
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Peer"].full_name
-_MAX_CALLS = 32
 _REDIAL_SECONDS = 0.2
-_OPTIONS = [
-    ("grpc.max_receive_message_length", frames.MAX_FRAME_BYTES),
-    ("grpc.so_reuseport", 0),  # Or two servers share a port.
-    ("grpc.enable_http_proxy", 0),  # Or proxy variables apply, even to loopback.
-    ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits the last one's back-off.
-    ("grpc.enable_retries", 0),
-]
+_STATUS_SECONDS = 10.0
 
 
 class GrpcNetwork:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._options = options(config.timeouts.liveness)
 
     @contextmanager
     def __call__(self, role: Role) -> Iterator[Endpoint]:
-        endpoint = Endpoint(role)
+        config, endpoint = self._config, Endpoint(role)
+        identity = Identity(config, role)
+        for address in [
+            *map(config.address, dialled_by(role)),
+            *([config.bound_address(role)] if callers_of(role) else []),
+        ]:
+            identity.check_address(address)
         hello = frames.encode(
             hello=pb.Hello(protocol=frames.PROTOCOL, role=role, name=role, instance=secrets.randbits(64))
         )
         closing = threading.Event()
-        server = self._listen(endpoint, hello) if callers_of(role) else None
-        for peer in dialled_by(role):
-            threading.Thread(target=self._dial, args=(endpoint, peer, hello, closing), daemon=True).start()
+        servers: list[grpc.Server] = []
         try:
+            if health := config.site(role).health:
+                servers.append(start_health(config, role, health))
+            if callers_of(role):
+                servers.append(Listener(config, identity, endpoint, hello).start())
+            for peer in dialled_by(role):
+                threading.Thread(
+                    target=self._dial, args=(identity, endpoint, peer, hello, closing), daemon=True
+                ).start()
             yield endpoint
         finally:
             closing.set()
-            stopped = server.stop(grace=3.0) if server else None
+            stopped = [server.stop(grace=3.0) for server in servers]
             endpoint.hang_up()
-            if stopped:
-                stopped.wait()
+            for event in stopped:
+                event.wait()
 
-    def _listen(self, endpoint: Endpoint, hello: bytes) -> grpc.Server:
-        def serve(incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    def status(self, asker: Role, peer: Role, address: str) -> pb.Status:
+        identity = Identity(self._config, asker)
+        identity.check_address(address)
+        with identity.channel(peer, address, self._options) as channel:
+            call: grpc.UnaryUnaryMultiCallable[bytes, pb.Status] = channel.unary_unary(
+                f"/{SERVICE}/GetStatus", response_deserializer=pb.Status.FromString
+            )
             try:
-                link = _greet(next(incoming, b""), callers_of(endpoint.role))
-            except ProtocolError as error:
-                context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-            endpoint.attach(link)
-            threading.Thread(target=_carry, args=(endpoint, link, incoming), daemon=True).start()
-            yield hello
-            yield from link.outgoing()
+                return call(b"", timeout=_STATUS_SECONDS)
+            except grpc.RpcError as error:
+                raise RunError(f"cannot ask the {peer}: {identity.diagnose(peer, address, error).reason}") from None
 
-        address = self._config.site(endpoint.role).listen or self._config.address(endpoint.role)
-        server = grpc.server(ThreadPoolExecutor(_MAX_CALLS), options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, {"Link": grpc.stream_stream_rpc_method_handler(serve)})]
-        )
-        try:
-            server.add_insecure_port(address)
-        except RuntimeError:
-            raise InputError(
-                f"the {endpoint.role} cannot listen on {address}: the port is busy, or the host is not this machine;"
-                f" change parties.{endpoint.role}.address or .listen"
-            ) from None
-        server.start()
-        return server
-
-    def _dial(self, endpoint: Endpoint, peer: Role, hello: bytes, closing: threading.Event) -> None:
-        address = self._config.address(peer)
+    def _dial(self, identity: Identity, endpoint: Endpoint, peer: Role, hello: bytes, closing: threading.Event) -> None:
+        last = None
         while not closing.is_set():
-            link = Link(peer)
-            link.send([hello])
-            with grpc.insecure_channel(f"dns:///{address}", _OPTIONS) as channel:
-                call: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Link")
-                incoming = call(link.outgoing())
-                try:
-                    _greet(next(incoming, b""), (peer,))
-                except (grpc.RpcError, ProtocolError):
-                    endpoint.trouble[peer] = f"no answer at {address}"
-                    link.close()
-                else:
-                    endpoint.attach(link)
-                    _carry(endpoint, link, incoming)
-            closing.wait(_REDIAL_SECONDS)
+            trouble = self._hold_link(identity, endpoint, peer, hello)
+            if trouble:
+                # A peer that is just starting or ending can look like one that refuses, but not twice running.
+                endpoint.trouble[peer] = trouble._replace(refusal=trouble.refusal and trouble == last)
+            closing.wait(_REDIAL_SECONDS * (5 if trouble and trouble.refusal and trouble == last else 1))
+            last = trouble
 
-
-def _greet(data: bytes, allowed: tuple[Role, ...]) -> Link:
-    hello = frames.expect(frames.decode(data, "peer"), "peer", "hello", 0).hello
-    if hello.protocol != frames.PROTOCOL:
-        raise ProtocolError("peer", f"protocol version {hello.protocol} in place of {frames.PROTOCOL}")
-    for role in allowed:
-        if role == hello.role:
-            return Link(role, hello.instance)
-    raise ProtocolError("peer", f"the role {hello.role!r:.40} in place of {' or '.join(allowed)}")
-
-
-def _carry(endpoint: Endpoint, link: Link, incoming: Iterator[bytes]) -> None:
-    with suppress(grpc.RpcError):
-        endpoint.carry(link, incoming)
+    def _hold_link(self, identity: Identity, endpoint: Endpoint, peer: Role, hello: bytes) -> Trouble | None:
+        """Dials, and returns when the link ends, or with the reason why none came about."""
+        address, link = self._config.address(peer), Link(peer)
+        link.send([hello])
+        with identity.channel(peer, address, self._options) as channel:
+            call: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Link")
+            incoming = call(link.outgoing())
+            try:
+                greeted(next(incoming, b""), (peer,))
+            except grpc.RpcError as error:
+                return identity.diagnose(peer, address, error)
+            except ProtocolError as error:
+                return Trouble(f"at {address}, {error}", True)
+            else:
+                endpoint.attach(link)
+                with suppress(grpc.RpcError):
+                    endpoint.carry(link, incoming)
+                return None
+            finally:
+                link.close()

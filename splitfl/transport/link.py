@@ -2,14 +2,19 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
 from splitfl.roles import Role
+from splitfl.wire import splitfl_pb2 as pb
+from splitfl.wire.frames import PING, PONG
 
 # What a peer can make a process hold unread. Past it, the link stops reading and flow control holds the peer back.
 MAX_UNREAD_BYTES = 64 << 20
+# Past this many messages more than the micro-batches in flight, the peer is not reading what it asks for.
+MAX_BACKLOG = 256
 _FRAME_OVERHEAD = 1024
 
 
@@ -21,6 +26,7 @@ class Link:
         self.instance = instance
         self.closed = False
         self.gone = threading.Event()
+        self.answered = threading.Event()
         self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._unread = 0
         self._room = threading.Condition()
@@ -28,6 +34,11 @@ class Link:
     def send(self, frames: Iterable[bytes]) -> None:
         """`frames` is consumed on the transport's thread, so a generator's encoding overlaps compute."""
         self._outbox.put(frames)
+
+    @property
+    def backlog(self) -> int:
+        """Messages that the transport has not yet taken."""
+        return self._outbox.qsize()
 
     def outgoing(self) -> Iterator[bytes]:
         while (frames := self._outbox.get()) is not None:
@@ -59,6 +70,12 @@ class Event(NamedTuple):
     data: bytes = b""
 
 
+class Trouble(NamedTuple):
+    reason: str
+    # The peer is there, and trying again will not help until one side is changed.
+    refusal: bool
+
+
 class Endpoint:
     """A transport's threads report here, and the process's own thread reads `events`."""
 
@@ -67,14 +84,37 @@ class Endpoint:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.links: dict[Role, Link] = {}
         # Why the last attempt to reach a peer failed.
-        self.trouble: dict[Role, str] = {}
+        self.trouble: dict[Role, Trouble] = {}
+        self.ever_linked = False
+        # Kept up to date by the process's own thread, for whoever asks.
+        self.status = pb.Status(role=role, activity="starting")
         self._lock = threading.RLock()
+
+    def admit(self, link: Link, patience: float) -> bool:
+        """Attaches a caller's link, unless another process holds its role and is alive.
+
+        A holder that has died unnoticed loses its link within `patience` seconds.
+        """
+        holder = self.links.get(link.peer)
+        if holder and holder.instance != link.instance:
+            holder.answered.clear()
+            holder.send([PING])
+            deadline = time.monotonic() + patience
+            while not (holder.gone.wait(0.05) or holder.answered.is_set() or time.monotonic() > deadline):
+                pass
+        with self._lock:
+            holder = self.links.get(link.peer)
+            if holder and holder.instance != link.instance:
+                return False
+            self.attach(link)
+            return True
 
     def attach(self, link: Link) -> None:
         with self._lock:
             if old := self.links.get(link.peer):
                 self.detach(old)
             self.links[link.peer] = link
+            self.ever_linked = True
             self.trouble.pop(link.peer, None)
             self.events.put(Event("up", link))
 
@@ -82,7 +122,12 @@ class Endpoint:
         """Delivers a link's frames until it ends."""
         try:
             for data in incoming:
-                if link.reserve(len(data)):
+                if data == PONG:
+                    link.answered.set()
+                elif data == PING:
+                    if link.backlog < MAX_BACKLOG:
+                        link.send([PONG])
+                elif link.reserve(len(data)):
                     self.events.put(Event("frame", link, data))
         finally:
             self.detach(link)

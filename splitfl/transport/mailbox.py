@@ -1,20 +1,26 @@
 """A process's blocking view of its links: send, receive, and an exception when the generation is over."""
 
+import logging
 import queue
 import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from splitfl.errors import PeerError, ProtocolError, RunError
-from splitfl.roles import ROLES, SCHEDULER, Role
+from splitfl.config.schema import Config
+from splitfl.errors import InputError, PeerError, RunError
+from splitfl.roles import ROLES, SCHEDULER, Role, dialled_by
 from splitfl.tensors import Layout, Tensors
-from splitfl.transport.link import Endpoint, Link
+from splitfl.transport.link import MAX_BACKLOG, Endpoint, Link
 from splitfl.wire import chunks, frames
 from splitfl.wire import splitfl_pb2 as pb
 
 _POLL_SECONDS = 0.1
 _MAX_REASON = 1000
+# After this long, a process says whom it waits for.
+_NOTICE_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
 
 
 class Interrupted(Exception):
@@ -35,7 +41,7 @@ class Delivery(NamedTuple):
 
 
 class Mailbox:
-    def __init__(self, endpoint: Endpoint, wait: float) -> None:
+    def __init__(self, endpoint: Endpoint, config: Config) -> None:
         self.role = endpoint.role
         self.peers = tuple(role for role in ROLES if role != self.role)
         # Zero between generations.
@@ -43,7 +49,12 @@ class Mailbox:
         self.invitation = 0
         self.received_bytes: dict[str, int] = {}
         self._endpoint = endpoint
-        self._wait = wait
+        self.status = endpoint.status
+        # When the process last looked at its links. None while it is starting.
+        self.attended: float | None = None
+        self._wait = config.timeouts.wait
+        self._max_backlog = MAX_BACKLOG + config.wire.in_flight
+        self._notice = ""
         self._links: dict[Role, Link] = {}
         self._missing_since = dict.fromkeys(self.peers, time.monotonic())
         self._unread: dict[Role, deque[tuple[pb.Frame, Link, int]]] = {peer: deque() for peer in self.peers}
@@ -52,9 +63,12 @@ class Mailbox:
     def await_links(self, invited: bool = False) -> None:
         """Leaves the generation, and waits until every peer is connected and, if `invited`, for an invitation."""
         self.leave()
+        self.status.activity = "waiting for its peers"
         while self._missing_since or not self._endpoint.events.empty() or (invited and not self.invitation):
             self._pump()
-            self._check_patience()
+            if self._missing_since and self._endpoint.events.empty():
+                self._check_patience()
+        self._notice = ""
 
     def leave(self) -> None:
         self.generation = 0
@@ -82,6 +96,7 @@ class Mailbox:
 
     def first_ready(self, *peers: Role) -> Role:
         """The first of `peers` with a frame to read."""
+        self.attended = time.monotonic()
         while True:
             ready = next((peer for peer in peers if self._unread[peer]), None)
             if ready and (ready == peers[0] or self._endpoint.events.empty()):
@@ -120,7 +135,7 @@ class Mailbox:
                 return
             try:
                 self._pump()
-            except (PeerError, ProtocolError, Finished):
+            except (PeerError, RunError, Finished):
                 continue
 
     def _take(self, peer: Role) -> pb.Frame:
@@ -130,6 +145,7 @@ class Mailbox:
 
     def _pump(self) -> None:
         """Handles one event from the transport, if one comes soon."""
+        self.attended = time.monotonic()
         try:
             kind, link, data = self._endpoint.events.get(timeout=_POLL_SECONDS)
         except queue.Empty:
@@ -146,6 +162,9 @@ class Mailbox:
                 raise Interrupted(f"the {self.role} lost its link to the {link.peer}")
         elif self._links.get(link.peer) is link:
             self._sort(link, frames.decode(data, link.peer), len(data))
+        for peer, link in self._links.items():
+            if link.backlog > self._max_backlog:
+                raise RunError(f"the {peer} has left {link.backlog} messages from the {self.role} unread", public=True)
 
     def _sort(self, link: Link, frame: pb.Frame, size: int) -> None:
         peer, body = link.peer, frames.kind(frame)
@@ -169,13 +188,20 @@ class Mailbox:
             raise Interrupted(frame.broken.reason[:_MAX_REASON])
 
     def _check_patience(self) -> None:
-        if not any(time.monotonic() - since > self._wait for since in self._missing_since.values()):
-            return
-        trouble = self._endpoint.trouble
+        troubles = dict(self._endpoint.trouble)
+        refusals = [trouble.reason for trouble in troubles.values() if trouble.refusal]
+        # Refused by all, this process is the one at fault. Refused by some, it waits for them to be put right.
+        if refusals and len(refusals) == len(dialled_by(self.role)) and not self._endpoint.ever_linked:
+            raise InputError(refusals[0])
+        waited = time.monotonic() - min(self._missing_since.values())
         missing = " and ".join(
-            f"the {peer}" + (f" ({trouble[peer]})" if peer in trouble else "") for peer in self._missing_since
+            f"the {peer}" + (f" ({troubles[peer].reason})" if peer in troubles else "") for peer in self._missing_since
         )
-        raise RunError(
-            f"the {self.role} waited {self._wait:g} s for {missing}; start what is missing, or raise timeouts.wait",
-            public=True,
-        )
+        if waited > self._wait:
+            raise RunError(
+                f"the {self.role} waited {self._wait:g} s for {missing}; start what is missing, or raise timeouts.wait",
+                public=True,
+            )
+        if waited > _NOTICE_SECONDS and missing != self._notice:
+            self._notice = missing
+            log.warning("The %s is waiting for %s.", self.role, missing)

@@ -10,10 +10,25 @@ from splitfl.wire import splitfl_pb2 as pb
 PROTOCOL = 1
 CHUNK_BYTES = 1 << 20
 MAX_FRAME_BYTES = CHUNK_BYTES + 1024
+# The most micro-batches that one `Evaluate` asks for.
+MAX_STRETCH = 64
+# The scheduler's questions, and what a process is doing until they are answered.
+ACTIVITIES = {
+    "invite": "joining",
+    "begin": "loading weights",
+    "train": "training",
+    "evaluate": "evaluating",
+    "save": "saving",
+    "release": "saving",
+}
 
 
 def encode(**fields: Any) -> bytes:
     return pb.Frame(**fields).SerializeToString()
+
+
+PING = encode(ping=pb.Empty())
+PONG = encode(pong=pb.Empty())
 
 
 def decode(data: bytes, peer: str) -> pb.Frame:

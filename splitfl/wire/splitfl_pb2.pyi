@@ -7,12 +7,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("generation", "step", "micro_batch", "hello", "abort", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "data_terms", "activations", "gradients", "rows", "row_gradients", "chunk")
+    __slots__ = ("generation", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "data_terms", "activations", "gradients", "rows", "row_gradients", "chunk")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
     INVITE_FIELD_NUMBER: _ClassVar[int]
     BEGIN_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +42,8 @@ class Frame(_message.Message):
     micro_batch: int
     hello: Hello
     abort: Abort
+    ping: Empty
+    pong: Empty
     invite: Empty
     begin: Begin
     train: Empty
@@ -62,7 +66,7 @@ class Frame(_message.Message):
     rows: Tensors
     row_gradients: Tensors
     chunk: bytes
-    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., invite: _Optional[_Union[Empty, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Empty, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Empty, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., data_terms: _Optional[_Union[DataTerms, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Empty, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Empty, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Empty, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., data_terms: _Optional[_Union[DataTerms, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -147,7 +151,7 @@ class Ready(_message.Message):
     def __init__(self, parameters: _Optional[int] = ..., train_rows: _Optional[int] = ..., eval_rows: _Optional[int] = ...) -> None: ...
 
 class Vote(_message.Message):
-    __slots__ = ("squared_norms", "overflowed", "loss_scale", "received_bytes", "score", "stop")
+    __slots__ = ("squared_norms", "overflowed", "loss_scale", "received_bytes", "score")
     class SquaredNormsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -167,14 +171,12 @@ class Vote(_message.Message):
     LOSS_SCALE_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
-    STOP_FIELD_NUMBER: _ClassVar[int]
     squared_norms: _containers.ScalarMap[str, float]
     overflowed: bool
     loss_scale: float
     received_bytes: _containers.ScalarMap[str, int]
     score: Score
-    stop: bool
-    def __init__(self, squared_norms: _Optional[_Mapping[str, float]] = ..., overflowed: _Optional[bool] = ..., loss_scale: _Optional[float] = ..., received_bytes: _Optional[_Mapping[str, int]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., stop: _Optional[bool] = ...) -> None: ...
+    def __init__(self, squared_norms: _Optional[_Mapping[str, float]] = ..., overflowed: _Optional[bool] = ..., loss_scale: _Optional[float] = ..., received_bytes: _Optional[_Mapping[str, int]] = ..., score: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("apply", "update", "lr", "clip_factors")
@@ -196,18 +198,22 @@ class Decision(_message.Message):
     def __init__(self, apply: _Optional[bool] = ..., update: _Optional[int] = ..., lr: _Optional[float] = ..., clip_factors: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Evaluate(_message.Message):
-    __slots__ = ("rows",)
-    ROWS_FIELD_NUMBER: _ClassVar[int]
-    rows: int
-    def __init__(self, rows: _Optional[int] = ...) -> None: ...
+    __slots__ = ("first", "count")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    count: int
+    def __init__(self, first: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("loss_sum", "tokens")
+    __slots__ = ("loss_sum", "tokens", "stop")
     LOSS_SUM_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     loss_sum: float
     tokens: int
-    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ...) -> None: ...
+    stop: bool
+    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ...) -> None: ...
 
 class Saved(_message.Message):
     __slots__ = ("digest",)
@@ -250,3 +256,21 @@ class TensorHeader(_message.Message):
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("role", "run_id", "linked", "activity", "step", "total_steps", "checkpoint")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    LINKED_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    run_id: str
+    linked: _containers.RepeatedScalarFieldContainer[str]
+    activity: str
+    step: int
+    total_steps: int
+    checkpoint: int
+    def __init__(self, role: _Optional[str] = ..., run_id: _Optional[str] = ..., linked: _Optional[_Iterable[str]] = ..., activity: _Optional[str] = ..., step: _Optional[int] = ..., total_steps: _Optional[int] = ..., checkpoint: _Optional[int] = ...) -> None: ...

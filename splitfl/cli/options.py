@@ -1,0 +1,25 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Option("-c", "--config", metavar="FILE", help="A job or site file. Repeatable; the later wins."),
+]
+Pairs = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, over all files. Repeatable.")
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="RUN", help="The run's folder. By default runs/NAME, after the first file, or runs/demo."),
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, with all three parties' folders in it.")]
+Which = Annotated[str, typer.Option("--step", metavar="last|best|N", help="The checkpoint to use.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one line of JSON.")]
+
+
+def run_folder(out: Path | None, files: list[Path] | None) -> Path:
+    return out or Path("runs", files[0].stem if files else "demo")

@@ -1,0 +1,110 @@
+"""The commands that train."""
+
+import logging
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from splitfl.cli.failure import failure
+from splitfl.cli.options import Files, Out, Pairs, run_folder
+from splitfl.cli.signals import stoppable
+from splitfl.config.load import load
+from splitfl.errors import RunError
+from splitfl.reporting.console import describe_summary, say
+from splitfl.reporting.records import Summary
+from splitfl.roles import SCHEDULER, Role
+from splitfl.runtime import launch as launcher
+from splitfl.runtime import process
+from splitfl.runtime.child import Tether
+from splitfl.transport.mailbox import Finished
+
+app = typer.Typer()
+
+
+class PartyRole(str, Enum):
+    embedding = "embedding"
+    backbone = "backbone"
+    head = "head"
+
+
+Tethered = Annotated[int | None, typer.Option("--tether", hidden=True)]
+MustFinish = Annotated[
+    bool,
+    typer.Option(
+        "--must-finish", help="Exit 1 when stopped before the last step, so that a supervisor starts it again."
+    ),
+]
+
+
+@app.command()
+def simulate(files: Files = None, pairs: Pairs = None, out: Out = None) -> None:
+    """Run the whole job in one process."""
+    _conclude(process.simulate(load(files or (), pairs or ()), run_folder(out, files), stoppable(), show=True))
+
+
+@app.command()
+def launch(
+    files: Files = None,
+    pairs: Pairs = None,
+    out: Out = None,
+    max_restarts: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How often to start a process again that has died or frozen.")
+    ] = launcher.MAX_RESTARTS,
+) -> None:
+    """Run the scheduler and the three parties as processes on this machine, over gRPC."""
+    launcher.launch(load(files or (), pairs or ()), run_folder(out, files), stoppable(), max_restarts)
+
+
+@app.command()
+def scheduler(
+    files: Files = None, pairs: Pairs = None, out: Out = None, must_finish: MustFinish = False, tether: Tethered = None
+) -> None:
+    """Run the scheduler of a deployment."""
+    _take_role(SCHEDULER, files, pairs, out, must_finish, tether)
+
+
+@app.command()
+def party(
+    role: Annotated[PartyRole, typer.Option(case_sensitive=False, help="Which part of the model to hold.")],
+    files: Files = None,
+    pairs: Pairs = None,
+    out: Out = None,
+    must_finish: MustFinish = False,
+    tether: Tethered = None,
+) -> None:
+    """Run one party of a deployment."""
+    _take_role(role.value, files, pairs, out, must_finish, tether)
+
+
+def _take_role(
+    role: Role,
+    files: list[Path] | None,
+    pairs: list[str] | None,
+    out: Path | None,
+    must_finish: bool,
+    descriptor: int | None,
+) -> None:
+    control = stoppable(tethered=descriptor is not None)
+    if descriptor is None:
+        config = wired = load(files or (), pairs or ())
+    else:
+        tether = Tether(descriptor)
+        # The scheduler tells of an interruption for all.
+        logging.getLogger("splitfl.runtime.party").setLevel(logging.WARNING)
+        config, wired, failure.outlet = tether.config, tether.wired_config, tether.report
+    result = process.run_role(role, config, wired, run_folder(out, files), control, failure.report)
+    if role == SCHEDULER or descriptor is None:
+        _conclude(result)
+    if must_finish and (result is None or result.early):
+        raise RunError("the run is not finished, and --must-finish was given")
+
+
+def _conclude(result: Summary | Finished | None) -> None:
+    if isinstance(result, Summary):
+        say(describe_summary(result))
+    elif result is None:
+        say("Stopped, with nothing new to checkpoint.")
+    else:
+        say(f"The run {'was stopped' if result.early else 'finished'} at step {result.step}.")

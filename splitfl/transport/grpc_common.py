@@ -1,0 +1,44 @@
+"""What the listening and the dialling side of gRPC share."""
+
+from splitfl.errors import ProtocolError
+from splitfl.roles import Role
+from splitfl.transport.security import Options
+from splitfl.wire import frames
+from splitfl.wire import splitfl_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Peer"].full_name
+
+
+def ping_interval(liveness: float) -> float:
+    return liveness / 3
+
+
+def options(liveness: float) -> Options:
+    """gRPC's own threads send and answer the pings, so a process that is busy, or holds the GIL, stays linked."""
+    limit = round(liveness * 1000)
+    return [
+        ("grpc.max_receive_message_length", frames.MAX_FRAME_BYTES),
+        ("grpc.so_reuseport", 0),  # Or two servers share a port.
+        ("grpc.enable_http_proxy", 0),  # Or proxy variables apply, even to loopback.
+        ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits the last one's back-off.
+        ("grpc.enable_retries", 0),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.keepalive_time_ms", round(ping_interval(liveness) * 1000)),
+        ("grpc.keepalive_timeout_ms", limit),
+        ("grpc.http2.ping_timeout_ms", limit),
+        ("grpc.min_reconnect_backoff_ms", limit),  # Despite its name, how long a connection may take.
+        # Or a long step ends in "too_many_pings". Each site chooses its own interval.
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def greeted(data: bytes, allowed: tuple[Role, ...]) -> tuple[Role, int]:
+    """The role and the instance that a peer's first frame states."""
+    hello = frames.expect(frames.decode(data, "peer"), "peer", "hello", 0).hello
+    if hello.protocol != frames.PROTOCOL:
+        raise ProtocolError("peer", f"protocol version {hello.protocol} in place of {frames.PROTOCOL}")
+    for role in allowed:
+        if role == hello.role:
+            return role, hello.instance
+    raise ProtocolError("peer", f"the role {hello.role!r:.40} in place of {' or '.join(allowed)}")

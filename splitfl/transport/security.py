@@ -1,0 +1,154 @@
+"""Who may talk to whom: mutual TLS with the role in the certificate, or plaintext on loopback."""
+
+import ipaddress
+import ssl
+from collections.abc import Iterable
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+
+from splitfl.config.schema import Config, Tls
+from splitfl.errors import InputError
+from splitfl.roles import Role
+from splitfl.transport.link import Trouble
+
+Options = list[tuple[str, Any]]
+_PEM = serialization.Encoding.PEM
+
+
+class Identity:
+    """A role's means to listen and to dial."""
+
+    def __init__(self, config: Config, role: Role) -> None:
+        self._config = config
+        self._role = role
+        self._tls = config.site(role).tls
+        if self._tls:
+            self._ca, self._chain, self._key = _read_kit(self._tls, role, config.certificate_name(role))
+
+    def check_address(self, address: str) -> None:
+        if not (self._tls or self._config.site(self._role).allow_plaintext or is_loopback(address)):
+            raise InputError(
+                f"the {self._role} has no certificate, and {address} is not a loopback address; give it a kit from"
+                f" splitfl provision, or set parties.{self._role}.allow_plaintext=true on a network that you trust"
+            )
+
+    def bind(self, server: grpc.Server, address: str) -> None:
+        if self._tls:
+            pairs = [(self._key, self._chain)]
+            server.add_secure_port(address, grpc.ssl_server_credentials(pairs, self._ca, require_client_auth=True))
+        else:
+            server.add_insecure_port(address)
+
+    def channel(self, peer: Role, address: str, options: Options) -> grpc.Channel:
+        """The handshake checks the peer's certificate for its role's name, whatever host is dialled."""
+        if not self._tls:
+            return grpc.insecure_channel(f"dns:///{address}", options)
+        credentials = grpc.ssl_channel_credentials(self._ca, self._key, self._chain)
+        name = ("grpc.ssl_target_name_override", self._config.certificate_name(peer))
+        return grpc.secure_channel(f"dns:///{address}", credentials, [*options, name])
+
+    def objection(self, context: grpc.ServicerContext, roles: Iterable[Role]) -> str | None:
+        """Why a caller, whose certificate the handshake has verified, is none of `roles`."""
+        names = [name.decode(errors="replace").lower() for name in context.peer_identities() or ()]
+        wanted = [self._config.certificate_name(role) for role in roles]
+        if not self._tls or set(names) & set(wanted):
+            return None
+        return f"its certificate is for {', '.join(names) or 'no name':.200}, not for {' or '.join(wanted)}"
+
+    def diagnose(self, peer: Role, address: str, error: grpc.RpcError) -> Trouble:
+        """gRPC reports every failed connection as UNAVAILABLE, with the cause in its text."""
+        details, there = error.details() or "", f"the {peer} at {address}"
+        if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+            return Trouble(f"{there} refused this {self._role}: {details:.300}", True)
+        if self._tls and "CERTIFICATE_VERIFY_FAILED" in details:
+            if "expired" in details or "not yet valid" in details:
+                return Trouble(f"the certificate of {there} has expired, or is not valid yet by this clock", True)
+            return Trouble(f"the certificate of {there} is not from the CA in {self._tls.ca}; check both kits", True)
+        if self._tls and ("Hostname Verification" in details or "is not in peer certificate" in details):
+            return Trouble(f"the certificate at {address} is not for {self._config.certificate_name(peer)}", True)
+        if self._tls and "WRONG_VERSION_NUMBER" in details:
+            return Trouble(f"{there} does not use TLS; start it with its kit", True)
+        # A listener that refuses a handshake only hangs up, as does a relay with nobody behind it.
+        if "Connection refused" not in details and _speaks_tls(address):
+            if self._tls:
+                return Trouble(f"{there} did not accept {self._tls.cert}; its tls.ca must hold the issuer", True)
+            return Trouble(f"{there} needs a certificate; start this {self._role} with its kit's site file", True)
+        return Trouble(f"no answer at {address}", False)
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(address: str) -> bool:
+    host, _ = host_and_port(address)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _speaks_tls(address: str) -> bool:
+    try:
+        return bool(ssl.get_server_certificate(host_and_port(address), timeout=2))
+    except (OSError, ValueError):
+        return False
+
+
+def _read_kit(tls: Tls, role: Role, name: str) -> tuple[bytes, bytes, bytes]:
+    """The trusted CAs, the chain and the key. A handshake that fails says little, so faults are looked for here."""
+    authorities, chain = (
+        _certificates(tls.ca, f"parties.{role}.tls.ca"),
+        _certificates(tls.cert, f"parties.{role}.tls.cert"),
+    )
+    try:
+        key = serialization.load_pem_private_key(_read(tls.key, f"parties.{role}.tls.key"), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise InputError(f"parties.{role}.tls.key: {tls.key} is not a PEM private key without a password") from None
+    own, now = chain[0], datetime.now(timezone.utc)
+    if key.public_key() != own.public_key():
+        raise InputError(f"{tls.key} is not the key of the first certificate in {tls.cert}")
+    if now > own.not_valid_after_utc:
+        raise InputError(f"the certificate {tls.cert} expired on {own.not_valid_after_utc:%Y-%m-%d}; renew it")
+    if now < own.not_valid_before_utc:
+        raise InputError(f"the certificate {tls.cert} is not valid before {own.not_valid_before_utc}; check the clock")
+    if name not in (names := _names(own)):
+        raise InputError(
+            f"the certificate {tls.cert} is for {', '.join(names) or 'no name'}, not for {name};"
+            f" use the {role}'s kit, or set parties.{role}.certificate_name at every site"
+        )
+    return (
+        b"".join(certificate.public_bytes(_PEM) for certificate in authorities),
+        b"".join(certificate.public_bytes(_PEM) for certificate in chain),
+        key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+    )
+
+
+def _names(certificate: x509.Certificate) -> list[str]:
+    try:
+        alternatives = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        names = alternatives.get_values_for_type(x509.DNSName)
+    except x509.ExtensionNotFound:
+        names = [str(part.value) for part in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)]
+    return [name.lower() for name in names]
+
+
+def _certificates(path: str, key: str) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(_read(path, key))
+    except ValueError:
+        raise InputError(f"{key}: {path} holds no PEM certificate") from None
+
+
+def _read(path: str, key: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"{key}: cannot read {path}: {error.strerror}") from None

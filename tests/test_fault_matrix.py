@@ -1,0 +1,63 @@
+"""Any process can die, or be cut off, in any phase, and the run ends as an undisturbed one does."""
+
+import pytest
+
+from tests.support.faults import Fault
+from tests.support.jobs import PARTIES, assert_same_run, train
+from tests.support.processes import ROLES
+from tests.support.stages import Probe
+
+# The frame that is about to be sent: sender, receiver, body, step, and which such frame it is.
+PHASES = {
+    "join": ("head", "scheduler", "join", 0, 1),
+    "first step": ("backbone", "head", "activations", 1, 1),
+    "forward": ("backbone", "head", "activations", 5, 2),
+    "backward": ("backbone", "embedding", "gradients", 5, 1),
+    "vote": ("head", "scheduler", "vote", 5, 1),
+    "decision sent to some": ("scheduler", "backbone", "decision", 5, 1),
+    "evaluation": ("backbone", "head", "activations", 4, 4),
+    "between checkpoint writes": ("scheduler", "backbone", "save", 6, 1),
+    "before the manifest": ("scheduler", "disk", "manifest", 6, 1),
+    "release": ("scheduler", "backbone", "release", 6, 1),
+    "finish": ("scheduler", "embedding", "finish", 7, 1),
+}
+OVERFLOWS = {4: ("backbone", "backward")}
+
+
+@pytest.fixture(scope="module")
+def settings(job):
+    cells = {f"parties.{role}.loss_scale": {"initial": 1000, "factor": 3, "window": 2} for role in PARTIES}
+    every = {"train.steps": 7, "train.eval_every": 4, "train.checkpoint_every": 3, "train.keep_checkpoints": 1}
+    return job | cells | every | {"model.dropout": 0.1, "train.micro_batches": 2}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(settings, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        Probe(monkeypatch, OVERFLOWS)
+        run = train(settings, tmp_path_factory.mktemp("undisturbed"))
+    assert sum(run.column("skipped")) == 1
+    return run
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("victim", ROLES)
+def test_a_killed_process_leaves_no_trace(settings, undisturbed, tmp_path, monkeypatch, victim, phase):
+    def ready():
+        return phase != "between checkpoint writes" or (tmp_path / "embedding" / "step-00000006").exists()
+
+    Probe(monkeypatch, OVERFLOWS)
+    fault = Fault(monkeypatch, victim, PHASES[phase], ready)
+    run = fault.train(settings, tmp_path)
+    assert fault.fired and fault.starts == {role: 2 if role == victim else 1 for role in ROLES}
+    assert_same_run(run, undisturbed)
+
+
+@pytest.mark.parametrize("phase", ["backward", "decision sent to some", "before the manifest"])
+@pytest.mark.parametrize("victim", ROLES)
+def test_links_that_break_and_heal_leave_no_trace(settings, undisturbed, tmp_path, monkeypatch, caplog, victim, phase):
+    Probe(monkeypatch, OVERFLOWS)
+    fault = Fault(monkeypatch, victim, PHASES[phase], cut=True)
+    run = fault.train(settings, tmp_path)
+    assert fault.fired and "Interrupted" in caplog.text and set(fault.starts.values()) == {1}
+    assert_same_run(run, undisturbed)
