@@ -42,7 +42,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize(("role", "damage"), zip([*PARTIES, "backbone"], DAMAGE, strict=True))
+@pytest.mark.parametrize(("role", "damage"), list(zip([*PARTIES, "backbone"], DAMAGE, strict=True)))
 def test_all_fall_back_from_a_damaged_checkpoint_and_say_so(settings, whole, run, caplog, role, damage):
     DAMAGE[damage](run.checkpoint(role))
     assert_same_run(train(settings, run.path), whole)

@@ -28,7 +28,7 @@ OVERFLOWS = {4: ("backbone", "backward")}
 def settings(job):
     cells = {f"parties.{role}.loss_scale": {"initial": 1000, "factor": 3, "window": 2} for role in PARTIES}
     every = {"train.steps": 7, "train.eval_every": 4, "train.checkpoint_every": 3, "train.keep_checkpoints": 1}
-    return job | cells | every | {"model.dropout": 0.1, "train.micro_batches": 2}
+    return job | cells | every | {"model.dropout": 0.1, "train.micro_batches": 2, "timeouts.wait": 4}
 
 
 @pytest.fixture(scope="module")

@@ -51,8 +51,8 @@ class Shell:
         self._logs = folder
         self._started = []
 
-    def start(self, *arguments, **options):
-        self._started.append(Process(arguments, self.cwd, self._logs / f"{len(self._started)}.log", **options))
+    def start(self, *arguments, cwd=None, **options):
+        self._started.append(Process(arguments, cwd or self.cwd, self._logs / f"{len(self._started)}.log", **options))
         return self._started[-1]
 
     def start_role(self, role, *arguments, **options):

@@ -1,0 +1,132 @@
+"""Long runs of `splitfl launch`: python -m benchmarks.soak kills|memory"""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from splitfl.checkpoint import manifest
+from splitfl.reporting import metrics
+from splitfl.reporting.records import StepRecord
+from splitfl.roles import PARTIES, ROLES
+
+# Small, so that the time goes to the runtime. A scale that doubles every ten updates overflows again and again.
+JOB: dict[str, Any] = {
+    "model.hidden_size": 32,
+    "model.dropout": 0.1,
+    "data.seq_length": 16,
+    "train.batch_size": 4,
+    "train.micro_batches": 2,
+    "parties.backbone.loss_scale": {"initial": 2.0**110, "factor": 16, "window": 10},
+}
+
+
+def start(run: Path, settings: dict[str, Any], *options: str) -> psutil.Popen:
+    held_out = run.with_name("held-out.txt")
+    held_out.write_text("The quick brown fox jumps over the lazy dog. " * 10)
+    pairs = [
+        f"--set={key}={json.dumps(value)}" for key, value in (JOB | {"data.eval": str(held_out)} | settings).items()
+    ]
+    with run.with_suffix(".log").open("a") as log:
+        command = [sys.executable, "-m", "splitfl", "launch", f"--out={run}", *pairs, *options]
+        return psutil.Popen(command, stdout=log, stderr=log)
+
+
+def finish(launcher: psutil.Popen, run: Path) -> list[StepRecord]:
+    if launcher.wait() != 0:
+        sys.exit(run.with_suffix(".log").read_text()[-2000:])
+    return steps_of(run)
+
+
+def steps_of(run: Path) -> list[StepRecord]:
+    return [line for line in metrics.read(run) if isinstance(line, StepRecord)]
+
+
+def children(launcher: psutil.Popen) -> dict[str, psutil.Process]:
+    found: dict[str, psutil.Process] = {}
+    for process in launcher.children():
+        with suppress(psutil.NoSuchProcess):
+            found |= {role: process for role in ROLES if role in process.cmdline()}
+    return found
+
+
+def kills(folder: Path, count: int, settings: dict[str, Any]) -> bool:
+    """Two kills in three wait until the run is training again. The others fall into the recovery from the last."""
+    rng, run, victims = random.Random(0), folder / "killed", Counter[str]()
+    settings = settings | {"train.checkpoint_every": 3, "train.eval_every": 5}
+    launcher = start(run, settings | {"train.steps": 10**6}, f"--max-restarts={count}")
+    reached = 0
+    while victims.total() < count and launcher.poll() is None:
+        if rng.random() < 2 / 3:
+            while len(steps_of(run)) <= reached + 1 and launcher.poll() is None:
+                time.sleep(0.05)
+        time.sleep(rng.uniform(0.1, 0.6))
+        role, reached = rng.choice(ROLES), max(reached, len(steps_of(run)))
+        if victim := children(launcher).get(role):
+            victim.kill()
+            victims[role] += 1
+    while len(steps_of(run)) <= reached + 1 and launcher.poll() is None:
+        time.sleep(0.05)
+    launcher.terminate()
+    settings["train.steps"] = total = len(finish(launcher, run)) + 1
+    ours, theirs = (finish(start(one, settings), one) for one in (run, folder / "calm"))
+
+    def files(one: Path) -> list[bytes]:
+        parts = [one / role / f"step-{total:08d}" for role in PARTIES]
+        return [(part / f"{kind}.safetensors").read_bytes() for part in parts for kind in ("weights", "optimizer")]
+
+    checks = {
+        "weights and moments bit-identical": files(run) == files(folder / "calm"),
+        "each step once": [line.step for line in ours] == list(range(1, total + 1)),
+        "same losses": [line.loss for line in ours] == [line.loss for line in theirs],
+    }
+    print(f"{victims.total()} kills {dict(victims)} in {total} steps, {sum(line.skipped for line in ours)} skipped")
+    print(*(f"{name}: {passed}" for name, passed in checks.items()), sep="\n")
+    return all(checks.values())
+
+
+def memory(folder: Path, steps: int, settings: dict[str, Any]) -> bool:
+    """Each process's median resident memory in the second fifth of the run, and in the last."""
+    run = folder / "long"
+    launcher = start(run, settings | {"train.steps": steps, "train.eval_every": 50, "train.checkpoint_every": 50})
+    samples: dict[tuple[str, int], list[int]] = defaultdict(list)
+    while launcher.poll() is None:
+        stored = manifest.read(run)
+        step = stored.checkpoints[-1].step if stored and stored.checkpoints else 0
+        with suppress(psutil.NoSuchProcess):
+            for role, process in (children(launcher) | {"launcher": launcher}).items():
+                samples[role, 5 * step // steps].append(process.memory_info().rss)
+        time.sleep(1)
+    lines = finish(launcher, run)
+    print(f"{len(lines)} steps, {sum(line.skipped for line in lines)} skipped")
+    growth = []
+    for role in (*ROLES, "launcher"):
+        early, late = (statistics.median(samples[role, fifth]) / 2**20 for fifth in (1, 4))
+        growth.append(late / early)
+        print(f"{role:10}{early:7.1f} MiB -> {late:7.1f} MiB  {late / early:.3f}")
+    return max(growth) < 1.02
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("soak", choices=["kills", "memory"])
+    parser.add_argument("--count", type=int, help="kills (100) or steps (5,000)")
+    parser.add_argument("--engine", default="mindspore")
+    options = parser.parse_args()
+    soak, count = (kills, 100) if options.soak == "kills" else (memory, 5000)
+    with tempfile.TemporaryDirectory() as folder:
+        engines = {f"parties.{role}.engine": options.engine for role in PARTIES}
+        sys.exit(0 if soak(Path(folder), options.count or count, engines) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,9 @@
+# The owner's side. docs/deployment.md says which secrets and volumes to create first.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [scheduler.yaml, embedding.yaml, head.yaml, network-policy.yaml]
+components: [../common]
+images:
+  - name: splitfl
+    newName: splitfl  # where you pushed the image
+    newTag: latest
