@@ -6,7 +6,7 @@ from pathlib import Path
 from splitfl.errors import InputError
 
 
-def folder(name: str, patterns: list[str], key: str) -> Path:
+def folder(name: str, patterns: list[str], key: str, revision: str | None = None) -> Path:
     """The local folder `name`, or else the files of that hub repository which match `patterns`."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -19,7 +19,7 @@ def folder(name: str, patterns: list[str], key: str) -> Path:
     huggingface_hub.utils.disable_progress_bars()
     huggingface_hub.logging.set_verbosity_error()
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{key}: {name} is not a folder here, and the hub did not give it ({reason})") from None

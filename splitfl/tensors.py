@@ -1,10 +1,22 @@
 """The core's currency: named NumPy arrays."""
 
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
+# Importing ml_dtypes also teaches NumPy the name "bfloat16".
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
 Tensors = dict[str, np.ndarray]
+
+# The names of the tensors that a language model's stages take and give.
+HIDDEN = "hidden"  # (rows, length, width): word vectors into the embedding, and the activations at both cuts
+STARTS = "starts"  # (rows, length): 1 where a document starts
+LABELS = "labels"  # (rows, length), into the head
+WEIGHTS = "weights"  # (rows, length), into the head: each loss's share in what is minimised, or 0
+LOSSES = "losses"  # (rows, length), out of the head. Any value, where the weight is 0
 
 
 class TensorType(NamedTuple):
@@ -13,6 +25,38 @@ class TensorType(NamedTuple):
 
 
 Layout = dict[str, TensorType]
+
+
+class Lazy(Mapping[str, np.ndarray]):
+    """Tensors that are read one at a time, so that no process holds a second copy of a model."""
+
+    def __init__(self, layout: Layout, read: Callable[[str], np.ndarray]) -> None:
+        self.layout = layout
+        self._read = read
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> "Lazy":
+        return cls(layout_of(tensors), tensors.__getitem__)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.layout:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layout)
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+    def __or__(self, other: "Lazy") -> "Lazy":
+        return Lazy(self.layout | other.layout, lambda name: (other if name in other else self)[name])
+
+    def only(self, names: Iterable[str]) -> "Lazy":
+        return Lazy({name: self.layout[name] for name in names}, self._read)
 
 
 def layout_of(tensors: Tensors) -> Layout:

@@ -6,7 +6,7 @@ from splitfl.config.load import KEYS, build, load
 from splitfl.config.schema import Config
 from splitfl.config.terms import job_terms
 from splitfl.errors import InputError
-from splitfl.models import pangu
+from splitfl.models import slices
 from splitfl.models.resolve import architecture, resolve
 from tests.support.jobs import PARTIES, ROOT
 
@@ -91,8 +91,12 @@ def test_the_demo_file_is_the_job_that_runs_without_a_file():
 
 @pytest.mark.parametrize(("name", "size"), [("pangu-350m", 0.369e9), ("pangu-2.6b", 2.626e9)])
 def test_the_pangu_files_have_the_size_that_they_are_named_for(name, size):
-    model = architecture(resolve(load([ROOT / f"configs/{name}.yaml"]), None, 256))
-    shapes = [parameter.shape for role in PARTIES for parameter in pangu.parameters(model, role).values()]
+    config = resolve(load([ROOT / f"configs/{name}.yaml"]), None, 256)
+    shapes = [
+        parameter.shape
+        for role in PARTIES
+        for parameter in slices.parameters(architecture(config), role, config).values()
+    ]
     assert sum(map(math.prod, shapes)) == pytest.approx(size, rel=0.002)
 
 

@@ -12,6 +12,7 @@ from splitfl.config.load import build
 from splitfl.data.batches import Batch, micro_batches, rows_of_step
 from splitfl.data.demo import DemoText
 from splitfl.data.feed import Feed
+from splitfl.data.rows import flagged
 from splitfl.data.tokenizer import open_tokenizer
 from splitfl.engines import sequence
 from splitfl.errors import InputError
@@ -92,10 +93,11 @@ def test_the_demo_holds_out_text_that_it_does_not_train_on():
 
 def test_positions_and_mask_are_upstreams():
     reference = np.load(REFERENCE / "batch.npz")
-    starts = Batch.from_rows(reference["input_ids"], 6, eod_reset=True).starts
-    assert np.array_equal(sequence.positions(starts), reference["position_id"])
-    assert np.array_equal(sequence.visible(starts)[:, 0], reference["attention_mask"])
-    assert not Batch.from_rows(reference["input_ids"], 6, eod_reset=False).starts[:, 1:].any()
+    rows = flagged(reference["input_ids"], 6)
+    positions = sequence.positions(Batch.from_rows(rows, eod_reset=True).starts)
+    assert np.array_equal(positions, reference["position_id"])
+    assert np.array_equal(sequence.visible(positions)[:, 0], reference["attention_mask"])
+    assert not Batch.from_rows(rows, eod_reset=False).starts[:, 1:].any()
 
 
 def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path):

@@ -5,6 +5,7 @@ from splitfl.config.load import build
 from splitfl.engines.stage import MicroBatch, build_stage
 from splitfl.errors import InputError
 from splitfl.runtime.outfit import Outfit
+from splitfl.tensors import Lazy
 from tests.support.jobs import LENGTH, assert_close, assert_identical, train
 
 
@@ -12,7 +13,7 @@ from tests.support.jobs import LENGTH, assert_close, assert_identical, train
 def stage(job, tmp_path):
     outfit = Outfit(build(job), "backbone", tmp_path)
     stage = build_stage(outfit.plan)
-    stage.load(outfit.first_weights(), {})
+    stage.load(outfit.first_weights(), Lazy.of({}))
     return stage
 
 
@@ -38,9 +39,9 @@ def test_backwards_run_in_any_order(stage):
 def test_the_update_kernels_for_accelerators_give_the_cpu_result(job, tmp_path, monkeypatch):
     settings = job | {"train.micro_batches": 2}
     on_host = train(settings, tmp_path / "host")
-    from splitfl.engines.mindspore import arithmetic, stage
+    from splitfl.engines.mindspore import arithmetic, weights
 
-    monkeypatch.setattr(stage, "OnHost", arithmetic.OnDevice)
+    monkeypatch.setattr(weights, "OnHost", arithmetic.OnDevice)
     assert_close(train(settings, tmp_path / "device").weights(), on_host.weights())
 
 

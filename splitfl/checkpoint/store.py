@@ -3,22 +3,24 @@
 import logging
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
-from safetensors.numpy import load_file
 
 from splitfl import files
 from splitfl.checkpoint.record import FORMAT_VERSION, Damaged, Digest, Record, Step, Versioned, read_record
-from splitfl.checkpoint.tensor_file import write_tensors
+from splitfl.checkpoint.tensor_file import read_tensors, write_tensors
 from splitfl.errors import RunError
-from splitfl.tensors import Tensors
+from splitfl.tensors import Lazy
 
 _INDEX = "state.json"
 _WEIGHTS = "weights.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
+# Beside the checkpoints, which all share it.
+_FROZEN = "frozen.safetensors"
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Progress(Record):
     loss_scale: Annotated[float, Field(ge=1)] | None
     good_steps: Step
     data_terms: dict[str, str]
+    frozen: Digest | None
 
 
 class _Index(Versioned):
@@ -70,39 +73,51 @@ class Store:
     def progress(self, step: int) -> Progress:
         return self._index(step).progress
 
-    def weights(self, step: int) -> Tensors:
+    def weights(self, step: int) -> Lazy:
+        """Those that training changes."""
         return self._tensors(self.path(step) / _WEIGHTS, self._index(step).weights)
 
-    def optimizer(self, step: int) -> Tensors:
+    def optimizer(self, step: int) -> Lazy:
         return self._tensors(self.path(step) / _OPTIMIZER, self._index(step).optimizer)
 
-    def save(self, progress: Progress, weights: Tensors, optimizer: Tensors) -> str:
+    def frozen(self, step: int) -> Lazy:
+        digest = self.progress(step).frozen
+        return self._tensors(self.folder / _FROZEN, digest) if digest else Lazy.of({})
+
+    def save_frozen(self, weights: Lazy, expected: str | None = None) -> str:
+        """Returns their digest. Unless that is the `expected` one, nothing is changed."""
+        path = self.folder / _FROZEN
+        with writing(path), files.replacing(path) as draft:
+            digest = write_tensors(draft, weights)
+            if expected not in (None, digest):
+                raise Damaged(f"{path} is missing or corrupt, and model.pretrained no longer has the same weights")
+        return digest
+
+    def save(self, progress: Progress, weights: Lazy, optimizer: Lazy) -> str:
         """Returns the checkpoint's digest. A folder already at that step was never committed, and is replaced."""
         draft, final = self.folder / ".draft", self.path(progress.step)
+
+        def write(name: str, tensors: Lazy) -> str:
+            digest = write_tensors(draft / name, tensors)
+            files.sync(draft / name)
+            return digest
+
         try:
+            with writing(final):
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir(parents=True)
+                index = _Index(
+                    format_version=FORMAT_VERSION,
+                    progress=progress,
+                    weights=write(_WEIGHTS, weights),
+                    optimizer=write(_OPTIMIZER, optimizer),
+                )
+                files.replace_text(draft / _INDEX, index.model_dump_json(indent=2))
+                shutil.rmtree(final, ignore_errors=True)
+                draft.rename(final)
+                files.sync(self.folder)
+        finally:
             shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            digests = {}
-            for name, tensors in ((_WEIGHTS, weights), (_OPTIMIZER, optimizer)):
-                write_tensors(draft / name, tensors)
-                files.sync(draft / name)
-                digests[name] = files.sha256(draft / name)
-            index = _Index(
-                format_version=FORMAT_VERSION,
-                progress=progress,
-                weights=digests[_WEIGHTS],
-                optimizer=digests[_OPTIMIZER],
-            )
-            files.replace_text(draft / _INDEX, index.model_dump_json(indent=2))
-            shutil.rmtree(final, ignore_errors=True)
-            draft.rename(final)
-            files.sync(self.folder)
-        except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise RunError(
-                f"cannot write {final}: {error.strerror}; the earlier checkpoints are intact,"
-                " so make room and start the same command again"
-            ) from None
         return self.digest(progress.step)
 
     def release(self, keep: Collection[int]) -> None:
@@ -117,10 +132,21 @@ class Store:
     def _index(self, step: int) -> _Index:
         return read_record(_Index, self.path(step) / _INDEX)
 
-    def _tensors(self, path: Path, digest: str) -> Tensors:
+    def _tensors(self, path: Path, digest: str) -> Lazy:
         try:
             if files.sha256(path) != digest:
                 raise Damaged(f"{path} is corrupt: it does not match its hash")
         except OSError as error:
             raise Damaged(f"cannot read {path}: {error.strerror}") from None
-        return load_file(path)
+        return read_tensors(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write {path}: {error.strerror}; the earlier checkpoints are intact,"
+            " so make room and start the same command again"
+        ) from None

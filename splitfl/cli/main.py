@@ -18,6 +18,8 @@ class _Lines(logging.Handler):
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # gRPC's own resolver asks DNS, and waits for it, even for a name that /etc/hosts has.
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
     logger = logging.getLogger("splitfl")
     logger.addHandler(_Lines())
     logger.setLevel(logging.INFO)

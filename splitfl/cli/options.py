@@ -1,10 +1,19 @@
 """The options that several commands share."""
 
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+
+class PartyRole(str, Enum):
+    embedding = "embedding"
+    backbone = "backbone"
+    head = "head"
+
+
+WhichParty = Annotated[PartyRole, typer.Option(case_sensitive=False, help="Which part of the model to hold.")]
 Files = Annotated[
     list[Path] | None,
     typer.Option("-c", "--config", metavar="FILE", help="A job or site file. Repeatable; the later wins."),
@@ -16,7 +25,8 @@ Out = Annotated[
     Path | None,
     typer.Option(metavar="RUN", help="The run's folder. By default runs/NAME, after the first file, or runs/demo."),
 ]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, with all three parties' folders in it.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Elsewhere = Annotated[Path | None, typer.Option(metavar="DIR", help="This party's folder, if it is not in RUN.")]
 Which = Annotated[str, typer.Option("--step", metavar="last|best|N", help="The checkpoint to use.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one line of JSON.")]
 

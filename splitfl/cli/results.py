@@ -5,28 +5,97 @@ from typing import Annotated
 
 import typer
 
-from splitfl.cli.options import AsJson, Files, Pairs, Run, Which
-from splitfl.models import exported
+from splitfl.cli.options import AsJson, Elsewhere, Files, Pairs, Run, Which, WhichParty
+from splitfl.cli.signals import stoppable
+from splitfl.errors import InputError
 from splitfl.reporting import metrics
 from splitfl.reporting.console import describe_evaluation, say
+from splitfl.roles import PARTIES
+from splitfl.runtime import serving
+from splitfl.runtime.generation import MAX_PROMPT_BYTES
 from splitfl.runtime.stored import StoredRun
+from splitfl.wire import splitfl_pb2 as pb
 
 app = typer.Typer()
+
+_MAX = 2**32 - 1
+
+
+def _open(run: Path, which: str, *folders: Path | None) -> StoredRun:
+    return StoredRun(run, which, dict(zip(PARTIES, folders, strict=True)))
 
 
 @app.command("eval")
 def evaluate(
-    run: Run, which: Which = "last", files: Files = None, pairs: Pairs = None, as_json: AsJson = False
+    run: Run,
+    which: Which = "last",
+    files: Files = None,
+    pairs: Pairs = None,
+    as_json: AsJson = False,
+    embedding: Elsewhere = None,
+    backbone: Elsewhere = None,
+    head: Elsewhere = None,
 ) -> None:
     """Evaluate a checkpoint on the run's held-out data, or on --set data.eval=FILE."""
-    stored = StoredRun(run, which)
+    stored = _open(run, which, embedding, backbone, head)
     record = stored.evaluate(stored.config(files or (), pairs or ()))
     say(metrics.line(record) if as_json else describe_evaluation(record))
 
 
 @app.command()
-def export(run: Run, folder: Annotated[Path, typer.Argument(metavar="DIR")], which: Which = "last") -> None:
-    """Merge the parties' weights into DIR/model.safetensors."""
-    stored = StoredRun(run, which)
-    stored.export(folder)
-    say(f"Wrote the weights of step {stored.commit.step} to {folder / exported.WEIGHTS}")
+def export(
+    run: Run,
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    which: Which = "last",
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA weights alone, for peft.")] = False,
+    embedding: Elsewhere = None,
+    backbone: Elsewhere = None,
+    head: Elsewhere = None,
+) -> None:
+    """Merge the parties' weights into DIR/model.safetensors, with the settings and tokenizer that transformers needs."""
+    stored = _open(run, which, embedding, backbone, head)
+    say(f"Wrote the weights of step {stored.commit.step} to {stored.export(folder, adapter)}")
+
+
+@app.command()
+def generate(
+    run: Run,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, as a user's message.")] = False,
+    max_tokens: Annotated[int, typer.Option(min=1, max=_MAX, metavar="N", help="The most tokens to add.")] = 100,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, typer.Option(min=0, max=_MAX, metavar="K", help="Sample among the K likeliest.")] = 0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among the likeliest that add up to this.")] = 1.0,
+    seed: Annotated[int, typer.Option(min=0, max=_MAX, metavar="N", help="Decides the samples.")] = 0,
+    live: Annotated[bool, typer.Option("--live", help="Ask the parties that run splitfl serve.")] = False,
+    which: Which = "last",
+    files: Files = None,
+    pairs: Pairs = None,
+    embedding: Elsewhere = None,
+    backbone: Elsewhere = None,
+    head: Elsewhere = None,
+) -> None:
+    """Print the text that the model adds to a prompt, as it comes."""
+    if len(data := prompt.encode(errors="replace")) > MAX_PROMPT_BYTES or data.decode() != prompt:
+        raise InputError(f"--prompt should be UTF-8 text of at most {MAX_PROMPT_BYTES:,} bytes")
+    if not temperature and (top_k or top_p < 1):
+        raise InputError("--top-k and --top-p are for sampling; add a --temperature, such as 1")
+    request = pb.Generate(
+        prompt=prompt, chat=chat, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
+
+    def show(piece: str) -> None:
+        say(piece, end="")
+
+    if live:
+        serving.generate(run, which, files or (), pairs or (), request, show)
+    else:
+        stored = _open(run, which, embedding, backbone, head)
+        stored.generate(stored.config(files or (), pairs or ()), request, show)
+    say("")
+
+
+@app.command()
+def serve(run: Run, role: WhichParty, files: Files = None, pairs: Pairs = None) -> None:
+    """Offer one party's checkpoints to splitfl generate --live, until stopped."""
+    serving.serve_party(role.value, run, files or (), pairs or (), stoppable(quiet=True))

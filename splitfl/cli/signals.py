@@ -6,7 +6,7 @@ import signal
 from splitfl.runtime.control import Control
 
 
-def stoppable(tethered: bool = False) -> Control:
+def stoppable(tethered: bool = False, quiet: bool = False) -> Control:
     """A child of `launch` can get one signal twice: from a supervisor that signals all, and from the launcher."""
     control = Control()
 
@@ -15,7 +15,7 @@ def stoppable(tethered: bool = False) -> Control:
             os._exit(128 + number)
         control.signalled = True
         control.stop.set()
-        if not tethered:
+        if not (tethered or quiet):
             os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
 
     for number in (signal.SIGINT, signal.SIGTERM):

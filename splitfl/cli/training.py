@@ -1,14 +1,14 @@
 """The commands that train."""
 
 import logging
-from enum import Enum
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from splitfl.cli.failure import failure
-from splitfl.cli.options import Files, Out, Pairs, run_folder
+from splitfl.cli.options import Files, Out, Pairs, WhichParty, run_folder
 from splitfl.cli.signals import stoppable
 from splitfl.config.load import load
 from splitfl.errors import RunError
@@ -17,16 +17,11 @@ from splitfl.reporting.records import Summary
 from splitfl.roles import SCHEDULER, Role
 from splitfl.runtime import launch as launcher
 from splitfl.runtime import process
+from splitfl.runtime import verify as verifier
 from splitfl.runtime.child import Tether
 from splitfl.transport.mailbox import Finished
 
 app = typer.Typer()
-
-
-class PartyRole(str, Enum):
-    embedding = "embedding"
-    backbone = "backbone"
-    head = "head"
 
 
 Tethered = Annotated[int | None, typer.Option("--tether", hidden=True)]
@@ -67,7 +62,7 @@ def scheduler(
 
 @app.command()
 def party(
-    role: Annotated[PartyRole, typer.Option(case_sensitive=False, help="Which part of the model to hold.")],
+    role: WhichParty,
     files: Files = None,
     pairs: Pairs = None,
     out: Out = None,
@@ -76,6 +71,34 @@ def party(
 ) -> None:
     """Run one party of a deployment."""
     _take_role(role.value, files, pairs, out, must_finish, tether)
+
+
+@app.command()
+def verify(
+    files: Files = None,
+    pairs: Pairs = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to train.")] = 5,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="By default 1e-4, or more for 16-bit types.")] = None,
+) -> None:
+    """Train the job for a few steps, split and unsplit, and fail if the two differ."""
+    config = load(files or (), pairs or ())
+    logging.getLogger("splitfl.reporting").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="splitfl-verify-") as scratch:
+        comparison = verifier.compare(config, steps, Path(scratch))
+    say("step  loss, split and unsplit  gradient norm, split and unsplit")
+    for step, (losses, norms) in enumerate(zip(comparison.losses, comparison.norms, strict=True), 1):
+        say(
+            f"{step:4} {losses[0]:11.6f} {losses[1]:11.6f}  "
+            + (f"{norms[0]:15.6g} {norms[1]:15.6g}" if norms else "skipped")
+        )
+    allowed, differences = (
+        verifier.default_tolerance(config) if tolerance is None else tolerance,
+        comparison.differences(),
+    )
+    say("Largest differences: " + ", ".join(f"{name} {value:.1e}" for name, value in differences.items()))
+    if beyond := [name for name, value in differences.items() if not value <= allowed]:
+        raise RunError(f"the split run differs from the unsplit one by more than {allowed:g} in: {', '.join(beyond)}")
+    say(f"The split run gives the result of the unsplit model, within {allowed:g}.")
 
 
 def _take_role(

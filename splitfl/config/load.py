@@ -28,6 +28,8 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
 KEYS = tuple(_keys(Config))
 _SECTIONS = {key.rpartition(".")[0] for key in KEYS}
 _OPTIONAL_SECTIONS = ("loss_scale", "tls")
+# These hold keys of the user's choosing, and count as one value.
+_OPEN = ("model.rope_scaling",)
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
@@ -49,7 +51,11 @@ def build(*layers: Settings) -> Config:
 
 
 def override(config: Config, settings: Settings) -> Config:
-    return build(flatten(config.model_dump(mode="json")), settings)
+    return build(settings_of(config), settings)
+
+
+def settings_of(config: Config) -> Settings:
+    return flatten(config.model_dump(mode="json"))
 
 
 def read_file(path: Path) -> Settings:
@@ -85,13 +91,13 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower()
-        flat |= flatten(value, key + ".") if isinstance(value, dict) and value else {key: value}
+        flat |= flatten(value, key + ".") if isinstance(value, dict) and value and key not in _OPEN else {key: value}
     return flat
 
 
 def _known(settings: Settings, source: str) -> Settings:
     for key in settings:
-        if key not in KEYS:
+        if key not in KEYS and key.rpartition(".")[0] not in _OPEN:
             raise InputError(f"unknown key {key} in {source}; {_suggestion(key)}")
     return settings
 

@@ -22,8 +22,8 @@ def save(config: Config, folder: Path) -> None:
     for key in ("train", "eval"):
         tree["data"][key] = tree["data"][key] and [_absolute_pattern(pattern) for pattern in tree["data"][key]]
     for section, key in (("data", "tokenizer"), ("data", "cache_dir"), ("model", "pretrained")):
-        if tree[section][key] and Path(tree[section][key]).exists():
-            tree[section][key] = str(Path(tree[section][key]).absolute())
+        if tree[section][key] and (path := Path(tree[section][key]).expanduser()).exists():
+            tree[section][key] = str(path.absolute())
     _write(folder / FILE, tree)
 
 

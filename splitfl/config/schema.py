@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from splitfl.roles import Role
 
@@ -40,6 +40,11 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Paths = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
 Address = Annotated[str, AfterValidator(_address)]
+PartyNames = Annotated[
+    list[Annotated[Literal["embedding", "backbone", "head"], AnyCase]],
+    BeforeValidator(_listed),
+    AfterValidator(lambda names: sorted(set(names))),
+]
 
 
 class Section(BaseModel):
@@ -49,18 +54,41 @@ class Section(BaseModel):
 class Model(Section):
     """What is left at None comes from the pretrained weights, or else from `splitfl.models.resolve`."""
 
-    family: Annotated[Literal["pangu"], AnyCase] | None = None
+    family: Annotated[Literal["pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3"], AnyCase] | None = None
     pretrained: str | None = None
+    revision: str | None = None
     vocab_size: Count | None = None
     hidden_size: Count | None = None
     num_layers: Count | None = None
     num_heads: Count | None = None
     ffn_hidden_size: Count | None = None
     max_positions: Count | None = None
-    activation: Annotated[Literal["fast_gelu", "gelu_tanh"], AnyCase] | None = None
+    activation: Annotated[Literal["fast_gelu", "gelu_tanh", "gelu", "silu", "relu"], AnyCase] | None = None
+    tie_embeddings: bool | None = None
+    norm_eps: Positive | None = None
+    num_kv_heads: Count | None = None
+    head_size: Count | None = None
+    rope_theta: Positive | None = None
+    rope_scaling: dict[str, JsonValue] | None = None
+    attention_bias: bool | None = None
+    mlp_bias: bool | None = None
+    sliding_window: Whole | None = None
+    full_attention_layers: list[Whole] | None = None
+    pad_id: Whole | None = None
     dropout: Fraction = 0.0
     embedding_blocks: Whole = 0
     head_blocks: Whole = 0
+
+
+class Lora(Section):
+    rank: Whole = 0
+    alpha: Positive | None = None
+    targets: Paths | None = None
+    parties: PartyNames = ["backbone", "embedding", "head"]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0
 
 
 class Data(Section):
@@ -82,6 +110,7 @@ class Train(Section):
     eval_every: Whole = 100
     checkpoint_every: Whole = 100
     keep_checkpoints: Count = 3
+    frozen: PartyNames = []
 
     @model_validator(mode="after")
     def _check(self) -> "Train":
@@ -144,10 +173,11 @@ class Site(Section):
 
 
 class PartySite(Site):
-    engine: Annotated[Literal["mindspore"], AnyCase] = "mindspore"
+    engine: Annotated[Literal["mindspore", "torch"], AnyCase] = "mindspore"
     device: Annotated[Literal["cpu", "gpu", "ascend"], AnyCase] = "cpu"
     precision: Annotated[Literal["fp32", "fp16", "bf16"], AnyCase] = "fp32"
     loss_scale: LossScale | None = None
+    recompute: bool = False
     threads: Count | None = None
     seed: Whole | None = None
 
@@ -169,6 +199,7 @@ class Timeouts(Section):
 class Config(Section):
     seed: Whole = 0
     model: Model = Model()
+    lora: Lora = Lora()
     data: Data = Data()
     train: Train = Train()
     optimizer: Optimizer = Optimizer()

@@ -28,16 +28,19 @@ def job_terms(config: Config) -> Terms:
     """Paths, and all of `parties`, are local to a site. A model size that is unset is no term."""
     settings = flatten(config.model_dump(mode="json", exclude={"parties": True, "timeouts": True, "data": _OWNER_ONLY}))
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
+    del settings["model.revision"]
     if config.train.steps is None and config.train.epochs is None:
         settings["train.steps"] = DEFAULT_STEPS
     return {
-        key: json.dumps(value) for key, value in settings.items() if value is not None or not key.startswith("model.")
+        key: json.dumps(value, sort_keys=True)
+        for key, value in settings.items()
+        if value is not None or not key.startswith("model.")
     }
 
 
 def model_settings(job: Mapping[str, str]) -> Settings:
     """The model as the parties together resolved it."""
-    keys = [f"model.{name}" for name in Model.model_fields if name != "pretrained"]
+    keys = [f"model.{name}" for name in Model.model_fields if name not in ("pretrained", "revision")]
     try:
         return {key: json.loads(job[key]) for key in keys if key in job}
     except (ValueError, RecursionError):

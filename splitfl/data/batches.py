@@ -1,11 +1,13 @@
 """Which rows make a step, and what the model reads from them."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from splitfl import seeds
-from splitfl.data.corpus import PAD, counted
+from splitfl.data.rows import START, counted
+from splitfl.tensors import LABELS, STARTS, WEIGHTS, Tensors
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,26 @@ class Batch:
     starts: np.ndarray
 
     @classmethod
-    def from_rows(cls, rows: np.ndarray, eod_id: int | None, eod_reset: bool) -> "Batch":
-        ids = np.where(rows == PAD, 0, rows)
-        starts = np.zeros(ids[:, 1:].shape, np.uint8)
+    def from_rows(cls, rows: np.ndarray, eod_reset: bool) -> "Batch":
+        ids = rows & (START - 1)
+        starts = ((rows[:, :-1] & START != 0) & eod_reset).astype(np.uint8)
         starts[:, 0] = 1
-        if eod_reset and eod_id is not None:
-            starts[:, 1:] = rows[:, :-2] == eod_id
-        return cls(ids[:, :-1], ids[:, 1:], counted(rows, eod_id), starts)
+        return cls(ids[:, :-1], ids[:, 1:], counted(rows), starts)
 
-    def distinct(self) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct input ids, and each input's place among them."""
-        ids, places = np.unique(self.inputs, return_inverse=True)
-        return ids, places.reshape(self.inputs.shape)
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        """The distinct input ids, in order."""
+        return np.unique(self.inputs)
+
+    @functools.cached_property
+    def places(self) -> np.ndarray:
+        """Each input's place among `ids`."""
+        return np.searchsorted(self.ids, self.inputs)
+
+    def targets(self, rows: range, share: float) -> Tensors:
+        """What the head takes besides the activations. `share` is the weight of a counted token."""
+        weights = self.counted[rows] * np.float32(share)
+        return {STARTS: self.starts[rows], LABELS: self.labels[rows], WEIGHTS: weights}
 
 
 def batches_in(rows: int, batch_size: int) -> int:

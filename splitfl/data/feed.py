@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms
@@ -10,30 +11,40 @@ from splitfl.data.batches import Batch, rows_of_step
 from splitfl.data.corpus import Corpus, open_corpus
 from splitfl.data.demo import DemoText
 from splitfl.data.sources import Source
-from splitfl.data.tokenizer import BYTES, open_tokenizer
+from splitfl.data.tokenizer import BYTES, FILE, open_tokenizer
 from splitfl.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
+class Base(NamedTuple):
+    """What a pretrained model says about its text."""
+
+    tokenizer: str | None
+    eod_id: int | None
+
+
 class Feed:
-    def __init__(self, config: Config, run: Path, default_eod_id: int | None = None) -> None:
-        """`default_eod_id` is for files of ids that come with no tokenizer."""
+    def __init__(self, config: Config, run: Path, base: Base | None = None) -> None:
         self._config = config
         data = config.data
         found = _sources(config)
-        self.tokenizer = open_tokenizer(data.tokenizer or BYTES)
         has_text = any(source.is_text for group in found.values() for source in group)
-        self.tokenizer_name = data.tokenizer or (BYTES if has_text else None)
-        self.eod_id = data.eod_id
-        if self.eod_id is None:
-            self.eod_id = self.tokenizer.eod_id if self.tokenizer_name else default_eod_id
+        self.tokenizer_name = data.tokenizer or (base and base.tokenizer) or None
+        if has_text and base and not self.tokenizer_name:
+            raise InputError(f"{config.model.pretrained} has no {FILE}; set data.tokenizer to the one that it needs")
+        self.tokenizer = open_tokenizer(self.tokenizer_name or BYTES)
+        self.tokenizer_name = self.tokenizer_name or (BYTES if has_text else None)
+        candidates = (data.eod_id, self.tokenizer.eod_id if self.tokenizer_name else None, base and base.eod_id)
+        self.eod_id = next((id_ for id_ in candidates if isinstance(id_, int)), None)
         if self.eod_id is None and has_text:
             log.warning("The tokenizer has no end-of-document token, so documents run together. Set data.eod_id.")
         cache = Path(data.cache_dir).expanduser() if data.cache_dir else run / "cache"
         self._corpora: dict[str, Corpus] = {}
         for key, group in found.items():
             self._corpora[key] = open_corpus(group, self.tokenizer, data.seq_length, self.eod_id, cache)
+            if overlong := self._corpora[key].contents.overlong:
+                log.warning("%s: %d examples are longer than data.seq_length, and lose their ends.", key, overlong)
             if self._corpora[key].contents.tokens == 0:
                 raise InputError(f"{key} is empty: there is no token to predict in {group[0].name}")
 
@@ -64,7 +75,7 @@ class Feed:
         return self._batch("data.eval", rows_of_step(index + 1, self.rows("data.eval"), size, None), size)
 
     def _batch(self, key: str, indices: list[int], size: int) -> Batch:
-        return Batch.from_rows(self._corpora[key].read(indices, size), self.eod_id, self._config.data.eod_reset)
+        return Batch.from_rows(self._corpora[key].read(indices, size), self._config.data.eod_reset)
 
 
 def _sources(config: Config) -> dict[str, list[Source]]:

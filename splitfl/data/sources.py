@@ -10,6 +10,7 @@ from typing import Literal, Protocol, TextIO
 
 import numpy as np
 
+from splitfl.data.instructions import Example
 from splitfl.errors import InputError
 
 MAX_LINE_CHARACTERS = 1 << 26
@@ -30,8 +31,8 @@ class Source(Protocol):
     def version(self) -> object:
         """Changes whenever the content does."""
 
-    def documents(self) -> Iterator[Iterable[str]]:
-        """Of a text source: each document, in pieces."""
+    def documents(self) -> Iterator[Iterable[str] | Example]:
+        """Of a text source: each example, or each document in pieces."""
 
     def id_blocks(self) -> Iterator[np.ndarray]:
         """Of any other source: blocks of one flat sequence, or blocks of rows."""
@@ -54,7 +55,7 @@ class File:
         status = self.path.stat()
         return str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def documents(self) -> Iterator[Iterable[str]]:
+    def documents(self) -> Iterator[Iterable[str] | Example]:
         return _jsonl(self.path) if self.format == "jsonl" else iter([_txt(self.path)])
 
     def id_blocks(self) -> Iterator[np.ndarray]:
@@ -110,29 +111,32 @@ def _txt(path: Path) -> Iterator[str]:
             yield piece
 
 
-def _jsonl(path: Path) -> Iterator[Iterable[str]]:
+def _jsonl(path: Path) -> Iterator[Iterable[str] | Example]:
     with _text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             if line.strip():
-                text = _document(line, f"{path}, line {number}")
-                yield (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+                yield _document(line, f"{path}, line {number}")
 
 
-def _document(line: str, place: str) -> str:
+def _document(line: str, place: str) -> Iterable[str] | Example:
     if len(line) > MAX_LINE_CHARACTERS:
         raise InputError(f"{place} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
     try:
         record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not one JSON value: {getattr(error, 'msg', error)}") from None
-    text = {key.lower(): value for key, value in record.items()}.get("text") if isinstance(record, dict) else record
-    if not isinstance(text, str):
-        raise InputError(f'{place} should be a string, or an object with a "text" string')
-    try:
-        text.encode()
+        json.dumps(record, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise InputError(f"{place} holds half of a surrogate pair, which is no character") from None
-    return text
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not one JSON value: {getattr(error, 'msg', error)}") from None
+    fields = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {"text": record}
+    if fields.keys() & {"messages", "completion"}:
+        return Example.of(fields, place)
+    if not isinstance(text := fields.get("text"), str):
+        raise InputError(
+            f'{place} should be a string, or an object with a "text", with a "prompt" and a "completion",'
+            ' or with "messages"'
+        )
+    return (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
 
 
 def _npy(path: Path) -> Iterator[np.ndarray]:

@@ -8,25 +8,28 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from splitfl.config.schema import Optimizer, PartySite
-from splitfl.models.spec import Architecture, Parameter
+from splitfl.models.spec import Architecture, Parameter, Part
 from splitfl.roles import Role
-from splitfl.tensors import Tensors
-
-# The names of the tensors that a language model's stages take and give.
-HIDDEN = "hidden"  # (rows, length, width): word vectors into the embedding, and the activations at both cuts
-STARTS = "starts"  # (rows, length): 1 where a document starts
-LABELS = "labels"  # (rows, length), into the head
-LOSSES = "losses"  # (rows, length), out of the head
+from splitfl.tensors import Lazy, Tensors
 
 
 @dataclass(frozen=True)
 class Plan:
     role: Role
     model: Architecture
+    part: Part
     parameters: dict[str, Parameter]
+    lora_scale: float
+    # Something before this stage is trained.
+    input_gradients: bool
     site: PartySite
     optimizer: Optimizer
     seed: int
+
+    @property
+    def output_gradients(self) -> bool:
+        """Whether the stage has any use for them."""
+        return self.input_gradients or any(parameter.trained for parameter in self.parameters.values())
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,19 @@ class Stage(Protocol):
         """In training, keeps what `backward` needs under `micro.index`."""
 
     def backward(self, index: int, gradients: Tensors) -> Tensors:
-        """From the gradients of the outputs, accumulates the weights' and returns the floating inputs'."""
+        """From the gradients of the outputs, accumulates the weights' and returns the floating inputs'.
+
+        A head is given none: it starts from its weighted losses. Without `Plan.input_gradients`, none are returned.
+        """
+
+    def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
+        """Continues one sequence, of whose first `past` tokens the stage has kept the keys and values.
+
+        Takes and gives (1, tokens, width). A head gives the last token's logits.
+        """
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        """Rows of the tied word table, at the stage that holds it."""
+        """Rows of the word table, at the stage that holds it."""
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
         """`ids` are distinct."""
@@ -67,11 +79,17 @@ class Stage(Protocol):
     def discard(self) -> None:
         """Clears the gradients, and any forward that still waits for its backward."""
 
-    def state(self) -> tuple[Tensors, Tensors]:
-        """The weights and the optimizer's state, in FP32. They are valid until the next update."""
+    def state(self) -> tuple[Lazy, Lazy]:
+        """The trained weights and the optimizer's state, in FP32. They are valid until the next update."""
 
-    def load(self, weights: Tensors, optimizer: Tensors) -> None:
-        """Takes the arrays over. An empty `optimizer` is that of a stage which has made no update."""
+    def load(self, weights: Lazy, optimizer: Lazy) -> None:
+        """`weights` are all of them, the frozen ones too. An empty `optimizer` has made no update."""
+
+
+def loss_chunks(tokens: int, plan: Plan) -> list[slice]:
+    """The head takes its tokens a few at a time, so that it never holds all their logits."""
+    size = 256 if plan.site.device == "cpu" else 4096
+    return [slice(start, min(tokens, start + size)) for start in range(0, tokens, size)]
 
 
 def build_stage(plan: Plan) -> Stage:

@@ -6,33 +6,43 @@ from typing import Any
 from splitfl.config.load import override
 from splitfl.config.schema import Config
 from splitfl.errors import InputError
-from splitfl.models import exported
+from splitfl.models.families import FAMILIES, family_of
+from splitfl.models.hub_model import HubModel
+from splitfl.models.slices import block_count
 from splitfl.models.spec import Architecture, Pretrained
 from splitfl.models.upstream import UpstreamCheckpoints
 
 _DEMO_SIZES = {"hidden_size": 64, "num_layers": 3, "num_heads": 4}
+_FAMILY_KEYS = {key for family in FAMILIES.values() for key in family.options}
+_ROPE_NUMBERS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
 
 
-def open_pretrained(config: Config) -> Pretrained | None:
+def open_pretrained(config: Config, companions: list[str]) -> Pretrained | None:
     if config.model.pretrained is None:
         return None
     folder = Path(config.model.pretrained).expanduser()
     if checkpoints := sorted(folder.glob("*.[cC][kK][pP][tT]")):
         return UpstreamCheckpoints(folder, checkpoints)
-    if (folder / exported.WEIGHTS).exists():
-        return exported.Exported(folder)
-    raise InputError(f"model.pretrained: {folder} is not a folder with .ckpt files or a {exported.WEIGHTS}")
+    return HubModel(config.model.pretrained, config.model.revision, companions)
 
 
 def resolve(config: Config, pretrained: Pretrained | None, vocab_size: int | None) -> Config:
     """`config` with its model filled in. `vocab_size` is the tokenizer's, at a party that has one."""
-    sizes: dict[str, Any] = config.model.model_dump(exclude_none=True)
     for key, value in (pretrained.stated if pretrained else {}).items():
-        if sizes.setdefault(key, value) != value:
+        if (given := getattr(config.model, key)) not in (None, value):
             raise InputError(
-                f"model.{key} is {sizes[key]}, but the weights in {config.model.pretrained} have {value};"
+                f"model.{key} is {given}, but the weights in {config.model.pretrained} have {value};"
                 f" remove model.{key}, or check model.pretrained"
             )
+    if pretrained:
+        try:
+            config = override(config, {f"model.{key}": value for key, value in pretrained.stated.items()})
+        except InputError as error:
+            raise InputError(f"in {config.model.pretrained}, {error}") from None
+    sizes: dict[str, Any] = {"family": "pangu"} | config.model.model_dump(exclude_none=True)
     for key, default in _DEMO_SIZES.items():
         if pretrained and key not in sizes:
             raise InputError(
@@ -40,29 +50,43 @@ def resolve(config: Config, pretrained: Pretrained | None, vocab_size: int | Non
                 + (" set it" if key == "num_heads" else " set it, or add the checkpoint that is missing there")
             )
         sizes.setdefault(key, default)
-    defaults = {"family": "pangu", "activation": "fast_gelu", "ffn_hidden_size": 4 * sizes["hidden_size"]}
+    options = FAMILIES[sizes["family"]].options
+    if foreign := sorted(sizes.keys() & _FAMILY_KEYS - options.keys()):
+        raise InputError(f"model.{foreign[0]} does not apply to {sizes['family']}; remove it", public=True)
+    defaults = options | {"ffn_hidden_size": 4 * sizes["hidden_size"]}
     if vocab_size is not None:
         defaults |= {"vocab_size": vocab_size, "max_positions": config.data.seq_length}
     config = override(config, {f"model.{key}": value for key, value in (defaults | sizes).items()})
-    _check(architecture(config), config.data.seq_length)
+    if problem := _problem(architecture(config), config):
+        raise InputError(problem, public=True)
     return config
 
 
 def architecture(resolved: Config) -> Architecture:
-    sizes: dict[str, Any] = {"vocab_size": 0, "max_positions": 0}
-    return Architecture(**sizes | resolved.model.model_dump(exclude={"pretrained"}, exclude_none=True))
+    sizes = resolved.model.model_dump(exclude={"pretrained", "revision"}, exclude_none=True)
+    derived = {"num_kv_heads": sizes["num_heads"], "head_size": sizes["hidden_size"] // sizes["num_heads"]}
+    return Architecture(**derived | sizes)
 
 
-def _check(model: Architecture, seq_length: int) -> None:
-    if model.hidden_size % model.num_heads:
-        problem = f"model.hidden_size ({model.hidden_size}) must be a multiple of model.num_heads ({model.num_heads})"
-    elif model.num_layers < (least := model.embedding_blocks + model.head_blocks + 2):
-        problem = (
-            f"model.num_layers ({model.num_layers}) leaves the backbone no block: with the query layer,"
-            f" model.embedding_blocks and model.head_blocks, it must be at least {least}"
+def _problem(model: Architecture, config: Config) -> str | None:
+    if model.hidden_size % model.num_heads and (model.family == "llama" or config.model.head_size is None):
+        return f"model.hidden_size ({model.hidden_size}) must be a multiple of model.num_heads ({model.num_heads})"
+    if model.num_heads % model.num_kv_heads:
+        return f"model.num_heads ({model.num_heads}) must be a multiple of model.num_kv_heads ({model.num_kv_heads})"
+    if family_of(model).rotary and model.head_size % 2:
+        return f"rotary positions need an even model.head_size, not {model.head_size}"
+    if (kept := model.embedding_blocks + model.head_blocks) >= block_count(model):
+        return (
+            f"model.num_layers ({model.num_layers}) leaves the backbone no block: the model has {block_count(model)},"
+            f" and model.embedding_blocks and model.head_blocks keep {kept}"
         )
-    elif 0 < model.max_positions < seq_length:
-        problem = f"data.seq_length ({seq_length}) exceeds the model's {model.max_positions} positions"
-    else:
-        return
-    raise InputError(problem, public=True)
+    if 0 < model.max_positions < config.data.seq_length:
+        return f"data.seq_length ({config.data.seq_length}) exceeds the model's {model.max_positions} positions"
+    if model.rope_scaling:
+        kind = str(model.rope_scaling.get("rope_type"))
+        if kind not in _ROPE_NUMBERS:
+            return f"model.rope_scaling: the rope_type {kind:.40} is not supported, only {' and '.join(_ROPE_NUMBERS)}"
+        for key in _ROPE_NUMBERS[kind]:
+            if not isinstance(number := model.rope_scaling.get(key), int | float) or number <= 0:
+                return f"model.rope_scaling needs a positive {key}"
+    return None

@@ -1,6 +1,8 @@
 """The description of a model that engines build from."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -9,34 +11,64 @@ from splitfl import seeds
 from splitfl.roles import Role
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """The defaults are for the families that have no such choice."""
+
     family: str
     # Zero at a backbone that was not told: it has no use for either.
-    vocab_size: int
-    max_positions: int
+    vocab_size: int = 0
+    max_positions: int = 0
     hidden_size: int
     num_layers: int
     num_heads: int
+    num_kv_heads: int
+    head_size: int
     ffn_hidden_size: int
     activation: str
+    tie_embeddings: bool = True
+    norm_eps: float = 1e-5
+    rope_theta: float = 0.0
+    rope_scaling: Mapping[str, Any] = field(default_factory=dict)
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: int = 0
+    full_attention_layers: Sequence[int] = ()
+    pad_id: int | None = None
     dropout: float
     embedding_blocks: int
     head_blocks: int
 
+    def window(self, block: int) -> int:
+        """How many tokens a query of that block sees, itself included. Zero: all."""
+        return 0 if block in self.full_attention_layers else self.sliding_window
+
+
+class Part(NamedTuple):
+    """A slice of a language model. It starts from word vectors if it `embeds`, and ends in the loss if it `scores`."""
+
+    embeds: bool
+    blocks: range
+    scores: bool
+
 
 class Parameter(NamedTuple):
     shape: tuple[int, ...]
-    init: Literal["normal", "zeros", "ones"]
+    init: Literal["normal", "uniform", "zeros", "ones"]
     decay: bool
     # Whose norm it counts towards when each party clips on its own.
     group: Role
+    trained: bool = True
 
     def initial(self, name: str, seed: int, hidden_size: int) -> np.ndarray:
+        generator = seeds.generator(seed, "init", name)
         if self.init == "normal":
             # 0.018 at a width of 1280. Narrow models stall at letter frequencies if they start that small.
-            deviation = np.float32((2 / (5 * hidden_size)) ** 0.5)
-            return seeds.generator(seed, "init", name).standard_normal(self.shape, np.float32) * deviation
+            weight = generator.standard_normal(self.shape, np.float32)
+            weight *= np.float32((2 / (5 * hidden_size)) ** 0.5)
+            return weight
+        if self.init == "uniform":
+            return (generator.uniform(-1, 1, self.shape) / self.shape[-1] ** 0.5).astype(np.float32)
         return np.full(self.shape, self.init == "ones", np.float32)
 
 
@@ -46,8 +78,10 @@ class Pretrained(Protocol):
     # The `model` keys that the weights settle.
     stated: dict[str, Any]
     eod_id: int | None
+    # Where its settings are, and its tokenizer if it has one.
+    folder: Path
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        """Raises `InputError` if the parameter is missing or has another shape."""
+    def check(self, name: str, shape: tuple[int, ...]) -> str:
+        """Returns the type that `read` gives. Raises `InputError` if the parameter is missing or has another shape."""
 
     def read(self, name: str) -> np.ndarray: ...

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from splitfl.errors import InputError
-from splitfl.models import ckpt, pangu
+from splitfl.models import ckpt
+from splitfl.models.families import QUERY_LAYER
 
 _LAYER = {
     "norm1": "layernorm1",
@@ -21,19 +22,20 @@ _LAYER = {
 }
 # Upstream stores these as (in, out).
 _TRANSPOSED = ("attention.output.weight", "ffn.up.weight", "ffn.down.weight")
+_WORD_TABLE, _POSITION_TABLE = "word_embedding.embedding_table", "position_embedding.embedding_table"
 _WHOLE = {
-    pangu.WORD_TABLE: "word_embedding.embedding_table",
-    pangu.POSITION_TABLE: "position_embedding.embedding_table",
-    pangu.QUERY_TABLE: "embedding_table",
-    f"{pangu.FINAL_NORM}.weight": "gamma",
-    f"{pangu.FINAL_NORM}.bias": "beta",
+    "word_embedding.weight": _WORD_TABLE,
+    "position_embedding.weight": _POSITION_TABLE,
+    "query_embedding.weight": "embedding_table",
+    "final_norm.weight": "gamma",
+    "final_norm.bias": "beta",
 }
 
 
 def upstream_name(name: str) -> str:
     if name in _WHOLE:
         return _WHOLE[name]
-    match = re.fullmatch(rf"(?:{pangu.QUERY_LAYER}\.|(blocks\.\d+\.))(.+)\.(weight|bias)", name)
+    match = re.fullmatch(rf"(?:{QUERY_LAYER}\.|(blocks\.\d+\.))(.+)\.(weight|bias)", name)
     assert match, name
     block, part, leaf = match.groups()
     if part.startswith("norm"):
@@ -47,7 +49,7 @@ class UpstreamCheckpoints:
     eod_id: int | None = 6
 
     def __init__(self, folder: Path, paths: list[Path]) -> None:
-        self._folder = folder
+        self.folder = folder
         self._entries: dict[str, ckpt.Entry] = {}
         for path in paths:
             for name, entry in ckpt.index(path).items():
@@ -68,23 +70,24 @@ class UpstreamCheckpoints:
                 stated["num_layers"] = max(stated.get("num_layers", 0), int(block[1]) + 2)
             if len(entry.shape) != 2:
                 continue
-            if name == _WHOLE[pangu.WORD_TABLE]:
+            if name == _WORD_TABLE:
                 stated["vocab_size"], stated["hidden_size"] = entry.shape
-            elif name == _WHOLE[pangu.POSITION_TABLE]:
+            elif name == _POSITION_TABLE:
                 stated["max_positions"] = entry.shape[0]
             elif name.endswith("output.mapping.weight"):
                 stated.setdefault("hidden_size", entry.shape[0])
                 stated.setdefault("ffn_hidden_size", entry.shape[1])
         return stated
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def check(self, name: str, shape: tuple[int, ...]) -> str:
         theirs = upstream_name(name)
         if theirs not in self._entries:
-            raise InputError(f"model.pretrained: no checkpoint in {self._folder} holds the parameter {theirs}")
+            raise InputError(f"model.pretrained: no checkpoint in {self.folder} holds the parameter {theirs}")
         entry = self._entries[theirs]
         expected = shape[::-1] if name.endswith(_TRANSPOSED) else shape
         if entry.shape != expected:
             raise InputError(f"model.pretrained: {theirs} in {entry.path} has the shape {entry.shape}, not {expected}")
+        return "float32"
 
     def read(self, name: str) -> np.ndarray:
         theirs = upstream_name(name)

@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+import unicodedata
 from collections import deque
 from datetime import timedelta
 
@@ -13,12 +14,19 @@ from splitfl.reporting import board, metrics
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary
 
 _PLAIN_LINE_SECONDS = 5.0
+# Invisible, but part of words in several scripts, and of emoji.
+_JOINERS = "\u200c\u200d"
 
 
-def say(text: str, error: bool = False) -> None:
+def say(text: str, error: bool = False, end: str = "\n") -> None:
     """Prints text as text: paths and peers' words can hold a terminal's control codes."""
-    safe = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-    print(safe, file=sys.stderr if error else sys.stdout, flush=True)
+    safe = "".join(
+        c
+        if c.isprintable() or c in "\n\t" or unicodedata.category(c) in ("Zs", "Cn") or c in _JOINERS
+        else c.encode("unicode_escape").decode()
+        for c in text
+    )
+    print(safe, end=end, file=sys.stderr if error else sys.stdout, flush=True)
 
 
 def figure(value: float | None, digits: int = 4) -> str:

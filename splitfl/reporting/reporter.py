@@ -13,6 +13,7 @@ from splitfl.reporting.board import Board
 from splitfl.reporting.console import Display, say
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary, perplexity
 from splitfl.roles import Role
+from splitfl.wire import splitfl_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Reporter:
     def __exit__(self, *_: object) -> None:
         self._close()
 
-    def began(self, start: Commit | None, total: int, parameters: Mapping[Role, int], evaluates: bool) -> None:
+    def began(self, start: Commit | None, total: int, ready: Mapping[Role, pb.Ready], evaluates: bool) -> None:
         self._close()
         step = start.step if start else 0
         with self._writing():
@@ -39,8 +40,9 @@ class Reporter:
         if not self._introduced:
             self._introduced = True
             if self._show:
-                shares = ", ".join(f"{role} {count:,}" for role, count in parameters.items())
-                say(f"{sum(parameters.values()):,} parameters: {shares}")
+                shares = ", ".join(f"{role} {part.parameters:,}" for role, part in ready.items())
+                count, trained = sum(p.parameters for p in ready.values()), sum(p.trained for p in ready.values())
+                say(f"{count:,} parameters: {shares}" + (f"; {trained:,} are trained" if trained < count else ""))
             if not evaluates:
                 log.warning("data.eval is not set, so this run has no evaluation.")
         if self._show:

@@ -14,8 +14,8 @@ class Control:
         self.in_training = False
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        self.in_training = True
+    def training(self, really: bool = True) -> Iterator[None]:
+        self.in_training = really
         try:
             yield
         finally:

@@ -4,11 +4,11 @@ import math
 import re
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from splitfl.checkpoint.manifest import Commit
-from splitfl.errors import ProtocolError
+from splitfl.errors import InputError, ProtocolError
 from splitfl.roles import HEAD, PARTIES, Role
 from splitfl.transport.mailbox import Mailbox
 from splitfl.wire import splitfl_pb2 as pb
@@ -66,6 +66,14 @@ class Crew:
 
     def release(self, step: int, keep: list[int]) -> None:
         self._ask(step, "released", release=pb.Release(keep=keep))
+
+    def generate(self, step: int, request: pb.Generate) -> Iterator[str]:
+        for role in PARTIES:
+            self._mailbox.send(role, step=step, generate=request if role == HEAD else pb.Generate())
+        while not (piece := self._mailbox.receive(HEAD, "text", step)).last:
+            yield piece.text
+        if piece.refusal:
+            raise InputError(piece.refusal[:1000])
 
     def dismiss(self, step: int, early: bool, patience: float) -> None:
         """A party that died at the last moment has `patience` seconds to come back and hear that the run is over."""

@@ -4,83 +4,36 @@ Every party takes forwards in order and backwards in order, so gradients add up 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
-from splitfl.config.schema import Config
-from splitfl.data.batches import micro_batches
-from splitfl.data.feed import Feed
-from splitfl.engines.stage import HIDDEN, LABELS, LOSSES, STARTS, MicroBatch
+from splitfl.data.batches import Batch
+from splitfl.engines.stage import MicroBatch
+from splitfl.models.slices import trains_table
 from splitfl.roles import BACKBONE, EMBEDDING, HEAD, Role
-from splitfl.runtime.scaled import ScaledStage
-from splitfl.tensors import Layout, Tensors, TensorType
-from splitfl.transport.mailbox import Delivery, Mailbox
+from splitfl.runtime.lookup import Lookup
+from splitfl.runtime.work import ROWS, Work
+from splitfl.tensors import LOSSES, STARTS
 from splitfl.wire import splitfl_pb2 as pb
-
-ROWS = "rows"
-
-
-@dataclass
-class Work:
-    """A party's means for one step or one evaluation."""
-
-    config: Config
-    width: int
-    mailbox: Mailbox
-    stage: ScaledStage
-    step: int
-    owner_feed: Feed | None
-
-    @property
-    def feed(self) -> Feed:
-        assert self.owner_feed, "the backbone has no data"
-        return self.owner_feed
-
-    def training_micro_batches(self) -> list[MicroBatch]:
-        slices = micro_batches(self.config.train.batch_size, self.config.train.micro_batches)
-        return [MicroBatch(self.step, index, range(s.start, s.stop), True) for index, s in enumerate(slices)]
-
-    def evaluation_micro_batch(self, index: int) -> MicroBatch:
-        return MicroBatch(self.step, index, range(self.evaluation_size), False)
-
-    @property
-    def evaluation_size(self) -> int:
-        return self.config.train.evaluation_size
-
-    def send(self, peer: Role, body: str, index: int, tensors: Tensors) -> None:
-        scale = self.stage.scale if body.endswith("gradients") else 1.0
-        self.mailbox.send_tensors(peer, body, self.step, index, tensors, scale)
-
-    def receive(self, peer: Role, body: str, micro: MicroBatch) -> Delivery:
-        shape = (len(micro.rows), self.config.data.seq_length)
-        layout: Layout = {HIDDEN: TensorType("float32", (*shape, self.width))}
-        if (peer, body) == (EMBEDDING, "activations"):
-            layout[STARTS] = TensorType("uint8", shape)
-        return self.mailbox.receive_tensors(peer, body, self.step, micro.index, layout)
-
-    def receive_rows(self, peer: Role, body: str, index: int, count: int) -> tuple[np.ndarray, float]:
-        layout = {ROWS: TensorType("float32", (count, self.width))}
-        tensors, scale = self.mailbox.receive_tensors(peer, body, self.step, index, layout)
-        return tensors[ROWS], scale
 
 
 def train_embedding(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
-    ids, places = batch.distinct()
-    table, _ = work.receive_rows(HEAD, "rows", 0, len(ids))
-    table_gradient = np.zeros_like(table)
+    lookup = _look_up(work, batch, 0)
     micros = work.training_micro_batches()
     sent = 0
     for micro in micros:
         while sent < min(len(micros), micro.index + work.config.wire.in_flight):
-            rows = micros[sent].rows
-            _embed(work, micros[sent], table[places[rows]], batch.starts[rows])
+            _embed(work, micros[sent], lookup)
             sent += 1
-        gradients = work.stage.backward(micro.index, *work.receive(BACKBONE, "gradients", micro))
-        _add_rows(table_gradient, places[micro.rows].reshape(-1), gradients[HIDDEN].reshape(-1, work.width))
-    work.send(HEAD, "row_gradients", 0, {ROWS: table_gradient})
-    work.stage.check_sum(table_gradient)
+        lookup.add(micro.rows, work.stage.backward(micro.index, *work.receive_gradients(BACKBONE, micro)))
+    if trains_table(work.plan.model, work.config):
+        gradients = lookup.row_gradients()
+        work.stage.check_sum(gradients)
+        if work.plan.model.tie_embeddings:
+            work.send(HEAD, "row_gradients", 0, {ROWS: gradients})
+        else:
+            work.stage.add_row_gradients(batch.ids, gradients, work.stage.scale)
     return pb.Score()
 
 
@@ -93,7 +46,7 @@ def train_backbone(work: Work) -> pb.Score:
         if forwards < min(len(micros), backwards + work.config.wire.in_flight):
             awaited.append(EMBEDDING)
         if work.mailbox.first_ready(*awaited) == HEAD:
-            gradients = work.stage.backward(backwards, *work.receive(HEAD, "gradients", micros[backwards]))
+            gradients = work.stage.backward(backwards, *work.receive_gradients(HEAD, micros[backwards]))
             work.send(EMBEDDING, "gradients", backwards, gradients)
             backwards += 1
         else:
@@ -104,24 +57,20 @@ def train_backbone(work: Work) -> pb.Score:
 
 def train_head(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
-    ids, _ = batch.distinct()
-    work.send(EMBEDDING, "rows", 0, {ROWS: work.stage.stage.read_rows(ids)})
+    _lend_rows(work, batch, 0)
     score = pb.Score(tokens=int(batch.counted.sum()))
     for micro in work.training_micro_batches():
-        counted = batch.counted[micro.rows]
-        score.loss_sum += _score(work, micro, batch.starts[micro.rows], batch.labels[micro.rows], counted)
-        seed = counted * np.float32(1 / max(1, score.tokens))
-        work.send(BACKBONE, "gradients", micro.index, work.stage.backward(micro.index, {LOSSES: seed}, 1.0))
-    work.stage.add_row_gradients(ids, *work.receive_rows(EMBEDDING, "row_gradients", 0, len(ids)))
+        score.loss_sum += _score(work, micro, batch, work.stage.scale / max(1, score.tokens))
+        work.send(BACKBONE, "gradients", micro.index, work.stage.backward(micro.index, {}, work.stage.scale))
+    if work.plan.model.tie_embeddings and trains_table(work.plan.model, work.config):
+        work.stage.add_row_gradients(batch.ids, *work.receive_rows(EMBEDDING, "row_gradients", 0, len(batch.ids)))
     return score
 
 
 def evaluate_embedding(work: Work, stretch: range) -> pb.Score:
     for index in stretch:
         batch = work.feed.evaluation_batch(index, work.evaluation_size)
-        ids, places = batch.distinct()
-        table, _ = work.receive_rows(HEAD, "rows", index, len(ids))
-        _embed(work, work.evaluation_micro_batch(index), table[places], batch.starts)
+        _embed(work, work.evaluation_micro_batch(index), _look_up(work, batch, index))
     return pb.Score()
 
 
@@ -135,13 +84,11 @@ def evaluate_head(work: Work, stretch: range) -> pb.Score:
     score = pb.Score()
     offered = stretch.start
     for index in stretch:
-        # The embedding cannot start a micro-batch without its rows, so they bound what is in flight.
         while offered < min(stretch.stop, index + work.config.wire.in_flight):
-            ids, _ = work.feed.evaluation_batch(offered, work.evaluation_size).distinct()
-            work.send(EMBEDDING, "rows", offered, {ROWS: work.stage.stage.read_rows(ids)})
+            _lend_rows(work, work.feed.evaluation_batch(offered, work.evaluation_size), offered)
             offered += 1
         batch = work.feed.evaluation_batch(index, work.evaluation_size)
-        score.loss_sum += _score(work, work.evaluation_micro_batch(index), batch.starts, batch.labels, batch.counted)
+        score.loss_sum += _score(work, work.evaluation_micro_batch(index), batch, 1.0)
         score.tokens += int(batch.counted.sum())
     return score
 
@@ -158,24 +105,30 @@ EVALUATE: dict[Role, Callable[[Work, range], pb.Score]] = {
 }
 
 
-def _embed(work: Work, micro: MicroBatch, vectors: np.ndarray, starts: np.ndarray) -> None:
-    activations = work.stage.forward(micro, {HIDDEN: vectors, STARTS: starts})
-    work.send(BACKBONE, "activations", micro.index, activations | {STARTS: starts})
+def _lend_rows(work: Work, batch: Batch, index: int) -> None:
+    """The embedding waits for this message even if it is empty, so in an evaluation it bounds what is in flight."""
+    tied = work.plan.model.tie_embeddings
+    work.send(EMBEDDING, "rows", index, {ROWS: work.stage.stage.read_rows(batch.ids)} if tied else {})
+
+
+def _look_up(work: Work, batch: Batch, index: int) -> Lookup:
+    if work.plan.model.tie_embeddings:
+        table, _ = work.receive_rows(HEAD, "rows", index, len(batch.ids))
+    else:
+        work.receive(HEAD, "rows", index, {})
+        table = work.stage.stage.read_rows(batch.ids)
+    return Lookup(batch, table, work.plan.model.pad_id)
+
+
+def _embed(work: Work, micro: MicroBatch, lookup: Lookup) -> None:
+    inputs = lookup.inputs(micro.rows)
+    work.send(BACKBONE, "activations", micro.index, work.stage.forward(micro, inputs) | {STARTS: inputs[STARTS]})
 
 
 def _relay(work: Work, micro: MicroBatch) -> None:
-    activations = work.stage.forward(micro, work.receive(EMBEDDING, "activations", micro).tensors)
-    work.send(HEAD, "activations", micro.index, activations)
+    work.send(HEAD, "activations", micro.index, work.stage.forward(micro, work.receive_activations(EMBEDDING, micro)))
 
 
-def _score(work: Work, micro: MicroBatch, starts: np.ndarray, labels: np.ndarray, counted: np.ndarray) -> float:
-    inputs = work.receive(BACKBONE, "activations", micro).tensors | {STARTS: starts, LABELS: labels}
-    return float(work.stage.forward(micro, inputs)[LOSSES].sum(dtype=np.float64, where=counted))
-
-
-def _add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
-    """`np.add.at(total, places, rows)`, which is several times slower."""
-    order = np.argsort(places, kind="stable")
-    distinct, firsts = np.unique(places[order], return_index=True)
-    with np.errstate(over="ignore", invalid="ignore"):
-        total[distinct] += np.add.reduceat(rows[order], firsts)
+def _score(work: Work, micro: MicroBatch, batch: Batch, share: float) -> float:
+    inputs = work.receive_activations(BACKBONE, micro) | batch.targets(micro.rows, share)
+    return float(work.stage.forward(micro, inputs)[LOSSES].sum(dtype=np.float64, where=batch.counted[micro.rows]))

@@ -15,12 +15,13 @@ from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
 from splitfl.roles import ROLES, SCHEDULER, Role
 from splitfl.runtime.control import Control
+from splitfl.runtime.outfit import Outfit
 from splitfl.runtime.party import Party
 from splitfl.runtime.scheduler import Scheduler
 from splitfl.runtime.watchdog import watching
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
-from splitfl.transport.mailbox import Mailbox
+from splitfl.transport.mailbox import Finished, Mailbox
 from splitfl.transport.memory import MemoryNetwork
 from splitfl.wire import splitfl_pb2 as pb
 
@@ -36,7 +37,10 @@ def duty_of(role: Role, config: Config, run: Path, control: Control, show: bool 
         with Reporter(run, show) as reporter:
             return Scheduler(config, run, mailbox, control, reporter).run()
 
-    return schedule if role == SCHEDULER else lambda mailbox: Party(config, run, mailbox, control).run()
+    def take_part(mailbox: Mailbox) -> Finished:
+        return Party(Outfit(config, role, run), run / role, mailbox, control).run()
+
+    return schedule if role == SCHEDULER else take_part
 
 
 def serve(role: Role, duty: Duty, network: Network, config: Config, on_failure: OnFailure | None = None) -> Any:

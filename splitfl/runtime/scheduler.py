@@ -137,8 +137,7 @@ class Scheduler:
 
         self._ledger.open(job, start)
         saved.save(override(self._config, model_settings(job)), self._run)
-        parameters = {role: part.parameters for role, part in ready.items()}
-        self._reporter.began(start, self._total, parameters, bool(self._eval_batches))
+        self._reporter.began(start, self._total, ready, bool(self._eval_batches))
         self._release()
 
     def _finish(self) -> Summary:

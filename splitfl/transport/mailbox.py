@@ -47,6 +47,8 @@ class Mailbox:
         # Zero between generations.
         self.generation = 0
         self.invitation = 0
+        # Peers whose absence is no news.
+        self.expected_absent: set[Role] = set()
         self.received_bytes: dict[str, int] = {}
         self._endpoint = endpoint
         self.status = endpoint.status
@@ -153,12 +155,14 @@ class Mailbox:
         if kind == "up":
             self._links[link.peer] = link
             self._missing_since.pop(link.peer, None)
+            self._departed.discard(link.peer)
         elif kind == "down":
             del self._links[link.peer]
             self._missing_since[link.peer] = time.monotonic()
             if link.peer == SCHEDULER:
                 self.invitation = 0
-            if self.generation:
+            # A party that said goodbye has only heard of the end first.
+            if self.generation and (SCHEDULER in (self.role, link.peer) or link.peer not in self._departed):
                 raise Interrupted(f"the {self.role} lost its link to the {link.peer}")
         elif self._links.get(link.peer) is link:
             self._sort(link, frames.decode(data, link.peer), len(data))
@@ -202,6 +206,6 @@ class Mailbox:
                 f"the {self.role} waited {self._wait:g} s for {missing}; start what is missing, or raise timeouts.wait",
                 public=True,
             )
-        if waited > _NOTICE_SECONDS and missing != self._notice:
+        if waited > _NOTICE_SECONDS and missing != self._notice and self._missing_since.keys() - self.expected_absent:
             self._notice = missing
             log.warning("The %s is waiting for %s.", self.role, missing)

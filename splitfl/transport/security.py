@@ -75,7 +75,8 @@ class Identity:
         if self._tls and "WRONG_VERSION_NUMBER" in details:
             return Trouble(f"{there} does not use TLS; start it with its kit", True)
         # A listener that refuses a handshake only hangs up, as does a relay with nobody behind it.
-        if "Connection refused" not in details and _speaks_tls(address):
+        hung_up = error.code() == grpc.StatusCode.UNAVAILABLE and "Connection refused" not in details
+        if hung_up and _speaks_tls(address):
             if self._tls:
                 return Trouble(f"{there} did not accept {self._tls.cert}; its tls.ca must hold the issuer", True)
             return Trouble(f"{there} needs a certificate; start this {self._role} with its kit's site file", True)

@@ -20,6 +20,7 @@ ACTIVITIES = {
     "evaluate": "evaluating",
     "save": "saving",
     "release": "saving",
+    "generate": "generating",
 }
 
 

@@ -27,15 +27,20 @@ class _Probed:
 
     def forward(self, micro, inputs):
         self._step = micro.step if micro.training else None
-        return self._stage.forward(micro, self._disturbed("forward", inputs))
+        # The head's backward starts from the weights that its forward is given.
+        weights = self._disturbed("backward", {"weights": inputs["weights"]}) if "weights" in inputs else {}
+        return self._stage.forward(micro, self._counted("forward", inputs) | weights)
 
     def backward(self, index, gradients):
-        return self._stage.backward(index, self._disturbed("backward", gradients))
+        return self._stage.backward(index, self._counted("backward", gradients))
 
-    def _disturbed(self, phase, tensors):
+    def _counted(self, phase, tensors):
         if self._step is not None:
             self._probe.calls[self._role, phase] += 1
-        if self._probe.overflows.get(self._step) != (self._role, phase):
+        return self._disturbed(phase, tensors)
+
+    def _disturbed(self, phase, tensors):
+        if not tensors or self._probe.overflows.get(self._step) != (self._role, phase):
             return tensors
         self._probe.fired.append(self._step)
         return {name: np.full_like(a, np.inf) if a.dtype.kind == "f" else a for name, a in tensors.items()}

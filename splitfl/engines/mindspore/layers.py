@@ -12,7 +12,9 @@ from mindspore import Tensor, ops
 DTYPES = {"fp32": ms.float32, "fp16": ms.float16, "bf16": ms.bfloat16}
 _TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 
+_times = ops.MatMul()
 _times_transposed = ops.MatMul(transpose_b=True)
+_halves = ops.Split(3, 2)
 _batch_times = ops.BatchMatMul()
 _batch_times_transposed = ops.BatchMatMul(transpose_b=True)
 _bias_add = ops.BiasAdd()
@@ -26,35 +28,61 @@ def project(x: Tensor, weight: Tensor, dtype: ms.Type) -> Tensor:
     return _times_transposed(x.astype(dtype), weight.astype(dtype)).astype(ms.float32)
 
 
-def linear(x: Tensor, weights: dict[str, Tensor], name: str, dtype: ms.Type) -> Tensor:
-    return _bias_add(project(x, weights[name + ".weight"], dtype), weights[name + ".bias"])
+def linear(x: Tensor, given: dict[str, Tensor], name: str, transposed: bool, scale: float, dtype: ms.Type) -> Tensor:
+    """With its bias and its adapter, if they are given. `scale` is the adapter's."""
+    weight = given[name + ".weight"]
+    y = _times(x.astype(dtype), weight.astype(dtype)).astype(ms.float32) if transposed else project(x, weight, dtype)
+    if name + ".lora_A.weight" in given:
+        y = y + project(
+            project(x, given[name + ".lora_A.weight"], dtype) * scale, given[name + ".lora_B.weight"], dtype
+        )
+    return _bias_add(y, given[name + ".bias"]) if name + ".bias" in given else y
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    centred = x - _mean(x, -1)
-    return _bias_add(centred * ops.rsqrt(_mean(centred * centred, -1) + eps) * weight, bias)
+    return _bias_add(rms_norm(x - _mean(x, -1), weight, eps), bias)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * ops.rsqrt(_mean(x * x, -1) + eps) * weight
 
 
 def activate(x: Tensor, name: str) -> Tensor:
     if name == "fast_gelu":
         return x * ops.sigmoid(1.702 * x)
+    if name == "silu":
+        return x * ops.sigmoid(x)
+    if name == "gelu":
+        return x * (0.5 + 0.5 * ops.erf(x * 0.5**0.5))
+    if name == "relu":
+        return ops.relu(x)
     return x * ops.sigmoid(x * (_TANH_SCALE + _TANH_SCALE * 0.044715 * x * x))
 
 
-def split_heads(x: Tensor, rows: int, heads: int) -> Tensor:
-    """(rows * length, width) to (rows, heads, length, width / heads)."""
-    return x.reshape(rows, -1, heads, x.shape[1] // heads).transpose(0, 2, 1, 3)
+def split_heads(x: Tensor, rows: int, size: int) -> Tensor:
+    """(rows * length, heads * size) to (rows, heads, length, size)."""
+    return x.reshape(rows, -1, x.shape[1] // size, size).transpose(0, 2, 1, 3)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = _halves(x)
+    return x * cos + ops.cat((-second, first), 3) * sin
 
 
 def attention_weights(query: Tensor, key: Tensor, bias: Tensor, dtype: ms.Type) -> Tensor:
-    scaled = query * query.shape[3] ** -0.5
-    return _softmax(_batch_times_transposed(scaled.astype(dtype), key.astype(dtype)).astype(ms.float32) + bias)
+    """Queries that share a key head are stacked, so that keys and values are never copied."""
+    rows, heads, length, size = query.shape
+    stacked = (query * size**-0.5).reshape(rows, key.shape[1], -1, size)
+    scores = _batch_times_transposed(stacked.astype(dtype), key.astype(dtype)).astype(ms.float32)
+    return _softmax(scores.reshape(rows, heads, length, -1) + bias)
 
 
 def attend(weights: Tensor, value: Tensor, dtype: ms.Type) -> Tensor:
-    """Weighs the values and joins the heads, to (rows * length, width)."""
-    mixed = _batch_times(weights.astype(dtype), value.astype(dtype)).astype(ms.float32)
-    return mixed.transpose(0, 2, 1, 3).reshape(-1, value.shape[1] * value.shape[3])
+    """Weighs the values and joins the heads, to (rows * length, heads * size)."""
+    rows, heads, length, keys = weights.shape
+    stacked = weights.reshape(rows, value.shape[1], -1, keys)
+    mixed = _batch_times(stacked.astype(dtype), value.astype(dtype)).astype(ms.float32)
+    return mixed.reshape(rows, heads, length, -1).transpose(0, 2, 1, 3).reshape(rows * length, -1)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

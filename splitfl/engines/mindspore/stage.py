@@ -1,91 +1,62 @@
-"""A stage on MindSpore: FP32 master weights, their accumulated gradients, and the forwards in flight."""
+"""A stage on MindSpore: its weights, its network, and the forwards in flight."""
 
-from collections import defaultdict
-
-import mindspore as ms
 import numpy as np
-from mindspore import Tensor, ops
 
-from splitfl.engines.adamw import AdamStep
-from splitfl.engines.mindspore import LOCK, autograd
-from splitfl.engines.mindspore.arithmetic import OnDevice, OnHost
-from splitfl.engines.mindspore.pangu import PanGu
-from splitfl.engines.stage import HIDDEN, MicroBatch, Plan, Update
-from splitfl.models.pangu import WORD_TABLE
-from splitfl.tensors import Tensors
+from splitfl.engines.mindspore import LOCK
+from splitfl.engines.mindspore.language import LanguageModel, Pass
+from splitfl.engines.mindspore.weights import Weights
+from splitfl.engines.stage import MicroBatch, Plan, Update
+from splitfl.models.families import family_of
+from splitfl.tensors import Lazy, Tensors
 
 
 class MindSporeStage:
     def __init__(self, plan: Plan) -> None:
-        self._parameters = plan.parameters
-        self._network = PanGu(plan)
-        self._settings = plan.optimizer
-        self._arithmetic = OnHost() if plan.site.device == "cpu" else OnDevice()
-        self._moments: dict[str, Tensor] = {}
-        self._weights: dict[str, Tensor] = {}
-        self._gradients: dict[str, Tensor] = {}
-        self._in_flight: dict[int, tuple[Tensor, Tensor]] = {}
+        self._table = family_of(plan.model).word_table
+        self._weights = Weights(plan)
+        self._network = LanguageModel(plan, self._weights)
+        self._in_flight: dict[int, Pass] = {}
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         with LOCK:
-            hidden = Tensor(inputs[HIDDEN])
+            outputs, kept = self._network.forward(micro, inputs)
             if micro.training:
-                with autograd.recording([hidden, *self._weights.values()]):
-                    output = self._network(self._weights, hidden, inputs, micro)
-                self._in_flight[micro.index] = hidden, output
-            else:
-                output = self._network(self._weights, hidden, inputs, micro)
-            return {self._network.output: output.asnumpy().copy()}
+                self._in_flight[micro.index] = kept
+            return outputs
 
     def backward(self, index: int, gradients: Tensors) -> Tensors:
         with LOCK:
-            hidden, output = self._in_flight.pop(index)
-            seed = Tensor(gradients[self._network.output])
-            onward, *own = autograd.gradients([output], [seed], [hidden, *self._weights.values()])
-            for name, gradient in zip(self._weights, own, strict=True):
-                total = self._gradients.get(name)
-                self._gradients[name] = gradient if total is None else self._arithmetic.add(total, gradient)
-            return {HIDDEN: onward.asnumpy().copy()}
+            return self._network.backward(self._in_flight.pop(index), gradients)
+
+    def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
+        with LOCK:
+            return self._network.extend(hidden, past)
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
         with LOCK:
-            return self._arithmetic.read_rows(self._weights[WORD_TABLE], ids)
+            return self._weights.read_rows(self._table, ids)
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
         with LOCK:
-            self._gradients[WORD_TABLE] = self._arithmetic.add_rows(self._gradients[WORD_TABLE], ids, gradients)
+            self._weights.add_row_gradients(self._table, ids, gradients)
 
     def squared_norms(self, scale: float) -> dict[str, float]:
-        totals: dict[str, float] = defaultdict(float)
         with LOCK:
-            for name, gradient in self._gradients.items():
-                totals[self._parameters[name].group] += self._arithmetic.squared_norm(gradient, scale)
-        return dict(totals)
+            return self._weights.squared_norms(scale)
 
     def apply(self, update: Update) -> None:
         with LOCK:
-            for name, parameter in self._parameters.items():
-                if f"m.{name}" not in self._moments:
-                    self._moments |= {f"{moment}.{name}": ops.zeros(parameter.shape, ms.float32) for moment in "mv"}
-                m, v = self._moments[f"m.{name}"], self._moments[f"v.{name}"]
-                step = AdamStep.of(self._settings, update, parameter)
-                self._arithmetic.adam(self._weights[name], m, v, self._gradients.pop(name), step)
+            self._weights.apply(update)
 
     def discard(self) -> None:
         with LOCK:
-            self._gradients.clear()
+            self._weights.gradients.clear()
             self._in_flight.clear()
 
-    def state(self) -> tuple[Tensors, Tensors]:
-        with LOCK:
-            return _arrays(self._weights), _arrays(self._moments)
+    def state(self) -> tuple[Lazy, Lazy]:
+        return self._weights.state()
 
-    def load(self, weights: Tensors, optimizer: Tensors) -> None:
+    def load(self, weights: Lazy, optimizer: Lazy) -> None:
         with LOCK:
             self.discard()
-            self._weights = {name: Tensor(weights.pop(name)) for name in self._parameters if name in weights}
-            self._moments = {name: Tensor(optimizer.pop(name)) for name in list(optimizer)}
-
-
-def _arrays(tensors: dict[str, Tensor]) -> Tensors:
-    return {name: tensor.asnumpy() for name, tensor in tensors.items()}
+            self._weights.load(weights, optimizer)

@@ -1,0 +1,5 @@
+# An overlay: all three parties on PyTorch.
+parties:
+  embedding: {engine: torch}
+  backbone: {engine: torch}
+  head: {engine: torch}

@@ -1,0 +1,105 @@
+"""The compiled parts of a language model.
+
+They hold no weights and take them as arguments. So one compiled layer serves every layer of its shape, and compile
+time does not grow with depth.
+"""
+
+import functools
+from typing import NamedTuple
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+
+from splitfl.engines.mindspore import layers
+
+_thirds = ops.Split(1, 3)
+
+
+class LayerForm(NamedTuple):
+    # Of the tensors that it takes after `x` and `bias`. What is given decides what is computed.
+    names: tuple[str, ...]
+    frozen: tuple[str, ...]
+    head_size: int
+    activation: str
+    eps: float
+    transposed: bool
+    lora_scale: float
+    dropout: float
+    precision: str
+
+
+class Layer(nn.Cell):
+    """A transformer layer on (rows * length, width). Given "asking", it is PanGu's query layer."""
+
+    def __init__(self, form: LayerForm) -> None:
+        super().__init__()
+        for name, value in form._asdict().items():
+            setattr(self, name, value)
+        self.compute_type = layers.DTYPES[form.precision]
+
+    @ms.jit
+    def construct(self, x: Tensor, bias: Tensor, *tensors: Tensor) -> Tensor:
+        given = {
+            self.names[index]: ops.stop_gradient(tensors[index]) if self.names[index] in self.frozen else tensors[index]
+            for index in range(len(self.names))
+        }
+        query, key, value = self.heads(x, given, bias.shape[0])
+        return self.rest(x, given, query, key, value, bias)
+
+    def heads(self, x: Tensor, given: dict[str, Tensor], rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        normed = self.norm(x, given, "norm1")
+        if "qkv.weight" in given:
+            query, key, value = _thirds(self.linear(normed, given, "qkv"))
+        else:
+            query = self.linear(given["asking"] if "asking" in self.names else normed, given, "query")
+            key, value = self.linear(normed, given, "key"), self.linear(normed, given, "value")
+        query, key = layers.split_heads(query, rows, self.head_size), layers.split_heads(key, rows, self.head_size)
+        if "query_norm.weight" in given:
+            query, key = self.norm(query, given, "query_norm"), self.norm(key, given, "key_norm")
+        if "cos" in given:
+            cos, sin = given["cos"], given["sin"]
+            query, key = layers.rotate(query, cos, sin), layers.rotate(key, cos, sin)
+        return query, key, layers.split_heads(value, rows, self.head_size)
+
+    def rest(
+        self, x: Tensor, given: dict[str, Tensor], query: Tensor, key: Tensor, value: Tensor, bias: Tensor
+    ) -> Tensor:
+        weights = self.drop(layers.attention_weights(query, key, bias, self.compute_type), given, "keep.weights")
+        attended = self.linear(layers.attend(weights, value, self.compute_type), given, "output")
+        x = x + self.drop(attended, given, "keep.attention")
+        normed = self.norm(x, given, "norm2")
+        inner = self.linear(normed, given, "up")
+        if "gate.weight" in given:
+            inner = inner * layers.activate(self.linear(normed, given, "gate"), self.activation)
+        else:
+            inner = layers.activate(inner, self.activation)
+        return x + self.drop(self.linear(inner, given, "down"), given, "keep.ffn")
+
+    def linear(self, x: Tensor, given: dict[str, Tensor], name: str) -> Tensor:
+        return layers.linear(x, given, name, self.transposed, self.lora_scale, self.compute_type)
+
+    def norm(self, x: Tensor, given: dict[str, Tensor], name: str) -> Tensor:
+        if name + ".bias" in given:
+            return layers.layer_norm(x, given[name + ".weight"], given[name + ".bias"], self.eps)
+        return layers.rms_norm(x, given[name + ".weight"], self.eps)
+
+    def drop(self, x: Tensor, given: dict[str, Tensor], name: str) -> Tensor:
+        if name in given:
+            return x * (given[name].astype(ms.float32).reshape(x.shape) * (1 / (1 - self.dropout)))
+        return x
+
+
+class Losses(nn.Cell):
+    def __init__(self, precision: str, frozen: bool) -> None:
+        super().__init__()
+        self.compute_type = layers.DTYPES[precision]
+        self.frozen = frozen
+
+    @ms.jit
+    def construct(self, x: Tensor, table: Tensor, labels: Tensor) -> Tensor:
+        logits = layers.project(x, ops.stop_gradient(table) if self.frozen else table, self.compute_type)
+        return layers.cross_entropy(logits, labels)
+
+
+layer = functools.cache(Layer)
+losses = functools.cache(Losses)

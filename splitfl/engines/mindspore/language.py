@@ -1,0 +1,212 @@
+"""A slice of a language model on MindSpore, as a chain of segments that are each differentiated on their own.
+
+So a segment's weight gradients are added up, and freed, before the next one's exist. To recompute a segment is
+simply not to record it.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+from splitfl import seeds
+from splitfl.engines import sequence
+from splitfl.engines.mindspore import autograd, cells, layers
+from splitfl.engines.mindspore.weights import Weights
+from splitfl.engines.stage import MicroBatch, Plan, loss_chunks
+from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
+from splitfl.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
+
+_MASKED = np.float32(-1e9)
+
+
+class Segment(NamedTuple):
+    run: Callable[[Tensor], Tensor]
+    # Of the trained weights that it reads.
+    names: list[str]
+
+
+class _Taken(NamedTuple):
+    segment: Segment
+    input: Tensor
+    # None if it is to be computed again.
+    output: Tensor | None
+
+
+class Pass(NamedTuple):
+    """What a forward leaves for its backward."""
+
+    taken: list[_Taken]
+    shape: tuple[int, ...]
+    # At the head: the gradient of what went into the loss.
+    seed: Tensor | None
+
+
+class _Places:
+    """What the layers of one pass share."""
+
+    def __init__(self, positions: np.ndarray, plan: Plan) -> None:
+        self.positions = positions
+        self.flat = Tensor(positions.reshape(-1))
+        self.bias = functools.cache(
+            lambda window: Tensor.from_numpy(np.where(sequence.visible(positions, window), np.float32(0), _MASKED))
+        )
+        tables = sequence.rotation(positions, plan.model) if family_of(plan.model).rotary else ()
+        self.rotation = {name: Tensor(table[:, None]) for name, table in zip(("cos", "sin"), tables, strict=False)}
+
+
+class LanguageModel:
+    def __init__(self, plan: Plan, weights: Weights) -> None:
+        self._plan, self._model, self._family = plan, plan.model, family_of(plan.model)
+        self._weights = weights
+        self._cache: dict[str, tuple[Tensor, Tensor]] = {}
+        self._names_in = functools.cache(self._layer_names)
+
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+        shape, taken = inputs[HIDDEN].shape, list[_Taken]()
+        x = Tensor(inputs[HIDDEN].reshape(-1, shape[-1]))
+        for segment in self._segments(_Places(sequence.positions(inputs[STARTS]), self._plan), micro):
+            if not (micro.training and (taken or segment.names or self._plan.input_gradients)):
+                x = segment.run(x)
+            elif self._plan.site.recompute:
+                taken.append(_Taken(segment, x, None))
+                x = segment.run(x)
+            else:
+                taken.append(_Taken(segment, x, output := self._record(segment, x)))
+                x = autograd.detached(output)
+        if not self._plan.part.scores:
+            return {HIDDEN: x.asnumpy().reshape(shape).copy()}, Pass(taken, shape, None)
+        losses, seed = self._score(x, inputs[LABELS].reshape(-1), inputs[WEIGHTS].reshape(-1), micro.training)
+        return {LOSSES: losses.reshape(shape[:2])}, Pass(taken, shape, seed)
+
+    def backward(self, kept: Pass, gradients: Tensors) -> Tensors:
+        gradient = Tensor(gradients[HIDDEN].reshape(-1, kept.shape[-1])) if gradients else kept.seed
+        while kept.taken:
+            segment, x, output = kept.taken.pop()
+            gradient = self._unwind(segment, x, self._record(segment, x) if output is None else output, gradient)
+        if gradient is None or not self._plan.input_gradients:
+            return {}
+        return {HIDDEN: gradient.asnumpy().reshape(kept.shape).copy()}
+
+    def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
+        """Not compiled: the keys grow with every token."""
+        if not past:
+            self._cache.clear()
+        x = Tensor(hidden[0])
+        for segment in self._segments(_Places(sequence.continuing(past, hidden.shape[1]), self._plan), None):
+            x = segment.run(x)
+        if self._plan.part.scores:
+            table = self._weights.values[output_table(self._model)]
+            return layers.project(Tensor(x.asnumpy()[-1:]), table, ms.float32).asnumpy()[0].copy()
+        return x.asnumpy()[None].copy()
+
+    def _record(self, segment: Segment, x: Tensor) -> Tensor:
+        with autograd.recording([x, *(self._weights.values[name] for name in segment.names)]):
+            return segment.run(x)
+
+    def _unwind(self, segment: Segment, x: Tensor, output: Tensor, gradient: Tensor) -> Tensor:
+        leaves = [x, *(self._weights.values[name] for name in segment.names)]
+        onward, *own = autograd.gradients([output], [gradient], leaves)
+        for name, found in zip(segment.names, own, strict=True):
+            self._weights.accumulate(name, found)
+        return onward
+
+    def _score(
+        self, x: Tensor, labels: np.ndarray, shares: np.ndarray, training: bool
+    ) -> tuple[np.ndarray, Tensor | None]:
+        name = output_table(self._model)
+        trained = self._trained([name])
+        cell, table = cells.losses(self._plan.site.precision, not trained), self._weights.values[name]
+        losses, onward = [], []
+        for chunk in loss_chunks(len(labels), self._plan):
+            piece = x if chunk.stop - chunk.start == len(labels) else autograd.detached(x[chunk].contiguous())
+            segment = Segment(functools.partial(_scored, cell, table, Tensor(labels[chunk])), trained)
+            output = self._record(segment, piece) if training else segment.run(piece)
+            losses.append(output.asnumpy().copy())
+            if training:
+                onward.append(self._unwind(segment, piece, output, Tensor(shares[chunk])))
+        return np.concatenate(losses), ops.cat(onward) if training else None
+
+    def _segments(self, places: _Places, micro: MicroBatch | None) -> Iterator[Segment]:
+        """Without a micro-batch, the layers use their cache."""
+        family, part = self._family, self._plan.part
+        if part.embeds and family.position_table:
+            yield Segment(functools.partial(self._place, places, micro), self._trained([family.position_table]))
+        for index in part.blocks:
+            yield self._layer_segment(f"{family.blocks}.{index}", places, self._model.window(index), micro)
+        if part.scores:
+            names = [f"{family.final_norm}.{leaf}" for leaf in (("weight",) if family.rotary else ("weight", "bias"))]
+            norm, tensors = layers.rms_norm if family.rotary else layers.layer_norm, self._weights.values
+            yield Segment(lambda x: norm(x, *map(tensors.get, names), self._model.norm_eps), self._trained(names))
+            if family.query_layer:
+                yield self._layer_segment(QUERY_LAYER, places, 0, micro)
+
+    def _place(self, places: _Places, micro: MicroBatch | None, x: Tensor) -> Tensor:
+        x = x + ops.gather(self._weights.values[str(self._family.position_table)], places.flat, 0)
+        if micro and micro.training and self._model.dropout:
+            keep = self._keep((places.positions.shape[1], x.shape[1]), micro, "embedding").astype(np.float32)
+            x = x * Tensor(keep.reshape(x.shape) / np.float32(1 - self._model.dropout))
+        return x
+
+    def _layer_segment(self, prefix: str, places: _Places, window: int, micro: MicroBatch | None) -> Segment:
+        names, values, model = self._names_in(prefix), self._weights.values, self._model
+        trained = self._trained([*names.values(), *([QUERY_TABLE] if prefix == QUERY_LAYER else [])])
+
+        def run(x: Tensor) -> Tensor:
+            given = {short: values[name] for short, name in names.items()} | places.rotation
+            frozen = [short for short in given if names.get(short) not in trained]
+            if prefix == QUERY_LAYER:
+                given["asking"] = ops.gather(values[QUERY_TABLE], places.flat, 0)
+            if micro and micro.training and model.dropout:
+                given |= self._masks(prefix, places.positions.shape[1], micro)
+            form = cells.LayerForm(
+                tuple(given),
+                tuple(frozen),
+                model.head_size,
+                model.activation,
+                model.norm_eps,
+                self._family.transposed,
+                self._plan.lora_scale,
+                model.dropout if "keep.weights" in given else 0.0,
+                self._plan.site.precision,
+            )
+            layer = cells.layer(form)
+            if micro:
+                return layer(x, places.bias(window), *given.values())
+            query, key, value = layer.heads(x, given, 1)
+            if prefix in self._cache:
+                key, value = (ops.cat(pair, 2) for pair in zip(self._cache[prefix], (key, value), strict=True))
+            self._cache[prefix] = key, value
+            return layer.rest(x, given, query, key, value, places.bias(window))
+
+        return Segment(run, trained)
+
+    def _layer_names(self, prefix: str) -> dict[str, str]:
+        """What `cells.Layer` calls each parameter, to its name."""
+        modules = {f"{prefix}.{module}.": f"{kind}." for kind, module in self._family.modules.items()}
+        return {
+            kind + name.removeprefix(module): name
+            for module, kind in modules.items()
+            for name in self._plan.parameters
+            if name.startswith(module)
+        }
+
+    def _trained(self, names: list[str]) -> list[str]:
+        return [name for name in names if self._plan.parameters[name].trained]
+
+    def _masks(self, prefix: str, length: int, micro: MicroBatch) -> dict[str, Tensor]:
+        shapes: dict[str, tuple[int, ...]] = {"keep.weights": (self._model.num_heads, length, length)}
+        if not self._family.rotary:
+            shapes |= dict.fromkeys(("keep.attention", "keep.ffn"), (length, self._model.hidden_size))
+        return {name: Tensor.from_numpy(self._keep(shape, micro, f"{prefix}.{name}")) for name, shape in shapes.items()}
+
+    def _keep(self, shape: tuple[int, ...], micro: MicroBatch, place: str) -> np.ndarray:
+        key = (self._plan.seed, "dropout", micro.step, place)
+        return np.stack([seeds.keep_mask(shape, self._model.dropout, *key, row) for row in micro.rows])
+
+
+def _scored(cell: cells.Losses, table: Tensor, labels: Tensor, x: Tensor) -> Tensor:
+    return cell(x, table, labels)

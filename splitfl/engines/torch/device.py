@@ -1,0 +1,39 @@
+"""Where a stage computes, and in which type."""
+
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitfl import seeds
+from splitfl.config.schema import PartySite
+from splitfl.tensors import BFLOAT16
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Device:
+    def __init__(self, site: PartySite) -> None:
+        self.place = torch.device("cuda", torch.cuda.current_device()) if site.device == "gpu" else torch.device("cpu")
+        self.dtype = _DTYPES[site.precision]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.place.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def seed(self, *key: object) -> None:
+        """What the framework's random layers draw next is a function of `key`."""
+        on_gpu = self.place.type == "cuda"
+        generator = torch.cuda.default_generators[self.place.index] if on_gpu else torch.default_generator
+        generator.manual_seed(int.from_bytes(seeds.digest(*key)[:8], "little"))
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """On a CPU, it shares the array's memory."""
+        array = np.require(array, requirements="CW")
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self.place)
+        return torch.from_numpy(array).to(self.place)
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)

@@ -1,0 +1,106 @@
+"""A slice of a language model on PyTorch."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from splitfl.engines import sequence
+from splitfl.engines.stage import MicroBatch, Plan
+from splitfl.engines.torch import loss, modules
+from splitfl.engines.torch.device import Device, to_array
+from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
+from splitfl.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
+
+
+class Pass(NamedTuple):
+    """What a forward leaves for its backward."""
+
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    # At the head: the gradients of those outputs.
+    seeds: dict[str, Tensor]
+
+
+class _Cache(dict[int, tuple[Tensor, Tensor]]):
+    """Keys and values by layer, behind the one method that transformers' blocks call."""
+
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        if layer in self:
+            key, value = torch.cat([self[layer][0], key], 2), torch.cat([self[layer][1], value], 2)
+        self[layer] = key, value
+        return key, value
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, plan: Plan, device: Device) -> None:
+        super().__init__()
+        self._plan, self._device, self._family = plan, device, family_of(plan.model)
+        self._cache = _Cache()
+        modules.attach_slice(self, plan)
+
+    def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+        x = self._device.tensor(inputs[HIDDEN]).requires_grad_(micro.training and self._plan.input_gradients)
+        with self._device.autocast():
+            y = self(x, sequence.positions(inputs[STARTS]), micro)
+        if not self._plan.part.scores:
+            return {HIDDEN: to_array(y)}, Pass({HIDDEN: x}, {HIDDEN: y}, {})
+        labels, shares = (self._device.tensor(inputs[name]).flatten() for name in (LABELS, WEIGHTS))
+        table = self.get_parameter(output_table(self._plan.model))
+        losses, seed = loss.cross_entropy(
+            y.detach().flatten(0, 1), table, labels.long(), shares, micro.training, self._device.dtype, self._plan
+        )
+        kept = Pass({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed.view_as(y)})
+        return {LOSSES: to_array(losses).reshape(y.shape[:2])}, kept
+
+    def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
+        if not past:
+            self._cache.clear()
+        with self._device.autocast():
+            y = self(self._device.tensor(hidden), sequence.continuing(past, hidden.shape[1]), None)
+        if self._plan.part.scores:
+            table = self.get_parameter(output_table(self._plan.model))
+            y = F.linear(y[0, -1].to(table.dtype), table)
+        return to_array(y)
+
+    def forward(self, x: Tensor, positions: np.ndarray, micro: MicroBatch | None) -> Tensor:
+        """Without a micro-batch, the layers use their cache."""
+        model, part, family, device = self._plan.model, self._plan.part, self._family, self._device
+        shared: dict[str, Any] = {} if micro else {"cache": self._cache}
+        if family.rotary and part.blocks:
+            shared["position_embeddings"] = tuple(map(device.tensor, sequence.rotation(positions, model)))
+
+        @functools.cache
+        def mask(window: int) -> Tensor | None:
+            """None lets attention use its causal kernel."""
+            length = positions.shape[1]
+            if not positions[0, 0] and (positions[:, -1] == length - 1).all() and not 0 < window < length:
+                return None
+            return device.tensor(sequence.visible(positions, window))
+
+        def seed(place: str) -> None:
+            if micro and self.training and model.dropout:
+                device.seed(self._plan.seed, "dropout", micro.step, micro.rows.start, place)
+
+        def run(path: str, x: Tensor, **arguments: Any) -> Tensor:
+            seed(path)
+            if self.training and self._plan.site.recompute:
+                return checkpoint(self.get_submodule(path), x, use_reentrant=False, **shared, **arguments)
+            return self.get_submodule(path)(x, **shared, **arguments)
+
+        if part.embeds and family.position_table:
+            seed("embedding")
+            placed = F.embedding(device.tensor(positions), self.get_parameter(family.position_table))
+            x = F.dropout(x + placed, model.dropout, self.training)
+        for index in part.blocks:
+            x = run(f"{family.blocks}.{index}", x, attention_mask=mask(model.window(index)))
+        if part.scores:
+            x = self.get_submodule(family.final_norm)(x)
+            if family.query_layer:
+                asking = F.embedding(device.tensor(positions), self.get_parameter(QUERY_TABLE))
+                x = run(QUERY_LAYER, x, attention_mask=mask(0), asking=asking)
+        return x

@@ -1,0 +1,33 @@
+"""Cross-entropy over a vocabulary, a few tokens at a time. Each chunk's logits turn into their gradient in place."""
+
+import torch
+from torch import Tensor
+
+from splitfl.engines.stage import Plan, loss_chunks
+
+
+def cross_entropy(
+    x: Tensor, table: Tensor, labels: Tensor, shares: Tensor, training: bool, dtype: torch.dtype, plan: Plan
+) -> tuple[Tensor, Tensor]:
+    """The losses of the tokens that have a share, and in training the gradient of `x`. The table's is accumulated."""
+    losses, onward = torch.zeros_like(shares), torch.zeros_like(x)
+    counted, cast = shares.nonzero()[:, 0], table.detach().to(dtype)
+    if training and table.requires_grad and table.grad is None:
+        table.grad = torch.zeros_like(table)
+    for chunk in loss_chunks(len(counted), plan):
+        places = counted[chunk]
+        piece, picks = x[places].to(dtype), (torch.arange(len(places), device=x.device), labels[places])
+        logits = (piece @ cast.T).float()
+        logits -= logits.amax(1, keepdim=True)
+        chosen = logits[picks]
+        totals = logits.exp_().sum(1)
+        losses[places] = totals.log() - chosen
+        if training:
+            logits[picks] -= totals
+            gradient = logits.mul_((shares[places] / totals)[:, None]).to(dtype)
+            onward[places] = (gradient @ cast).to(x.dtype)
+            if table.grad is not None and dtype == table.dtype:
+                table.grad.addmm_(gradient.T, piece)
+            elif table.grad is not None:
+                table.grad += gradient.T @ piece
+    return losses, onward

@@ -1,0 +1,70 @@
+"""A stage on PyTorch: its weights, its network, and the forwards in flight."""
+
+import numpy as np
+import torch
+
+from splitfl.engines.stage import MicroBatch, Plan, Update
+from splitfl.engines.torch import LOCK
+from splitfl.engines.torch.device import Device, to_array
+from splitfl.engines.torch.language import LanguageModel, Pass
+from splitfl.engines.torch.weights import Weights
+from splitfl.models.families import family_of
+from splitfl.tensors import Lazy, Tensors
+
+
+class TorchStage:
+    def __init__(self, plan: Plan) -> None:
+        self._table = family_of(plan.model).word_table
+        self._device = Device(plan.site)
+        self._network = LanguageModel(plan, self._device)
+        self._weights = Weights(plan, self._network, self._device)
+        self._in_flight: dict[int, Pass] = {}
+
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
+        with LOCK, torch.set_grad_enabled(micro.training):
+            self._set_mode(micro.training)
+            outputs, kept = self._network.take(micro, inputs)
+        if micro.training:
+            self._in_flight[micro.index] = kept
+        return outputs
+
+    def backward(self, index: int, gradients: Tensors) -> Tensors:
+        inputs, outputs, seeds = self._in_flight.pop(index)
+        seeds = seeds | {name: self._device.tensor(array) for name, array in gradients.items()}
+        names = [name for name in seeds if outputs[name].requires_grad]
+        with LOCK:
+            torch.autograd.backward([outputs[name] for name in names], [seeds[name] for name in names])
+        wanted = {name: x for name, x in inputs.items() if x.requires_grad}
+        return {name: to_array(torch.zeros_like(x) if x.grad is None else x.grad) for name, x in wanted.items()}
+
+    def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
+        with LOCK, torch.no_grad():
+            self._set_mode(False)
+            return self._network.extend(hidden, past)
+
+    def read_rows(self, ids: np.ndarray) -> np.ndarray:
+        return self._weights.read_rows(self._table, ids)
+
+    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
+        self._weights.add_row_gradients(self._table, ids, gradients)
+
+    def squared_norms(self, scale: float) -> dict[str, float]:
+        return self._weights.squared_norms(scale)
+
+    def apply(self, update: Update) -> None:
+        self._weights.apply(update)
+
+    def discard(self) -> None:
+        self._weights.clear()
+        self._in_flight.clear()
+
+    def state(self) -> tuple[Lazy, Lazy]:
+        return self._weights.state()
+
+    def load(self, weights: Lazy, optimizer: Lazy) -> None:
+        self.discard()
+        self._weights.load(weights, optimizer)
+
+    def _set_mode(self, training: bool) -> None:
+        if self._network.training != training:
+            self._network.train(training)

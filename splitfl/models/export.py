@@ -1,0 +1,86 @@
+"""Writes a trained model as a folder that transformers loads: merged, or as a peft adapter."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from splitfl import files
+from splitfl.checkpoint.tensor_file import write_tensors
+from splitfl.config.schema import Config
+from splitfl.errors import InputError
+from splitfl.models import hub_config
+from splitfl.models.families import family_of
+from splitfl.models.hub_model import WEIGHTS, read_json
+from splitfl.models.resolve import architecture
+from splitfl.models.slices import LORA_A, LORA_B, is_adapter
+from splitfl.tensors import Lazy, TensorType
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_ADAPTER_SETTINGS = "adapter_config.json"
+# It marks a folder as an export, which a later export may replace.
+_RECEIPT = "splitfl.json"
+_RESTATED = ("rope_parameters", "torch_dtype", "transformers_version", "_name_or_path", "auto_map")
+
+
+def merged(weights: Lazy, config: Config) -> Lazy:
+    """In FP32, with each adapter added to its matrix."""
+
+    def read(name: str) -> np.ndarray:
+        weight, module = weights[name].astype(np.float32, copy=False), name.removesuffix(".weight")
+        if module + LORA_A not in weights:
+            return weight
+        change = weights[module + LORA_B] @ weights[module + LORA_A] * np.float32(config.lora.scale)
+        return weight + (change.T if family_of(architecture(config)).transposed else change)
+
+    shapes = {name: shape for name, (_, shape) in weights.layout.items() if not is_adapter(name)}
+    return Lazy({name: TensorType("float32", shape) for name, shape in shapes.items()}, read)
+
+
+def write_model(folder: Path, config: Config, weights: Lazy, base: Path, receipt: dict[str, Any]) -> Path:
+    """`base` holds the tokenizer, and the pretrained model's own settings."""
+    original = base / hub_config.FILE
+    ends = {"bos_token_id": None, "eos_token_id": config.data.eod_id}
+    settings = read_json(original) if original.exists() else ends
+    settings = {key: value for key, value in settings.items() if key not in _RESTATED}
+    settings |= hub_config.write(architecture(config)) | {"dtype": "float32", "eod_id": config.data.eod_id}
+    return _write(folder, {hub_config.FILE: settings, _RECEIPT: receipt}, WEIGHTS, merged(weights, config), base)
+
+
+def write_adapter(folder: Path, config: Config, trained: Lazy, base: Path, receipt: dict[str, Any]) -> Path:
+    model, prefix = architecture(config), "base_model.model."
+    if not config.model.pretrained or model.family == "pangu":
+        raise InputError("an adapter needs a model.pretrained that transformers loads; export without --adapter")
+    if whole := [name for name in trained if not is_adapter(name)]:
+        raise InputError(f"this run trained {whole[0]} itself, which an adapter cannot hold; export without --adapter")
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": config.model.pretrained,
+        "revision": config.model.revision,
+        "r": config.lora.rank,
+        "lora_alpha": config.lora.scale * config.lora.rank,
+        "fan_in_fan_out": family_of(model).transposed,
+        "target_modules": sorted(name.removesuffix(LORA_A) for name in trained if name.endswith(LORA_A)),
+    }
+    layout = {prefix + name: kind for name, kind in trained.layout.items()}
+    tensors = Lazy(layout, lambda name: trained[name.removeprefix(prefix)])
+    return _write(folder, {_ADAPTER_SETTINGS: settings, _RECEIPT: receipt}, ADAPTER_WEIGHTS, tensors, base)
+
+
+def _write(folder: Path, records: dict[str, Any], name: str, tensors: Lazy, base: Path) -> Path:
+    companions = [path for path in sorted(base.glob("[!.]*")) if path.name != hub_config.FILE]
+    ours = {*records, name, *(path.name for path in companions)}
+    taken = sorted(path.name for path in folder.glob("*") if path.name in ours or path.suffix == ".safetensors")
+    if taken and not (_RECEIPT in taken and ours.issuperset(taken)):
+        raise InputError(f"{folder} already holds another model, or its {taken[0]}; choose an empty folder")
+    files.make_folder(folder)
+    with files.replacing(folder / name) as draft:
+        write_tensors(draft, tensors)
+        for file, record in records.items():
+            files.replace_text(folder / file, json.dumps(record, indent=2) + "\n")
+        for path in companions:
+            shutil.copyfile(path, folder / path.name)
+    return folder / name

@@ -1,0 +1,108 @@
+"""Which party holds each parameter of a language model, and which of them training changes."""
+
+from splitfl.config.schema import Config
+from splitfl.errors import InputError
+from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
+from splitfl.models.spec import Architecture, Parameter, Part
+from splitfl.roles import BACKBONE, EMBEDDING, HEAD, Role
+
+LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
+
+
+def block_count(model: Architecture) -> int:
+    """PanGu's last layer is its query layer, which is not a block."""
+    return model.num_layers - family_of(model).query_layer
+
+
+def part_of(model: Architecture, role: Role) -> Part:
+    first, last = model.embedding_blocks, block_count(model) - model.head_blocks
+    spans = {EMBEDDING: range(first), BACKBONE: range(first, last), HEAD: range(last, block_count(model))}
+    return Part(role == EMBEDDING, spans[role], role == HEAD)
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((LORA_A, LORA_B))
+
+
+def trains_table(model: Architecture, config: Config) -> bool:
+    """Whether the table of word vectors is trained. A tied one belongs to both ends."""
+    return _trains_all(config, EMBEDDING) and (_trains_all(config, HEAD) or not model.tie_embeddings)
+
+
+def parameters(model: Architecture, role: Role, config: Config) -> dict[str, Parameter]:
+    family, trained = family_of(model), _trains_all(config, role)
+
+    def table(rows: int) -> Parameter:
+        return Parameter((rows, model.hidden_size), "normal", True, role)
+
+    prefixes = [f"{family.blocks}.{index}" for index in part_of(model, role).blocks]
+    prefixes += [QUERY_LAYER] if role == HEAD and family.query_layer else []
+    found = {f"{prefix}.{name}": parameter for prefix in prefixes for name, parameter in _block(model, role).items()}
+    if role == EMBEDDING and family.position_table:
+        found[family.position_table] = table(model.max_positions)
+    if role == HEAD:
+        found |= _norm(model, family.final_norm, model.hidden_size, role, config.optimizer.decay_final_norm)
+        found[output_table(model)] = table(model.vocab_size)
+        if family.query_layer:
+            found[QUERY_TABLE] = table(model.max_positions)
+    found = {name: parameter._replace(trained=trained) for name, parameter in found.items()}
+    # The head needs all of a tied table and the embedding only a few rows, so the head holds it.
+    if role == (HEAD if model.tie_embeddings else EMBEDDING):
+        found[family.word_table] = table(model.vocab_size)._replace(
+            group=EMBEDDING, trained=trains_table(model, config)
+        )
+    adapters = _adapters(model, role, config)
+    return found | {f"{prefix}.{name}": parameter for prefix in prefixes for name, parameter in adapters.items()}
+
+
+def _trains_all(config: Config, role: Role) -> bool:
+    return role not in config.train.frozen and not (config.lora.rank and role in config.lora.parties)
+
+
+def _matrices(model: Architecture) -> dict[str, tuple[int, int]]:
+    """Each matrix of a block as (out, in), by what it does."""
+    hidden, ffn = model.hidden_size, model.ffn_hidden_size
+    queries, keys = model.num_heads * model.head_size, model.num_kv_heads * model.head_size
+    outputs = {"query": queries, "key": keys, "value": keys, "qkv": queries + 2 * keys, "gate": ffn, "up": ffn}
+    shapes = {kind: (size, hidden) for kind, size in outputs.items()}
+    shapes |= {"output": (hidden, queries), "down": (hidden, ffn)}
+    return {kind: shapes[kind] for kind in family_of(model).modules if kind in shapes}
+
+
+def _block(model: Architecture, role: Role) -> dict[str, Parameter]:
+    family, matrices = family_of(model), _matrices(model)
+    found: dict[str, Parameter] = {}
+    for kind, name in family.modules.items():
+        if kind not in matrices:
+            found |= _norm(model, name, model.head_size if kind.endswith("_norm") else model.hidden_size, role)
+            continue
+        shape = matrices[kind]
+        found[f"{name}.weight"] = Parameter(shape[::-1] if family.transposed else shape, "normal", True, role)
+        chosen = model.mlp_bias if kind in ("gate", "up", "down") else model.attention_bias
+        if chosen or kind in family.always_biased or not family.rotary:
+            found[f"{name}.bias"] = Parameter(shape[:1], "zeros", False, role)
+    return found
+
+
+def _norm(model: Architecture, name: str, size: int, role: Role, decay: bool = False) -> dict[str, Parameter]:
+    found = {f"{name}.weight": Parameter((size,), "ones", decay, role)}
+    if not family_of(model).rotary:
+        found[f"{name}.bias"] = Parameter((size,), "zeros", decay, role)
+    return found
+
+
+def _adapters(model: Architecture, role: Role, config: Config) -> dict[str, Parameter]:
+    """Of one block. As in peft, a target is the end of a module's name."""
+    lora = config.lora
+    if role in config.train.frozen or _trains_all(config, role):
+        return {}
+    shapes = {family_of(model).modules[kind]: shape for kind, shape in _matrices(model).items()}
+    found: dict[str, Parameter] = {}
+    for target in lora.targets or shapes:
+        matches = [name for name in shapes if f".{name}".endswith(f".{target.lower()}")]
+        if not matches:
+            raise InputError(f"lora.targets: {model.family} has no {target}, only {', '.join(shapes)}", public=True)
+        for name in matches:
+            found[name + LORA_A] = Parameter((lora.rank, shapes[name][1]), "uniform", True, role)
+            found[name + LORA_B] = Parameter((shapes[name][0], lora.rank), "zeros", True, role)
+    return found

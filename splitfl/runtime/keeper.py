@@ -1,0 +1,97 @@
+"""A party's state, and how it goes to its checkpoints and back."""
+
+import logging
+from pathlib import Path
+
+from splitfl.checkpoint.record import Damaged
+from splitfl.checkpoint.store import Held, Progress, Store, writing
+from splitfl.config import saved
+from splitfl.config.terms import first_difference
+from splitfl.engines.stage import Stage
+from splitfl.errors import InputError
+from splitfl.roles import HEAD
+from splitfl.runtime.loss_scale import LossScaleCell
+from splitfl.runtime.outfit import BASE, Outfit
+from splitfl.tensors import Lazy
+from splitfl.transport.mailbox import Interrupted
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(self, outfit: Outfit, stage: Stage, folder: Path, read_only: bool) -> None:
+        self.cell = LossScaleCell(outfit.plan.site)
+        self.run_id = ""
+        self.step = self.updates = 0
+        self._outfit, self._stage, self._read_only = outfit, stage, read_only
+        self._store = Store(folder)
+        self._damaged: set[int] = set()
+        self._frozen = [name for name, parameter in outfit.plan.parameters.items() if not parameter.trained]
+        self._frozen_digest: str | None = None
+        self._stored: Progress | None = None
+
+    def held(self) -> list[Held]:
+        return [part for part in self._store.held() if part.step not in self._damaged]
+
+    def start(self) -> None:
+        self._stage.load(self._outfit.first_weights(), Lazy.of({}))
+        self.cell, self.step, self.updates = LossScaleCell(self._outfit.plan.site), 0, 0
+        self._frozen_digest = self._stored = None
+
+    def restore(self, step: int) -> None:
+        feed, store = self._outfit.feed, self._store
+        try:
+            progress = store.progress(step)
+            if feed and not self._read_only and (key := first_difference(feed.terms(), progress.data_terms)):
+                raise InputError(
+                    f"this run was started with another {key}, or another tokenizer;"
+                    " restore that to continue it, or choose another --out",
+                    public=True,
+                )
+            if not (self._read_only and progress == self._stored):
+                weights = self._frozen_weights(progress) | store.weights(step)
+                self._stage.load(weights, Lazy.of({}) if self._read_only else store.optimizer(step))
+        except Damaged as damage:
+            log.warning("%s", damage)
+            self._damaged.add(step)
+            raise Interrupted(f"the {self._outfit.plan.role}'s checkpoint of step {step} is damaged") from None
+        self.cell = LossScaleCell(self._outfit.plan.site, progress.loss_scale, progress.good_steps)
+        self.step, self.updates = step, progress.updates
+        self._frozen_digest, self._stored = progress.frozen, progress
+
+    def save(self) -> str:
+        """Returns the checkpoint's digest."""
+        outfit, folder = self._outfit, self._store.folder
+        if self._frozen and not self._frozen_digest:
+            self._frozen_digest = self._store.save_frozen(outfit.first_weights().only(self._frozen))
+        if outfit.plan.role == HEAD and not (self._stored and (folder / BASE).exists()):
+            with writing(folder / BASE):
+                outfit.keep_base(folder)
+        progress = Progress(
+            run_id=self.run_id,
+            step=self.step,
+            updates=self.updates,
+            loss_scale=self.cell.stored_scale,
+            good_steps=self.cell.good_steps,
+            data_terms=outfit.feed.terms() if outfit.feed else {},
+            frozen=self._frozen_digest,
+        )
+        digest = self._store.save(progress, *self._stage.state())
+        self._damaged.discard(self.step)
+        self._stored = progress
+        return digest
+
+    def release(self, keep: set[int]) -> None:
+        self._store.release(keep)
+        saved.save(self._outfit.config, self._store.folder)
+
+    def _frozen_weights(self, progress: Progress) -> Lazy:
+        """All checkpoints share one copy, so there is no older one to fall back to. It is made again instead."""
+        try:
+            return self._store.frozen(progress.step)
+        except Damaged as damage:
+            if self._read_only:
+                raise
+            log.warning("%s. Writing it again from the first weights.", damage)
+        self._store.save_frozen(self._outfit.first_weights().only(self._frozen), progress.frozen)
+        return self._store.frozen(progress.step)
