@@ -1,17 +1,19 @@
+import functools
 import os
 
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.support")
-
-from tests.support.jobs import tiny_job  # noqa: E402
-from tests.support.peers import Peers  # noqa: E402
-from tests.support.processes import Ports, Shell  # noqa: E402
-
 # Tests run side by side, and on tiny models more threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.hub import job_for, make_model, on  # noqa: E402
+from tests.support.jobs import tiny_job  # noqa: E402
+from tests.support.peers import Peers  # noqa: E402
+from tests.support.processes import Ports, Shell  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -20,6 +22,18 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def job(tmp_path_factory):
     return tiny_job(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(params=["mindspore", "torch"])
+def engine(request):
+    """The settings that put all three parties on one engine."""
+    return on(request.param)
+
+
+@pytest.fixture(scope="session")
+def pretrained(job, tmp_path_factory):
+    """From a family, to a job that starts from a tiny model of it."""
+    return functools.cache(lambda family: job_for(job, make_model(tmp_path_factory.mktemp(family), family)))
 
 
 @pytest.fixture

@@ -25,18 +25,18 @@ def assert_follows_unsplit(settings, folder, skip=()):
 
 
 @pytest.mark.parametrize("ends", [0, 1])
-def test_twenty_split_steps_equal_twenty_unsplit_steps(job, tmp_path, ends):
+def test_twenty_split_steps_equal_twenty_unsplit_steps(job, engine, tmp_path, ends):
     blocks = {"model.num_layers": 3 + 2 * ends, "model.embedding_blocks": ends, "model.head_blocks": ends}
-    run = assert_follows_unsplit(job | IN_ORDER | blocks, tmp_path)
+    run = assert_follows_unsplit(job | engine | IN_ORDER | blocks, tmp_path)
     assert run.losses[-1] < run.losses[0] - 0.5
 
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
-def test_uneven_micro_batches_with_padding_equal_the_whole_batch(job, tmp_path, micro_batches):
+def test_uneven_micro_batches_with_padding_equal_the_whole_batch(job, engine, tmp_path, micro_batches):
     # 13 rows, the last cut short. So every second batch ends in a micro-batch of padding alone.
     np.save(tmp_path / "ids.npy", learnable_ids(12 * LENGTH + 6))
     shape = {"data.train": str(tmp_path / "ids.npy"), "train.batch_size": 8, "train.micro_batches": micro_batches}
-    run = assert_follows_unsplit(job | IN_ORDER | shape | {"data.eval": None}, tmp_path)
+    run = assert_follows_unsplit(job | engine | IN_ORDER | shape | {"data.eval": None}, tmp_path)
     assert run.column("tokens")[1] <= 4 * LENGTH + 5
 
 

@@ -37,8 +37,8 @@ def checkpoints(tmp_path):
     return shutil.copytree(REFERENCE, tmp_path / "checkpoints")
 
 
-def test_the_loss_and_every_gradient_are_upstreams(tmp_path):
-    run = train(JOB, tmp_path)
+def test_the_loss_and_every_gradient_are_upstreams(engine, tmp_path):
+    run = train(JOB | engine, tmp_path)
     assert run.losses[0] == pytest.approx(EXPECTED["loss"], abs=1e-5)
     # After one unclipped update, Adam's first moment is a tenth of the gradient.
     gradients = {name[2:]: 10 * m for name, m in run.tensors("optimizer").items() if name.startswith("m.")}
@@ -63,10 +63,10 @@ def test_the_tensors_at_both_cuts_are_upstreams(tmp_path):
         assert np.linalg.norm(sent - expected) <= 1e-5 * np.linalg.norm(expected), key
 
 
-def test_the_parity_overlay_follows_upstreams_training(tmp_path):
+def test_the_parity_overlay_follows_upstreams_training(engine, tmp_path):
     rates = {"optimizer.lr": 0.01, "optimizer.end_lr": 1e-6, "optimizer.warmup_steps": 2}
     overlay = read_file(ROOT / "configs" / "upstream-parity.yaml")
-    run = train(JOB | rates | overlay | {"train.steps": 6, "train.checkpoint_every": 3}, tmp_path)
+    run = train(JOB | engine | rates | overlay | {"train.steps": 6, "train.checkpoint_every": 3}, tmp_path)
     trajectory = np.load(REFERENCE / "trajectory.npz")
     assert run.losses == pytest.approx(list(trajectory["losses"]), abs=2e-4)
     for name, weight in run.weights(3).items():

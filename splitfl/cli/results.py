@@ -52,7 +52,7 @@ def export(
     backbone: Elsewhere = None,
     head: Elsewhere = None,
 ) -> None:
-    """Merge the parties' weights into DIR/model.safetensors, with the settings and tokenizer that transformers needs."""
+    """Merge the parties' weights into DIR/model.safetensors, in a folder that transformers loads."""
     stored = _open(run, which, embedding, backbone, head)
     say(f"Wrote the weights of step {stored.commit.step} to {stored.export(folder, adapter)}")
 

@@ -12,6 +12,8 @@ from splitfl.models.spec import Architecture, Parameter, Part
 from splitfl.roles import Role
 from splitfl.tensors import Lazy, Tensors
 
+LOSS_TOKENS = {"cpu": 256, "gpu": 4096, "ascend": 4096}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -88,7 +90,7 @@ class Stage(Protocol):
 
 def loss_chunks(tokens: int, plan: Plan) -> list[slice]:
     """The head takes its tokens a few at a time, so that it never holds all their logits."""
-    size = 256 if plan.site.device == "cpu" else 4096
+    size = LOSS_TOKENS[plan.site.device]
     return [slice(start, min(tokens, start + size)) for start in range(0, tokens, size)]
 
 

@@ -67,9 +67,10 @@ def read(settings: dict[str, Any]) -> dict[str, Any]:
     for key, value in _REQUIRED.items():
         if (found := rope.pop(key, settings.get(key))) not in (None, value):
             raise InputError(f"model.pretrained: {key} = {found!s:.80} is not supported")
-    stated = {"family": family, "head_size": 128 if family == "qwen3" else None}
+    stated: dict[str, Any] = {"family": family, "head_size": 128 if family == "qwen3" else None}
     stated |= {ours: settings[theirs] for ours, theirs in _keys(family).items() if theirs in settings}
-    stated["activation"] = _ACTIVATIONS.get(stated.get("activation"), stated.get("activation"))
+    if stated.get("activation") in _ACTIVATIONS:
+        stated["activation"] = _ACTIVATIONS[stated["activation"]]
     if (stated.get("pad_id") or 0) < 0:
         del stated["pad_id"]
     if FAMILIES[family].rotary:

@@ -114,7 +114,8 @@ def assert_close(ours, theirs, tolerance=1e-4):
     assert ours and ours.keys() == theirs.keys()
     for name in ours:
         if not name.endswith("attention.key.bias"):
-            error = np.linalg.norm(ours[name] - theirs[name])
+            gap = ours[name] - theirs[name]
+            error = np.linalg.norm(gap.reshape(3, -1)[::2] if name.endswith("c_attn.bias") else gap)
             assert error <= tolerance * np.linalg.norm(theirs[name]), name
 
 

@@ -20,6 +20,28 @@ def batches_of(rows, size, steps):
     return [epoch[step % len(epoch)] for step in range(steps)]
 
 
+def optimise(weights, loss_of, batches, lr, warmup, decay_steps, skip=()):
+    groups = [
+        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": 0.1},
+        {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95), eps=1e-8)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda t: t / warmup if t < warmup else (1 + math.cos(math.pi * t / decay_steps)) / 2
+    )
+    losses, norms = [], []
+    for step, rows in enumerate(batches, 1):
+        optimizer.zero_grad()
+        loss = loss_of(rows)
+        losses.append(loss.item())
+        if step not in skip:
+            loss.backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(weights, 1.0).item())
+            optimizer.step()
+            schedule.step()
+    return losses, norms
+
+
 class Unsplit:
     def __init__(self, weights, heads=4):
         self.w = {name: torch.tensor(array, dtype=torch.float64, requires_grad=True) for name, array in weights.items()}
@@ -35,26 +57,8 @@ class Unsplit:
         total = sum(F.cross_entropy(self._logits(inputs), labels, reduction="sum") for inputs, labels in documents)
         return total / count, count
 
-    def train(self, batches, lr, warmup, decay_steps, clip=1.0, skip=()):
-        groups = [
-            {"params": [w for w in self.w.values() if w.ndim == 2], "weight_decay": 0.1},
-            {"params": [w for w in self.w.values() if w.ndim == 1], "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95), eps=1e-8)
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda t: t / warmup if t < warmup else (1 + math.cos(math.pi * t / decay_steps)) / 2
-        )
-        losses, norms = [], []
-        for step, rows in enumerate(batches, 1):
-            optimizer.zero_grad()
-            loss, _ = self.loss(rows)
-            losses.append(loss.item())
-            if step not in skip:
-                loss.backward()
-                norms.append(torch.nn.utils.clip_grad_norm_(self.w.values(), clip).item())
-                optimizer.step()
-                schedule.step()
-        return losses, norms
+    def train(self, batches, **options):
+        return optimise(list(self.w.values()), lambda rows: self.loss(rows)[0], batches, **options)
 
     def _logits(self, inputs):
         w = self.w

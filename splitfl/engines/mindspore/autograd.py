@@ -26,8 +26,3 @@ def recording(leaves: Iterable[Tensor]) -> Iterator[None]:
 def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequence[Tensor]) -> Sequence[Tensor]:
     """Frees what the forward kept."""
     return run_backward(tuple(outputs), tuple(seeds), False, False, tuple(leaves), True, accumulate_grad=False)
-
-
-def detached(tensor: Tensor) -> Tensor:
-    """The same memory, with no history."""
-    return tensor.detach()

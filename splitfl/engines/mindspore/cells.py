@@ -79,9 +79,7 @@ class Layer(nn.Cell):
         return layers.linear(x, given, name, self.transposed, self.lora_scale, self.compute_type)
 
     def norm(self, x: Tensor, given: dict[str, Tensor], name: str) -> Tensor:
-        if name + ".bias" in given:
-            return layers.layer_norm(x, given[name + ".weight"], given[name + ".bias"], self.eps)
-        return layers.rms_norm(x, given[name + ".weight"], self.eps)
+        return layers.norm(x, given, name, self.eps)
 
     def drop(self, x: Tensor, given: dict[str, Tensor], name: str) -> Tensor:
         if name in given:

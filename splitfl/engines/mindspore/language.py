@@ -76,7 +76,7 @@ class LanguageModel:
                 x = segment.run(x)
             else:
                 taken.append(_Taken(segment, x, output := self._record(segment, x)))
-                x = autograd.detached(output)
+                x = ops.stop_gradient(output)
         if not self._plan.part.scores:
             return {HIDDEN: x.asnumpy().reshape(shape).copy()}, Pass(taken, shape, None)
         losses, seed = self._score(x, inputs[LABELS].reshape(-1), inputs[WEIGHTS].reshape(-1), micro.training)
@@ -122,7 +122,7 @@ class LanguageModel:
         cell, table = cells.losses(self._plan.site.precision, not trained), self._weights.values[name]
         losses, onward = [], []
         for chunk in loss_chunks(len(labels), self._plan):
-            piece = x if chunk.stop - chunk.start == len(labels) else autograd.detached(x[chunk].contiguous())
+            piece = ops.stop_gradient(x[chunk].contiguous())
             segment = Segment(functools.partial(_scored, cell, table, Tensor(labels[chunk])), trained)
             output = self._record(segment, piece) if training else segment.run(piece)
             losses.append(output.asnumpy().copy())
@@ -138,9 +138,9 @@ class LanguageModel:
         for index in part.blocks:
             yield self._layer_segment(f"{family.blocks}.{index}", places, self._model.window(index), micro)
         if part.scores:
-            names = [f"{family.final_norm}.{leaf}" for leaf in (("weight",) if family.rotary else ("weight", "bias"))]
-            norm, tensors = layers.rms_norm if family.rotary else layers.layer_norm, self._weights.values
-            yield Segment(lambda x: norm(x, *map(tensors.get, names), self._model.norm_eps), self._trained(names))
+            names = [name for name in self._plan.parameters if name.startswith(f"{family.final_norm}.")]
+            given, eps = {name: self._weights.values[name] for name in names}, self._model.norm_eps
+            yield Segment(lambda x: layers.norm(x, given, family.final_norm, eps), self._trained(names))
             if family.query_layer:
                 yield self._layer_segment(QUERY_LAYER, places, 0, micro)
 

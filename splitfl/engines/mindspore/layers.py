@@ -39,6 +39,12 @@ def linear(x: Tensor, given: dict[str, Tensor], name: str, transposed: bool, sca
     return _bias_add(y, given[name + ".bias"]) if name + ".bias" in given else y
 
 
+def norm(x: Tensor, given: dict[str, Tensor], name: str, eps: float) -> Tensor:
+    if name + ".bias" in given:
+        return layer_norm(x, given[name + ".weight"], given[name + ".bias"], eps)
+    return rms_norm(x, given[name + ".weight"], eps)
+
+
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return _bias_add(rms_norm(x - _mean(x, -1), weight, eps), bias)
 
