@@ -18,7 +18,8 @@ _lock = threading.Lock()
 @contextmanager
 def hiding(module: str) -> Iterator[None]:
     """Within the context, `module` seems not to be installed, unless it has been imported already."""
-    hidden = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
+    hidden = module not in sys.modules
+    sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     try:
         yield
     finally:

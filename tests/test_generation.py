@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from splitfl.config.load import override
 from splitfl.data.tokenizer import open_tokenizer
 from splitfl.errors import InputError
 from splitfl.runtime.generation import pick
@@ -15,10 +16,10 @@ from tests.support.processes import until
 BYTES = {"data.tokenizer": "bytes", "train.steps": 0}
 
 
-def generated(run, prompt, **options):
+def generated(run, prompt, sites=None, **options):
     stored, pieces = StoredRun(run.path), []
     request = pb.Generate(**{"prompt": prompt, "max_tokens": 20, "top_p": 1} | options)
-    stored.generate(stored.config(), request, pieces.append)
+    stored.generate(override(stored.config(), sites or {}), request, pieces.append)
     return pieces
 
 
@@ -31,14 +32,13 @@ def run(pretrained, tmp_path_factory):
 def test_greedy_text_is_that_of_transformers_from_the_export(pretrained, engine, tmp_path, family):
     from transformers import AutoTokenizer
 
-    run = train(
-        pretrained(family) | engine | BYTES | {"model.embedding_blocks": 1, "model.head_blocks": 1}, tmp_path / "run"
-    )
+    ends = {"model.embedding_blocks": 1, "model.head_blocks": 1, "train.steps": 20}
+    run = train(pretrained(family) | on("torch") | BYTES | ends, tmp_path / "run")
     StoredRun(run.path).export(tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
     assert tokenizer("Hé 1").input_ids == list("Hé 1".encode())
-    ids = load_model(tmp_path / "model").generate(torch.tensor([list(b"HELLO 12")]), max_new_tokens=20, do_sample=False)
-    pieces = generated(run, "HELLO 12")
+    ids = load_model(tmp_path / "model").generate(torch.tensor([list(b"HELLO !#")]), max_new_tokens=20, do_sample=False)
+    pieces = generated(run, "HELLO !#", engine)
     assert "".join(pieces) == tokenizer.decode(ids[0, 8:], skip_special_tokens=True)
     assert len(set(pieces)) > 3
 

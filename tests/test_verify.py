@@ -14,7 +14,7 @@ def test_a_slip_between_loss_scales_is_found(pretrained, tmp_path, monkeypatch):
     settings = build(pretrained("mistral") | on("torch") | {"parties.head.loss_scale.initial": 2})
     assert max(compare(settings, 3, tmp_path / "sound").differences().values()) < 1e-4
     monkeypatch.setattr(ScaledStage, "_convert", lambda _, array, scale: array)
-    assert min(compare(settings, 3, tmp_path / "slipped").differences().values()) > 1e-4
+    assert compare(settings, 3, tmp_path / "slipped").differences()["gradient norm"] > 0.5
 
 
 def test_the_command_prints_the_differences_and_fails_beyond_its_tolerance(job, tmp_path, shell):

@@ -109,14 +109,18 @@ def assert_same_run(ours, theirs):
 def assert_close(ours, theirs, tolerance=1e-4):
     """Each tensor within `tolerance` of its norm.
 
-    A key bias shifts all of a query's scores alike, so its gradient is rounding noise, which Adam magnifies.
+    Left out are the weights that cannot change the loss: their gradient is rounding noise, which Adam magnifies. A key
+    bias shifts all of a query's scores alike, and the query at position 0 has one key to choose from.
     """
     assert ours and ours.keys() == theirs.keys()
     for name in ours:
+        gap = ours[name] - theirs[name]
+        if name.endswith("c_attn.bias"):
+            gap = gap.reshape(3, -1)[::2]
+        elif name == "query_embedding.weight":
+            gap = gap[1:]
         if not name.endswith("attention.key.bias"):
-            gap = ours[name] - theirs[name]
-            error = np.linalg.norm(gap.reshape(3, -1)[::2] if name.endswith("c_attn.bias") else gap)
-            assert error <= tolerance * np.linalg.norm(theirs[name]), name
+            assert np.linalg.norm(gap) <= tolerance * np.linalg.norm(theirs[name]), name
 
 
 def snapshot(folder):
