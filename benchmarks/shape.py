@@ -9,6 +9,7 @@ import numpy as np
 HIDDEN, HEADS, LAYERS, FFN, VOCAB, LENGTH, BATCH = 256, 4, 5, 1024, 8192, 128, 8
 LR, BETAS, DECAY = 1e-4, (0.9, 0.95), 0.1
 WARM_STEPS = 3
+ALLOCATOR: dict[str, str] = {}
 
 
 def rows(count: int) -> np.ndarray:

@@ -1,11 +1,9 @@
 """Long runs of `splitfl launch`: python -m benchmarks.soak kills|memory"""
 
 import argparse
-import json
 import random
 import statistics
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -14,8 +12,9 @@ from typing import Any
 
 import psutil
 
+from benchmarks import running
+from benchmarks.running import children, steps_of
 from splitfl.checkpoint import manifest
-from splitfl.reporting import metrics
 from splitfl.reporting.records import StepRecord
 from splitfl.roles import PARTIES, ROLES
 
@@ -33,30 +32,11 @@ JOB: dict[str, Any] = {
 def start(run: Path, settings: dict[str, Any], *options: str) -> psutil.Popen:
     held_out = run.with_name("held-out.txt")
     held_out.write_text("The quick brown fox jumps over the lazy dog. " * 10)
-    pairs = [
-        f"--set={key}={json.dumps(value)}" for key, value in (JOB | {"data.eval": str(held_out)} | settings).items()
-    ]
-    with run.with_suffix(".log").open("a") as log:
-        command = [sys.executable, "-m", "splitfl", "launch", f"--out={run}", *pairs, *options]
-        return psutil.Popen(command, stdout=log, stderr=log)
+    return running.start(run, JOB | {"data.eval": str(held_out)} | settings, *options)
 
 
 def finish(launcher: psutil.Popen, run: Path) -> list[StepRecord]:
-    if launcher.wait() != 0:
-        sys.exit(run.with_suffix(".log").read_text()[-2000:])
-    return steps_of(run)
-
-
-def steps_of(run: Path) -> list[StepRecord]:
-    return [line for line in metrics.read(run) if isinstance(line, StepRecord)]
-
-
-def children(launcher: psutil.Popen) -> dict[str, psutil.Process]:
-    found: dict[str, psutil.Process] = {}
-    for process in launcher.children():
-        with suppress(psutil.NoSuchProcess):
-            found |= {role: process for role in ROLES if role in process.cmdline()}
-    return found
+    return running.finish(launcher, run).steps
 
 
 def kills(folder: Path, count: int, settings: dict[str, Any]) -> bool:
@@ -123,9 +103,8 @@ def main() -> None:
     parser.add_argument("--engine", default="mindspore")
     options = parser.parse_args()
     soak, count = (kills, 100) if options.soak == "kills" else (memory, 5000)
-    with tempfile.TemporaryDirectory() as folder:
-        engines = {f"parties.{role}.engine": options.engine for role in PARTIES}
-        sys.exit(0 if soak(Path(folder), options.count or count, engines) else 1)
+    with running.scratch() as folder:
+        sys.exit(0 if soak(folder, options.count or count, running.on(options.engine)) else 1)
 
 
 if __name__ == "__main__":

@@ -1,52 +1,120 @@
-"""Compares `splitfl launch` with the same model as one MindSpore graph: python -m benchmarks.speed"""
+"""`splitfl launch` beside the unsplit model, beside torch's own pipeline, and behind a slow link."""
 
-import argparse
+import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks import shape
-from splitfl.reporting import metrics
-from splitfl.reporting.records import StepRecord
+from benchmarks import running, shape
+from benchmarks.running import on
+from splitfl.runtime.cores import available
 
+STEPS, TRIAL_STEPS, ROUNDS = 19, 8, 3
+LINK = "--link=20mbit,40ms"
+FRUGAL = {"wire.activations": "q4", "wire.gradients": "q8"}
+PLOT = "speed.svg"
 
-def unsplit(steps: int) -> float:
-    command = [sys.executable, "-W", "ignore", "-m", "benchmarks.unsplit_mindspore", str(steps)]
-    env = os.environ | {"GLOG_v": "4", "OMP_WAIT_POLICY": "passive"}
-    return shape.rate(json.loads(subprocess.check_output(command, env=env).splitlines()[-1]))
-
-
-def launched(steps: int, settings: dict[str, Any]) -> float:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        pairs = [f"--set={key}={value}" for key, value in (shape.job(folder, steps) | settings).items()]
-        command = [sys.executable, "-m", "splitfl", "launch", f"--out={folder / 'run'}", *pairs]
-        subprocess.run(command, check=True, capture_output=True)
-        return shape.rate([line.seconds for line in metrics.read(folder / "run") if isinstance(line, StepRecord)])
+# From a number of steps, to tokens a second.
+Measure = Callable[[int], float]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=23)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    contenders: dict[str, Callable[[], float]] = {
-        "unsplit MindSpore graph": lambda: unsplit(options.steps),
-        "launch, 1 micro-batch": lambda: launched(options.steps, {}),
-        "launch, 4 micro-batches": lambda: launched(options.steps, {"train.micro_batches": 4}),
+class Contender(NamedTuple):
+    # By name. The fastest in a trial runs in the rounds.
+    settings: dict[str, Measure]
+    baselines: tuple[str, ...] = ()
+
+
+def baseline(module: str, arguments: list[object], threads: int, ranks: int, steps: int) -> float:
+    """With one process, threads that spin are the faster. With several, they take each other's cores."""
+    env = os.environ | {"GLOG_v": "4", "OMP_NUM_THREADS": str(threads)} | shape.ALLOCATOR
+    env |= {"OMP_WAIT_POLICY": "passive"} if ranks > 1 or "mindspore" in module else {}
+    command = [sys.executable, "-W", "ignore", "-m", f"benchmarks.{module}", *map(str, [steps, *arguments])]
+    with running.scratch() as folder:
+        places = [[str(rank), str(folder)] if ranks > 1 else [] for rank in range(ranks)]
+        started = [subprocess.Popen([*command, *place], env=env, stdout=subprocess.PIPE) for place in places]
+        outputs = [process.communicate()[0] for process in started]
+    return shape.rate(json.loads(outputs[-1].splitlines()[-1]))
+
+
+def launched(settings: dict[str, Any], options: tuple[str, ...], steps: int) -> float:
+    with running.scratch() as folder:
+        outcome = running.launch(folder / "run", shape.job(folder, steps) | settings, *options)
+    return shape.rate([step.seconds for step in outcome.steps])
+
+
+def contenders() -> dict[str, Contender]:
+    cores = available()
+
+    def ours(settings: dict[str, Any], micro: int, *baselines: str, options: tuple[str, ...] = ()) -> Contender:
+        measure = functools.partial(launched, settings | {"train.micro_batches": micro}, options)
+        return Contender({f"micro-batches: {micro}": measure}, baselines)
+
+    def theirs(module: str, ranks: int, choices: list[tuple[int, int]], *precision: str) -> Contender:
+        return Contender(
+            {
+                f"micro-batches: {micro}, threads: {threads}": functools.partial(
+                    baseline, module, [*precision, micro], threads, ranks
+                )
+                for micro, threads in choices
+            }
+        )
+
+    graph, pipe, raw = "unsplit MindSpore graph", "torch.distributed.pipelining", "slow link, MindSpore, raw"
+    shared = sorted({max(1, cores // 2), cores})
+    piped = [(micro, threads) for micro in (4, 8) for threads in shared]
+    mindspore, torch = "`launch`, MindSpore", "`launch`, torch"
+    return {
+        graph: theirs("unsplit_mindspore", 1, [(1, threads) for threads in shared]),
+        mindspore: ours(on("mindspore"), 4, graph),
+        "unsplit torch": theirs("torch_baselines", 1, [(1, cores), (4, cores)], "fp32"),
+        pipe: theirs("torch_baselines", 3, piped, "fp32"),
+        torch: ours(on("torch"), 4, pipe, "unsplit torch"),
+        f"{pipe}, bf16": theirs("torch_baselines", 3, piped[: len(shared)], "bf16"),
+        f"{torch}, bf16": ours(on("torch", precision="bf16"), 4, f"{pipe}, bf16"),
+        raw: ours(on("mindspore"), 1, mindspore, options=(LINK,)),
+        "slow link, MindSpore, `q4` and `q8`": ours(on("mindspore") | FRUGAL, 8, mindspore, raw, options=(LINK,)),
+        "slow link, torch, `q4` and `q8`": ours(on("torch") | FRUGAL, 8, torch, options=(LINK,)),
     }
-    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(options.rounds)]
-    for name in contenders:
-        rate = statistics.median(rates[name] for rates in rounds)
-        ratios = sorted(rates[name] / rates["unsplit MindSpore graph"] for rates in rounds)
-        print(f"{name:26}{rate:7,.0f} tokens/s  {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
 
 
-if __name__ == "__main__":
-    main()
+def measure(docs: Path | None) -> str:
+    field, chosen, lengths = contenders(), {}, {}
+    for name, contender in field.items():
+        trials = {
+            label: one(TRIAL_STEPS) if contender.settings.keys() - {label} else 0
+            for label, one in contender.settings.items()
+        }
+        chosen[name], lengths[name] = max(trials, key=trials.__getitem__), STEPS
+        print(name, trials, file=sys.stderr)
+    rates: dict[str, list[float]] = {name: [] for name in field}
+    for _ in range(ROUNDS):
+        for name, contender in field.items():
+            rates[name].append(contender.settings[chosen[name]](lengths[name]))
+            print(name, rates[name], file=sys.stderr)
+
+    def ratio(name: str, other: str) -> str:
+        ratios = sorted(ours / theirs for ours, theirs in zip(rates[name], rates[other], strict=True))
+        return f"**{statistics.median(ratios):.2f}** ({ratios[0]:.2f} to {ratios[-1]:.2f}) × {other}"
+
+    medians = {name: statistics.median(found) for name, found in rates.items()}
+    if docs:
+        _plot(medians, {name: bool(contender.baselines) for name, contender in field.items()}, docs / PLOT)
+    rows = [
+        (name, chosen[name], f"{medians[name]:,.0f}", "<br>".join(ratio(name, other) for other in contender.baselines))
+        for name, contender in field.items()
+    ]
+    return running.table(("contender", "setting", "tokens a second", "ratio (range over the rounds)"), rows)
+
+
+def _plot(rates: dict[str, float], ours: dict[str, bool], path: Path) -> None:
+    with running.figure(path, height=4) as axes:
+        names = [name.replace("`", "") for name in rates]
+        bars = axes.barh(names, list(rates.values()), color=["#2166ac" if ours[name] else "#999" for name in rates])
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.invert_yaxis()
+        axes.set_xlabel("tokens a second (blue: splitfl)")

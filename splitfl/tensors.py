@@ -1,5 +1,6 @@
 """The core's currency: named NumPy arrays."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -22,6 +23,11 @@ LOSSES = "losses"  # (rows, length), out of the head. Any value, where the weigh
 class TensorType(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 Layout = dict[str, TensorType]

@@ -19,7 +19,14 @@ from splitfl.wire import splitfl_pb2 as pb
 from tests.support.jobs import train
 
 TENSORS = {"hidden": np.arange(24, dtype=np.float32).reshape(2, 3, 4), "starts": np.ones((2, 3), np.uint8)}
-HEADER = frames.encode(generation=1, step=2, activations=chunks.header(TENSORS, 1.0))
+CODING = chunks.Coding("q4")
+
+
+def packed():
+    return chunks.pack(TENSORS, 1.0, CODING)
+
+
+HEADER = frames.encode(generation=1, step=2, activations=packed().header)
 COMMIT = {
     "step": 2,
     "updates": 2,
@@ -54,28 +61,30 @@ def within(limit):
 
 def assemble(header, pieces):
     pending = iter(pieces)
-    return chunks.assemble(header, layout_of(TENSORS), lambda: next(pending, b""), "peer")
+    return chunks.unpack(
+        chunks.assemble(header, layout_of(TENSORS), CODING, lambda: next(pending, b""), "peer"), CODING
+    )
 
 
 @given(st.binary(max_size=64) | mutations(HEADER))
 def test_any_bytes_give_the_expected_tensors_or_a_protocol_error(data):
     with within(1 << 20), suppress(ProtocolError):
         frame = frames.expect(frames.decode(data, "peer"), "peer", "activations", 2)
-        assert layout_of(assemble(frame.activations, chunks.split(TENSORS))) == layout_of(TENSORS)
+        assert layout_of(assemble(frame.activations, packed().chunks())) == layout_of(TENSORS)
 
 
 @given(st.sampled_from(["float32", "object", "float64", "V999999999"]), st.lists(st.integers(5, 2**64 - 1), max_size=4))
 def test_a_header_that_announces_other_tensors_allocates_nothing(dtype, shape):
-    header = chunks.header(TENSORS, 1.0)
+    header = packed().header
     header.tensors[0].CopyFrom(pb.TensorHeader(name="hidden", dtype=dtype, shape=shape))
     with within(1 << 20), pytest.raises(ProtocolError, match="in place of"):
-        assemble(header, chunks.split(TENSORS))
+        assemble(header, packed().chunks())
 
 
-@given(st.lists(st.binary(max_size=95), max_size=3))
+@given(st.lists(st.binary(max_size=35), max_size=3))
 def test_chunks_of_another_size_are_refused(pieces):
     with pytest.raises(ProtocolError, match="a chunk of"):
-        assemble(chunks.header(TENSORS, 1.0), pieces)
+        assemble(packed().header, pieces)
 
 
 def test_a_frame_past_the_limit_is_refused():

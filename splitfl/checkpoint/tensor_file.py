@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,7 @@ def write_tensors(path: Path, tensors: Lazy) -> str:
     end = 0
     for name in names:
         dtype, shape = tensors.layout[name]
-        start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
+        start, end = end, end + tensors.layout[name].size
         entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)

@@ -20,11 +20,13 @@ from splitfl.runtime import process
 from splitfl.runtime import verify as verifier
 from splitfl.runtime.child import Tether
 from splitfl.transport.mailbox import Finished
+from splitfl.transport.slow_link import LinkSpec
 
 app = typer.Typer()
 
 
 Tethered = Annotated[int | None, typer.Option("--tether", hidden=True)]
+Trace = Annotated[bool, typer.Option("--trace", help="Write RUN/trace.json: what each party did, and when.")]
 MustFinish = Annotated[
     bool,
     typer.Option(
@@ -34,9 +36,10 @@ MustFinish = Annotated[
 
 
 @app.command()
-def simulate(files: Files = None, pairs: Pairs = None, out: Out = None) -> None:
+def simulate(files: Files = None, pairs: Pairs = None, out: Out = None, trace: Trace = False) -> None:
     """Run the whole job in one process."""
-    _conclude(process.simulate(load(files or (), pairs or ()), run_folder(out, files), stoppable(), show=True))
+    options = process.Options(show=True, trace=trace)
+    _conclude(process.simulate(load(files or (), pairs or ()), run_folder(out, files), stoppable(), options))
 
 
 @app.command()
@@ -47,17 +50,27 @@ def launch(
     max_restarts: Annotated[
         int, typer.Option(min=0, metavar="N", help="How often to start a process again that has died or frozen.")
     ] = launcher.MAX_RESTARTS,
+    link: Annotated[
+        str | None, typer.Option(metavar="20mbit,40ms", help="Put the backbone behind this rate and round trip.")
+    ] = None,
+    trace: Trace = False,
 ) -> None:
     """Run the scheduler and the three parties as processes on this machine, over gRPC."""
-    launcher.launch(load(files or (), pairs or ()), run_folder(out, files), stoppable(), max_restarts)
+    spec = None if link is None else LinkSpec.parse(link)
+    launcher.launch(load(files or (), pairs or ()), run_folder(out, files), stoppable(), max_restarts, spec, trace)
 
 
 @app.command()
 def scheduler(
-    files: Files = None, pairs: Pairs = None, out: Out = None, must_finish: MustFinish = False, tether: Tethered = None
+    files: Files = None,
+    pairs: Pairs = None,
+    out: Out = None,
+    must_finish: MustFinish = False,
+    trace: Trace = False,
+    tether: Tethered = None,
 ) -> None:
     """Run the scheduler of a deployment."""
-    _take_role(SCHEDULER, files, pairs, out, must_finish, tether)
+    _take_role(SCHEDULER, files, pairs, out, must_finish, tether, trace)
 
 
 @app.command()
@@ -108,6 +121,7 @@ def _take_role(
     out: Path | None,
     must_finish: bool,
     descriptor: int | None,
+    trace: bool = False,
 ) -> None:
     control = stoppable(tethered=descriptor is not None)
     if descriptor is None:
@@ -117,7 +131,8 @@ def _take_role(
         # The scheduler tells of an interruption for all.
         logging.getLogger("splitfl.runtime.party").setLevel(logging.WARNING)
         config, wired, failure.outlet = tether.config, tether.wired_config, tether.report
-    result = process.run_role(role, config, wired, run_folder(out, files), control, failure.report)
+    options = process.Options(show=True, trace=trace, shared_cores=descriptor is not None)
+    result = process.run_role(role, config, wired, run_folder(out, files), control, options, failure.report)
     if role == SCHEDULER or descriptor is None:
         _conclude(result)
     if must_finish and (result is None or result.early):

@@ -32,6 +32,12 @@ def _address(value: str) -> str:
     return value
 
 
+def _codec(value: str) -> str:
+    if not re.fullmatch(r"raw|fp16|bf16|q8|q4|min_max:[1-8]", value := value.replace(" ", "")):
+        raise ValueError("should be raw, fp16, bf16, q8, q4, or min_max:BITS with 1 to 8 bits")
+    return value
+
+
 AnyCase = BeforeValidator(_lower)
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
@@ -146,9 +152,13 @@ class Optimizer(Section):
 
 
 class Wire(Section):
-    activations: Annotated[Literal["raw"], AnyCase] = "raw"
-    gradients: Annotated[Literal["raw"], AnyCase] = "raw"
-    in_flight: Count = 4
+    activations: Codec = "raw"
+    gradients: Codec = "raw"
+    in_flight: Count | None = None
+
+    @property
+    def max_in_flight(self) -> int:
+        return self.in_flight or 32
 
 
 class LossScale(Section):

@@ -18,6 +18,8 @@ ADJUSTABLE = frozenset(
         "train.eval_every",
         "train.checkpoint_every",
         "train.keep_checkpoints",
+        "wire.activations",
+        "wire.gradients",
         "wire.in_flight",
     }
 )

@@ -59,7 +59,7 @@ def _trains_all(config: Config, role: Role) -> bool:
     return role not in config.train.frozen and not (config.lora.rank and role in config.lora.parties)
 
 
-def _matrices(model: Architecture) -> dict[str, tuple[int, int]]:
+def matrices(model: Architecture) -> dict[str, tuple[int, int]]:
     """Each matrix of a block as (out, in), by what it does."""
     hidden, ffn = model.hidden_size, model.ffn_hidden_size
     queries, keys = model.num_heads * model.head_size, model.num_kv_heads * model.head_size
@@ -70,13 +70,13 @@ def _matrices(model: Architecture) -> dict[str, tuple[int, int]]:
 
 
 def _block(model: Architecture, role: Role) -> dict[str, Parameter]:
-    family, matrices = family_of(model), _matrices(model)
+    family, shapes = family_of(model), matrices(model)
     found: dict[str, Parameter] = {}
     for kind, name in family.modules.items():
-        if kind not in matrices:
+        if kind not in shapes:
             found |= _norm(model, name, model.head_size if kind.endswith("_norm") else model.hidden_size, role)
             continue
-        shape = matrices[kind]
+        shape = shapes[kind]
         found[f"{name}.weight"] = Parameter(shape[::-1] if family.transposed else shape, "normal", True, role)
         chosen = model.mlp_bias if kind in ("gate", "up", "down") else model.attention_bias
         if chosen or kind in family.always_biased or not family.rotary:
@@ -96,7 +96,7 @@ def _adapters(model: Architecture, role: Role, config: Config) -> dict[str, Para
     lora = config.lora
     if role in config.train.frozen or _trains_all(config, role):
         return {}
-    shapes = {family_of(model).modules[kind]: shape for kind, shape in _matrices(model).items()}
+    shapes = {family_of(model).modules[kind]: shape for kind, shape in matrices(model).items()}
     found: dict[str, Parameter] = {}
     for target in lora.targets or shapes:
         matches = [name for name in shapes if f".{name}".endswith(f".{target.lower()}")]

@@ -56,6 +56,10 @@ def describe_summary(summary: Summary) -> str:
         path = ", ".join(f"{figure(point.ppl, 2)} at step {point.step}" for point in points)
         best = f"; best {figure(summary.best_ppl, 2)} at step {summary.best_step}"
         lines.append(f"  perplexity   {path}{best if summary.best_step not in (None, summary.step) else ''}")
+    if summary.bottleneck:
+        lines.append(f"  bottleneck   {summary.bottleneck}")
+    if summary.trace:
+        lines.append(f"  trace        {summary.trace}: open it in chrome://tracing or Perfetto")
     lines += [
         f"  results      {run}: {metrics.FILE}, {board.FOLDER}/, and each party's checkpoints in its own folder",
         f"  next         splitfl export {shlex.quote(str(run))} DIR",

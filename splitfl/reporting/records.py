@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from splitfl.roles import HEAD, PARTIES, Role
+from splitfl.stopwatch import KINDS
 from splitfl.wire import splitfl_pb2 as pb
 
 
@@ -34,6 +35,8 @@ class StepRecord:
     seconds: float
     loss_scale: dict[str, float]
     bytes: dict[str, int]
+    # Seconds, by party and kind of span.
+    time: dict[str, dict[str, float | None]]
 
     @classmethod
     def of(
@@ -54,6 +57,10 @@ class StepRecord:
                 for sender in PARTIES
                 for role, vote in votes.items()
                 if sender in vote.received_bytes
+            },
+            time={
+                role: {kind: _finite(round(vote.seconds.get(kind, 0), 6)) for kind in KINDS}
+                for role, vote in votes.items()
             },
         )
 
@@ -87,6 +94,8 @@ class Summary:
     last_eval: EvalRecord | None = None
     best_step: int | None = None
     best_ppl: float | None = None
+    bottleneck: str | None = None
+    trace: Path | None = None
 
     @property
     def early(self) -> bool:

@@ -1,17 +1,22 @@
 """Takes the scheduler's figures to the metrics file, TensorBoard and the terminal."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from splitfl import files
 from splitfl.checkpoint.manifest import Commit
+from splitfl.config.schema import Config
 from splitfl.errors import RunError
 from splitfl.reporting import metrics
 from splitfl.reporting.board import Board
+from splitfl.reporting.bottleneck import diagnose
 from splitfl.reporting.console import Display, say
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary, perplexity
+from splitfl.reporting.trace import FILE as TRACE_FILE
+from splitfl.reporting.trace import Trace
 from splitfl.roles import Role
 from splitfl.wire import splitfl_pb2 as pb
 
@@ -19,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, run: Path, show: bool) -> None:
+    def __init__(self, run: Path, show: bool, trace: bool = False) -> None:
+        self._trace = Trace() if trace else None
+        self._recent: deque[StepRecord] = deque(maxlen=200)
         self._run = run
         self._show = show
         self._outlets: list[Board | Display] = []
@@ -52,7 +59,17 @@ class Reporter:
                 say(f"{self._run} is already at step {step}. Raise train.steps to extend it, or choose another --out.")
             self._outlets.append(Display(step, total))
 
+    @property
+    def tracing(self) -> bool:
+        return self._trace is not None and not self._trace.full
+
+    def trace(self, step: int, votes: Mapping[Role, pb.Vote]) -> None:
+        if self._trace:
+            self._trace.add(step, votes)
+
     def add(self, record: StepRecord | EvalRecord) -> None:
+        if isinstance(record, StepRecord):
+            self._recent.append(record)
         with self._writing():
             metrics.append(self._run, record)
             for outlet in self._outlets:
@@ -62,10 +79,15 @@ class Reporter:
         """Before a commit: the steps that it covers are never run again, so their lines must not be lost."""
         with self._writing():
             files.sync(self._run / metrics.FILE)
+            if self._trace:
+                self._trace.write(self._run)
 
-    def ended(self, step: int, total: int, best: Commit | None) -> Summary:
+    def ended(self, step: int, total: int, best: Commit | None, config: Config) -> Summary:
         self._close()
         summary = Summary(self._run, step, total)
+        # The first step's time is mostly compilation.
+        summary.bottleneck = diagnose(list(self._recent)[1:], config)
+        summary.trace = self._run / TRACE_FILE if self._trace and self._recent else None
         for record in metrics.read(self._run):
             summary.add(record)
         if best:

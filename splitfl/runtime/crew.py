@@ -31,8 +31,8 @@ class Crew:
         begin = pb.Begin(run_id=run_id, restore=commit is not None)
         return self._ask(commit.step if commit else 0, "ready", begin=begin)
 
-    def train(self, step: int) -> dict[Role, pb.Vote]:
-        votes: dict[Role, pb.Vote] = self._ask(step, "vote", train=pb.Empty())
+    def train(self, step: int, trace: bool) -> dict[Role, pb.Vote]:
+        votes: dict[Role, pb.Vote] = self._ask(step, "vote", train=pb.Train(trace=trace))
         for role, vote in votes.items():
             norms = vote.squared_norms
             known = set(norms) | set(vote.received_bytes) <= set(PARTIES)

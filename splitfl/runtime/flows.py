@@ -12,7 +12,7 @@ from splitfl.engines.stage import MicroBatch
 from splitfl.models.slices import trains_table
 from splitfl.roles import BACKBONE, EMBEDDING, HEAD, Role
 from splitfl.runtime.lookup import Lookup
-from splitfl.runtime.work import ROWS, Work
+from splitfl.runtime.work import MIN_IN_FLIGHT, ROWS, Work
 from splitfl.tensors import LOSSES, STARTS
 from splitfl.wire import splitfl_pb2 as pb
 
@@ -21,9 +21,9 @@ def train_embedding(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
     lookup = _look_up(work, batch, 0)
     micros = work.training_micro_batches()
-    sent = 0
+    sent, window = 0, work.window()
     for micro in micros:
-        while sent < min(len(micros), micro.index + work.config.wire.in_flight):
+        while sent < min(len(micros), micro.index + window):
             _embed(work, micros[sent], lookup)
             sent += 1
         lookup.add(micro.rows, work.stage.backward(micro.index, *work.receive_gradients(BACKBONE, micro)))
@@ -43,7 +43,7 @@ def train_backbone(work: Work) -> pb.Score:
     while backwards < len(micros):
         # A gradient goes first: its backward frees memory.
         awaited: list[Role] = [HEAD] if backwards < forwards else []
-        if forwards < min(len(micros), backwards + work.config.wire.in_flight):
+        if forwards < min(len(micros), backwards + work.config.wire.max_in_flight):
             awaited.append(EMBEDDING)
         if work.mailbox.first_ready(*awaited) == HEAD:
             gradients = work.stage.backward(backwards, *work.receive_gradients(HEAD, micros[backwards]))
@@ -84,7 +84,7 @@ def evaluate_head(work: Work, stretch: range) -> pb.Score:
     score = pb.Score()
     offered = stretch.start
     for index in stretch:
-        while offered < min(stretch.stop, index + work.config.wire.in_flight):
+        while offered < min(stretch.stop, index + (work.config.wire.in_flight or 2 * MIN_IN_FLIGHT)):
             _lend_rows(work, work.feed.evaluation_batch(offered, work.evaluation_size), offered)
             offered += 1
         batch = work.feed.evaluation_batch(index, work.evaluation_size)

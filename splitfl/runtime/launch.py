@@ -13,9 +13,10 @@ from pathlib import Path
 from splitfl.config.load import Settings, override
 from splitfl.config.schema import Config
 from splitfl.errors import PeerError, RunError, SplitflError
-from splitfl.roles import PARTIES, ROLES, SCHEDULER, Role, callers_of
+from splitfl.roles import BACKBONE, PARTIES, ROLES, SCHEDULER, Role, callers_of
 from splitfl.runtime import child
 from splitfl.runtime.control import Control
+from splitfl.transport.slow_link import LinkSpec, slow_link
 
 MAX_RESTARTS = 10
 _POLL_SECONDS = 0.05
@@ -25,18 +26,18 @@ log = logging.getLogger(__name__)
 
 
 class Child:
-    def __init__(self, role: Role, config: Config, addresses: Settings, run: Path) -> None:
+    def __init__(self, role: Role, config: Config, addresses: Settings, run: Path, trace: bool) -> None:
         config = override(config, {f"parties.{other}.seed": None for other in PARTIES if other != role})
         self._ran_at = time.monotonic()
         self.socket, theirs = socket.socketpair()
-        command = ["scheduler"] if role == SCHEDULER else ["party", "--role", role]
+        command = ["scheduler", *["--trace"] * trace] if role == SCHEDULER else ["party", "--role", role]
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "splitfl", *command, f"--out={run}", f"--tether={theirs.fileno()}"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # Idle threads that spin would take the cores from the party whose turn it is.
-                env={"OMP_WAIT_POLICY": "passive", **os.environ},
+                env={"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", **os.environ},
                 # Out of the terminal's process group: Ctrl-C goes to the launcher, which passes it on once.
                 preexec_fn=os.setpgrp,
             )
@@ -62,13 +63,20 @@ class Child:
         self.socket.close()
 
 
-def launch(config: Config, run: Path, control: Control, max_restarts: int = MAX_RESTARTS) -> None:
+def launch(
+    config: Config,
+    run: Path,
+    control: Control,
+    max_restarts: int = MAX_RESTARTS,
+    link: LinkSpec | None = None,
+    trace: bool = False,
+) -> None:
     children: dict[Role, Child] = {}
 
     def start(role: Role) -> None:
         if role in children:
             children[role].end()
-        children[role] = Child(role, config, addresses, run)
+        children[role] = Child(role, config, addresses, run, trace)
 
     with ExitStack() as stack:
         addresses = {
@@ -76,6 +84,10 @@ def launch(config: Config, run: Path, control: Control, max_restarts: int = MAX_
             for role in ROLES
             if callers_of(role) and not config.site(role).address
         }
+        if link:
+            bound = override(config, addresses).bound_address(BACKBONE)
+            addresses["parties.backbone.listen"] = bound
+            addresses["parties.backbone.address"] = stack.enter_context(slow_link(link, bound))
         for role in ROLES:
             start(role)
             stack.callback(lambda role: children[role].end(), role)

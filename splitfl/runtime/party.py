@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import time
 from pathlib import Path
 
 from splitfl.config.terms import first_difference, job_terms
@@ -16,6 +17,7 @@ from splitfl.runtime.keeper import Keeper
 from splitfl.runtime.outfit import BASE, Outfit
 from splitfl.runtime.scaled import ScaledStage
 from splitfl.runtime.work import Work
+from splitfl.stopwatch import Span
 from splitfl.transport.mailbox import Finished, Interrupted, Mailbox
 from splitfl.wire import frames
 from splitfl.wire import splitfl_pb2 as pb
@@ -36,6 +38,7 @@ class Party:
         self._folder = folder
         self._stage = build_stage(outfit.plan)
         self._keeper = Keeper(outfit, self._stage, folder, read_only)
+        self._pace = math.inf
 
     def run(self) -> Finished:
         try:
@@ -62,7 +65,7 @@ class Party:
             mailbox.status.activity, mailbox.status.step = frames.ACTIVITIES.get(command, ""), keeper.step
             match command, self._read_only:
                 case "train", False:
-                    self._train(frame.step)
+                    self._train(frame.step, frame.train.trace)
                 case "evaluate", _:
                     self._evaluate(range(frame.evaluate.first, frame.evaluate.first + frame.evaluate.count))
                 case "save", False:
@@ -73,11 +76,13 @@ class Party:
                     generation.take_part(self._work(keeper.step), frame.generate, self._folder / BASE)
                 case _:
                     raise ProtocolError(SCHEDULER, f"{command}, which this {self._role} was not started for")
+            if command != "train":
+                mailbox.stopwatch.take()
 
-    def _train(self, step: int) -> None:
+    def _train(self, step: int, trace: bool) -> None:
         if self._outfit.feed and not self._outfit.feed.rows("data.train"):
             raise ProtocolError(SCHEDULER, "a training step for a job that has none")
-        work, keeper = self._work(step), self._keeper
+        work, keeper, began = self._work(step), self._keeper, time.monotonic()
         self._mailbox.received_bytes.clear()
         score = flows.TRAIN[self._role](work)
         score.stop = self._control.stop.is_set()
@@ -89,10 +94,13 @@ class Party:
             received_bytes=self._mailbox.received_bytes,
             score=score,
         )
+        self._pace = time.monotonic() - began
+        _account(vote, self._mailbox.stopwatch.take(), trace)
         self._mailbox.send(SCHEDULER, step=step, vote=vote)
         decision = self._mailbox.receive(SCHEDULER, "decision", step)
         if decision.apply:
-            self._stage.apply(self._update(decision, sum(squared_norms.values())))
+            with self._mailbox.stopwatch.span("compute", "update"):
+                self._stage.apply(self._update(decision, sum(squared_norms.values())))
             keeper.updates += 1
         else:
             self._stage.discard()
@@ -117,7 +125,8 @@ class Party:
         self._mailbox.send(SCHEDULER, step=step, score=score)
 
     def _work(self, step: int) -> Work:
-        return Work(self._outfit, self._mailbox, ScaledStage(self._stage, self._keeper.cell.scale), step)
+        stage = ScaledStage(self._stage, self._keeper.cell.scale, self._mailbox.stopwatch)
+        return Work(self._outfit, self._mailbox, stage, step, self._pace)
 
     def _release(self, keep: set[int]) -> None:
         self._keeper.release(keep)
@@ -166,3 +175,9 @@ class Party:
         lent = self._role == EMBEDDING and self._outfit.plan.model.tie_embeddings
         if lent and ours.private_seed and not theirs.private_seed:
             log.warning("The head holds the word table, so set parties.head.seed too, or the provider can compute it.")
+
+
+def _account(vote: pb.Vote, spans: list[Span], trace: bool) -> None:
+    for span in spans:
+        vote.seconds[span.kind] += span.seconds
+    vote.spans.extend(pb.Span(**span._asdict()) for span in spans[: frames.MAX_SPANS * trace])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from splitfl import files
 from splitfl.config import saved
@@ -15,6 +15,7 @@ from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
 from splitfl.roles import ROLES, SCHEDULER, Role
 from splitfl.runtime.control import Control
+from splitfl.runtime.cores import with_share_of_cores
 from splitfl.runtime.outfit import Outfit
 from splitfl.runtime.party import Party
 from splitfl.runtime.scheduler import Scheduler
@@ -32,13 +33,27 @@ Duty = Callable[[Mailbox], Any]
 OnFailure = Callable[[SplitflError], None]
 
 
-def duty_of(role: Role, config: Config, run: Path, control: Control, show: bool = False) -> Duty:
+class Options(NamedTuple):
+    """How a command wants its roles run. None of it is part of the job."""
+
+    show: bool = False
+    trace: bool = False
+    # The other parties are processes on this machine.
+    shared_cores: bool = False
+
+
+def duty_of(role: Role, config: Config, run: Path, control: Control, options: Options | None = None) -> Duty:
+    chosen = options or Options()
+
     def schedule(mailbox: Mailbox) -> Summary:
-        with Reporter(run, show) as reporter:
+        with Reporter(run, chosen.show, chosen.trace) as reporter:
             return Scheduler(config, run, mailbox, control, reporter).run()
 
     def take_part(mailbox: Mailbox) -> Finished:
-        return Party(Outfit(config, role, run), run / role, mailbox, control).run()
+        outfit = Outfit(config, role, run)
+        if chosen.shared_cores:
+            outfit.plan = with_share_of_cores(outfit.plan, outfit.config)
+        return Party(outfit, run / role, mailbox, control).run()
 
     return schedule if role == SCHEDULER else take_part
 
@@ -75,10 +90,10 @@ def supervise(tasks: Mapping[Role, Callable[[], Any]], control: Control) -> dict
 
 
 def run_role(
-    role: Role, config: Config, wired: Config, run: Path, control: Control, on_failure: OnFailure | None = None
+    role: Role, config: Config, wired: Config, run: Path, control: Control, options: Options, on_failure: OnFailure
 ) -> Any:
     """`wired` is `config` with the addresses that are in use, which `launch` chooses anew at each start."""
-    duty = duty_of(role, config, run, control, show=True)
+    duty = duty_of(role, config, run, control, options)
 
     def watched(mailbox: Mailbox) -> Any:
         with watching(mailbox, config.timeouts):
@@ -101,13 +116,19 @@ def run_together(duties: Mapping[Role, Duty], config: Config, control: Control, 
 
 
 def simulate(
-    config: Config, run: Path, control: Control | None = None, show: bool = False, network: Network | None = None
+    config: Config,
+    run: Path,
+    control: Control | None = None,
+    options: Options | None = None,
+    network: Network | None = None,
 ) -> Summary | None:
     control = control or Control()
     with ExitStack() as claims:
         for role in ROLES:
             claims.enter_context(files.claim(run / role))
-        duties = {role: duty_of(role, config, run, control if role == SCHEDULER else Control(), show) for role in ROLES}
+        duties = {
+            role: duty_of(role, config, run, control if role == SCHEDULER else Control(), options) for role in ROLES
+        }
         return run_together(duties, config, control, network)
 
 

@@ -10,25 +10,29 @@ import numpy as np
 
 from splitfl.engines.stage import MicroBatch, Stage
 from splitfl.roles import Role
+from splitfl.stopwatch import Stopwatch
 from splitfl.tensors import Tensors, all_finite, floating
 
 
 class ScaledStage:
-    def __init__(self, stage: Stage, scale: float) -> None:
+    def __init__(self, stage: Stage, scale: float, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self.stage = stage
         self.scale = scale
         self.overflowed = False
         self._spoilt = False
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
-        sound = all_finite(inputs)
-        return self._pass_on(self.stage.forward(micro, inputs if sound else _filled(inputs, 0)), sound)
+        with self._stopwatch.span("compute", f"forward {micro.index}"):
+            sound = all_finite(inputs)
+            return self._pass_on(self.stage.forward(micro, inputs if sound else _filled(inputs, 0)), sound)
 
     def backward(self, index: int, gradients: Tensors, scale: float) -> Tensors:
         """Takes gradients that carry `scale`, and returns gradients that carry this party's."""
-        sound = all_finite(gradients)
-        own = {name: self._convert(array, scale) for name, array in gradients.items()} if sound else None
-        return self._pass_on(self.stage.backward(index, own or _filled(gradients, 0)), sound)
+        with self._stopwatch.span("compute", f"backward {index}"):
+            sound = all_finite(gradients)
+            own = {name: self._convert(array, scale) for name, array in gradients.items()} if sound else None
+            return self._pass_on(self.stage.backward(index, own or _filled(gradients, 0)), sound)
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray, scale: float) -> None:
         if np.isfinite(gradients).all():
@@ -42,7 +46,8 @@ class ScaledStage:
 
     def squared_norms(self, role: Role) -> dict[str, float]:
         """Ends the step. Not finite if anything overflowed here, or before it came here."""
-        squares = self.stage.squared_norms(self.scale)
+        with self._stopwatch.span("compute", "norm"):
+            squares = self.stage.squared_norms(self.scale)
         self.overflowed |= not math.isfinite(sum(squares.values()))
         return {role: math.inf} if self.overflowed or self._spoilt else squares
 

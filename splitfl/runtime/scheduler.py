@@ -81,11 +81,12 @@ class Scheduler:
 
     def _take_step(self, step: int) -> None:
         began = time.perf_counter()
-        votes = self._crew.train(step)
+        votes = self._crew.train(step, self._reporter.tracing)
         decision, norm = decide(votes.values(), self._config.optimizer, self._updates)
         self._crew.decide(step, decision)
         self._step, self._updates = step, self._updates + decision.apply
         self._reporter.add(StepRecord.of(step, votes, decision, norm, time.perf_counter() - began))
+        self._reporter.trace(step, votes)
         self._watch_overflows(votes, decision)
 
     def _checkpoint(self, stored: Commit | None, regular: bool, evaluation: EvalRecord | None) -> None:
@@ -145,4 +146,4 @@ class Scheduler:
         self._ledger.set_finishing(not early)
         self._crew.dismiss(self._step, early, min(_FAREWELL_SECONDS, self._config.timeouts.wait))
         self._ledger.set_finishing(False)
-        return self._reporter.ended(self._step, self._total, self._ledger.best)
+        return self._reporter.ended(self._step, self._total, self._ledger.best, self._config)

@@ -5,20 +5,29 @@ import numpy as np
 from splitfl.data.batches import micro_batches
 from splitfl.data.feed import Feed
 from splitfl.engines.stage import MicroBatch
-from splitfl.roles import EMBEDDING, Role
+from splitfl.roles import BACKBONE, EMBEDDING, Role
 from splitfl.runtime.outfit import Outfit
 from splitfl.runtime.scaled import ScaledStage
 from splitfl.tensors import HIDDEN, STARTS, Layout, Tensors, TensorType
 from splitfl.transport.mailbox import Delivery, Mailbox
+from splitfl.wire.chunks import Coding
 
 ROWS = "rows"
+# Enough to keep three parties busy when the link takes no time.
+MIN_IN_FLIGHT = 4
+
+
+def covering(round_trip: float, interval: float) -> int:
+    """A micro-batch crosses the link four times. As many more must be in flight as start in that time."""
+    return MIN_IN_FLIGHT + round(2 * round_trip / interval)
 
 
 class Work:
-    def __init__(self, outfit: Outfit, mailbox: Mailbox, stage: ScaledStage, step: int) -> None:
+    def __init__(self, outfit: Outfit, mailbox: Mailbox, stage: ScaledStage, step: int, pace: float) -> None:
+        """`pace` is how long the last step took."""
         self.config, self.plan, self.mailbox, self.stage, self.step = outfit.config, outfit.plan, mailbox, stage, step
         self.evaluation_size = self.config.train.evaluation_size
-        self._feed = outfit.feed
+        self._feed, self._pace = outfit.feed, pace
 
     @property
     def feed(self) -> Feed:
@@ -29,15 +38,22 @@ class Work:
         slices = micro_batches(self.config.train.batch_size, self.config.train.micro_batches)
         return [MicroBatch(self.step, index, range(s.start, s.stop), True) for index, s in enumerate(slices)]
 
+    def window(self) -> int:
+        """How many micro-batches the embedding lets into the pipeline."""
+        wire, count = self.config.wire, self.config.train.micro_batches
+        if wire.in_flight or count <= MIN_IN_FLIGHT:
+            return wire.max_in_flight
+        return min(wire.max_in_flight, covering(self.mailbox.round_trip(BACKBONE), self._pace / count))
+
     def evaluation_micro_batch(self, index: int) -> MicroBatch:
         return MicroBatch(self.step, index, range(self.evaluation_size), False)
 
     def send(self, peer: Role, body: str, index: int, tensors: Tensors) -> None:
         scale = self.stage.scale if body.endswith("gradients") else 1.0
-        self.mailbox.send_tensors(peer, body, self.step, index, tensors, scale)
+        self.mailbox.send_tensors(peer, body, self.step, index, tensors, scale, self._coding(body))
 
     def receive(self, peer: Role, body: str, index: int, layout: Layout) -> Delivery:
-        return self.mailbox.receive_tensors(peer, body, self.step, index, layout)
+        return self.mailbox.receive_tensors(peer, body, self.step, index, layout, self._coding(body))
 
     def receive_activations(self, peer: Role, micro: MicroBatch) -> Tensors:
         layout = self._hidden(micro)
@@ -53,6 +69,11 @@ class Work:
         layout = {ROWS: TensorType("float32", (count, self.plan.model.hidden_size))}
         tensors, scale = self.receive(peer, body, index, layout)
         return tensors[ROWS], scale
+
+    def _coding(self, body: str) -> Coding:
+        """The table's rows stay on the owner's side, and always go raw."""
+        wire = self.config.wire
+        return {"activations": Coding(wire.activations), "gradients": Coding(wire.gradients, True)}.get(body, Coding())
 
     def _hidden(self, micro: MicroBatch) -> Layout:
         shape = (len(micro.rows), self.config.data.seq_length, self.plan.model.hidden_size)

@@ -1,5 +1,6 @@
 """What the two transports share: a link to one peer, and the endpoint at which a process's links meet."""
 
+import math
 import queue
 import threading
 import time
@@ -27,6 +28,9 @@ class Link:
         self.closed = False
         self.gone = threading.Event()
         self.answered = threading.Event()
+        # The shortest that a ping has taken.
+        self.round_trip: float | None = None
+        self._pinged = 0.0
         self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._unread = 0
         self._room = threading.Condition()
@@ -34,6 +38,15 @@ class Link:
     def send(self, frames: Iterable[bytes]) -> None:
         """`frames` is consumed on the transport's thread, so a generator's encoding overlaps compute."""
         self._outbox.put(frames)
+
+    def ping(self) -> None:
+        self.answered.clear()
+        self._pinged = time.monotonic()
+        self.send([PING])
+
+    def note_answer(self) -> None:
+        self.round_trip = min(time.monotonic() - self._pinged, self.round_trip or math.inf)
+        self.answered.set()
 
     @property
     def backlog(self) -> int:
@@ -68,6 +81,7 @@ class Event(NamedTuple):
     kind: Literal["up", "frame", "down"]
     link: Link
     data: bytes = b""
+    arrived: float = 0.0
 
 
 class Trouble(NamedTuple):
@@ -97,8 +111,7 @@ class Endpoint:
         """
         holder = self.links.get(link.peer)
         if holder and holder.instance != link.instance:
-            holder.answered.clear()
-            holder.send([PING])
+            holder.ping()
             deadline = time.monotonic() + patience
             while not (holder.gone.wait(0.05) or holder.answered.is_set() or time.monotonic() > deadline):
                 pass
@@ -123,12 +136,12 @@ class Endpoint:
         try:
             for data in incoming:
                 if data == PONG:
-                    link.answered.set()
+                    link.note_answer()
                 elif data == PING:
                     if link.backlog < MAX_BACKLOG:
                         link.send([PONG])
                 elif link.reserve(len(data)):
-                    self.events.put(Event("frame", link, data))
+                    self.events.put(Event("frame", link, data, time.time()))
         finally:
             self.detach(link)
 

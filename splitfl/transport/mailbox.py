@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 from splitfl.config.schema import Config
 from splitfl.errors import InputError, PeerError, RunError
 from splitfl.roles import ROLES, SCHEDULER, Role, dialled_by
+from splitfl.stopwatch import Stopwatch
 from splitfl.tensors import Layout, Tensors
 from splitfl.transport.link import MAX_BACKLOG, Endpoint, Link
 from splitfl.wire import chunks, frames
 from splitfl.wire import splitfl_pb2 as pb
+from splitfl.wire.chunks import Coding
 
 _POLL_SECONDS = 0.1
 _MAX_REASON = 1000
+_RAW = Coding()
 # After this long, a process says whom it waits for.
 _NOTICE_SECONDS = 5.0
 
@@ -40,6 +43,13 @@ class Delivery(NamedTuple):
     scale: float
 
 
+class _Letter(NamedTuple):
+    frame: pb.Frame
+    link: Link
+    size: int
+    arrived: float
+
+
 class Mailbox:
     def __init__(self, endpoint: Endpoint, config: Config) -> None:
         self.role = endpoint.role
@@ -50,16 +60,19 @@ class Mailbox:
         # Peers whose absence is no news.
         self.expected_absent: set[Role] = set()
         self.received_bytes: dict[str, int] = {}
+        self.stopwatch = Stopwatch()
         self._endpoint = endpoint
+        # When the frame that was last taken had arrived.
+        self._arrived = 0.0
         self.status = endpoint.status
         # When the process last looked at its links. None while it is starting.
         self.attended: float | None = None
         self._wait = config.timeouts.wait
-        self._max_backlog = MAX_BACKLOG + config.wire.in_flight
+        self._max_backlog = MAX_BACKLOG + config.wire.max_in_flight
         self._notice = ""
         self._links: dict[Role, Link] = {}
         self._missing_since = dict.fromkeys(self.peers, time.monotonic())
-        self._unread: dict[Role, deque[tuple[pb.Frame, Link, int]]] = {peer: deque() for peer in self.peers}
+        self._unread: dict[Role, deque[_Letter]] = {peer: deque() for peer in self.peers}
         self._departed: set[Role] = set()
 
     def await_links(self, invited: bool = False) -> None:
@@ -84,24 +97,42 @@ class Mailbox:
             link.send([frames.encode(generation=self.generation, **fields)])
 
     def send_tensors(
-        self, peer: Role, body: str, step: int, micro_batch: int, tensors: Tensors, scale: float = 1.0
+        self,
+        peer: Role,
+        body: str,
+        step: int,
+        micro_batch: int,
+        tensors: Tensors,
+        scale: float = 1.0,
+        coding: Coding = _RAW,
     ) -> None:
         stamp = {"generation": self.generation, "step": step, "micro_batch": micro_batch}
 
         def encoded() -> Iterator[bytes]:
-            yield frames.encode(**stamp, **{body: chunks.header(tensors, scale)})
-            for chunk in chunks.split(tensors):
+            with self.stopwatch.span("codec", f"encode {body} {micro_batch}", f"to the {peer}"):
+                packed = chunks.pack(tensors, scale, coding)
+            yield frames.encode(**stamp, **{body: packed.header})
+            for chunk in packed.chunks():
                 yield frames.encode(**stamp, chunk=chunk)
 
         if link := self._links.get(peer):
             link.send(encoded())
 
+    def round_trip(self, peer: Role) -> float:
+        """The shortest that has been measured, or 0. Each call starts another measurement."""
+        link = self._links.get(peer)
+        if link:
+            link.ping()
+        return (link and link.round_trip) or 0.0
+
     def first_ready(self, *peers: Role) -> Role:
         """The first of `peers` with a frame to read."""
-        self.attended = time.monotonic()
+        self.attended, began = time.monotonic(), time.time()
         while True:
             ready = next((peer for peer in peers if self._unread[peer]), None)
             if ready and (ready == peers[0] or self._endpoint.events.empty()):
+                if self.role != SCHEDULER and self._unread[ready][0].arrived > began:
+                    self.stopwatch.add("waiting", f"wait for the {ready}", "work", began, time.time())
                 return ready
             self._pump()
 
@@ -113,14 +144,19 @@ class Mailbox:
         """The body of the peer's next frame, which must be the one named."""
         return getattr(frames.expect(self.next_frame(peer), peer, body, step, micro_batch), body)
 
-    def receive_tensors(self, peer: Role, body: str, step: int, micro_batch: int, expected: Layout) -> Delivery:
+    def receive_tensors(
+        self, peer: Role, body: str, step: int, micro_batch: int, expected: Layout, coding: Coding = _RAW
+    ) -> Delivery:
         def next_chunk() -> bytes:
             chunk = self.receive(peer, "chunk", step, micro_batch)
             self.received_bytes[peer] = self.received_bytes.get(peer, 0) + len(chunk)
             return chunk
 
         head = self.receive(peer, body, step, micro_batch)
-        return Delivery(chunks.assemble(head, expected, next_chunk, peer), head.scale)
+        began, packed = self._arrived, chunks.assemble(head, expected, coding, next_chunk, peer)
+        self.stopwatch.add("transfer", f"{body} {micro_batch}", f"from the {peer}", began, self._arrived)
+        with self.stopwatch.span("codec", f"decode {body} {micro_batch}"):
+            return Delivery(chunks.unpack(packed, coding), head.scale)
 
     def announce_end(self, patience: float, until_answered: bool, **fields: Any) -> None:
         """Sends a last frame to each peer, waiting up to `patience` seconds for those that are away."""
@@ -141,7 +177,7 @@ class Mailbox:
                 continue
 
     def _take(self, peer: Role) -> pb.Frame:
-        frame, link, size = self._unread[peer].popleft()
+        frame, link, size, self._arrived = self._unread[peer].popleft()
         link.release(size)
         return frame
 
@@ -149,7 +185,7 @@ class Mailbox:
         """Handles one event from the transport, if one comes soon."""
         self.attended = time.monotonic()
         try:
-            kind, link, data = self._endpoint.events.get(timeout=_POLL_SECONDS)
+            kind, link, data, arrived = self._endpoint.events.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             return
         if kind == "up":
@@ -165,16 +201,17 @@ class Mailbox:
             if self.generation and (SCHEDULER in (self.role, link.peer) or link.peer not in self._departed):
                 raise Interrupted(f"the {self.role} lost its link to the {link.peer}")
         elif self._links.get(link.peer) is link:
-            self._sort(link, frames.decode(data, link.peer), len(data))
+            self._sort(_Letter(frames.decode(data, link.peer), link, len(data), arrived))
         for peer, link in self._links.items():
             if link.backlog > self._max_backlog:
                 raise RunError(f"the {peer} has left {link.backlog} messages from the {self.role} unread", public=True)
 
-    def _sort(self, link: Link, frame: pb.Frame, size: int) -> None:
+    def _sort(self, letter: _Letter) -> None:
+        frame, link, size, _ = letter
         peer, body = link.peer, frames.kind(frame)
         current = self.generation != 0 and frame.generation == self.generation
         if current and body not in ("abort", "invite", "finish", "bye", "broken"):
-            self._unread[peer].append((frame, link, size))
+            self._unread[peer].append(letter)
             return
         link.release(size)
         if body == "abort":

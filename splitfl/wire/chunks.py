@@ -2,49 +2,101 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from splitfl.errors import ProtocolError
 from splitfl.tensors import Layout, Tensors, TensorType
+from splitfl.wire import codecs
 from splitfl.wire import splitfl_pb2 as pb
+from splitfl.wire.codecs import RAW
 from splitfl.wire.frames import CHUNK_BYTES
 
 
-def header(tensors: Tensors, scale: float) -> pb.Tensors:
-    return pb.Tensors(
-        tensors=[pb.TensorHeader(name=name, dtype=a.dtype.name, shape=a.shape) for name, a in tensors.items()],
-        scale=scale,
-    )
+class Coding(NamedTuple):
+    """The codec that the job sets for a message."""
+
+    name: str = RAW
+    gradients: bool = False
+
+    def suits(self, kind: TensorType) -> bool:
+        return self.name != RAW and kind.dtype == "float32" and len(kind.shape) > 1 and 0 not in kind.shape
+
+    @property
+    def codec(self) -> codecs.Codec:
+        return codecs.named(*self)
 
 
-def split(tensors: Tensors) -> Iterator[bytes]:
-    for array in tensors.values():
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        for start in range(0, data.size, CHUNK_BYTES):
-            yield data[start : start + CHUNK_BYTES].tobytes()
+class Packed(NamedTuple):
+    header: pb.Tensors
+    # For each tensor, the arrays that stand for it.
+    parts: list[list[np.ndarray]]
+
+    def chunks(self) -> Iterator[bytes]:
+        """Each tensor's parts run on from one another, and are cut every `CHUNK_BYTES`."""
+        for parts in self.parts:
+            flat = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
+            data = flat[0] if len(flat) == 1 else np.concatenate(flat)
+            for start in range(0, data.size, CHUNK_BYTES):
+                yield data[start : start + CHUNK_BYTES].tobytes()
 
 
-def assemble(head: pb.Tensors, expected: Layout, next_chunk: Callable[[], bytes], peer: str) -> Tensors:
+def pack(tensors: Tensors, scale: float, coding: Coding) -> Packed:
+    """A tensor that is not finite goes raw, so that it arrives as it is."""
+    packed = Packed(pb.Tensors(scale=scale), [])
+    for name, array in tensors.items():
+        coded = coding.suits(TensorType(array.dtype.name, array.shape)) and bool(np.isfinite(array).all())
+        packed.header.tensors.add(name=name, dtype=array.dtype.name, shape=array.shape, coded=coded)
+        packed.parts.append(coding.codec.encode(array.reshape(codecs.matrix_shape(array.shape))) if coded else [array])
+    return packed
+
+
+def assemble(head: pb.Tensors, expected: Layout, coding: Coding, next_chunk: Callable[[], bytes], peer: str) -> Packed:
     """Nothing is allocated unless the header announces exactly the tensors that the receiver expects."""
     if not (math.isfinite(head.scale) and head.scale >= 1):
         raise ProtocolError(peer, f"tensors with the scale {head.scale}")
-    announced = {entry.name: TensorType(entry.dtype, tuple(entry.shape)) for entry in head.tensors}
-    if len(head.tensors) != len(expected) or announced != expected:
-        raise ProtocolError(peer, f"tensors {_describe(announced):.200} in place of {_describe(expected)}")
-    return {name: _fill(np.empty(shape, dtype), next_chunk, peer) for name, (dtype, shape) in announced.items()}
+    if len(head.tensors) != len(expected) or announced(head) != expected:
+        raise ProtocolError(peer, f"tensors {describe(announced(head)):.200} in place of {describe(expected)}")
+    packed = Packed(head, [])
+    for entry in head.tensors:
+        kind = expected[entry.name]
+        if entry.coded and not coding.suits(kind):
+            raise ProtocolError(peer, f"{entry.name} in a codec, in place of raw")
+        kinds = coding.codec.parts(*codecs.matrix_shape(kind.shape)) if entry.coded else [kind]
+        sizes = [part.size for part in kinds]
+        pieces = np.split(_fill(sum(sizes), next_chunk, peer), np.cumsum(sizes[:-1], dtype=int))
+        packed.parts.append(
+            [piece.view(dtype).reshape(shape) for piece, (dtype, shape) in zip(pieces, kinds, strict=True)]
+        )
+    return packed
 
 
-def _fill(array: np.ndarray, next_chunk: Callable[[], bytes], peer: str) -> np.ndarray:
-    data = array.reshape(-1).view(np.uint8)
-    for start in range(0, data.size, CHUNK_BYTES):
+def unpack(packed: Packed, coding: Coding) -> Tensors:
+    def decoded(parts: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return coding.codec.decode(parts, *codecs.matrix_shape(shape)).reshape(shape)
+
+    return {
+        entry.name: decoded(parts, tuple(entry.shape)) if entry.coded else parts[0]
+        for entry, parts in zip(packed.header.tensors, packed.parts, strict=True)
+    }
+
+
+def announced(head: pb.Tensors) -> Layout:
+    return {entry.name: TensorType(entry.dtype, tuple(entry.shape)) for entry in head.tensors}
+
+
+def describe(layout: Layout) -> str:
+    return ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in layout.items()) or "(none)"
+
+
+def _fill(size: int, next_chunk: Callable[[], bytes], peer: str) -> np.ndarray:
+    data = np.empty(size, np.uint8)
+    for start in range(0, size, CHUNK_BYTES):
         target = data[start : start + CHUNK_BYTES]
         chunk = next_chunk()
         if len(chunk) != target.size:
             raise ProtocolError(peer, f"a chunk of {len(chunk):,} bytes in place of {target.size:,}")
         target[:] = np.frombuffer(chunk, np.uint8)
-    return array
-
-
-def _describe(layout: Layout) -> str:
-    return ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in layout.items()) or "(none)"
+    return data

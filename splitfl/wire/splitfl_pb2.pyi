@@ -49,7 +49,7 @@ class Frame(_message.Message):
     pong: Empty
     invite: Empty
     begin: Begin
-    train: Empty
+    train: Train
     decision: Decision
     evaluate: Evaluate
     save: Empty
@@ -72,7 +72,7 @@ class Frame(_message.Message):
     row_gradients: Tensors
     chunk: bytes
     extend: Extend
-    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Empty, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Empty, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Empty, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., data_terms: _Optional[_Union[DataTerms, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ...) -> None: ...
+    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Empty, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Empty, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., data_terms: _Optional[_Union[DataTerms, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -158,8 +158,28 @@ class Ready(_message.Message):
     trained: int
     def __init__(self, parameters: _Optional[int] = ..., train_rows: _Optional[int] = ..., eval_rows: _Optional[int] = ..., trained: _Optional[int] = ...) -> None: ...
 
+class Train(_message.Message):
+    __slots__ = ("trace",)
+    TRACE_FIELD_NUMBER: _ClassVar[int]
+    trace: bool
+    def __init__(self, trace: _Optional[bool] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("kind", "name", "lane", "start", "seconds")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    name: str
+    lane: str
+    start: float
+    seconds: float
+    def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., lane: _Optional[str] = ..., start: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+
 class Vote(_message.Message):
-    __slots__ = ("squared_norms", "overflowed", "loss_scale", "received_bytes", "score")
+    __slots__ = ("squared_norms", "overflowed", "loss_scale", "received_bytes", "score", "seconds", "spans")
     class SquaredNormsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -174,17 +194,28 @@ class Vote(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class SecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SQUARED_NORMS_FIELD_NUMBER: _ClassVar[int]
     OVERFLOWED_FIELD_NUMBER: _ClassVar[int]
     LOSS_SCALE_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
     squared_norms: _containers.ScalarMap[str, float]
     overflowed: bool
     loss_scale: float
     received_bytes: _containers.ScalarMap[str, int]
     score: Score
-    def __init__(self, squared_norms: _Optional[_Mapping[str, float]] = ..., overflowed: _Optional[bool] = ..., loss_scale: _Optional[float] = ..., received_bytes: _Optional[_Mapping[str, int]] = ..., score: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
+    seconds: _containers.ScalarMap[str, float]
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, squared_norms: _Optional[_Mapping[str, float]] = ..., overflowed: _Optional[bool] = ..., loss_scale: _Optional[float] = ..., received_bytes: _Optional[_Mapping[str, int]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("apply", "update", "lr", "clip_factors")
@@ -292,14 +323,16 @@ class Tensors(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., scale: _Optional[float] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
-    __slots__ = ("name", "dtype", "shape")
+    __slots__ = ("name", "dtype", "shape", "coded")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CODED_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    coded: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., coded: _Optional[bool] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("role", "run_id", "linked", "activity", "step", "total_steps", "checkpoint")

@@ -92,7 +92,7 @@ class Run:
 
     def figures(self):
         """The metrics, but for the times."""
-        return [line | {"seconds": 0} for kind in ("train", "eval") for line in self.lines(kind)]
+        return [line | {"seconds": 0, "time": 0} for kind in ("train", "eval") for line in self.lines(kind)]
 
 
 def assert_identical(ours, theirs):

@@ -1,0 +1,95 @@
+"""Runs `splitfl launch` as a user does, and reads what it did."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from splitfl.reporting import metrics
+from splitfl.reporting.records import EvalRecord, StepRecord
+from splitfl.roles import PARTIES, ROLES
+
+
+class Outcome(NamedTuple):
+    steps: list[StepRecord]
+    evaluations: list[EvalRecord]
+    # Each process's peak resident memory, in MiB.
+    peaks: dict[str, float]
+
+    def bytes_between(self, *roles: str) -> float:
+        """A step, on the links that have all of `roles` at their ends."""
+        counts = (
+            count for step in self.steps for link, count in step.bytes.items() if set(roles) <= set(link.split(">"))
+        )
+        return sum(counts) / len(self.steps)
+
+
+def on(engine: str, **site: object) -> dict[str, Any]:
+    return {f"parties.{role}.{key}": value for role in PARTIES for key, value in {"engine": engine, **site}.items()}
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="splitfl-benchmark-") as name:
+        yield Path(name)
+
+
+def start(run: Path, settings: dict[str, Any], *options: str) -> psutil.Popen:
+    pairs = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+    with run.with_suffix(".log").open("a") as log:
+        command = [sys.executable, "-m", "splitfl", "launch", f"--out={run}", *pairs, *options]
+        return psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+
+
+def children(launcher: psutil.Popen) -> dict[str, psutil.Process]:
+    found: dict[str, psutil.Process] = {}
+    with suppress(psutil.NoSuchProcess):
+        for process in launcher.children():
+            with suppress(psutil.NoSuchProcess):
+                found |= {role: process for role in ROLES if role in process.cmdline()}
+    return found
+
+
+def steps_of(run: Path) -> list[StepRecord]:
+    return [line for line in metrics.read(run) if isinstance(line, StepRecord)]
+
+
+def finish(launcher: psutil.Popen, run: Path) -> Outcome:
+    peaks: dict[str, float] = {}
+    while launcher.poll() is None:
+        for role, process in children(launcher).items():
+            with suppress(OSError, IndexError):
+                peaks[role] = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        time.sleep(0.5)
+    if launcher.returncode:
+        sys.exit(run.with_suffix(".log").read_text()[-2000:])
+    return Outcome(steps_of(run), [line for line in metrics.read(run) if isinstance(line, EvalRecord)], peaks)
+
+
+def launch(run: Path, settings: dict[str, Any], *options: str) -> Outcome:
+    return finish(start(run, settings, *options), run)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+@contextmanager
+def figure(path: Path, height: float) -> Iterator[Any]:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "splitfl"}):
+        page = Figure(figsize=(8, height), layout="constrained")
+        axes = page.subplots()
+        axes.spines[["top", "right"]].set_visible(False)
+        yield axes
+        page.savefig(path, metadata={"Date": None})

@@ -1,0 +1,47 @@
+"""All parties' spans as one trace, which chrome://tracing and Perfetto open."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from splitfl import files
+from splitfl.roles import PARTIES, Role
+from splitfl.wire import splitfl_pb2 as pb
+
+FILE = "trace.json"
+# About 30 MB. Past it, tracing stops.
+MAX_EVENTS = 200_000
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._events = [_label("process_name", number, 0, role) for number, role in enumerate(PARTIES, 1)]
+        self._lanes: dict[tuple[Role, str], int] = {}
+        self._origin: float | None = None
+
+    @property
+    def full(self) -> bool:
+        return len(self._events) >= MAX_EVENTS
+
+    def add(self, step: int, votes: Mapping[Role, pb.Vote]) -> None:
+        spans = [(role, span) for role, vote in votes.items() for span in vote.spans if not self.full]
+        for role, span in sorted(spans, key=lambda pair: pair[1].start):
+            if not math.isfinite((span.start + span.seconds) * 1e7):
+                continue
+            self._origin = span.start if self._origin is None else self._origin
+            process, lane = PARTIES.index(role) + 1, (role, span.lane[:40])
+            if lane not in self._lanes:
+                self._lanes[lane] = len(self._lanes) + 1
+                self._events.append(_label("thread_name", process, self._lanes[lane], lane[1]))
+            place = {"ph": "X", "pid": process, "tid": self._lanes[lane], "args": {"step": step}}
+            times = {"ts": round((span.start - self._origin) * 1e6), "dur": int(span.seconds * 1e6)}
+            self._events.append({"name": span.name[:80], "cat": span.kind[:20]} | place | times)
+
+    def write(self, run: Path) -> None:
+        files.replace_text(run / FILE, json.dumps({"traceEvents": self._events}))
+
+
+def _label(kind: str, process: int, lane: int, name: str) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, "pid": process, "tid": lane, "args": {"name": name}}

@@ -1,0 +1,174 @@
+"""Lossy forms of a finite FP32 matrix with a row for each token. Each rounds to the nearest, so a replay is exact."""
+
+import functools
+import math
+from typing import Protocol
+
+import numpy as np
+
+from splitfl import seeds
+from splitfl.tensors import BFLOAT16, TensorType
+
+RAW = "raw"
+_BLOCK = 64
+# With fewer tokens than this, a channel's centre and spread cost more than they save.
+_MIN_TOKENS = 32
+_SAMPLE = 128
+
+
+class Codec(Protocol):
+    def parts(self, rows: int, width: int) -> list[TensorType]:
+        """What `encode` gives. It follows from the shape, so a receiver knows what to allocate."""
+
+    def encode(self, matrix: np.ndarray) -> list[np.ndarray]: ...
+
+    def decode(self, parts: list[np.ndarray], rows: int, width: int) -> np.ndarray: ...
+
+
+class Half:
+    """A 16-bit float, after a power of two has brought each row's largest value to just under 2**15."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def parts(self, rows: int, width: int) -> list[TensorType]:
+        return [TensorType("int16", (rows, 1)), TensorType(self._dtype, (rows, width))]
+
+    def encode(self, matrix: np.ndarray) -> list[np.ndarray]:
+        exponents = np.frexp(np.abs(matrix).max(1, keepdims=True))[1] - 15
+        return [exponents.astype(np.int16), _shifted(matrix, -exponents).astype(self._dtype)]
+
+    def decode(self, parts: list[np.ndarray], rows: int, width: int) -> np.ndarray:
+        return _shifted(parts[1].astype(np.float32), parts[0])
+
+
+class Blocks:
+    """Each 64 values have their own step, after a rotation has spread any outlier over all of them.
+
+    If `centred`, each channel first loses its median and its spread: a transformer's channels differ a hundredfold.
+    """
+
+    def __init__(self, bits: int, centred: bool) -> None:
+        self._bits, self._centred = bits, centred
+        self._half = 2 ** (bits - 1)
+
+    def parts(self, rows: int, width: int) -> list[TensorType]:
+        blocks = -(-rows * width // _BLOCK)
+        return [
+            TensorType("int16", (1,)),
+            TensorType("bfloat16", (2 * self._centres(rows), width)),
+            TensorType("bfloat16", (blocks, 1)),
+            TensorType("uint8", (blocks * _BLOCK * self._bits // 8,)),
+        ]
+
+    def encode(self, matrix: np.ndarray) -> list[np.ndarray]:
+        exponent = np.frexp([max(matrix.max(), -matrix.min())])[1]
+        matrix = _shifted(matrix, -exponent)
+        channels = np.empty((0, matrix.shape[1]), BFLOAT16)
+        if self._centres(len(matrix)):
+            channels = _channels(matrix)
+            matrix -= channels[0].astype(np.float32)
+            matrix /= channels[1].astype(np.float32)
+        flat = matrix.reshape(-1)
+        blocks = (np.pad(flat, (0, -flat.size % _BLOCK)) if flat.size % _BLOCK else flat).reshape(-1, _BLOCK)
+        blocks = blocks @ _rotation()
+        steps = (np.abs(blocks).max(1, keepdims=True) / self._half).astype(BFLOAT16)
+        blocks /= np.maximum(steps.astype(np.float32), np.finfo(np.float32).tiny)
+        blocks += self._half
+        codes = np.clip(blocks, 0, 2 * self._half - 1, out=blocks).astype(np.uint8)
+        return [exponent.astype(np.int16), channels, steps, _pack(codes.reshape(-1), self._bits)]
+
+    def decode(self, parts: list[np.ndarray], rows: int, width: int) -> np.ndarray:
+        exponent, channels, steps, packed = parts
+        blocks = _unpack(packed, self._bits, len(steps) * _BLOCK).reshape(-1, _BLOCK) - np.float32(self._half - 0.5)
+        blocks *= steps.astype(np.float32)
+        matrix = (blocks @ _rotation().T).reshape(-1)[: rows * width].reshape(rows, width)
+        if len(channels):
+            matrix *= channels[1].astype(np.float32)
+            matrix += channels[0].astype(np.float32)
+        return _shifted(matrix, exponent)
+
+    def _centres(self, rows: int) -> bool:
+        return self._centred and rows >= _MIN_TOKENS
+
+
+class MinMax:
+    """Upstream's: one range for the whole tensor."""
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+
+    def parts(self, rows: int, width: int) -> list[TensorType]:
+        return [TensorType("float32", (2,)), TensorType("uint8", (-(-rows * width * self._bits // 8),))]
+
+    def encode(self, matrix: np.ndarray) -> list[np.ndarray]:
+        ends = np.array([matrix.min(), matrix.max()])
+        codes = np.rint((matrix.astype(np.float64) - float(ends[0])) / (self._step(ends) or 1))
+        return [ends, _pack(codes.astype(np.uint8).reshape(-1), self._bits)]
+
+    def decode(self, parts: list[np.ndarray], rows: int, width: int) -> np.ndarray:
+        levels = (float(parts[0][0]) + np.arange(2**self._bits) * self._step(parts[0])).astype(np.float32)
+        return levels[_unpack(parts[1], self._bits, rows * width)].reshape(rows, width)
+
+    def _step(self, ends: np.ndarray) -> float:
+        return (float(ends[1]) - float(ends[0])) / (2**self._bits - 1)
+
+
+@functools.cache
+def named(name: str, gradients: bool) -> Codec:
+    """A gradient's channels have no centre, and its rows of zeros should stay zeros."""
+    if name in ("fp16", "bf16"):
+        return Half("float16" if name == "fp16" else "bfloat16")
+    if name in ("q8", "q4"):
+        return Blocks(int(name[1]), centred=name == "q4" and not gradients)
+    return MinMax(int(name.removeprefix("min_max:")))
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The last axis is the channels. One that is too short for that is joined with those before it."""
+    first = next((axis for axis in range(len(shape) - 1, 0, -1) if math.prod(shape[axis:]) >= _BLOCK // 2), 1)
+    return math.prod(shape[:first]), math.prod(shape[first:])
+
+
+def _shifted(values: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    """`values * 2**exponents`, in two factors that FP32 holds. `np.ldexp` on every value is ten times slower."""
+    first = exponents // 2
+    result = values * np.ldexp(np.ones(first.shape, np.float32), first)
+    result *= np.ldexp(np.ones(first.shape, np.float32), exponents - first)
+    return result
+
+
+def _channels(matrix: np.ndarray) -> np.ndarray:
+    """Medians, because a document's first token can be a thousand times the size of the others."""
+    sample = matrix[:: -(-len(matrix) // _SAMPLE)].T.copy()
+    middle = sample.shape[1] // 2
+    sample.sort()
+    centres = sample[:, middle].copy()
+    spreads = sample[:, -1 - middle // 3] - sample[:, middle // 3]
+    typical = max(float(spreads.mean()), 1e-20)
+    return np.stack([centres, (spreads / typical + 0.1) ** 0.75]).astype(BFLOAT16)
+
+
+@functools.cache
+def _rotation() -> np.ndarray:
+    """A Hadamard matrix. Its rows get arbitrary signs, or a block of equal values would turn into one outlier."""
+    matrix = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (_BLOCK.bit_length() - 1))
+    flips = np.unpackbits(np.frombuffer(seeds.digest("rotation"), np.uint8))[:_BLOCK, None]
+    return (np.where(flips, -matrix, matrix) / math.sqrt(_BLOCK)).astype(np.float32)
+
+
+def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """The first code goes in the lowest bits."""
+    if bits == 8:
+        return codes
+    if bits == 4 and codes.size % 2 == 0:
+        return codes[::2] | codes[1::2] << 4
+    return np.packbits(np.unpackbits(codes[:, None], 1, bits, "little"), bitorder="little")
+
+
+def _unpack(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
+    if bits == 8:
+        return packed
+    if bits == 4:
+        return np.stack([packed & 15, packed >> 4], 1).reshape(-1)[:count]
+    return np.packbits(np.unpackbits(packed, None, count * bits, "little").reshape(count, bits), 1, "little")[:, 0]
