@@ -99,7 +99,7 @@ def measure(docs: Path | None) -> str:
 
     def ratio(name: str, other: str) -> str:
         ratios = sorted(ours / theirs for ours, theirs in zip(rates[name], rates[other], strict=True))
-        return f"**{statistics.median(ratios):.2f}** ({ratios[0]:.2f} to {ratios[-1]:.2f}) × {other}"
+        return f"**{statistics.median(ratios):.2f}** ({ratios[0]:.2f} to {ratios[-1]:.2f}) of {other}"
 
     medians = {name: statistics.median(found) for name, found in rates.items()}
     if docs:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.faults import Fault
+from tests.support.hub import on
 from tests.support.jobs import PARTIES, assert_same_run, train
 from tests.support.processes import ROLES
 from tests.support.stages import Probe
@@ -28,7 +29,15 @@ OVERFLOWS = {4: ("backbone", "backward")}
 def settings(job):
     cells = {f"parties.{role}.loss_scale": {"initial": 1000, "factor": 3, "window": 2} for role in PARTIES}
     every = {"train.steps": 7, "train.eval_every": 4, "train.checkpoint_every": 3, "train.keep_checkpoints": 1}
-    return job | cells | every | {"model.dropout": 0.1, "train.micro_batches": 2, "timeouts.wait": 4}
+    codecs = {"wire.activations": "q4", "wire.gradients": "q8"}
+    return (
+        job
+        | cells
+        | every
+        | codecs
+        | on("torch", ["head"])
+        | {"model.dropout": 0.1, "train.micro_batches": 2, "timeouts.wait": 4}
+    )
 
 
 @pytest.fixture(scope="module")

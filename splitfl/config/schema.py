@@ -46,6 +46,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Paths = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
 Address = Annotated[str, AfterValidator(_address)]
+Codec = Annotated[str, AnyCase, AfterValidator(_codec)]
 PartyNames = Annotated[
     list[Annotated[Literal["embedding", "backbone", "head"], AnyCase]],
     BeforeValidator(_listed),

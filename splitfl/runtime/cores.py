@@ -15,7 +15,7 @@ def available() -> int:
 
 
 def threads_for(role: Role, costs: dict[Role, float], micro_batches: int, cores: int) -> int:
-    """With one micro-batch the parties take turns, and each takes every core. In a pipeline they share by their work."""
+    """With one micro-batch the parties take turns at all cores. In a pipeline they share them by their work."""
     if micro_batches == 1:
         return cores
     return max(1, round(cores * costs[role] / sum(costs.values())))

@@ -14,6 +14,7 @@ class Probe:
         self.overflows = overflows or {}
         self.fired = []
         self.calls = Counter()
+        self.most_in_flight = Counter()
         monkeypatch.setattr("splitfl.runtime.party.build_stage", lambda plan: _Probed(self, plan))
 
 
@@ -36,7 +37,9 @@ class _Probed:
 
     def _counted(self, phase, tensors):
         if self._step is not None:
-            self._probe.calls[self._role, phase] += 1
+            calls, most = self._probe.calls, self._probe.most_in_flight
+            calls[self._role, phase] += 1
+            most[self._role] = max(most[self._role], calls[self._role, "forward"] - calls[self._role, "backward"])
         return self._disturbed(phase, tensors)
 
     def _disturbed(self, phase, tensors):

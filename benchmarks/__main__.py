@@ -1,0 +1,39 @@
+"""Runs the benchmarks, and with --write puts their tables and plots into docs/."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import scaling, speed, tuning
+
+DOCS = Path(__file__).parents[1] / "docs"
+# Each takes the folder for its plots, and gives its table.
+BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
+    "speed": speed.measure,
+    "growth": scaling.growth,
+    "large": scaling.large,
+    "tuning": tuning.measure,
+}
+
+
+def publish(name: str, table: str) -> None:
+    for page in DOCS.glob("*.md"):
+        parts = re.split(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", page.read_text())
+        if len(parts) > 1:
+            page.write_text(f"{table}\n".join(parts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(BENCHMARKS), default=list(BENCHMARKS))
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    for name in options.only:
+        table = BENCHMARKS[name](DOCS if options.write else None)
+        print(table, end="\n\n", flush=True)
+        if options.write:
+            publish(name, table)
+
+
+main()
