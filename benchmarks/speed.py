@@ -48,7 +48,7 @@ def launched(settings: dict[str, Any], options: tuple[str, ...], steps: int) -> 
 
 
 def contenders() -> dict[str, Contender]:
-    cores = available()
+    cores = len(available())
 
     def ours(settings: dict[str, Any], micro: int, *baselines: str, options: tuple[str, ...] = ()) -> Contender:
         measure = functools.partial(launched, settings | {"train.micro_batches": micro}, options)

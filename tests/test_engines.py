@@ -39,7 +39,9 @@ def forward(stage, index, training=True, step=1):
 
 
 def backward(stage, index):
-    return stage.backward(index, {"hidden": SEEDS[index]})
+    gradients = stage.backward(index, {"hidden": SEEDS[index]})
+    stage.settle()
+    return gradients
 
 
 def state_of(stage):

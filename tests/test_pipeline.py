@@ -12,7 +12,7 @@ from splitfl.config.load import build
 from splitfl.errors import InputError
 from splitfl.reporting.bottleneck import diagnose
 from splitfl.reporting.records import StepRecord
-from splitfl.runtime.cores import threads_for
+from splitfl.runtime.cores import share_of
 from splitfl.runtime.work import covering
 from splitfl.transport.slow_link import LinkSpec, slow_link
 from tests.support.hub import on
@@ -70,8 +70,8 @@ def test_the_owners_link_carries_the_distinct_tokens_not_the_vocabulary(job, tmp
 
 def test_cores_are_shared_by_work():
     costs = {"embedding": 1, "backbone": 7e6, "head": 3e6}
-    assert [threads_for(role, costs, 4, 10) for role in PARTIES] == [1, 7, 3]
-    assert [threads_for(role, costs, 1, 10) for role in PARTIES] == [10, 10, 10]
+    assert [share_of(role, costs, list(range(10))) for role in PARTIES] == [[0], list(range(7)), [7, 8, 9]]
+    assert [share_of(role, costs, [5]) for role in PARTIES] == [[5]] * 3
 
 
 def test_a_link_is_read_as_people_write_it():

@@ -1,7 +1,9 @@
 """The entry point: one sentence and a status for a user's mistake, a traceback for ours."""
 
+import ctypes
 import logging
 import os
+import platform
 import sys
 import traceback
 
@@ -15,7 +17,16 @@ class _Lines(logging.Handler):
         say(record.getMessage(), error=record.levelno >= logging.WARNING)
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc gives every freed tensor back to the kernel, and the next one pays for each page again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, 1 << 30), (mmap_threshold, 32 << 20), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def main() -> None:
+    _keep_freed_memory()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # gRPC's own resolver asks DNS, and waits for it, even for a name that /etc/hosts has.

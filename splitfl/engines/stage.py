@@ -60,6 +60,9 @@ class Stage(Protocol):
         A head is given none: it starts from its weighted losses. Without `Plan.input_gradients`, none are returned.
         """
 
+    def settle(self) -> None:
+        """Finishes the weights' gradients, which `backward` may put off so that the inputs' are sent sooner."""
+
     def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
         """Continues one sequence, of whose first `past` tokens the stage has kept the keys and values.
 

@@ -10,23 +10,29 @@ from splitfl.models import slices
 from splitfl.roles import PARTIES, Role
 
 
-def available() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def available() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
-def threads_for(role: Role, costs: dict[Role, float], micro_batches: int, cores: int) -> int:
-    """With one micro-batch the parties take turns at all cores. In a pipeline they share them by their work."""
-    if micro_batches == 1:
-        return cores
-    return max(1, round(cores * costs[role] / sum(costs.values())))
+def share_of(role: Role, costs: dict[Role, float], cores: list[int]) -> list[int]:
+    """In proportion to the work, and at least one."""
+    before, total = sum(costs[other] for other in PARTIES[: PARTIES.index(role)]), sum(costs.values())
+    first = min(len(cores) - 1, round(len(cores) * before / total))
+    return cores[first : max(first + 1, round(len(cores) * (before + costs[role]) / total))]
 
 
-def with_share_of_cores(plan: Plan, config: Config) -> Plan:
-    if plan.site.threads or plan.site.device != "cpu" or "OMP_NUM_THREADS" in os.environ:
+def take_share_of_cores(plan: Plan, config: Config) -> Plan:
+    """Binds this thread, and so the engine's, to them: an engine's idle threads spin, and would slow its neighbour.
+
+    With one micro-batch the parties take turns, and each has all the cores.
+    """
+    pipelined = min(config.train.micro_batches, config.wire.max_in_flight) > 1
+    if plan.site.threads or plan.site.device != "cpu" or "OMP_NUM_THREADS" in os.environ or not pipelined:
         return plan
-    costs = {role: _cost(plan, role, config) for role in PARTIES}
-    threads = threads_for(plan.role, costs, min(config.train.micro_batches, config.wire.max_in_flight), available())
-    return replace(plan, site=plan.site.model_copy(update={"threads": threads}))
+    cores = share_of(plan.role, {role: _cost(plan, role, config) for role in PARTIES}, available())
+    if hasattr(os, "sched_setaffinity") and (plan.part.blocks or plan.part.scores):
+        os.sched_setaffinity(0, cores)
+    return replace(plan, site=plan.site.model_copy(update={"threads": len(cores)}))
 
 
 def _cost(plan: Plan, role: Role, config: Config) -> float:

@@ -27,6 +27,7 @@ def train_embedding(work: Work) -> pb.Score:
             _embed(work, micros[sent], lookup)
             sent += 1
         lookup.add(micro.rows, work.stage.backward(micro.index, *work.receive_gradients(BACKBONE, micro)))
+        work.stage.settle(micro.index)
     if trains_table(work.plan.model, work.config):
         gradients = lookup.row_gradients()
         work.stage.check_sum(gradients)
@@ -48,6 +49,7 @@ def train_backbone(work: Work) -> pb.Score:
         if work.mailbox.first_ready(*awaited) == HEAD:
             gradients = work.stage.backward(backwards, *work.receive_gradients(HEAD, micros[backwards]))
             work.send(EMBEDDING, "gradients", backwards, gradients)
+            work.stage.settle(backwards)
             backwards += 1
         else:
             _relay(work, micros[forwards])
@@ -62,6 +64,7 @@ def train_head(work: Work) -> pb.Score:
     for micro in work.training_micro_batches():
         score.loss_sum += _score(work, micro, batch, work.stage.scale / max(1, score.tokens))
         work.send(BACKBONE, "gradients", micro.index, work.stage.backward(micro.index, {}, work.stage.scale))
+        work.stage.settle(micro.index)
     if work.plan.model.tie_embeddings and trains_table(work.plan.model, work.config):
         work.stage.add_row_gradients(batch.ids, *work.receive_rows(EMBEDDING, "row_gradients", 0, len(batch.ids)))
     return score

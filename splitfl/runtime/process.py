@@ -15,7 +15,7 @@ from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
 from splitfl.roles import ROLES, SCHEDULER, Role
 from splitfl.runtime.control import Control
-from splitfl.runtime.cores import with_share_of_cores
+from splitfl.runtime.cores import take_share_of_cores
 from splitfl.runtime.outfit import Outfit
 from splitfl.runtime.party import Party
 from splitfl.runtime.scheduler import Scheduler
@@ -52,7 +52,7 @@ def duty_of(role: Role, config: Config, run: Path, control: Control, options: Op
     def take_part(mailbox: Mailbox) -> Finished:
         outfit = Outfit(config, role, run)
         if chosen.shared_cores:
-            outfit.plan = with_share_of_cores(outfit.plan, outfit.config)
+            outfit.plan = take_share_of_cores(outfit.plan, outfit.config)
         return Party(outfit, run / role, mailbox, control).run()
 
     return schedule if role == SCHEDULER else take_part

@@ -34,6 +34,10 @@ class ScaledStage:
             own = {name: self._convert(array, scale) for name, array in gradients.items()} if sound else None
             return self._pass_on(self.stage.backward(index, own or _filled(gradients, 0)), sound)
 
+    def settle(self, index: int) -> None:
+        with self._stopwatch.span("compute", f"weight gradients {index}"):
+            self.stage.settle()
+
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray, scale: float) -> None:
         if np.isfinite(gradients).all():
             self.stage.add_row_gradients(ids, self._convert(gradients, scale))

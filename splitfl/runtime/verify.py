@@ -97,6 +97,7 @@ def _train(stage: Stage, owner: Outfit, split: list[StepRecord]) -> Iterator[tup
             losses = stage.forward(MicroBatch(record.step, 0, rows, True), inputs)[LOSSES]
             loss += share * losses.sum(dtype=np.float64, where=batch.counted[rows])
             lookup.add(rows, stage.backward(0, {}))
+            stage.settle()
         if owner.plan.input_gradients:
             stage.add_row_gradients(batch.ids, lookup.row_gradients())
         decision, norm = decide([pb.Vote(squared_norms=stage.squared_norms(1.0))], config.optimizer, updates)

@@ -13,6 +13,9 @@ from mindspore import Tensor, nn, ops
 from splitfl.engines.mindspore import layers
 
 _thirds = ops.Split(1, 3)
+_softmax = ops.Softmax(-1)
+_times = ops.MatMul()
+_transposed_times = ops.MatMul(transpose_a=True)
 
 
 class LayerForm(NamedTuple):
@@ -88,15 +91,29 @@ class Layer(nn.Cell):
 
 
 class Losses(nn.Cell):
-    def __init__(self, precision: str, frozen: bool) -> None:
+    """The losses and, as far as they are wanted, the gradients of `x` and of the table.
+
+    These are written out: MindSpore's own backward of the cross-entropy takes as long as the two products do.
+    """
+
+    def __init__(self, precision: str, training: bool, trains_table: bool) -> None:
         super().__init__()
         self.compute_type = layers.DTYPES[precision]
-        self.frozen = frozen
+        self.wants_x, self.wants_table = training, training and trains_table
 
     @ms.jit
-    def construct(self, x: Tensor, table: Tensor, labels: Tensor) -> Tensor:
-        logits = layers.project(x, ops.stop_gradient(table) if self.frozen else table, self.compute_type)
-        return layers.cross_entropy(logits, labels)
+    def construct(self, x: Tensor, table: Tensor, labels: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
+        dtype = self.compute_type
+        logits = layers.project(x, table, dtype)
+        losses = layers.cross_entropy(logits, labels)
+        if not self.wants_x:
+            return (losses,)
+        places = ops.stack((ops.arange(x.shape[0], dtype=labels.dtype), labels), 1)
+        errors = ops.tensor_scatter_sub(_softmax(logits), places, ops.ones_like(losses)).astype(dtype)
+        onward = _times(errors, table.astype(dtype)).astype(ms.float32) * shares
+        if not self.wants_table:
+            return losses, onward
+        return losses, onward, _transposed_times(errors, (x * shares).astype(dtype)).astype(ms.float32)
 
 
 layer = functools.cache(Layer)

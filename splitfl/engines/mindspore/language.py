@@ -118,16 +118,20 @@ class LanguageModel:
         self, x: Tensor, labels: np.ndarray, shares: np.ndarray, training: bool
     ) -> tuple[np.ndarray, Tensor | None]:
         name = output_table(self._model)
-        trained = self._trained([name])
-        cell, table = cells.losses(self._plan.site.precision, not trained), self._weights.values[name]
+        cell = cells.losses(self._plan.site.precision, training, self._plan.parameters[name].trained)
         losses, onward = [], []
         for chunk in loss_chunks(len(labels), self._plan):
-            piece = ops.stop_gradient(x[chunk].contiguous())
-            segment = Segment(functools.partial(_scored, cell, table, Tensor(labels[chunk])), trained)
-            output = self._record(segment, piece) if training else segment.run(piece)
-            losses.append(output.asnumpy().copy())
-            if training:
-                onward.append(self._unwind(segment, piece, output, Tensor(shares[chunk])))
+            given = (
+                x[chunk].contiguous(),
+                self._weights.values[name],
+                Tensor(labels[chunk]),
+                Tensor(shares[chunk, None]),
+            )
+            found, *gradients = cell(*given)
+            losses.append(found.asnumpy().copy())
+            onward += gradients[:1]
+            if gradients[1:]:
+                self._weights.accumulate(name, gradients[1])
         return np.concatenate(losses), ops.cat(onward) if training else None
 
     def _segments(self, places: _Places, micro: MicroBatch | None) -> Iterator[Segment]:
@@ -206,7 +210,3 @@ class LanguageModel:
     def _keep(self, shape: tuple[int, ...], micro: MicroBatch, place: str) -> np.ndarray:
         key = (self._plan.seed, "dropout", micro.step, place)
         return np.stack([seeds.keep_mask(shape, self._model.dropout, *key, row) for row in micro.rows])
-
-
-def _scored(cell: cells.Losses, table: Tensor, labels: Tensor, x: Tensor) -> Tensor:
-    return cell(x, table, labels)

@@ -28,6 +28,9 @@ class MindSporeStage:
         with LOCK:
             return self._network.backward(self._in_flight.pop(index), gradients)
 
+    def settle(self) -> None:
+        """A compiled backward leaves nothing for later."""
+
     def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
         with LOCK:
             return self._network.extend(hidden, past)

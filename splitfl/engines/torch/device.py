@@ -8,6 +8,7 @@ from torch import Tensor
 
 from splitfl import seeds
 from splitfl.config.schema import PartySite
+from splitfl.engines.torch.products import Deferred
 from splitfl.tensors import BFLOAT16
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -17,6 +18,7 @@ class Device:
     def __init__(self, site: PartySite) -> None:
         self.place = torch.device("cuda", torch.cuda.current_device()) if site.device == "gpu" else torch.device("cpu")
         self.dtype = _DTYPES[site.precision]
+        self.deferred = Deferred()
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.place.type, self.dtype, enabled=self.dtype != torch.float32)

@@ -41,7 +41,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self._plan, self._device, self._family = plan, device, family_of(plan.model)
         self._cache = _Cache()
-        modules.attach_slice(self, plan)
+        modules.attach_slice(self, plan, device.deferred)
 
     def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
         x = self._device.tensor(inputs[HIDDEN]).requires_grad_(micro.training and self._plan.input_gradients)
@@ -52,7 +52,7 @@ class LanguageModel(nn.Module):
         labels, shares = (self._device.tensor(inputs[name]).flatten() for name in (LABELS, WEIGHTS))
         table = self.get_parameter(output_table(self._plan.model))
         losses, seed = loss.cross_entropy(
-            y.detach().flatten(0, 1), table, labels.long(), shares, micro.training, self._device.dtype, self._plan
+            y.detach().flatten(0, 1), table, labels.long(), shares, micro.training, self._device, self._plan
         )
         kept = Pass({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed.view_as(y)})
         return {LOSSES: to_array(losses).reshape(y.shape[:2])}, kept

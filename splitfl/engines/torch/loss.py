@@ -4,17 +4,20 @@ import torch
 from torch import Tensor
 
 from splitfl.engines.stage import Plan, loss_chunks
+from splitfl.engines.torch.device import Device
 
 
 def cross_entropy(
-    x: Tensor, table: Tensor, labels: Tensor, shares: Tensor, training: bool, dtype: torch.dtype, plan: Plan
+    x: Tensor, table: Tensor, labels: Tensor, shares: Tensor, training: bool, device: Device, plan: Plan
 ) -> tuple[Tensor, Tensor]:
     """The losses of the tokens that have a share, and in training the gradient of `x`. The table's is accumulated."""
     losses, onward = torch.zeros_like(shares), torch.zeros_like(x)
+    dtype = device.dtype
     counted, cast = shares.nonzero()[:, 0], table.detach().to(dtype)
     if training and table.requires_grad and table.grad is None:
         table.grad = torch.zeros_like(table)
     for chunk in loss_chunks(len(counted), plan):
+        device.deferred.settle()
         places = counted[chunk]
         piece, picks = x[places].to(dtype), (torch.arange(len(places), device=x.device), labels[places])
         logits = (piece @ cast.T).float()
@@ -26,8 +29,5 @@ def cross_entropy(
             logits[picks] -= totals
             gradient = logits.mul_((shares[places] / totals)[:, None]).to(dtype)
             onward[places] = (gradient @ cast).to(x.dtype)
-            if table.grad is not None and dtype == table.dtype:
-                table.grad.addmm_(gradient.T, piece)
-            elif table.grad is not None:
-                table.grad += gradient.T @ piece
+            device.deferred.owe(table, gradient, piece)
     return losses, onward

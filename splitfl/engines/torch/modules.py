@@ -7,22 +7,23 @@ from torch import nn
 
 from splitfl.engines.stage import Plan
 from splitfl.engines.torch import pangu
+from splitfl.engines.torch.products import Deferred
 from splitfl.models import hub_config
 from splitfl.models.families import QUERY_LAYER, family_of
 from splitfl.models.slices import LORA_A
 from splitfl.models.spec import Architecture
 
 
-def attach_slice(root: nn.Module, plan: Plan) -> None:
+def attach_slice(root: nn.Module, plan: Plan, deferred: Deferred) -> None:
     model, family = plan.model, family_of(plan.model)
     with torch.device("meta"):
-        modules = {f"{family.blocks}.{index}": _block(model, index) for index in plan.part.blocks}
+        modules = {f"{family.blocks}.{index}": _block(model, index, deferred) for index in plan.part.blocks}
         if plan.part.scores:
             modules[family.final_norm] = (nn.RMSNorm if family.rotary else nn.LayerNorm)(
                 model.hidden_size, model.norm_eps
             )
             if family.query_layer:
-                modules[QUERY_LAYER] = pangu.Layer(model, model.num_layers - 1)
+                modules[QUERY_LAYER] = pangu.Layer(model, model.num_layers - 1, deferred)
         inside = tuple(f"{path}." for path in modules)
         for name, parameter in plan.parameters.items():
             if not name.startswith(inside):
@@ -43,9 +44,9 @@ def plain_name(name: str) -> str:
     return name.replace(".base_layer.", ".").replace(".default.", ".")
 
 
-def _block(model: Architecture, index: int) -> nn.Module:
+def _block(model: Architecture, index: int, deferred: Deferred) -> nn.Module:
     if model.family == "pangu":
-        return pangu.Layer(model, index)
+        return pangu.Layer(model, index, deferred)
     from transformers import AutoConfig
 
     rates = ("attn_pdrop", "resid_pdrop") if model.family == "gpt2" else ("attention_dropout",)

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from splitfl.engines.torch.products import Deferred
 from splitfl.models.spec import Architecture
 
+# x * sigmoid(1.702 x) is silu(1.702 x) / 1.702, and the products on either side take the factors for free.
+_FAST_GELU = 1.702
 _ACTIVATIONS = {
-    "fast_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "fast_gelu": F.silu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu": F.gelu,
     "silu": F.silu,
@@ -18,10 +20,10 @@ _ACTIVATIONS = {
 
 
 class Layer(nn.Module):
-    def __init__(self, model: Architecture, index: int) -> None:
+    def __init__(self, model: Architecture, index: int, deferred: Deferred) -> None:
         super().__init__()
         hidden, ffn = model.hidden_size, model.ffn_hidden_size
-        self._model, self._index = model, index
+        self._model, self._index, self._project = model, index, deferred.project
         self.norm1, self.norm2 = nn.LayerNorm(hidden, model.norm_eps), nn.LayerNorm(hidden, model.norm_eps)
         self.attention = nn.ModuleDict(
             {name: nn.Linear(hidden, hidden) for name in ("query", "key", "value", "output")}
@@ -33,14 +35,16 @@ class Layer(nn.Module):
     ) -> Tensor:
         """Without a mask, attention is causal. With `asking`, this is the query layer."""
         rate, normed = self._model.dropout if self.training else 0.0, self.norm1(x)
-        sources = {"query": normed if asking is None else asking, "key": normed, "value": normed}
-        query, key, value = (
-            self.attention[name](source).unflatten(-1, (self._model.num_heads, -1)).transpose(1, 2)
-            for name, source in sources.items()
-        )
+        asks, *others, output = self.attention.values()
+        if asking is None:
+            parts = self._project(normed, [asks, *others]).chunk(3, -1)
+        else:
+            parts = self._project(asking, [asks]), *self._project(normed, others).chunk(2, -1)
+        query, key, value = (part.unflatten(-1, (self._model.num_heads, -1)).transpose(1, 2) for part in parts)
         if cache is not None:
             key, value = cache.update(key, value, self._index)
         mixed = F.scaled_dot_product_attention(query, key, value, attention_mask, rate, attention_mask is None)
-        x = x + F.dropout(self.attention["output"](mixed.transpose(1, 2).flatten(2)), rate)
-        inner = _ACTIVATIONS[self._model.activation](self.ffn["up"](self.norm2(x)))
-        return x + F.dropout(self.ffn["down"](inner), rate)
+        x = x + F.dropout(self._project(mixed.transpose(1, 2).flatten(2), [output]), rate)
+        factor = _FAST_GELU if self._model.activation == "fast_gelu" else 1.0
+        inner = _ACTIVATIONS[self._model.activation](self._project(self.norm2(x), [self.ffn["up"]], after=factor))
+        return x + F.dropout(self._project(inner, [self.ffn["down"]], before=1 / factor), rate)

@@ -37,6 +37,9 @@ class TorchStage:
         wanted = {name: x for name, x in inputs.items() if x.requires_grad}
         return {name: to_array(torch.zeros_like(x) if x.grad is None else x.grad) for name, x in wanted.items()}
 
+    def settle(self) -> None:
+        self._device.deferred.settle()
+
     def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
         with LOCK, torch.no_grad():
             self._set_mode(False)
@@ -55,6 +58,7 @@ class TorchStage:
         self._weights.apply(update)
 
     def discard(self) -> None:
+        self._device.deferred.clear()
         self._weights.clear()
         self._in_flight.clear()
 

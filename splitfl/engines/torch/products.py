@@ -1,0 +1,58 @@
+"""Matrix products whose weights' gradients are put off, and then added in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Deferred:
+    """Nobody waits for a weight's gradient. So it is computed once the input's is on its way to the next party."""
+
+    def __init__(self) -> None:
+        self._owed: list[tuple[Tensor, Tensor, Tensor, float]] = []
+
+    def owe(self, weight: Tensor, gradient: Tensor, x: Tensor, factor: float = 1.0) -> None:
+        if weight.requires_grad:
+            self._owed.append((weight, gradient, x, factor))
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        while self._owed:
+            weight, gradient, x, factor = self._owed.pop()
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            if x.dtype == weight.dtype:
+                weight.grad.addmm_(gradient.T, x, alpha=factor)
+            else:
+                weight.grad.add_(gradient.T @ x, alpha=factor)
+
+    def clear(self) -> None:
+        self._owed.clear()
+
+    def project(self, x: Tensor, modules: list[nn.Module], before: float = 1.0, after: float = 1.0) -> Tensor:
+        """`after * module(before * x)` of all the modules as one product, with their outputs side by side."""
+        if any(type(module) is not nn.Linear for module in modules):  # peft has wrapped one.
+            return after * torch.cat([module(before * x) for module in modules], -1)
+        bias = torch.cat([module.get_parameter("bias") for module in modules]) * after
+        weights = [module.get_parameter("weight") for module in modules]
+        return _Product.apply(self, before * after, x.flatten(0, -2), bias, *weights).unflatten(0, x.shape[:-1])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, deferred: Deferred, factor: float, x: Tensor, bias: Tensor, *weights: Tensor) -> Tensor:
+        autocasting = torch.is_autocast_enabled(x.device.type)
+        dtype = torch.get_autocast_dtype(x.device.type) if autocasting else x.dtype
+        x, joined = x.to(dtype), (torch.cat(weights) if weights[1:] else weights[0]).to(dtype)
+        context.save_for_backward(x, joined)
+        context.rest = deferred, factor, weights
+        return torch.addmm(bias.to(dtype), x, joined.T, alpha=factor)
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), (x, joined), (deferred, factor, weights) = outer, context.saved_tensors, context.rest
+        for weight, part in zip(weights, gradient.split([len(weight) for weight in weights], 1), strict=True):
+            deferred.owe(weight, part, x, factor)
+        onward = torch.addmm(x, gradient, joined, beta=0, alpha=factor) if context.needs_input_grad[2] else None
+        return None, None, onward, gradient.sum(0) if context.needs_input_grad[3] else None, *[None] * len(weights)
