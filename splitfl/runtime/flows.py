@@ -42,10 +42,9 @@ def train_backbone(work: Work) -> pb.Score:
     micros = work.training_micro_batches()
     forwards = backwards = 0
     while backwards < len(micros):
-        # A gradient goes first: its backward frees memory.
-        awaited: list[Role] = [HEAD] if backwards < forwards else []
-        if forwards < min(len(micros), backwards + work.config.wire.max_in_flight):
-            awaited.append(EMBEDDING)
+        # A forward goes first, so that the head never starves. The embedding's window bounds how many there are.
+        awaited: list[Role] = [EMBEDDING] * (forwards < min(len(micros), backwards + work.config.wire.max_in_flight))
+        awaited += [HEAD] * (backwards < forwards)
         if work.mailbox.first_ready(*awaited) == HEAD:
             gradients = work.stage.backward(backwards, *work.receive_gradients(HEAD, micros[backwards]))
             work.send(EMBEDDING, "gradients", backwards, gradients)
@@ -61,10 +60,13 @@ def train_head(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
     _lend_rows(work, batch, 0)
     score = pb.Score(tokens=int(batch.counted.sum()))
-    for micro in work.training_micro_batches():
+    micros = work.training_micro_batches()
+    for micro in micros:
         score.loss_sum += _score(work, micro, batch, work.stage.scale / max(1, score.tokens))
         work.send(BACKBONE, "gradients", micro.index, work.stage.backward(micro.index, {}, work.stage.scale))
-        work.stage.settle(micro.index)
+        # Towards the end, the backbone's gradients go first. The head catches up while the backbone works on them.
+        if not (0 < len(micros) - 1 - micro.index < MIN_IN_FLIGHT and work.mailbox.has_frame(BACKBONE)):
+            work.stage.settle(micro.index)
     if work.plan.model.tie_embeddings and trains_table(work.plan.model, work.config):
         work.stage.add_row_gradients(batch.ids, *work.receive_rows(EMBEDDING, "row_gradients", 0, len(batch.ids)))
     return score

@@ -125,6 +125,11 @@ class Mailbox:
             link.ping()
         return (link and link.round_trip) or 0.0
 
+    def has_frame(self, peer: Role) -> bool:
+        while not self._endpoint.events.empty():
+            self._pump()
+        return bool(self._unread[peer])
+
     def first_ready(self, *peers: Role) -> Role:
         """The first of `peers` with a frame to read."""
         self.attended, began = time.monotonic(), time.time()

@@ -17,7 +17,8 @@ def cross_entropy(
     if training and table.requires_grad and table.grad is None:
         table.grad = torch.zeros_like(table)
     for chunk in loss_chunks(len(counted), plan):
-        device.deferred.settle()
+        if chunk.start:  # Frees the last chunk's logits.
+            device.deferred.settle()
         places = counted[chunk]
         piece, picks = x[places].to(dtype), (torch.arange(len(places), device=x.device), labels[places])
         logits = (piece @ cast.T).float()

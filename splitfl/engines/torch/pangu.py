@@ -1,20 +1,38 @@
 """PanGu-alpha's layer, which transformers does not have. It is called as transformers' blocks are."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from splitfl.engines.torch.products import Deferred
 from splitfl.models.spec import Architecture
 
+
+class _Silu(torch.autograd.Function):
+    """The stock backward computes the sigmoid again, which on a CPU is most of its time."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        gate = torch.sigmoid(x)
+        context.save_for_backward(gate, y := x * gate)
+        return y
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> Tensor:
+        gate, y = context.saved_tensors
+        return torch.addcmul(y, gate, y, value=-1).add_(gate).mul_(outer[0])
+
+
 # x * sigmoid(1.702 x) is silu(1.702 x) / 1.702, and the products on either side take the factors for free.
 _FAST_GELU = 1.702
-_ACTIVATIONS = {
-    "fast_gelu": F.silu,
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "fast_gelu": _Silu.apply,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu": F.gelu,
-    "silu": F.silu,
+    "silu": _Silu.apply,
     "relu": F.relu,
 }
 

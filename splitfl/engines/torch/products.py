@@ -1,5 +1,6 @@
 """Matrix products whose weights' gradients are put off, and then added in place."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ class Deferred:
     """Nobody waits for a weight's gradient. So it is computed once the input's is on its way to the next party."""
 
     def __init__(self) -> None:
-        self._owed: list[tuple[Tensor, Tensor, Tensor, float]] = []
+        self._owed: deque[tuple[Tensor, Tensor, Tensor, float]] = deque()
 
     def owe(self, weight: Tensor, gradient: Tensor, x: Tensor, factor: float = 1.0) -> None:
         if weight.requires_grad:
@@ -18,8 +19,9 @@ class Deferred:
 
     @torch.no_grad()
     def settle(self) -> None:
+        """In the order in which they arose, so the sums do not depend on when this is called."""
         while self._owed:
-            weight, gradient, x, factor = self._owed.pop()
+            weight, gradient, x, factor = self._owed.popleft()
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             if x.dtype == weight.dtype:
