@@ -11,6 +11,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 # Each takes the folder for its plots, and gives its table.
 BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "speed": speed.measure,
+    "bf16": speed.measure_bf16,
     "growth": scaling.growth,
     "large": scaling.large,
     "tuning": tuning.measure,

@@ -14,9 +14,10 @@ from benchmarks import running, shape
 from benchmarks.running import on
 from splitfl.runtime.cores import available
 
-STEPS, TRIAL_STEPS, ROUNDS = 19, 8, 3
+STEPS, TRIAL_STEPS, ROUNDS = 15, 7, 3
 LINK = "--link=20mbit,40ms"
 FRUGAL = {"wire.activations": "q4", "wire.gradients": "q8"}
+PIPE = "torch.distributed.pipelining"
 PLOT = "speed.svg"
 
 # From a number of steps, to tokens a second.
@@ -47,55 +48,62 @@ def launched(settings: dict[str, Any], options: tuple[str, ...], steps: int) -> 
     return shape.rate([step.seconds for step in outcome.steps])
 
 
-def contenders() -> dict[str, Contender]:
-    cores = len(available())
+def ours(settings: dict[str, Any], micro: int, *baselines: str, options: tuple[str, ...] = ()) -> Contender:
+    measure = functools.partial(launched, settings | {"train.micro_batches": micro}, options)
+    return Contender({f"micro-batches: {micro}": measure}, baselines)
 
-    def ours(settings: dict[str, Any], micro: int, *baselines: str, options: tuple[str, ...] = ()) -> Contender:
-        measure = functools.partial(launched, settings | {"train.micro_batches": micro}, options)
-        return Contender({f"micro-batches: {micro}": measure}, baselines)
 
-    def theirs(module: str, ranks: int, choices: list[tuple[int, int]], *precision: str) -> Contender:
-        return Contender(
-            {
-                f"micro-batches: {micro}, threads: {threads}": functools.partial(
-                    baseline, module, [*precision, micro], threads, ranks
-                )
-                for micro, threads in choices
-            }
-        )
-
-    graph, pipe, raw = "unsplit MindSpore graph", "torch.distributed.pipelining", "slow link, MindSpore, raw"
-    shared = sorted({max(1, cores // 2), cores})
-    piped = [(micro, threads) for micro in (4, 8) for threads in shared]
-    mindspore, torch = "`launch`, MindSpore", "`launch`, torch"
-    return {
-        graph: theirs("unsplit_mindspore", 1, [(1, threads) for threads in shared]),
-        mindspore: ours(on("mindspore"), 4, graph),
-        "unsplit torch": theirs("torch_baselines", 1, [(1, cores), (4, cores)], "fp32"),
-        pipe: theirs("torch_baselines", 3, piped, "fp32"),
-        torch: ours(on("torch"), 4, pipe, "unsplit torch"),
-        f"{pipe}, bf16": theirs("torch_baselines", 3, piped[: len(shared)], "bf16"),
-        f"{torch}, bf16": ours(on("torch", precision="bf16"), 4, f"{pipe}, bf16"),
-        raw: ours(on("mindspore"), 1, mindspore, options=(LINK,)),
-        "slow link, MindSpore, `q4` and `q8`": ours(on("mindspore") | FRUGAL, 8, mindspore, raw, options=(LINK,)),
-        "slow link, torch, `q4` and `q8`": ours(on("torch") | FRUGAL, 8, torch, options=(LINK,)),
-    }
+def theirs(module: str, ranks: int, choices: list[tuple[int, int]], *precision: str) -> Contender:
+    return Contender(
+        {
+            f"micro-batches: {micro}, threads: {threads}": functools.partial(
+                baseline, module, [*precision, micro], threads, ranks
+            )
+            for micro, threads in choices
+        }
+    )
 
 
 def measure(docs: Path | None) -> str:
-    field, chosen, lengths = contenders(), {}, {}
-    for name, contender in field.items():
-        trials = {
-            label: one(TRIAL_STEPS) if contender.settings.keys() - {label} else 0
-            for label, one in contender.settings.items()
-        }
-        chosen[name], lengths[name] = max(trials, key=trials.__getitem__), STEPS
-        print(name, trials, file=sys.stderr)
+    cores = len(available())
+    shared = sorted({max(1, cores // 2), cores})
+    graph, raw = "unsplit MindSpore graph", "slow link, MindSpore, raw"
+    mindspore, torch = "`launch`, MindSpore", "`launch`, torch"
+    field = {
+        graph: theirs("unsplit_mindspore", 1, [(1, threads) for threads in shared]),
+        mindspore: ours(on("mindspore"), 4, graph),
+        "slow link, MindSpore, `q4` and `q8`": ours(on("mindspore") | FRUGAL, 4, mindspore, raw, options=(LINK,)),
+        raw: ours(on("mindspore"), 1, mindspore, options=(LINK,)),
+        "unsplit torch": theirs("torch_baselines", 1, [(1, cores), (4, cores)], "fp32"),
+        PIPE: theirs("torch_baselines", 3, [(micro, threads) for micro in (4, 8) for threads in shared], "fp32"),
+        torch: ours(on("torch"), 4, PIPE, "unsplit torch"),
+        "slow link, torch, `q4` and `q8`": ours(
+            on("torch") | FRUGAL, 4, torch, "slow link, torch, raw", options=(LINK,)
+        ),
+        "slow link, torch, raw": ours(on("torch"), 1, torch, options=(LINK,)),
+    }
+    return _compare(field, STEPS, ROUNDS, docs)
+
+
+def measure_bf16(_: Path | None) -> str:
+    """Apart, and short: a CPU without bf16 units takes many seconds a step."""
+    field = {
+        PIPE: theirs("torch_baselines", 3, [(4, max(1, len(available()) // 2))], "bf16"),
+        "`launch`, torch": ours(on("torch", precision="bf16"), 4, PIPE),
+    }
+    return _compare(field, shape.WARM_STEPS + 2, 1, None)
+
+
+def _compare(field: dict[str, Contender], steps: int, rounds: int, docs: Path | None) -> str:
+    chosen = {}
+    for name, (settings, _) in field.items():
+        trials = {label: one(TRIAL_STEPS) if len(settings) > 1 else 0 for label, one in settings.items()}
+        chosen[name] = max(trials, key=trials.__getitem__)
     rates: dict[str, list[float]] = {name: [] for name in field}
-    for _ in range(ROUNDS):
+    for _round in range(rounds):
         for name, contender in field.items():
-            rates[name].append(contender.settings[chosen[name]](lengths[name]))
-            print(name, rates[name], file=sys.stderr)
+            rates[name].append(contender.settings[chosen[name]](steps))
+            print(f"{name}: {rates[name][-1]:,.0f}", file=sys.stderr)
 
     def ratio(name: str, other: str) -> str:
         ratios = sorted(ours / theirs for ours, theirs in zip(rates[name], rates[other], strict=True))
