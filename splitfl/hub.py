@@ -14,10 +14,10 @@ def folder(name: str, patterns: list[str], key: str, revision: str | None = None
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and path.parent.is_dir()):
         raise InputError(f"{key}: {name} is not a folder or a hub id")
 
-    import huggingface_hub
+    import huggingface_hub.utils
 
     huggingface_hub.utils.disable_progress_bars()
-    huggingface_hub.logging.set_verbosity_error()
+    huggingface_hub.utils.logging.set_verbosity_error()
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.

@@ -16,8 +16,14 @@ Tensors = dict[str, np.ndarray]
 HIDDEN = "hidden"  # (rows, length, width): word vectors into the embedding, and the activations at both cuts
 STARTS = "starts"  # (rows, length): 1 where a document starts
 LABELS = "labels"  # (rows, length), into the head
-WEIGHTS = "weights"  # (rows, length), into the head: each loss's share in what is minimised, or 0
+WEIGHTS = "loss.weights"  # into the head: each loss's share in what is minimised, or 0
 LOSSES = "losses"  # (rows, length), out of the head. Any value, where the weight is 0
+# A model of the user's own names the tensors at its cuts itself. Its losses and their weights are (rows,).
+LABEL_PREFIX = "labels."
+SCORES = "scores"  # (rows, classes), or (rows,) for two: out of the head, if it has any
+
+# In an optimizer's state, before a weight's name. The moments are "m" and "v".
+AVERAGE = "average"
 
 
 class TensorType(NamedTuple):

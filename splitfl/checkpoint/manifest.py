@@ -69,10 +69,10 @@ def best(checkpoints: Sequence[Commit]) -> Commit | None:
     return checkpoints[min(scored)[1]] if scored else None
 
 
-def retained(checkpoints: Sequence[Commit], keep: int) -> tuple[Commit, ...]:
-    """The last `keep` regular checkpoints, and the best."""
+def retained(checkpoints: Sequence[Commit], keep: int, pinned: int | None) -> tuple[Commit, ...]:
+    """The last `keep` regular checkpoints, the best, and that of the step `pinned`."""
     kept = [*[commit for commit in checkpoints if commit.regular][-keep:], best(checkpoints)]
-    return tuple(commit for commit in checkpoints if commit in kept)
+    return tuple(commit for commit in checkpoints if commit in kept or commit.step == pinned)
 
 
 def read(run: Path) -> Manifest | None:

@@ -14,9 +14,9 @@ from splitfl import files
 from splitfl.checkpoint.record import FORMAT_VERSION, Damaged, Digest, Record, Step, Versioned, read_record
 from splitfl.checkpoint.tensor_file import read_tensors, write_tensors
 from splitfl.errors import RunError
-from splitfl.tensors import Lazy
+from splitfl.tensors import AVERAGE, Lazy
 
-_INDEX = "state.json"
+INDEX = "state.json"
 _WEIGHTS = "weights.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 # Beside the checkpoints, which all share it.
@@ -68,7 +68,7 @@ class Store:
         return found
 
     def digest(self, step: int) -> str:
-        return files.sha256(self.path(step) / _INDEX)
+        return files.sha256(self.path(step) / INDEX)
 
     def progress(self, step: int) -> Progress:
         return self._index(step).progress
@@ -79,6 +79,12 @@ class Store:
 
     def optimizer(self, step: int) -> Lazy:
         return self._tensors(self.path(step) / _OPTIMIZER, self._index(step).optimizer)
+
+    def averages(self, step: int) -> Lazy:
+        """The moving averages in the optimizer's state, under their weights' names."""
+        state, prefix = self.optimizer(step), f"{AVERAGE}."
+        layout = {key.removeprefix(prefix): kind for key, kind in state.layout.items() if key.startswith(prefix)}
+        return Lazy(layout, lambda name: state[prefix + name])
 
     def frozen(self, step: int) -> Lazy:
         digest = self.progress(step).frozen
@@ -112,7 +118,7 @@ class Store:
                     weights=write(_WEIGHTS, weights),
                     optimizer=write(_OPTIMIZER, optimizer),
                 )
-                files.replace_text(draft / _INDEX, index.model_dump_json(indent=2))
+                files.replace_text(draft / INDEX, index.model_dump_json(indent=2))
                 shutil.rmtree(final, ignore_errors=True)
                 draft.rename(final)
                 files.sync(self.folder)
@@ -130,7 +136,7 @@ class Store:
         return sorted(int(match[1]) for match in matches if match)
 
     def _index(self, step: int) -> _Index:
-        return read_record(_Index, self.path(step) / _INDEX)
+        return read_record(_Index, self.path(step) / INDEX)
 
     def _tensors(self, path: Path, digest: str) -> Lazy:
         try:

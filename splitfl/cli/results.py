@@ -7,18 +7,13 @@ import typer
 
 from splitfl.cli.options import AsJson, Elsewhere, Files, Pairs, Run, Which, WhichParty
 from splitfl.cli.signals import stoppable
-from splitfl.errors import InputError
 from splitfl.reporting import metrics
 from splitfl.reporting.console import describe_evaluation, say
 from splitfl.roles import PARTIES
-from splitfl.runtime import serving
-from splitfl.runtime.generation import MAX_PROMPT_BYTES
+from splitfl.runtime import generation, serving
 from splitfl.runtime.stored import StoredRun
-from splitfl.wire import splitfl_pb2 as pb
 
 app = typer.Typer()
-
-_MAX = 2**32 - 1
 
 
 def _open(run: Path, which: str, *folders: Path | None) -> StoredRun:
@@ -62,11 +57,11 @@ def generate(
     run: Run,
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, as a user's message.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, max=_MAX, metavar="N", help="The most tokens to add.")] = 100,
+    max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to add.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, typer.Option(min=0, max=_MAX, metavar="K", help="Sample among the K likeliest.")] = 0,
+    top_k: Annotated[int, typer.Option(min=0, metavar="K", help="Sample among the K likeliest.")] = 0,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among the likeliest that add up to this.")] = 1.0,
-    seed: Annotated[int, typer.Option(min=0, max=_MAX, metavar="N", help="Decides the samples.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the samples.")] = 0,
     live: Annotated[bool, typer.Option("--live", help="Ask the parties that run splitfl serve.")] = False,
     which: Which = "last",
     files: Files = None,
@@ -76,13 +71,7 @@ def generate(
     head: Elsewhere = None,
 ) -> None:
     """Print the text that the model adds to a prompt, as it comes."""
-    if len(data := prompt.encode(errors="replace")) > MAX_PROMPT_BYTES or data.decode() != prompt:
-        raise InputError(f"--prompt should be UTF-8 text of at most {MAX_PROMPT_BYTES:,} bytes")
-    if not temperature and (top_k or top_p < 1):
-        raise InputError("--top-k and --top-p are for sampling; add a --temperature, such as 1")
-    request = pb.Generate(
-        prompt=prompt, chat=chat, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
+    request = generation.request(prompt, chat, max_tokens, temperature, top_k, top_p, seed)
 
     def show(piece: str) -> None:
         say(piece, end="")

@@ -1,8 +1,10 @@
 """Layers of files and `--set` pairs, merged into one validated `Config`."""
 
 import difflib
+import json
+import os
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ KEYS = tuple(_keys(Config))
 _SECTIONS = {key.rpartition(".")[0] for key in KEYS}
 _OPTIONAL_SECTIONS = ("loss_scale", "tls")
 # These hold keys of the user's choosing, and count as one value.
-_OPEN = ("model.rope_scaling",)
+_OPEN = ("model.rope_scaling", "model.options")
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
@@ -78,6 +80,14 @@ def read_file(path: Path) -> Settings:
     }
 
 
+def read_mapping(tree: Mapping[str, Any]) -> Settings:
+    """Nested, or with dotted keys. A path may be a `Path`."""
+    try:
+        return _known(flatten(json.loads(json.dumps(dict(tree), default=os.fspath))), "the job")
+    except TypeError as error:
+        raise InputError(f"a job holds text, numbers, paths, lists and dicts: {error}") from None
+
+
 def read_pair(pair: str) -> Settings:
     key, equals, text = pair.partition("=")
     if not equals:
@@ -91,6 +101,8 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for name, value in tree.items():
         key = prefix + str(name).strip().lower()
+        if (section := key.rpartition(".")[0]) in _OPEN:
+            key = f"{section}.{str(name).strip().rpartition('.')[2]}"
         flat |= flatten(value, key + ".") if isinstance(value, dict) and value and key not in _OPEN else {key: value}
     return flat
 

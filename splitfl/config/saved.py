@@ -53,5 +53,7 @@ def _write(path: Path, tree: dict[str, Any]) -> None:
 
 
 def _absolute_pattern(pattern: str) -> str:
+    if "://" in pattern:
+        return pattern
     path = Path(pattern).expanduser()
     return str(path.absolute() if path.exists() else glob.escape(str(Path.cwd())) / path)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from splitfl.roles import Role
 
 DEFAULT_STEPS = 400
+_FAMILIES = ("pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3")
 DEFAULT_PORTS = {"scheduler": 7400, "backbone": 7401, "embedding": 7402}
 
 
@@ -29,6 +30,14 @@ def _address(value: str) -> str:
     match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", value, re.ASCII)
     if not match or not 0 < int(match[2]) < 65536:
         raise ValueError("should be HOST:PORT, such as 127.0.0.1:7401")
+    return value
+
+
+def _family(value: str) -> str:
+    if value.strip().lower() in _FAMILIES:
+        return value.strip().lower()
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+", value):
+        raise ValueError(f"should be {', '.join(_FAMILIES)}, or package.module:factory")
     return value
 
 
@@ -61,9 +70,11 @@ class Section(BaseModel):
 class Model(Section):
     """What is left at None comes from the pretrained weights, or else from `splitfl.models.resolve`."""
 
-    family: Annotated[Literal["pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3"], AnyCase] | None = None
+    family: Annotated[str, AfterValidator(_family)] | None = None
+    options: dict[str, JsonValue] | None = None
     pretrained: str | None = None
     revision: str | None = None
+    leave_out: Paths | None = None
     vocab_size: Count | None = None
     hidden_size: Count | None = None
     num_layers: Count | None = None
@@ -86,6 +97,11 @@ class Model(Section):
     embedding_blocks: Whole = 0
     head_blocks: Whole = 0
 
+    @property
+    def is_own(self) -> bool:
+        """The user's own modules, as opposed to a built-in language model."""
+        return ":" in (self.family or "")
+
 
 class Lora(Section):
     rank: Whole = 0
@@ -107,6 +123,8 @@ class Data(Section):
     eod_reset: bool = True
     shuffle: bool = True
     cache_dir: str | None = None
+    labels: Paths = ["labels"]
+    image_size: tuple[Count, Count] | None = None
 
 
 class Train(Section):
@@ -136,20 +154,31 @@ class Train(Section):
 
 
 class Optimizer(Section):
-    type: Annotated[Literal["adamw"], AnyCase] = "adamw"
+    type: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
     lr: Amount = 3e-3
     end_lr: Amount = 0.0
-    schedule: Annotated[Literal["cosine", "constant"], AnyCase] = "cosine"
+    schedule: Annotated[Literal["cosine", "polynomial", "step", "constant"], AnyCase] = "cosine"
     warmup_steps: Whole = 20
     # Not derived from train.steps: extending a run must not change the rates that it has already used.
     decay_steps: Count = 200_000
+    power: Positive = 1.0
+    step_size: Count = 1000
+    gamma: Annotated[Positive, Field(le=1)] = 0.1
+    momentum: Fraction = 0.9
+    nesterov: bool = False
+    ema_decay: Fraction = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Positive = 1e-8
-    weight_decay: Amount = 0.1
+    weight_decay: Amount | None = None
     decay_final_norm: bool = False
     bias_correction: bool = True
     clip_norm: Amount | None = 1.0
     clip_scope: Annotated[Literal["model", "party"], AnyCase] = "model"
+
+    @property
+    def decay(self) -> float:
+        """SGD adds it to the gradient, where AdamW's usual 0.1 would swamp all else."""
+        return 0.1 * (self.type == "adamw") if self.weight_decay is None else self.weight_decay
 
 
 class Wire(Section):
@@ -166,6 +195,7 @@ class LossScale(Section):
     initial: Annotated[Amount, Field(ge=1, le=3e38)] = 1024.0
     factor: Annotated[Amount, Field(gt=1)] = 2.0
     window: Count = 1000
+    dynamic: bool = True
 
 
 class Tls(Section):
@@ -190,6 +220,7 @@ class PartySite(Site):
     loss_scale: LossScale | None = None
     recompute: bool = False
     threads: Count | None = None
+    max_cut_bytes: Whole = 1 << 30
     seed: Whole | None = None
 
 
@@ -217,6 +248,7 @@ class Config(Section):
     wire: Wire = Wire()
     parties: Parties = Parties()
     timeouts: Timeouts = Timeouts()
+    mirror: str | None = None
 
     def site(self, role: Role) -> Site:
         return getattr(self.parties, role)

@@ -28,9 +28,12 @@ _OWNER_ONLY = {"train", "eval", "tokenizer", "eod_id", "cache_dir"}
 
 def job_terms(config: Config) -> Terms:
     """Paths, and all of `parties`, are local to a site. A model size that is unset is no term."""
-    settings = flatten(config.model_dump(mode="json", exclude={"parties": True, "timeouts": True, "data": _OWNER_ONLY}))
+    settings = flatten(
+        config.model_dump(mode="json", exclude={"parties": True, "timeouts": True, "mirror": True, "data": _OWNER_ONLY})
+    )
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
     del settings["model.revision"]
+    settings["optimizer.weight_decay"] = config.optimizer.decay
     if config.train.steps is None and config.train.epochs is None:
         settings["train.steps"] = DEFAULT_STEPS
     return {

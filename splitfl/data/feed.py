@@ -28,7 +28,7 @@ class Feed:
     def __init__(self, config: Config, run: Path, base: Base | None = None) -> None:
         self._config = config
         data = config.data
-        found = _sources(config)
+        found = _sources(config, run)
         has_text = any(source.is_text for group in found.values() for source in group)
         self.tokenizer_name = data.tokenizer or (base and base.tokenizer) or None
         if has_text and base and not self.tokenizer_name:
@@ -39,7 +39,7 @@ class Feed:
         self.eod_id = next((id_ for id_ in candidates if isinstance(id_, int)), None)
         if self.eod_id is None and has_text:
             log.warning("The tokenizer has no end-of-document token, so documents run together. Set data.eod_id.")
-        cache = Path(data.cache_dir).expanduser() if data.cache_dir else run / "cache"
+        cache = sources.cache_folder(config, run)
         self._corpora: dict[str, Corpus] = {}
         for key, group in found.items():
             self._corpora[key] = open_corpus(group, self.tokenizer, data.seq_length, self.eod_id, cache)
@@ -78,13 +78,17 @@ class Feed:
         return Batch.from_rows(self._corpora[key].read(indices, size), self._config.data.eod_reset)
 
 
-def _sources(config: Config) -> dict[str, list[Source]]:
+def _sources(config: Config, run: Path) -> dict[str, list[Source]]:
     data = config.data
     found: dict[str, list[Source]] = {}
     if config.train.steps != 0:
-        found["data.train"] = sources.find(data.train, "data.train") if data.train else [DemoText(held_out=False)]
+        found["data.train"] = (
+            sources.find(sources.patterns(config, run, "data.train"), "data.train")
+            if data.train
+            else [DemoText(held_out=False)]
+        )
     if data.eval:
-        found["data.eval"] = sources.find(data.eval, "data.eval")
+        found["data.eval"] = sources.find(sources.patterns(config, run, "data.eval"), "data.eval")
     elif not data.train:
         found["data.eval"] = [DemoText(held_out=True)]
     return found

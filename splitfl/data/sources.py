@@ -10,6 +10,8 @@ from typing import Literal, Protocol, TextIO
 
 import numpy as np
 
+from splitfl import storage
+from splitfl.config.schema import Config
 from splitfl.data.instructions import Example
 from splitfl.errors import InputError
 
@@ -62,16 +64,28 @@ class File:
         return _npy(self.path) if self.format == "npy" else _mindrecord(self.path)
 
 
+def cache_folder(config: Config, run: Path) -> Path:
+    return Path(config.data.cache_dir).expanduser() if config.data.cache_dir else run / "cache"
+
+
+def patterns(config: Config, run: Path, key: str) -> list[str]:
+    """Those of `data.train` or `data.eval`, as local paths."""
+    return storage.localise(getattr(config.data, key.removeprefix("data.")) or [], cache_folder(config, run), key)
+
+
+def matches(pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    return [path] if path.exists() else [*map(Path, sorted(glob.glob(str(path), recursive=True)))]  # noqa: PTH207
+
+
 def find(patterns: list[str], key: str) -> list[Source]:
     """Each pattern's files in name order, and each file once."""
     found: dict[Path, Source] = {}
     for pattern in patterns:
-        path = Path(pattern).expanduser()
-        if path.is_dir():
+        if (path := Path(pattern).expanduser()).is_dir():
             paths = [inner for inner in sorted(path.rglob("[!.]*")) if _format(inner)]
         else:
-            matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-            paths = [Path(match) for match in sorted(matches) if not _is_index(Path(match))]
+            paths = [match for match in matches(pattern) if not _is_index(match)]
         paths = [path for path in paths if path.is_file()]
         if not paths:
             raise InputError(f"{key}: no data file matches {pattern}")

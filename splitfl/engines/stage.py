@@ -1,9 +1,9 @@
 """The interface between the party loop and an engine. NumPy crosses it; weights and gradients stay on the device."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,13 +15,10 @@ from splitfl.tensors import Lazy, Tensors
 LOSS_TOKENS = {"cpu": 256, "gpu": 4096, "ascend": 4096}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     role: Role
-    model: Architecture
-    part: Part
     parameters: dict[str, Parameter]
-    lora_scale: float
     # Something before this stage is trained.
     input_gradients: bool
     site: PartySite
@@ -32,6 +29,28 @@ class Plan:
     def output_gradients(self) -> bool:
         """Whether the stage has any use for them."""
         return self.input_gradients or any(parameter.trained for parameter in self.parameters.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguagePlan(Plan):
+    model: Architecture
+    part: Part
+    lora_scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnPlan(Plan):
+    # What the user's factory gave, in the order in which they run.
+    modules: dict[Role, Any]
+
+
+class Contents(NamedTuple):
+    """Of a module of the user's own, by name: its values as it was built, and what becomes of them."""
+
+    module: Any
+    values: Tensors
+    trained: set[str]
+    buffers: set[str]
 
 
 @dataclass(frozen=True)
@@ -81,11 +100,14 @@ class Stage(Protocol):
     def apply(self, update: Update) -> None:
         """Updates the weights and clears the gradients."""
 
+    def swap_averages(self) -> None:
+        """Exchanges the weights and their moving averages, if there are any."""
+
     def discard(self) -> None:
-        """Clears the gradients, and any forward that still waits for its backward."""
+        """Clears the gradients and any forward that waits for its backward, and puts the buffers back."""
 
     def state(self) -> tuple[Lazy, Lazy]:
-        """The trained weights and the optimizer's state, in FP32. They are valid until the next update."""
+        """The trained weights with the buffers, and the optimizer's state. They are valid until the next update."""
 
     def load(self, weights: Lazy, optimizer: Lazy) -> None:
         """`weights` are all of them, the frozen ones too. An empty `optimizer` has made no update."""
@@ -98,5 +120,10 @@ def loss_chunks(tokens: int, plan: Plan) -> list[slice]:
 
 
 def build_stage(plan: Plan) -> Stage:
-    """The only place where the core reaches a framework."""
+    """This function and the next are the only places where the core reaches a framework."""
     return importlib.import_module(f"splitfl.engines.{plan.site.engine}").build(plan)
+
+
+def build_module(role: Role, site: PartySite, factory: Callable[[], Any], seed: int) -> Contents:
+    """Calls `factory` with the framework's random numbers seeded."""
+    return importlib.import_module(f"splitfl.engines.{site.engine}").build_module(role, site, factory, seed)

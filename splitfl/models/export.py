@@ -41,6 +41,8 @@ def merged(weights: Lazy, config: Config) -> Lazy:
 
 def write_model(folder: Path, config: Config, weights: Lazy, base: Path, receipt: dict[str, Any]) -> Path:
     """`base` holds the tokenizer, and the pretrained model's own settings."""
+    if config.model.is_own:
+        return _write(folder, {_RECEIPT: receipt}, WEIGHTS, weights, base)
     original = base / hub_config.FILE
     ends = {"bos_token_id": None, "eos_token_id": config.data.eod_id}
     settings = read_json(original) if original.exists() else ends
@@ -50,9 +52,9 @@ def write_model(folder: Path, config: Config, weights: Lazy, base: Path, receipt
 
 
 def write_adapter(folder: Path, config: Config, trained: Lazy, base: Path, receipt: dict[str, Any]) -> Path:
-    model, prefix = architecture(config), "base_model.model."
-    if not config.model.pretrained or model.family == "pangu":
-        raise InputError("an adapter needs a model.pretrained that transformers loads; export without --adapter")
+    prefix = "base_model.model."
+    if not config.model.pretrained or config.model.is_own or config.model.family == "pangu" or config.model.leave_out:
+        raise InputError("an adapter needs a whole model.pretrained that transformers loads; export without --adapter")
     if whole := [name for name in trained if not is_adapter(name)]:
         raise InputError(f"this run trained {whole[0]} itself, which an adapter cannot hold; export without --adapter")
     settings = {
@@ -62,7 +64,7 @@ def write_adapter(folder: Path, config: Config, trained: Lazy, base: Path, recei
         "revision": config.model.revision,
         "r": config.lora.rank,
         "lora_alpha": config.lora.scale * config.lora.rank,
-        "fan_in_fan_out": family_of(model).transposed,
+        "fan_in_fan_out": family_of(architecture(config)).transposed,
         "target_modules": sorted(name.removesuffix(LORA_A) for name in trained if name.endswith(LORA_A)),
     }
     layout = {prefix + name: kind for name, kind in trained.layout.items()}

@@ -18,20 +18,21 @@ WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 GENERATION_SETTINGS = "generation_config.json"
 _KEY = "model.pretrained"
+_WAY_OUT = "; to start it afresh, name it in model.leave_out"
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 class HubModel:
-    def __init__(self, name: str, revision: str | None, companions: list[str]) -> None:
-        """`companions` are more files to fetch, if the model has them."""
+    def __init__(self, name: str, revision: str | None, companions: list[str], described: bool) -> None:
+        """`companions` are more files to fetch, if the model has them. Weights that are not `described` come alone."""
         self._name, self._revision = name, revision
         self.folder = hub.folder(name, [hub_config.FILE, INDEX, GENERATION_SETTINGS, *companions], _KEY, revision)
         self._shards: dict[str, Lazy] = {}
-        if not (self.folder / hub_config.FILE).exists():
+        if described and not (self.folder / hub_config.FILE).exists():
             raise InputError(f"{_KEY}: {name} has no {hub_config.FILE}, and no .ckpt files")
         try:
-            settings = read_json(self.folder / hub_config.FILE)
-            self.stated = hub_config.read(settings)
+            settings = read_json(self.folder / hub_config.FILE) if described else {}
+            self.stated = hub_config.read(settings) if described else {}
             self.eod_id: int | None = settings.get("eod_id")
             indexed = (self.folder / INDEX).exists() and not (self.folder / WEIGHTS).exists()
             self._places = dict(read_json(self.folder / INDEX)["weight_map"]) if indexed else None
@@ -42,8 +43,8 @@ class HubModel:
         shard, stored = self._find(name)
         dtype, found = shard.layout[stored]
         if found != shape:
-            raise InputError(f"{_KEY}: {stored} in {self._name} has the shape {found}, not {shape}")
-        if dtype not in _FLOATS:
+            raise InputError(f"{_KEY}: {stored} in {self._name} has the shape {found}, not {shape}{_WAY_OUT}")
+        if dtype not in _FLOATS and self.stated:
             raise InputError(
                 f"{_KEY}: {stored} in {self._name} is of type {dtype}; quantised weights are not supported"
             )
@@ -62,7 +63,7 @@ class HubModel:
             file = WEIGHTS if self._places is None else self._places.get(stored)
             if file and stored in self._shard(file):
                 return self._shard(file), stored
-        raise InputError(f"{_KEY}: {self._name} lacks the parameter {name}")
+        raise InputError(f"{_KEY}: {self._name} lacks the parameter {name}{_WAY_OUT}")
 
     def _shard(self, file: str) -> Lazy:
         if not re.fullmatch(r"\w[\w.-]*", str(file)):

@@ -26,12 +26,18 @@ def open_pretrained(config: Config, companions: list[str]) -> Pretrained | None:
     folder = Path(config.model.pretrained).expanduser()
     if checkpoints := sorted(folder.glob("*.[cC][kK][pP][tT]")):
         return UpstreamCheckpoints(folder, checkpoints)
-    return HubModel(config.model.pretrained, config.model.revision, companions)
+    return HubModel(config.model.pretrained, config.model.revision, companions, not config.model.is_own)
 
 
 def resolve(config: Config, pretrained: Pretrained | None, vocab_size: int | None) -> Config:
     """`config` with its model filled in. `vocab_size` is the tokenizer's, at a party that has one."""
-    for key, value in (pretrained.stated if pretrained else {}).items():
+    if config.model.options:
+        raise InputError("model.options is for a model of your own, whose model.family is package.module:factory")
+    stated = dict(pretrained.stated) if pretrained else {}
+    for key in ("vocab_size", "max_positions"):  # A table that is left out may have another size.
+        if config.model.leave_out and getattr(config.model, key):
+            stated.pop(key, None)
+    for key, value in stated.items():
         if (given := getattr(config.model, key)) not in (None, value):
             raise InputError(
                 f"model.{key} is {given}, but the weights in {config.model.pretrained} have {value};"
@@ -39,7 +45,7 @@ def resolve(config: Config, pretrained: Pretrained | None, vocab_size: int | Non
             )
     if pretrained:
         try:
-            config = override(config, {f"model.{key}": value for key, value in pretrained.stated.items()})
+            config = override(config, {f"model.{key}": value for key, value in stated.items()})
         except InputError as error:
             raise InputError(f"in {config.model.pretrained}, {error}") from None
     sizes: dict[str, Any] = {"family": "pangu"} | config.model.model_dump(exclude_none=True)
@@ -63,7 +69,7 @@ def resolve(config: Config, pretrained: Pretrained | None, vocab_size: int | Non
 
 
 def architecture(resolved: Config) -> Architecture:
-    sizes = resolved.model.model_dump(exclude={"pretrained", "revision"}, exclude_none=True)
+    sizes = resolved.model.model_dump(exclude={"pretrained", "revision", "leave_out", "options"}, exclude_none=True)
     derived = {"num_kv_heads": sizes["num_heads"], "head_size": sizes["hidden_size"] // sizes["num_heads"]}
     return Architecture(**derived | sizes)
 

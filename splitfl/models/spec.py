@@ -59,6 +59,12 @@ class Parameter(NamedTuple):
     # Whose norm it counts towards when each party clips on its own.
     group: Role
     trained: bool = True
+    # The forward changes it, as it does a batch norm's statistics.
+    buffer: bool = False
+
+    @property
+    def frozen(self) -> bool:
+        return not (self.trained or self.buffer)
 
     def initial(self, name: str, seed: int, hidden_size: int) -> np.ndarray:
         generator = seeds.generator(seed, "init", name)

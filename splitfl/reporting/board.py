@@ -29,7 +29,7 @@ class Board:
     def add(self, record: StepRecord | EvalRecord) -> None:
         scalars: dict[str, float | None] = {f"{record.kind}/loss": record.loss}
         if isinstance(record, EvalRecord):
-            scalars["eval/perplexity"] = record.ppl
+            scalars |= {"eval/perplexity": record.ppl, "eval/accuracy": record.accuracy, "eval/auc": record.auc}
         else:
             scalars |= {
                 "train/lr": record.lr,

@@ -34,6 +34,12 @@ def figure(value: float | None, digits: int = 4) -> str:
 
 
 def describe_evaluation(record: EvalRecord) -> str:
+    if record.accuracy is not None:
+        auc = "" if record.auc is None else f" AUC {record.auc:.4f},"
+        return (
+            f"eval at step {record.step}: accuracy {record.accuracy:.2%},{auc}"
+            f" loss {figure(record.loss)} over {record.tokens:,} rows"
+        )
     return (
         f"eval at step {record.step}: perplexity {figure(record.ppl, 2)},"
         f" loss {figure(record.loss)} over {record.tokens:,} tokens"
@@ -51,7 +57,9 @@ def describe_summary(summary: Summary) -> str:
             f"  training     {summary.tokens:,} tokens at {summary.tokens / summary.seconds:,.0f} a second,"
             f" last loss {figure(summary.last_loss)}, {summary.skipped} steps skipped"
         )
-    if summary.first_eval and summary.last_eval:
+    if summary.last_eval and summary.last_eval.accuracy is not None:
+        lines.append(f"  accuracy     {summary.last_eval.accuracy:.2%} at step {summary.last_eval.step}")
+    elif summary.first_eval and summary.last_eval:
         points = dict.fromkeys([summary.first_eval, summary.last_eval])
         path = ", ".join(f"{figure(point.ppl, 2)} at step {point.step}" for point in points)
         best = f"; best {figure(summary.best_ppl, 2)} at step {summary.best_step}"

@@ -4,15 +4,20 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from splitfl import files
-from splitfl.reporting.records import EvalRecord, StepRecord
+from splitfl.reporting.records import QUALITIES, EvalRecord, StepRecord
 
 FILE = "metrics.jsonl"
 
 
+def fields(record: StepRecord | EvalRecord) -> dict[str, Any]:
+    return {name: value for name, value in asdict(record).items() if value is not None or name not in QUALITIES}
+
+
 def line(record: StepRecord | EvalRecord) -> str:
-    return json.dumps(asdict(record))
+    return json.dumps(fields(record))
 
 
 def read(run: Path) -> Iterator[StepRecord | EvalRecord]:
@@ -22,8 +27,8 @@ def read(run: Path) -> Iterator[StepRecord | EvalRecord]:
     with (run / FILE).open("rb") as file:
         for text in file:
             try:
-                fields = json.loads(text)
-                yield (StepRecord if fields["kind"] == "train" else EvalRecord)(**fields)
+                found = json.loads(text)
+                yield (StepRecord if found["kind"] == "train" else EvalRecord)(**found)
             except (ValueError, KeyError, TypeError):
                 continue
 

@@ -9,6 +9,8 @@ from splitfl.roles import HEAD, PARTIES, Role
 from splitfl.stopwatch import KINDS
 from splitfl.wire import splitfl_pb2 as pb
 
+QUALITIES = ("accuracy", "auc")
+
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
@@ -72,11 +74,15 @@ class EvalRecord:
     loss: float | None
     ppl: float | None
     tokens: int
+    # Of a model that gives scores.
+    accuracy: float | None = None
+    auc: float | None = None
 
     @classmethod
     def of(cls, step: int, score: pb.Score) -> "EvalRecord":
         loss = _mean_loss(score)
-        return cls(step=step, loss=loss, ppl=perplexity(loss), tokens=score.tokens)
+        accuracy, auc = (_finite(score.quality.get(name, math.nan)) for name in QUALITIES)
+        return cls(step=step, loss=loss, ppl=perplexity(loss), tokens=score.tokens, accuracy=accuracy, auc=auc)
 
 
 @dataclass

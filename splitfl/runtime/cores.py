@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 
 from splitfl.config.schema import Config
-from splitfl.engines.stage import Plan
+from splitfl.engines.stage import LanguagePlan
 from splitfl.models import slices
 from splitfl.roles import PARTIES, Role
 
@@ -21,7 +21,7 @@ def share_of(role: Role, costs: dict[Role, float], cores: list[int]) -> list[int
     return cores[first : max(first + 1, round(len(cores) * (before + costs[role]) / total))]
 
 
-def take_share_of_cores(plan: Plan, config: Config) -> Plan:
+def take_share_of_cores(plan: LanguagePlan, config: Config) -> LanguagePlan:
     """Binds this thread, and so the engine's, to them: an engine's idle threads spin, and would slow its neighbour.
 
     With one micro-batch the parties take turns, and each has all the cores.
@@ -35,7 +35,7 @@ def take_share_of_cores(plan: Plan, config: Config) -> Plan:
     return replace(plan, site=plan.site.model_copy(update={"threads": len(cores)}))
 
 
-def _cost(plan: Plan, role: Role, config: Config) -> float:
+def _cost(plan: LanguagePlan, role: Role, config: Config) -> float:
     """Multiplications a token: the blocks' matrices, and the table by which the head scores."""
     if config.party(role).device != "cpu":
         return 0.0

@@ -53,6 +53,7 @@ class Crew:
             stretch = pb.Evaluate(first=first, count=min(MAX_STRETCH, micro_batches - first))
             scores = self._ask(step, "score", evaluate=stretch)
             self._heed(scores.values())
+            total.quality.update(scores[HEAD].quality)
             total.loss_sum += scores[HEAD].loss_sum
             total.tokens = min(total.tokens + scores[HEAD].tokens, 2**63)
         return total
@@ -64,8 +65,8 @@ class Crew:
                 raise ProtocolError(role, "a checkpoint digest that is none")
         return digests
 
-    def release(self, step: int, keep: list[int]) -> None:
-        self._ask(step, "released", release=pb.Release(keep=keep))
+    def release(self, step: int, keep: list[int]) -> list[pb.Released]:
+        return list(self._ask(step, "released", release=pb.Release(keep=keep)).values())
 
     def generate(self, step: int, request: pb.Generate) -> Iterator[str]:
         for role in PARTIES:

@@ -11,13 +11,16 @@ from splitfl.wire import splitfl_pb2 as pb
 
 
 def learning_rate(settings: Optimizer, updates: int) -> float:
-    """The rate after `updates` applied updates. As upstream's, the cosine is measured from 0, not from the warm-up."""
+    """The rate after `updates` applied updates. As upstream's, a decay is measured from 0, not from the warm-up."""
     if updates < settings.warmup_steps:
         return settings.lr * updates / settings.warmup_steps
     if settings.schedule == "constant":
         return settings.lr
-    cosine = math.cos(math.pi * min(updates, settings.decay_steps) / settings.decay_steps)
-    return settings.end_lr + (settings.lr - settings.end_lr) * (1 + cosine) / 2
+    if settings.schedule == "step":
+        return max(settings.end_lr, settings.lr * settings.gamma ** (updates // settings.step_size))
+    done = min(updates / settings.decay_steps, 1)
+    left = (1 + math.cos(math.pi * done)) / 2 if settings.schedule == "cosine" else (1 - done) ** settings.power
+    return settings.end_lr + (settings.lr - settings.end_lr) * left
 
 
 def decide(votes: Iterable[pb.Vote], settings: Optimizer, updates: int) -> tuple[pb.Decision, float]:
@@ -41,7 +44,7 @@ def decide(votes: Iterable[pb.Vote], settings: Optimizer, updates: int) -> tuple
 def beyond_help(votes: Mapping[Role, pb.Vote]) -> list[Role]:
     """Of a skipped step: the parties whose overflow no lower loss scale will cure."""
     if any(vote.overflowed for vote in votes.values()):
-        return [role for role, vote in votes.items() if vote.overflowed and vote.loss_scale == 1]
+        return [role for role, vote in votes.items() if vote.overflowed and vote.scale_is_fixed]
     return [role for role, vote in votes.items() if not math.isfinite(sum(vote.squared_norms.values()))] or list(votes)
 
 

@@ -8,18 +8,19 @@ from collections.abc import Callable
 import numpy as np
 
 from splitfl.data.batches import Batch
+from splitfl.data.examples import ExampleBatch
 from splitfl.engines.stage import MicroBatch
-from splitfl.models.slices import trains_table
 from splitfl.roles import BACKBONE, EMBEDDING, HEAD, Role
+from splitfl.runtime import table
 from splitfl.runtime.lookup import Lookup
-from splitfl.runtime.work import MIN_IN_FLIGHT, ROWS, Work
-from splitfl.tensors import LOSSES, STARTS
+from splitfl.runtime.work import MIN_IN_FLIGHT, Work
+from splitfl.tensors import LABEL_PREFIX, LOSSES, SCORES, STARTS
 from splitfl.wire import splitfl_pb2 as pb
 
 
 def train_embedding(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
-    lookup = _look_up(work, batch, 0)
+    lookup = table.look_up(work, batch, 0)
     micros = work.training_micro_batches()
     sent, window = 0, work.window()
     for micro in micros:
@@ -28,13 +29,7 @@ def train_embedding(work: Work) -> pb.Score:
             sent += 1
         lookup.add(micro.rows, work.stage.backward(micro.index, *work.receive_gradients(BACKBONE, micro)))
         work.stage.settle(micro.index)
-    if trains_table(work.plan.model, work.config):
-        gradients = lookup.row_gradients()
-        work.stage.check_sum(gradients)
-        if work.plan.model.tie_embeddings:
-            work.send(HEAD, "row_gradients", 0, {ROWS: gradients})
-        else:
-            work.stage.add_row_gradients(batch.ids, gradients, work.stage.scale)
+    table.return_gradients(work, lookup)
     return pb.Score()
 
 
@@ -58,7 +53,7 @@ def train_backbone(work: Work) -> pb.Score:
 
 def train_head(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
-    _lend_rows(work, batch, 0)
+    table.lend_rows(work, batch, 0)
     score = pb.Score(tokens=int(batch.counted.sum()))
     micros = work.training_micro_batches()
     for micro in micros:
@@ -67,15 +62,14 @@ def train_head(work: Work) -> pb.Score:
         # Towards the end, the backbone's gradients go first. The head catches up while the backbone works on them.
         if not (0 < len(micros) - 1 - micro.index < MIN_IN_FLIGHT and work.mailbox.has_frame(BACKBONE)):
             work.stage.settle(micro.index)
-    if work.plan.model.tie_embeddings and trains_table(work.plan.model, work.config):
-        work.stage.add_row_gradients(batch.ids, *work.receive_rows(EMBEDDING, "row_gradients", 0, len(batch.ids)))
+    table.collect_gradients(work, batch)
     return score
 
 
 def evaluate_embedding(work: Work, stretch: range) -> pb.Score:
     for index in stretch:
         batch = work.feed.evaluation_batch(index, work.evaluation_size)
-        _embed(work, work.evaluation_micro_batch(index), _look_up(work, batch, index))
+        _embed(work, work.evaluation_micro_batch(index), table.look_up(work, batch, index))
     return pb.Score()
 
 
@@ -90,7 +84,7 @@ def evaluate_head(work: Work, stretch: range) -> pb.Score:
     offered = stretch.start
     for index in stretch:
         while offered < min(stretch.stop, index + (work.config.wire.in_flight or 2 * MIN_IN_FLIGHT)):
-            _lend_rows(work, work.feed.evaluation_batch(offered, work.evaluation_size), offered)
+            table.lend_rows(work, work.feed.evaluation_batch(offered, work.evaluation_size), offered)
             offered += 1
         batch = work.feed.evaluation_batch(index, work.evaluation_size)
         score.loss_sum += _score(work, work.evaluation_micro_batch(index), batch, 1.0)
@@ -110,30 +104,19 @@ EVALUATE: dict[Role, Callable[[Work, range], pb.Score]] = {
 }
 
 
-def _lend_rows(work: Work, batch: Batch, index: int) -> None:
-    """The embedding waits for this message even if it is empty, so in an evaluation it bounds what is in flight."""
-    tied = work.plan.model.tie_embeddings
-    work.send(EMBEDDING, "rows", index, {ROWS: work.stage.stage.read_rows(batch.ids)} if tied else {})
-
-
-def _look_up(work: Work, batch: Batch, index: int) -> Lookup:
-    if work.plan.model.tie_embeddings:
-        table, _ = work.receive_rows(HEAD, "rows", index, len(batch.ids))
-    else:
-        work.receive(HEAD, "rows", index, {})
-        table = work.stage.stage.read_rows(batch.ids)
-    return Lookup(batch, table, work.plan.model.pad_id)
-
-
-def _embed(work: Work, micro: MicroBatch, lookup: Lookup) -> None:
+def _embed(work: Work, micro: MicroBatch, lookup: Lookup | ExampleBatch) -> None:
     inputs = lookup.inputs(micro.rows)
-    work.send(BACKBONE, "activations", micro.index, work.stage.forward(micro, inputs) | {STARTS: inputs[STARTS]})
+    starts = {STARTS: inputs[STARTS]} if isinstance(lookup, Lookup) else {}
+    work.send(BACKBONE, "activations", micro.index, work.stage.forward(micro, inputs) | starts)
 
 
 def _relay(work: Work, micro: MicroBatch) -> None:
     work.send(HEAD, "activations", micro.index, work.stage.forward(micro, work.receive_activations(EMBEDDING, micro)))
 
 
-def _score(work: Work, micro: MicroBatch, batch: Batch, share: float) -> float:
-    inputs = work.receive_activations(BACKBONE, micro) | batch.targets(micro.rows, share)
-    return float(work.stage.forward(micro, inputs)[LOSSES].sum(dtype=np.float64, where=batch.counted[micro.rows]))
+def _score(work: Work, micro: MicroBatch, batch: Batch | ExampleBatch, share: float) -> float:
+    targets = batch.targets(micro.rows, share)
+    outputs = work.stage.forward(micro, work.receive_activations(BACKBONE, micro) | targets)
+    if SCORES in outputs and not micro.training and (name := LABEL_PREFIX + work.config.data.labels[0]) in targets:
+        work.quality.add(outputs[SCORES], targets[name])
+    return float(outputs[LOSSES].sum(dtype=np.float64, where=batch.counted[micro.rows.start : micro.rows.stop]))

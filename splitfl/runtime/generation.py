@@ -25,7 +25,23 @@ _IDS = "ids"
 _MAX_CONTEXT = 1 << 17
 
 
+def request(
+    prompt: str, chat: bool, max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int
+) -> pb.Generate:
+    if len(data := prompt.encode(errors="replace")) > MAX_PROMPT_BYTES or data.decode() != prompt:
+        raise InputError(f"the prompt should be UTF-8 text of at most {MAX_PROMPT_BYTES:,} bytes")
+    if not temperature and (top_k or top_p < 1):
+        raise InputError("top-k and top-p are for sampling; add a temperature, such as 1")
+    if not all(0 <= number < 2**32 for number in (max_tokens, top_k, seed)):
+        raise InputError("max-tokens, top-k and the seed should be from 0 to 4,294,967,295")
+    return pb.Generate(
+        prompt=prompt, chat=chat, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
+
+
 def take_part(work: Work, request: pb.Generate, base: Path) -> None:
+    if work.config.model.is_own:
+        raise InputError("only the built-in language models generate text", public=True)
     if work.plan.role != HEAD:
         _follow(work)
         return
@@ -52,10 +68,10 @@ def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
 
 def _write(work: Work, request: pb.Generate, base: Path) -> Iterator[str]:
     if not (0 <= request.temperature < math.inf and 0 < request.top_p <= 1):
-        raise InputError("--temperature should be 0 or more, and --top-p above 0 and at most 1")
+        raise InputError("the temperature should be 0 or more, and top-p above 0 and at most 1")
     if not work.config.data.tokenizer:
         raise InputError("this run was trained on ids, and has no tokenizer; add --set data.tokenizer=NAME")
-    tokenizer, model = open_tokenizer(work.config.data.tokenizer), work.plan.model
+    tokenizer, model = open_tokenizer(work.config.data.tokenizer), work.model
     ends = _ends(work.config.data.eod_id, base)
     context = prompt_ids(tokenizer, request.prompt, request.chat) or ends[:1]
     if not context or max(context) >= model.vocab_size:
@@ -78,14 +94,14 @@ def _write(work: Work, request: pb.Generate, base: Path) -> Iterator[str]:
 
 
 def _go_round(work: Work, ids: np.ndarray, past: int) -> np.ndarray:
-    stage, width = work.stage.stage, work.plan.model.hidden_size
+    stage, width = work.stage.stage, work.model.hidden_size
     work.mailbox.send(EMBEDDING, step=work.step, extend=pb.Extend(past=past, count=len(ids)))
-    work.send(EMBEDDING, "rows", 0, {ROWS: stage.read_rows(ids)} if work.plan.model.tie_embeddings else {_IDS: ids})
+    work.send(EMBEDDING, "rows", 0, {ROWS: stage.read_rows(ids)} if work.model.tie_embeddings else {_IDS: ids})
     return stage.extend(_hidden(work, BACKBONE, len(ids), width), past)
 
 
 def _follow(work: Work) -> None:
-    stage, model, first = work.stage.stage, work.plan.model, work.plan.role == EMBEDDING
+    stage, model, first = work.stage.stage, work.model, work.plan.role == EMBEDDING
     source: Role = HEAD if first else EMBEDDING
     kept = 0
     while True:
@@ -103,10 +119,10 @@ def _follow(work: Work) -> None:
 
 
 def _vectors(work: Work, count: int) -> np.ndarray:
-    if work.plan.model.tie_embeddings:
+    if work.model.tie_embeddings:
         return work.receive_rows(HEAD, "rows", 0, count)[0]
     ids = work.receive(HEAD, "rows", 0, {_IDS: TensorType("int32", (count,))}).tensors[_IDS]
-    if not 0 <= ids.min() <= ids.max() < work.plan.model.vocab_size:
+    if not 0 <= ids.min() <= ids.max() < work.model.vocab_size:
         raise ProtocolError(HEAD, "an id that is outside the vocabulary")
     return work.stage.stage.read_rows(ids)
 

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from splitfl.checkpoint.mirror import StoreMirror
 from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import Held, Progress, Store, writing
 from splitfl.config import saved
@@ -14,6 +15,7 @@ from splitfl.runtime.loss_scale import LossScaleCell
 from splitfl.runtime.outfit import BASE, Outfit
 from splitfl.tensors import Lazy
 from splitfl.transport.mailbox import Interrupted
+from splitfl.wire import splitfl_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,11 @@ class Keeper:
         self.step = self.updates = 0
         self._outfit, self._stage, self._read_only = outfit, stage, read_only
         self._store = Store(folder)
+        config, self._mirror = outfit.config, None
+        if config.mirror and not read_only:
+            self._mirror = StoreMirror(config.mirror, self._store, [saved.LIVE_FILE], config.timeouts.wait)
         self._damaged: set[int] = set()
-        self._frozen = [name for name, parameter in outfit.plan.parameters.items() if not parameter.trained]
+        self._frozen = [name for name, parameter in outfit.plan.parameters.items() if parameter.frozen]
         self._frozen_digest: str | None = None
         self._stored: Progress | None = None
 
@@ -50,6 +55,8 @@ class Keeper:
                 )
             if not (self._read_only and progress == self._stored):
                 weights = self._frozen_weights(progress) | store.weights(step)
+                if self._read_only and self._outfit.config.optimizer.ema_decay:
+                    weights |= store.averages(step)
                 self._stage.load(weights, Lazy.of({}) if self._read_only else store.optimizer(step))
         except Damaged as damage:
             log.warning("%s", damage)
@@ -81,9 +88,13 @@ class Keeper:
         self._stored = progress
         return digest
 
-    def release(self, keep: set[int]) -> None:
+    def release(self, keep: set[int]) -> pb.Released:
         self._store.release(keep)
         saved.save(self._outfit.config, self._store.folder)
+        if self._mirror is None:
+            return pb.Released()
+        self._mirror.update(keep, self.run_id)
+        return pb.Released(mirrors=True, pending=keep - self._mirror.copied)
 
     def _frozen_weights(self, progress: Progress) -> Lazy:
         """All checkpoints share one copy, so there is no older one to fall back to. It is made again instead."""

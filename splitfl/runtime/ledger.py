@@ -6,8 +6,12 @@ from pathlib import Path
 
 from splitfl.checkpoint import manifest
 from splitfl.checkpoint.manifest import Commit, Manifest
+from splitfl.checkpoint.mirror import ManifestMirror
+from splitfl.config import saved
+from splitfl.config.schema import Config
 from splitfl.config.terms import Terms, check_continuation
 from splitfl.errors import InputError, RunError
+from splitfl.reporting import metrics
 from splitfl.roles import Role
 from splitfl.runtime.decisions import lacking
 from splitfl.wire import splitfl_pb2 as pb
@@ -16,8 +20,12 @@ log = logging.getLogger(__name__)
 
 
 class Ledger:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, config: Config) -> None:
         self._run = run
+        companions = [metrics.FILE, saved.FILE]
+        self._mirror = ManifestMirror(config.mirror, run, companions, config.timeouts.wait) if config.mirror else None
+        # The newest step that is whole in every mirror. It is kept until a newer one is, so one always is.
+        self._pinned: int | None = None
         self.manifest = manifest.read(run) or Manifest.new({})
 
     @property
@@ -64,7 +72,19 @@ class Ledger:
 
     def commit(self, commit: Commit, keep: int) -> None:
         earlier = [other for other in self.manifest.checkpoints if other.step < commit.step]
-        self._write(checkpoints=manifest.retained([*earlier, commit], keep))
+        self._write(checkpoints=manifest.retained([*earlier, commit], keep, self._pinned))
+
+    def mirrored(self, answers: Sequence[pb.Released]) -> bool:
+        """Takes the parties' word on their mirrors, and moves the scheduler's on. True if nothing is left to copy."""
+        steps = {commit.step for commit in self.manifest.checkpoints}
+        whole = steps.difference(*(answer.pending for answer in answers))
+        if self._mirror:
+            self._mirror.update(self.manifest)
+            whole &= self._mirror.copied
+        if self._mirror or any(answer.mirrors for answer in answers):
+            # After a restart, the mirrors have not been listed yet. The oldest is the one that was pinned.
+            self._pinned = max(whole, default=min(steps, default=None) if self._pinned is None else self._pinned)
+        return whole == steps
 
     def set_finishing(self, finishing: bool) -> None:
         self._write(finishing=finishing)

@@ -10,6 +10,7 @@ class Lookup:
     def __init__(self, batch: Batch, table: np.ndarray, pad_id: int | None) -> None:
         """`table` has a row for each of `batch.ids`."""
         self._batch, self._table, self._pad_id = batch, table, pad_id
+        self.ids = batch.ids
         self._total = np.zeros_like(table)
 
     def inputs(self, rows: range) -> Tensors:

@@ -1,22 +1,28 @@
 """What a party makes of its config before it joins: its data, its plan and the source of its first weights."""
 
 import shutil
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from splitfl import files
+from splitfl import files, seeds
 from splitfl.config.load import override
 from splitfl.config.schema import Config
 from splitfl.data import tokenizer
+from splitfl.data.examples import Examples
 from splitfl.data.feed import Base, Feed
-from splitfl.engines.stage import Plan
+from splitfl.engines.stage import LanguagePlan, OwnPlan, Plan, build_module
 from splitfl.errors import InputError
 from splitfl.models import hub_config, slices
 from splitfl.models.hub_model import GENERATION_SETTINGS
+from splitfl.models.own import factory_for
 from splitfl.models.resolve import architecture, open_pretrained, resolve
+from splitfl.models.spec import Parameter
 from splitfl.roles import BACKBONE, PARTIES, Role
-from splitfl.tensors import Lazy, TensorType
+from splitfl.tensors import Lazy, Tensors, TensorType
 
 # In the head's folder: the tokenizer and the pretrained model's settings, so that a run needs nothing outside it.
 BASE = "base"
@@ -26,21 +32,17 @@ class Outfit:
     def __init__(self, config: Config, role: Role, run: Path | None) -> None:
         """Without a `run` to cache it in, no data is read."""
         self._pretrained = pretrained = open_pretrained(config, [] if role == BACKBONE else tokenizer.FILES)
-        base = None
-        if pretrained:
-            own = pretrained.folder / tokenizer.FILE
-            base = Base(str(own) if own.exists() else None, pretrained.eod_id)
-        self.feed = Feed(config, run, base) if run and role != BACKBONE else None
-        config = resolve(config, pretrained, self.feed.tokenizer.vocab_size if self.feed else None)
-        if self.feed:
-            self.feed.check_vocabulary(architecture(config).vocab_size)
-            config = override(config, {"data.eod_id": self.feed.eod_id, "data.tokenizer": self.feed.tokenizer_name})
+        self._built: Tensors = {}
         self.config = config
-        self.plan = _plan(config, role)
+        self.feed: Feed | Examples | None = None
+        prepare = self._own_model if config.model.is_own else self._language_model
+        self.plan: Plan = prepare(role, None if role == BACKBONE else run)
         self._dtypes = {
             name: pretrained.check(name, parameter.shape)
             for name, parameter in self.plan.parameters.items()
-            if pretrained and not slices.is_adapter(name)
+            if pretrained
+            and not slices.is_adapter(name)
+            and not any(_names(p, name) for p in config.model.leave_out or ())
         }
 
     def first_weights(self) -> Lazy:
@@ -49,18 +51,19 @@ class Outfit:
         def read(name: str) -> np.ndarray:
             if self._pretrained and name in self._dtypes:
                 return self._pretrained.read(name)
-            return plan.parameters[name].initial(name, plan.seed, plan.model.hidden_size)
+            if isinstance(plan, LanguagePlan):
+                return plan.parameters[name].initial(name, plan.seed, plan.model.hidden_size)
+            return self._built[name]
 
+        dtypes = {name: array.dtype.name for name, array in self._built.items()} | self._dtypes
         shapes = {name: parameter.shape for name, parameter in plan.parameters.items()}
-        return Lazy(
-            {name: TensorType(self._dtypes.get(name, "float32"), shape) for name, shape in shapes.items()}, read
-        )
+        return Lazy({name: TensorType(dtypes.get(name, "float32"), shape) for name, shape in shapes.items()}, read)
 
     def keep_base(self, folder: Path) -> None:
         draft = folder / f".{BASE}"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        if self.feed and self.feed.tokenizer_name:
+        if isinstance(self.feed, Feed) and self.feed.tokenizer_name:
             self.feed.tokenizer.save(draft)
         for name in (hub_config.FILE, GENERATION_SETTINGS):
             if self._pretrained and (self._pretrained.folder / name).exists():
@@ -70,24 +73,60 @@ class Outfit:
         shutil.rmtree(folder / BASE, ignore_errors=True)
         draft.rename(folder / BASE)
 
+    def _language_model(self, role: Role, run: Path | None) -> LanguagePlan:
+        config, pretrained, base = self.config, self._pretrained, None
+        if pretrained:
+            own = pretrained.folder / tokenizer.FILE
+            base = Base(str(own) if own.exists() else None, pretrained.eod_id)
+        self.feed = feed = Feed(config, run, base) if run else None
+        config = resolve(config, pretrained, feed.tokenizer.vocab_size if feed else None)
+        model = architecture(config)
+        if feed:
+            feed.check_vocabulary(model.vocab_size)
+            config = override(config, {"data.eod_id": feed.eod_id, "data.tokenizer": feed.tokenizer_name})
+        self.config = config
+        held = {party: slices.parameters(model, party, config) for party in PARTIES}
+        _check_left_out(config.model.leave_out or (), [name for party in PARTIES for name in held[party]])
+        common = _common(config, role, [party for party in PARTIES if any(p.trained for p in held[party].values())])
+        # A trained word table is the embedding's to find gradients for, wherever it is held.
+        common["input_gradients"] |= slices.trains_table(model, config)
+        part = slices.part_of(model, role)
+        return LanguagePlan(**common, parameters=held[role], model=model, part=part, lora_scale=config.lora.scale)
 
-def _plan(config: Config, role: Role) -> Plan:
-    model = architecture(config)
-    held = {party: slices.parameters(model, party, config) for party in PARTIES}
-    learners = [party for party in PARTIES if any(parameter.trained for parameter in held[party].values())]
+    def _own_model(self, role: Role, run: Path | None) -> OwnPlan:
+        config = self.config
+        self.feed = Examples(config, role, run) if run else None
+        common = _common(config, role, [party for party in PARTIES if party not in config.train.frozen])
+        seed = int.from_bytes(seeds.digest(common["seed"], "init", role)[:4], "little") >> 1
+        module, self._built, trained, buffers = build_module(role, config.party(role), factory_for(config, role), seed)
+        others = tuple(party for party in ("*", *PARTIES) if party != role)
+        _check_left_out((p for p in config.model.leave_out or () if not p.startswith(others)), self._built)
+        trained = set() if role in config.train.frozen else trained
+        parameters = {
+            name: Parameter(array.shape, "zeros", array.ndim > 1, role, name in trained, name in buffers)
+            for name, array in self._built.items()
+        }
+        return OwnPlan(**common, parameters=parameters, modules={role: module})
+
+
+def _names(pattern: str, name: str) -> bool:
+    """A pattern names a parameter, or the module that holds it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _check_left_out(patterns: Iterable[str], names: Collection[str]) -> None:
+    for pattern in patterns:
+        if not any(_names(pattern, name) for name in names):
+            raise InputError(f"model.leave_out: the model has no parameter {pattern}", public=True)
+
+
+def _common(config: Config, role: Role, learners: list[Role]) -> dict[str, Any]:
     if not learners and config.train.steps != 0:
         raise InputError("train.frozen and lora.parties leave nothing to train", public=True)
-    # A trained word table is the embedding's to find gradients for, wherever it is held.
-    earlier = [party for party in learners if PARTIES.index(party) < PARTIES.index(role)]
-    input_gradients = slices.trains_table(model, config) or bool(earlier)
-    return Plan(
-        role,
-        model,
-        slices.part_of(model, role),
-        held[role],
-        config.lora.scale,
-        input_gradients,
-        config.party(role),
-        config.optimizer,
-        config.party_seed(role),
-    )
+    return {
+        "role": role,
+        "input_gradients": any(PARTIES.index(party) < PARTIES.index(role) for party in learners),
+        "site": config.party(role),
+        "optimizer": config.optimizer,
+        "seed": config.party_seed(role),
+    }

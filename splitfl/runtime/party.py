@@ -8,13 +8,14 @@ from pathlib import Path
 
 from splitfl.config.terms import first_difference, job_terms
 from splitfl.data.batches import batches_in
-from splitfl.engines.stage import Update, build_stage
+from splitfl.engines.stage import LanguagePlan, Update, build_stage
 from splitfl.errors import InputError, ProtocolError
 from splitfl.roles import BACKBONE, EMBEDDING, HEAD, PARTIES, SCHEDULER, Role
 from splitfl.runtime import flows, generation
 from splitfl.runtime.control import Control
 from splitfl.runtime.keeper import Keeper
 from splitfl.runtime.outfit import BASE, Outfit
+from splitfl.runtime.quality import Quality
 from splitfl.runtime.scaled import ScaledStage
 from splitfl.runtime.work import Work
 from splitfl.stopwatch import Span
@@ -38,7 +39,7 @@ class Party:
         self._folder = folder
         self._stage = build_stage(outfit.plan)
         self._keeper = Keeper(outfit, self._stage, folder, read_only)
-        self._pace = math.inf
+        self._pace, self._quality = math.inf, Quality()
 
     def run(self) -> Finished:
         try:
@@ -91,6 +92,7 @@ class Party:
             squared_norms=squared_norms,
             overflowed=work.stage.overflowed,
             loss_scale=keeper.cell.scale,
+            scale_is_fixed=keeper.cell.is_fixed,
             received_bytes=self._mailbox.received_bytes,
             score=score,
         )
@@ -120,19 +122,24 @@ class Party:
         available = batches_in(feed.rows("data.eval"), size) if feed else 2**32 * (self._role == BACKBONE)
         if stretch.stop > min(stretch.start + frames.MAX_STRETCH, available):
             raise ProtocolError(SCHEDULER, f"an evaluation of the micro-batches {stretch.start} to {stretch.stop}")
+        self._quality = self._quality if stretch.start else Quality()
+        # An interruption leaves them exchanged, but is always followed by a load.
+        self._stage.swap_averages()
         score = flows.EVALUATE[self._role](self._work(step), stretch)
+        self._stage.swap_averages()
+        score.quality.update(self._quality.figures() if stretch.stop == available else {})
         score.stop = self._control.stop.is_set()
         self._mailbox.send(SCHEDULER, step=step, score=score)
 
     def _work(self, step: int) -> Work:
         stage = ScaledStage(self._stage, self._keeper.cell.scale, self._mailbox.stopwatch)
-        return Work(self._outfit, self._mailbox, stage, step, self._pace)
+        return Work(self._outfit, self._mailbox, stage, step, self._pace, self._quality)
 
     def _release(self, keep: set[int]) -> None:
-        self._keeper.release(keep)
+        released = self._keeper.release(keep)
         if keep:
             self._mailbox.status.checkpoint = max(keep)
-        self._mailbox.send(SCHEDULER, step=self._keeper.step, released=pb.Empty())
+        self._mailbox.send(SCHEDULER, step=self._keeper.step, released=released)
 
     def _join(self) -> None:
         mailbox, feed, keeper = self._mailbox, self._outfit.feed, self._keeper
@@ -154,7 +161,7 @@ class Party:
             keeper.restore(frame.step)
         else:
             keeper.start()
-        sizes = [(math.prod(p.shape), p.trained) for p in self._outfit.plan.parameters.values()]
+        sizes = [(math.prod(p.shape), p.trained) for p in self._outfit.plan.parameters.values() if not p.buffer]
         ready = pb.Ready(parameters=sum(size for size, _ in sizes), trained=sum(size * on for size, on in sizes))
         if feed and self._role == HEAD:
             ready.train_rows, ready.eval_rows = feed.rows("data.train"), feed.rows("data.eval")
@@ -169,10 +176,14 @@ class Party:
         theirs = self._mailbox.receive(other, "data_terms", step)
         if key := first_difference(self._outfit.feed.terms(), theirs.terms):
             raise InputError(
-                f"the embedding and the head differ on {key}; give both the same files and the same tokenizer",
+                f"the embedding and the head differ on {key}; give both the same rows, in the same order",
                 public=True,
             )
-        lent = self._role == EMBEDDING and self._outfit.plan.model.tie_embeddings
+        lent = (
+            self._role == EMBEDDING
+            and isinstance(plan := self._outfit.plan, LanguagePlan)
+            and plan.model.tie_embeddings
+        )
         if lent and ours.private_seed and not theirs.private_seed:
             log.warning("The head holds the word table, so set parties.head.seed too, or the provider can compute it.")
 

@@ -1,7 +1,7 @@
 """Runs roles in this process: one over gRPC, or all four over links in memory."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from splitfl import files
 from splitfl.config import saved
 from splitfl.config.schema import Config
+from splitfl.engines.stage import LanguagePlan
 from splitfl.errors import PeerError, SplitflError
 from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
@@ -51,7 +52,7 @@ def duty_of(role: Role, config: Config, run: Path, control: Control, options: Op
 
     def take_part(mailbox: Mailbox) -> Finished:
         outfit = Outfit(config, role, run)
-        if chosen.shared_cores:
+        if chosen.shared_cores and isinstance(outfit.plan, LanguagePlan):
             outfit.plan = take_share_of_cores(outfit.plan, outfit.config)
         return Party(outfit, run / role, mailbox, control).run()
 
@@ -80,7 +81,7 @@ def serve(role: Role, duty: Duty, network: Network, config: Config, on_failure: 
 def supervise(tasks: Mapping[Role, Callable[[], Any]], control: Control) -> dict[Role, Any] | None:
     """Runs each task on a thread, leaving this one free for signals. None if stopped with nothing to checkpoint."""
     futures = {role: _start(role, task) for role, task in tasks.items()}
-    while wait(futures.values(), timeout=0.1).not_done:
+    while _running(futures.values(), control):
         if control.stop.is_set() and not control.in_training and wait(futures.values(), timeout=1.0).not_done:
             return None
     errors = [error for future in futures.values() if (error := future.exception())]
@@ -130,6 +131,14 @@ def simulate(
             role: duty_of(role, config, run, control if role == SCHEDULER else Control(), options) for role in ROLES
         }
         return run_together(duties, config, control, network)
+
+
+def _running(futures: Iterable[Future[Any]], control: Control) -> bool:
+    try:
+        return bool(wait(futures, timeout=0.1).not_done)
+    except KeyboardInterrupt:  # In a script or a notebook. The command line handles the signal itself.
+        control.stop.set()
+        return True
 
 
 def _start(role: Role, task: Callable[[], Any]) -> Future[Any]:

@@ -24,6 +24,7 @@ from splitfl.wire import splitfl_pb2 as pb
 # A run stops after this many steps in a row that overflow where no scale is left to lower.
 MAX_HOPELESS_STEPS = 10
 _FAREWELL_SECONDS = 30.0
+_MIRROR_POLL_SECONDS = 0.3
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Scheduler:
         self._reporter = reporter
         self._crew = Crew(mailbox, control.stop)
         self._status = mailbox.status
-        self._ledger = Ledger(run)
+        self._ledger = Ledger(run, config)
         self._step = self._updates = self._total = self._eval_batches = self._hopeless = 0
         self._publish()
 
@@ -52,6 +53,7 @@ class Scheduler:
                 self._begin()
                 with self._control.training():
                     self._train()
+                    self._await_mirrors()
                     return self._finish()
             except Interrupted as why:
                 log.warning("Interrupted: %s. All return to the last checkpoint once they are connected.", why)
@@ -106,8 +108,18 @@ class Scheduler:
         self._ledger.commit(commit, self._config.train.keep_checkpoints)
         self._release()
 
-    def _release(self) -> None:
-        self._crew.release(self._step, [commit.step for commit in self._ledger.manifest.checkpoints])
+    def _release(self) -> bool:
+        """True if the mirrors, where there are any, have every checkpoint."""
+        keep = [commit.step for commit in self._ledger.manifest.checkpoints]
+        return self._ledger.mirrored(self._crew.release(self._step, keep))
+
+    def _await_mirrors(self) -> None:
+        deadline = time.monotonic() + self._config.timeouts.wait
+        while not self._release():
+            if time.monotonic() > deadline:
+                log.warning("A mirror still lacks a checkpoint. The same command, run again, copies it.")
+                return
+            time.sleep(_MIRROR_POLL_SECONDS)
 
     def _watch_overflows(self, votes: dict[Role, pb.Vote], decision: pb.Decision) -> None:
         culprits = [] if decision.apply else beyond_help(votes)

@@ -12,7 +12,7 @@ from splitfl.checkpoint.store import Store
 from splitfl.config import saved
 from splitfl.config.load import Settings, load, override, read_file, settings_of
 from splitfl.config.schema import Config
-from splitfl.config.terms import agree, first_difference, job_terms, model_settings
+from splitfl.config.terms import agree, first_difference, job_terms
 from splitfl.data import tokenizer
 from splitfl.data.batches import batches_in
 from splitfl.errors import InputError, RunError
@@ -81,24 +81,26 @@ class StoredRun:
             self.folders[role] = store.folder
 
     def job(self) -> Config:
-        """As the head saved it, with each party's own site settings."""
-        layers: list[Settings] = [read_file(self.folders[HEAD] / saved.FILE), model_settings(self.manifest.job)]
+        """As the head saved it, and never as a peer stated it, with each party's own site settings."""
+        layers: list[Settings] = [read_file(self.folders[HEAD] / saved.FILE)]
         for role in PARTIES:
             own = read_file(self.folders[role] / saved.FILE)
             layers.append({key: value for key, value in own.items() if key.startswith(f"parties.{role}.")})
         return load(base=layers)
 
-    def config(self, files: Sequence[Path] = (), pairs: Sequence[str] = ()) -> Config:
+    def config(self, files: Sequence[Path] = (), pairs: Sequence[str] = (), settings: Settings | None = None) -> Config:
         """The job for reading the checkpoints, under the user's overrides."""
         base = reading(self.job(), self.folders[HEAD])
-        config = override(load(files, pairs, [settings_of(base)]), {"model.pretrained": None, "train.steps": 0})
+        config = override(
+            load(files, pairs, [settings_of(base), settings or {}]), {"model.pretrained": None, "train.steps": 0}
+        )
         fixed = {key: value for key, value in job_terms(base).items() if key.startswith(_FIXED)}
         if key := first_difference(fixed, job_terms(config)):
             raise InputError(f"{key} is {fixed[key]} in this run, and cannot be changed")
         return config
 
     def evaluate(self, config: Config) -> EvalRecord:
-        if config.data.train and not config.data.eval:
+        if (config.data.train or config.model.is_own) and not config.data.eval:
             raise InputError("this run has no held-out data; add --set data.eval=FILE")
 
         def task(crew: Crew, ready: dict[Role, pb.Ready]) -> EvalRecord:
@@ -112,10 +114,12 @@ class StoredRun:
         self._with_parties(config, None, lambda crew, _: list(map(show, crew.generate(self.commit.step, request))))
 
     def weights(self, frozen: bool = True) -> Lazy:
-        found, step = Lazy.of({}), self.commit.step
+        """With their moving averages in their place, if the run keeps those."""
+        found, step, averaged = Lazy.of({}), self.commit.step, self.job().optimizer.ema_decay
         try:
             for store in map(Store, self.folders.values()):
                 found |= store.weights(step) | (store.frozen(step) if frozen else Lazy.of({}))
+                found |= store.averages(step) if averaged else Lazy.of({})
         except Damaged as damage:
             raise RunError(f"{damage}; restore it, or choose another checkpoint with --step") from None
         return found

@@ -9,13 +9,14 @@ import numpy as np
 
 from splitfl.config.load import override
 from splitfl.config.schema import Config
-from splitfl.data.batches import micro_batches
-from splitfl.engines.stage import MicroBatch, Stage, Update, build_stage
+from splitfl.data.batches import Batch, micro_batches
+from splitfl.engines.stage import LanguagePlan, MicroBatch, OwnPlan, Stage, Update, build_stage
+from splitfl.errors import InputError
 from splitfl.models.slices import block_count
 from splitfl.models.spec import Part
 from splitfl.reporting import metrics
 from splitfl.reporting.records import StepRecord
-from splitfl.roles import BACKBONE, EMBEDDING, PARTIES
+from splitfl.roles import BACKBONE, EMBEDDING, HEAD, PARTIES
 from splitfl.runtime.decisions import decide
 from splitfl.runtime.lookup import Lookup
 from splitfl.runtime.outfit import Outfit
@@ -52,44 +53,56 @@ def default_tolerance(config: Config) -> float:
 
 def compare(config: Config, steps: int, scratch: Path) -> Comparison:
     """Without dropout, which each engine draws in its own way, and without a warm-up, in which little would move."""
-    plain = {"model.dropout": 0, "optimizer.warmup_steps": 0, "train.steps": steps, "train.checkpoint_every": 0}
+    plain = {
+        "mirror": None,
+        "optimizer.ema_decay": 0,
+        "model.dropout": 0,
+        "optimizer.warmup_steps": 0,
+        "train.steps": steps,
+        "train.checkpoint_every": 0,
+    }
     config = override(config, plain | ({"data.eval": None} if config.data.train else {}))
+    if config.model.is_own and len({config.party(role).engine for role in PARTIES}) > 1:
+        raise InputError("modules of two frameworks make no unsplit model to compare with")
     simulate(config, scratch)
     split = [record for record in metrics.read(scratch) if isinstance(record, StepRecord)]
-    outfits = {role: Outfit(config, role, scratch) for role in PARTIES}
-    stage = _whole(list(outfits.values()), config)
+    exact = override(config, {f"parties.{role}.precision": "fp32" for role in PARTIES})
+    outfits = {role: Outfit(exact, role, scratch) for role in PARTIES}
+    stage = _whole(list(outfits.values()), exact)
     losses, norms = [], []
-    for record, (loss, norm) in zip(split, _train(stage, outfits[EMBEDDING], split), strict=True):
+    for record, (loss, norm) in zip(split, _train(stage, outfits[EMBEDDING], outfits[HEAD], split), strict=True):
         losses.append((math.inf if record.loss is None else record.loss, loss))
         norms.append(None if record.grad_norm is None else (record.grad_norm, norm))
     ours, (theirs, _) = StoredRun(scratch).weights(frozen=False), stage.state()
-    apart = sum(np.square(ours[name] - theirs[name]).sum(dtype=np.float64) for name in theirs)
-    length = sum(np.square(theirs[name]).sum(dtype=np.float64) for name in theirs)
+    floats = [name for name in theirs if theirs.layout[name].dtype == "float32"]
+    apart = sum(np.square(ours[name] - theirs[name]).sum(dtype=np.float64) for name in floats)
+    length = sum(np.square(theirs[name]).sum(dtype=np.float64) for name in floats)
     return Comparison(losses, norms, math.sqrt(apart / length))
 
 
 def _whole(outfits: list[Outfit], config: Config) -> Stage:
     """In FP32, on the backbone's engine and device."""
-    first = outfits[0].plan
-    plan = replace(
-        first,
-        role=BACKBONE,
-        part=Part(True, range(block_count(first.model)), True),
-        parameters={name: parameter for outfit in outfits for name, parameter in outfit.plan.parameters.items()},
-        site=config.party(BACKBONE).model_copy(update={"precision": "fp32"}),
-    )
+    plans = [outfit.plan for outfit in outfits]
+    parameters = {name: parameter for part in plans for name, parameter in part.parameters.items()}
+    plan = replace(plans[0], role=BACKBONE, parameters=parameters, site=config.party(BACKBONE))
+    if isinstance(plan, LanguagePlan):
+        plan = replace(plan, part=Part(True, range(block_count(plan.model)), True))
+    elif isinstance(plan, OwnPlan):
+        plan = replace(
+            plan, modules={part.role: part.modules[part.role] for part in plans if isinstance(part, OwnPlan)}
+        )
     stage, (embedding, backbone, head) = build_stage(plan), (outfit.first_weights() for outfit in outfits)
     stage.load(embedding | backbone | head, Lazy.of({}))
     return stage
 
 
-def _train(stage: Stage, owner: Outfit, split: list[StepRecord]) -> Iterator[tuple[float, float]]:
+def _train(stage: Stage, owner: Outfit, head: Outfit, split: list[StepRecord]) -> Iterator[tuple[float, float]]:
     """Each step's loss and gradient norm. A step that overflowed in the split run is skipped here too."""
-    assert owner.feed
+    assert owner.feed and head.feed
     config, updates = owner.config, 0
     for record in split:
-        batch = owner.feed.training_batch(record.step)
-        lookup = Lookup(batch, stage.read_rows(batch.ids), owner.plan.model.pad_id)
+        given, batch = owner.feed.training_batch(record.step), head.feed.training_batch(record.step)
+        lookup = Lookup(given, stage.read_rows(given.ids), config.model.pad_id) if isinstance(given, Batch) else given
         share, loss = 1 / max(1, int(batch.counted.sum())), 0.0
         for part in micro_batches(config.train.batch_size, config.train.micro_batches):
             rows = range(part.start, part.stop)
@@ -98,8 +111,8 @@ def _train(stage: Stage, owner: Outfit, split: list[StepRecord]) -> Iterator[tup
             loss += share * losses.sum(dtype=np.float64, where=batch.counted[rows])
             lookup.add(rows, stage.backward(0, {}))
             stage.settle()
-        if owner.plan.input_gradients:
-            stage.add_row_gradients(batch.ids, lookup.row_gradients())
+        if isinstance(lookup, Lookup) and owner.plan.input_gradients:
+            stage.add_row_gradients(lookup.ids, lookup.row_gradients())
         decision, norm = decide([pb.Vote(squared_norms=stage.squared_norms(1.0))], config.optimizer, updates)
         if decision.apply and not record.skipped:
             updates += 1

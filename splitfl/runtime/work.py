@@ -3,12 +3,15 @@
 import numpy as np
 
 from splitfl.data.batches import micro_batches
+from splitfl.data.examples import Examples
 from splitfl.data.feed import Feed
-from splitfl.engines.stage import MicroBatch
+from splitfl.engines.stage import LanguagePlan, MicroBatch
+from splitfl.models.spec import Architecture
 from splitfl.roles import BACKBONE, EMBEDDING, Role
 from splitfl.runtime.outfit import Outfit
+from splitfl.runtime.quality import Quality
 from splitfl.runtime.scaled import ScaledStage
-from splitfl.tensors import HIDDEN, STARTS, Layout, Tensors, TensorType
+from splitfl.tensors import HIDDEN, STARTS, Layout, Tensors, TensorType, floating, layout_of
 from splitfl.transport.mailbox import Delivery, Mailbox
 from splitfl.wire.chunks import Coding
 
@@ -23,16 +26,26 @@ def covering(round_trip: float, interval: float) -> int:
 
 
 class Work:
-    def __init__(self, outfit: Outfit, mailbox: Mailbox, stage: ScaledStage, step: int, pace: float) -> None:
+    def __init__(
+        self, outfit: Outfit, mailbox: Mailbox, stage: ScaledStage, step: int, pace: float, quality: Quality
+    ) -> None:
         """`pace` is how long the last step took."""
         self.config, self.plan, self.mailbox, self.stage, self.step = outfit.config, outfit.plan, mailbox, stage, step
         self.evaluation_size = self.config.train.evaluation_size
         self._feed, self._pace = outfit.feed, pace
+        self.quality = quality
+        # Of each micro-batch that has gone on: the tensors whose gradients are to come back.
+        self._sent: dict[int, Layout] = {}
 
     @property
-    def feed(self) -> Feed:
+    def feed(self) -> Feed | Examples:
         assert self._feed, "the backbone has no data"
         return self._feed
+
+    @property
+    def model(self) -> Architecture:
+        assert isinstance(self.plan, LanguagePlan)
+        return self.plan.model
 
     def training_micro_batches(self) -> list[MicroBatch]:
         slices = micro_batches(self.config.train.batch_size, self.config.train.micro_batches)
@@ -49,24 +62,29 @@ class Work:
         return MicroBatch(self.step, index, range(self.evaluation_size), False)
 
     def send(self, peer: Role, body: str, index: int, tensors: Tensors) -> None:
+        if body == "activations":
+            self._sent[index] = layout_of(floating(tensors))
         scale = self.stage.scale if body.endswith("gradients") else 1.0
         self.mailbox.send_tensors(peer, body, self.step, index, tensors, scale, self._coding(body))
 
-    def receive(self, peer: Role, body: str, index: int, layout: Layout) -> Delivery:
+    def receive(self, peer: Role, body: str, index: int, layout: Layout | int) -> Delivery:
         return self.mailbox.receive_tensors(peer, body, self.step, index, layout, self._coding(body))
 
     def receive_activations(self, peer: Role, micro: MicroBatch) -> Tensors:
-        layout = self._hidden(micro)
+        if not isinstance(self.plan, LanguagePlan):
+            return self.receive(peer, "activations", micro.index, self.plan.site.max_cut_bytes).tensors
+        layout = {HIDDEN: TensorType("float32", (len(micro.rows), self.config.data.seq_length, self.model.hidden_size))}
         if peer == EMBEDDING:
             layout[STARTS] = TensorType("uint8", layout[HIDDEN].shape[:2])
         return self.receive(peer, "activations", micro.index, layout).tensors
 
     def receive_gradients(self, peer: Role, micro: MicroBatch) -> Delivery:
         """A party that has no use for them is sent an empty message, which still bounds what is in flight."""
-        return self.receive(peer, "gradients", micro.index, self._hidden(micro) if self.plan.output_gradients else {})
+        layout = self._sent.pop(micro.index)
+        return self.receive(peer, "gradients", micro.index, layout if self._expects_gradients() else {})
 
     def receive_rows(self, peer: Role, body: str, index: int, count: int) -> tuple[np.ndarray, float]:
-        layout = {ROWS: TensorType("float32", (count, self.plan.model.hidden_size))}
+        layout = {ROWS: TensorType("float32", (count, self.model.hidden_size))}
         tensors, scale = self.receive(peer, body, index, layout)
         return tensors[ROWS], scale
 
@@ -75,6 +93,8 @@ class Work:
         wire = self.config.wire
         return {"activations": Coding(wire.activations), "gradients": Coding(wire.gradients, True)}.get(body, Coding())
 
-    def _hidden(self, micro: MicroBatch) -> Layout:
-        shape = (len(micro.rows), self.config.data.seq_length, self.plan.model.hidden_size)
-        return {HIDDEN: TensorType("float32", shape)}
+    def _expects_gradients(self) -> bool:
+        """The next party cannot see into a module of the user's own, and goes by `train.frozen`."""
+        if isinstance(self.plan, LanguagePlan):
+            return self.plan.output_gradients
+        return self.plan.input_gradients or self.plan.role not in self.config.train.frozen

@@ -150,15 +150,18 @@ class Mailbox:
         return getattr(frames.expect(self.next_frame(peer), peer, body, step, micro_batch), body)
 
     def receive_tensors(
-        self, peer: Role, body: str, step: int, micro_batch: int, expected: Layout, coding: Coding = _RAW
+        self, peer: Role, body: str, step: int, micro_batch: int, expected: Layout | int, coding: Coding = _RAW
     ) -> Delivery:
+        """`expected` is the tensors, or if they cannot be known, the most bytes that they may take."""
+
         def next_chunk() -> bytes:
             chunk = self.receive(peer, "chunk", step, micro_batch)
             self.received_bytes[peer] = self.received_bytes.get(peer, 0) + len(chunk)
             return chunk
 
         head = self.receive(peer, body, step, micro_batch)
-        began, packed = self._arrived, chunks.assemble(head, expected, coding, next_chunk, peer)
+        layout = chunks.within(head, expected, peer) if isinstance(expected, int) else expected
+        began, packed = self._arrived, chunks.assemble(head, layout, coding, next_chunk, peer)
         self.stopwatch.add("transfer", f"{body} {micro_batch}", f"from the {peer}", began, self._arrived)
         with self.stopwatch.span("codec", f"decode {body} {micro_batch}"):
             return Delivery(chunks.unpack(packed, coding), head.scale)

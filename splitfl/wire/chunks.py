@@ -13,6 +13,10 @@ from splitfl.wire import splitfl_pb2 as pb
 from splitfl.wire.codecs import RAW
 from splitfl.wire.frames import CHUNK_BYTES
 
+MAX_TENSORS, MAX_RANK = 64, 8
+_PLAIN_DTYPES = {"bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
+_PLAIN_DTYPES |= {"float16", "float32", "float64"}
+
 
 class Coding(NamedTuple):
     """The codec that the job sets for a message."""
@@ -70,6 +74,21 @@ def assemble(head: pb.Tensors, expected: Layout, coding: Coding, next_chunk: Cal
             [piece.view(dtype).reshape(shape) for piece, (dtype, shape) in zip(pieces, kinds, strict=True)]
         )
     return packed
+
+
+def within(head: pb.Tensors, limit: int, peer: str, names: Callable[[str], bool] = str.isidentifier) -> Layout:
+    """What the header announces, if that is a few plain tensors of at most `limit` bytes in all."""
+    layout = announced(head)
+    plain = all(
+        names(name) and dtype in _PLAIN_DTYPES and len(shape) <= MAX_RANK for name, (dtype, shape) in layout.items()
+    )
+    if not plain or len(layout) > MAX_TENSORS:
+        raise ProtocolError(peer, f"tensors {describe(layout):.200}, which a cut cannot carry")
+    # An empty tensor's other dimensions count too: NumPy refuses those that are absurd.
+    size = sum(TensorType(dtype, tuple(max(1, n) for n in shape)).size for dtype, shape in layout.values())
+    if size > limit:
+        raise ProtocolError(peer, f"tensors of {size:,} bytes; the limit is {limit:,} (max_cut_bytes)")
+    return layout
 
 
 def unpack(packed: Packed, coding: Coding) -> Tensors:

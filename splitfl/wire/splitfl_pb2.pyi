@@ -61,7 +61,7 @@ class Frame(_message.Message):
     vote: Vote
     score: Score
     saved: Saved
-    released: Empty
+    released: Released
     bye: Empty
     broken: Broken
     text: Text
@@ -72,7 +72,7 @@ class Frame(_message.Message):
     row_gradients: Tensors
     chunk: bytes
     extend: Extend
-    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Empty, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Empty, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., data_terms: _Optional[_Union[DataTerms, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ...) -> None: ...
+    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Empty, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., data_terms: _Optional[_Union[DataTerms, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -179,7 +179,7 @@ class Span(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., name: _Optional[str] = ..., lane: _Optional[str] = ..., start: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Vote(_message.Message):
-    __slots__ = ("squared_norms", "overflowed", "loss_scale", "received_bytes", "score", "seconds", "spans")
+    __slots__ = ("squared_norms", "overflowed", "loss_scale", "received_bytes", "score", "seconds", "spans", "scale_is_fixed")
     class SquaredNormsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +208,7 @@ class Vote(_message.Message):
     SCORE_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    SCALE_IS_FIXED_FIELD_NUMBER: _ClassVar[int]
     squared_norms: _containers.ScalarMap[str, float]
     overflowed: bool
     loss_scale: float
@@ -215,7 +216,8 @@ class Vote(_message.Message):
     score: Score
     seconds: _containers.ScalarMap[str, float]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, squared_norms: _Optional[_Mapping[str, float]] = ..., overflowed: _Optional[bool] = ..., loss_scale: _Optional[float] = ..., received_bytes: _Optional[_Mapping[str, int]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    scale_is_fixed: bool
+    def __init__(self, squared_norms: _Optional[_Mapping[str, float]] = ..., overflowed: _Optional[bool] = ..., loss_scale: _Optional[float] = ..., received_bytes: _Optional[_Mapping[str, int]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., seconds: _Optional[_Mapping[str, float]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., scale_is_fixed: _Optional[bool] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("apply", "update", "lr", "clip_factors")
@@ -245,14 +247,23 @@ class Evaluate(_message.Message):
     def __init__(self, first: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("loss_sum", "tokens", "stop")
+    __slots__ = ("loss_sum", "tokens", "stop", "quality")
+    class QualityEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     LOSS_SUM_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    QUALITY_FIELD_NUMBER: _ClassVar[int]
     loss_sum: float
     tokens: int
     stop: bool
-    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ...) -> None: ...
+    quality: _containers.ScalarMap[str, float]
+    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ..., quality: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Saved(_message.Message):
     __slots__ = ("digest",)
@@ -265,6 +276,14 @@ class Release(_message.Message):
     KEEP_FIELD_NUMBER: _ClassVar[int]
     keep: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, keep: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Released(_message.Message):
+    __slots__ = ("mirrors", "pending")
+    MIRRORS_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    mirrors: bool
+    pending: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, mirrors: _Optional[bool] = ..., pending: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ("early",)

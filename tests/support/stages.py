@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from splitfl.engines.stage import build_stage
+from splitfl.tensors import WEIGHTS
 
 
 class Probe:
@@ -29,7 +30,7 @@ class _Probed:
     def forward(self, micro, inputs):
         self._step = micro.step if micro.training else None
         # The head's backward starts from the weights that its forward is given.
-        weights = self._disturbed("backward", {"weights": inputs["weights"]}) if "weights" in inputs else {}
+        weights = self._disturbed("backward", {WEIGHTS: inputs[WEIGHTS]}) if WEIGHTS in inputs else {}
         return self._stage.forward(micro, self._counted("forward", inputs) | weights)
 
     def backward(self, index, gradients):

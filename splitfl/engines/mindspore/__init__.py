@@ -1,11 +1,14 @@
 """The MindSpore engine."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from splitfl.config.schema import PartySite
-from splitfl.engines.stage import Plan, Stage
+from splitfl.engines.stage import Contents, Plan, Stage
 from splitfl.errors import InputError
 from splitfl.quiet import import_mindspore
+from splitfl.roles import Role
 
 # Autograd state is shared by a process's threads, so one stage computes at a time.
 LOCK = threading.RLock()
@@ -20,6 +23,14 @@ def build(plan: Plan) -> Stage:
         from splitfl.engines.mindspore.stage import MindSporeStage
 
         return MindSporeStage(plan)
+
+
+def build_module(role: Role, site: PartySite, factory: Callable[[], Any], seed: int) -> Contents:
+    with LOCK:
+        start(site, f"parties.{role}")
+        from splitfl.engines.mindspore import own
+
+        return own.build(role, site, factory, seed)
 
 
 def start(site: PartySite, key: str) -> None:

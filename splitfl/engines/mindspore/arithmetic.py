@@ -3,7 +3,7 @@
 import numpy as np
 from mindspore import Tensor, ops
 
-from splitfl.engines.adamw import AdamStep
+from splitfl.engines.updates import AdamStep, SgdStep
 
 _BLOCK = 1 << 15
 
@@ -26,9 +26,20 @@ class OnDevice:
     def adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor, step: AdamStep) -> None:
         ops.AdamWeightDecay()(weight, m, v, *step[:5], gradient * step.factor)
 
+    def sgd(self, weight: Tensor, m: Tensor, gradient: Tensor, step: SgdStep) -> None:
+        gradient = gradient * step.factor + weight * step.decay
+        self.assign(m, m * step.momentum + gradient)
+        self.assign(weight, weight - (gradient + m * step.momentum if step.nesterov else m) * step.lr)
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        ops.assign(target, value)
+
 
 class OnHost(OnDevice):
     """On a CPU, where `asnumpy` is a view: in place, a cache-sized block at a time. Several times as fast."""
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        target.asnumpy()[...] = value.asnumpy()
 
     def add(self, total: Tensor, gradient: Tensor) -> Tensor:
         with np.errstate(all="ignore"):

@@ -13,14 +13,18 @@ from mindspore.common.api import _pynative_executor
 
 
 @contextmanager
-def recording(leaves: Iterable[Tensor]) -> Iterator[None]:
+def recording(leaves: Iterable[Tensor], really: bool = True) -> Iterator[None]:
     for leaf in leaves:
         leaf._requires_grad = True
-    _pynative_executor.set_grad_flag(True)
+    _pynative_executor.set_grad_flag(really)
     try:
         yield
     finally:
         _pynative_executor.set_grad_flag(False)
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    return tensor._requires_grad
 
 
 def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequence[Tensor]) -> Sequence[Tensor]:

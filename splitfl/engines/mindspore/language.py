@@ -16,7 +16,7 @@ from splitfl import seeds
 from splitfl.engines import sequence
 from splitfl.engines.mindspore import autograd, cells, layers
 from splitfl.engines.mindspore.weights import Weights
-from splitfl.engines.stage import MicroBatch, Plan, loss_chunks
+from splitfl.engines.stage import LanguagePlan, MicroBatch, loss_chunks
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
 from splitfl.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
 
@@ -48,7 +48,7 @@ class Pass(NamedTuple):
 class _Places:
     """What the layers of one pass share."""
 
-    def __init__(self, positions: np.ndarray, plan: Plan) -> None:
+    def __init__(self, positions: np.ndarray, plan: LanguagePlan) -> None:
         self.positions = positions
         self.flat = Tensor(positions.reshape(-1))
         self.bias = functools.cache(
@@ -59,9 +59,10 @@ class _Places:
 
 
 class LanguageModel:
-    def __init__(self, plan: Plan, weights: Weights) -> None:
+    def __init__(self, plan: LanguagePlan, weights: Weights) -> None:
         self._plan, self._model, self._family = plan, plan.model, family_of(plan.model)
         self._weights = weights
+        self.table = self._family.word_table
         self._cache: dict[str, tuple[Tensor, Tensor]] = {}
         self._names_in = functools.cache(self._layer_names)
 

@@ -1,21 +1,22 @@
 """A stage on MindSpore: its weights, its network, and the forwards in flight."""
 
+from typing import Any
+
 import numpy as np
 
 from splitfl.engines.mindspore import LOCK
-from splitfl.engines.mindspore.language import LanguageModel, Pass
+from splitfl.engines.mindspore.language import LanguageModel
+from splitfl.engines.mindspore.own import OwnModel
 from splitfl.engines.mindspore.weights import Weights
-from splitfl.engines.stage import MicroBatch, Plan, Update
-from splitfl.models.families import family_of
+from splitfl.engines.stage import MicroBatch, OwnPlan, Plan, Update
 from splitfl.tensors import Lazy, Tensors
 
 
 class MindSporeStage:
     def __init__(self, plan: Plan) -> None:
-        self._table = family_of(plan.model).word_table
         self._weights = Weights(plan)
-        self._network = LanguageModel(plan, self._weights)
-        self._in_flight: dict[int, Pass] = {}
+        self._network: Any = (OwnModel if isinstance(plan, OwnPlan) else LanguageModel)(plan, self._weights)  # type: ignore[arg-type]
+        self._in_flight: dict[int, Any] = {}
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         with LOCK:
@@ -37,11 +38,11 @@ class MindSporeStage:
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
         with LOCK:
-            return self._weights.read_rows(self._table, ids)
+            return self._weights.read_rows(self._network.table, ids)
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
         with LOCK:
-            self._weights.add_row_gradients(self._table, ids, gradients)
+            self._weights.add_row_gradients(self._network.table, ids, gradients)
 
     def squared_norms(self, scale: float) -> dict[str, float]:
         with LOCK:
@@ -51,9 +52,13 @@ class MindSporeStage:
         with LOCK:
             self._weights.apply(update)
 
+    def swap_averages(self) -> None:
+        with LOCK:
+            self._weights.swap_averages()
+
     def discard(self) -> None:
         with LOCK:
-            self._weights.gradients.clear()
+            self._weights.clear()
             self._in_flight.clear()
 
     def state(self) -> tuple[Lazy, Lazy]:

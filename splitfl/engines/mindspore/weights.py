@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from splitfl.engines.adamw import AdamStep
 from splitfl.engines.mindspore.arithmetic import OnDevice, OnHost
 from splitfl.engines.stage import Plan, Update
-from splitfl.tensors import Lazy, TensorType
+from splitfl.engines.updates import AdamStep, step_of
+from splitfl.tensors import AVERAGE, Lazy, TensorType
 
 
 class Weights:
@@ -19,6 +18,14 @@ class Weights:
         self.values: dict[str, Tensor] = {}
         self.gradients: dict[str, Tensor] = {}
         self._moments: dict[str, Tensor] = {}
+        self._adopted = False
+        # As they were after the last update.
+        self._buffers: dict[str, Tensor] = {}
+
+    def adopt(self, parameters: dict[str, Tensor]) -> None:
+        """A cell holds these, so they are changed in place and never replaced."""
+        self.values |= parameters
+        self._adopted = True
 
     def accumulate(self, name: str, gradient: Tensor) -> None:
         total = self.gradients.get(name)
@@ -38,25 +45,68 @@ class Weights:
         return dict(totals)
 
     def apply(self, update: Update) -> None:
+        settings = self._plan.optimizer
         while self.gradients:
             name, gradient = self.gradients.popitem()
-            if f"m.{name}" not in self._moments:
-                self._moments |= {f"{moment}.{name}": ops.zeros(gradient.shape, ms.float32) for moment in "mv"}
-            step = AdamStep.of(self._plan.optimizer, update, self._plan.parameters[name])
-            m, v = self._moments[f"m.{name}"], self._moments[f"v.{name}"]
-            self._arithmetic.adam(self.values[name], m, v, gradient, step)
+            weight, step = self.values[name], step_of(settings, update, self._plan.parameters[name])
+            if settings.ema_decay and f"{AVERAGE}.{name}" not in self._moments:
+                self._moments[f"{AVERAGE}.{name}"] = _copy(weight)
+            if isinstance(step, AdamStep):
+                self._arithmetic.adam(weight, self._moment("m", name), self._moment("v", name), gradient, step)
+            else:
+                self._arithmetic.sgd(weight, self._moment("m", name), gradient, step)
+        for weight, average in self._averaged():
+            self._arithmetic.assign(average, average + (weight - average) * (1 - settings.ema_decay))
+        self._keep_buffers()
+
+    def swap_averages(self) -> None:
+        for weight, average in self._averaged():
+            current = _copy(weight)
+            self._arithmetic.assign(weight, average)
+            self._arithmetic.assign(average, current)
+
+    def clear(self) -> None:
+        self.gradients.clear()
+        for name, kept in self._buffers.items():
+            self._arithmetic.assign(self.values[name], kept)
 
     def state(self) -> tuple[Lazy, Lazy]:
-        trained = {name: self.values[name] for name, parameter in self._plan.parameters.items() if parameter.trained}
-        return _lazy(trained), _lazy(self._moments)
+        changing = {
+            name: self.values[name] for name, parameter in self._plan.parameters.items() if not parameter.frozen
+        }
+        return _lazy(changing), _lazy(self._moments)
 
     def load(self, weights: Lazy, optimizer: Lazy) -> None:
-        for tensors, source in ((self._moments, optimizer), (self.values, weights)):
-            tensors.clear()
-            for name in source:
-                tensors[name] = Tensor(source[name].astype(np.float32, copy=False))
+        self._moments.clear()
+        for name in weights:
+            if self._adopted:
+                self._arithmetic.assign(self.values[name], Tensor(weights[name].astype(_dtype(self.values[name]))))
+            else:
+                self.values[name] = Tensor(weights[name].astype(np.float32, copy=False))
+        self._moments |= {name: Tensor(optimizer[name]) for name in optimizer}
+        self._keep_buffers()
+
+    def _moment(self, kind: str, name: str) -> Tensor:
+        if f"{kind}.{name}" not in self._moments:
+            self._moments[f"{kind}.{name}"] = ops.zeros_like(self.values[name])
+        return self._moments[f"{kind}.{name}"]
+
+    def _averaged(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = ((weight, self._moments.get(f"{AVERAGE}.{name}")) for name, weight in self.values.items())
+        return [(weight, average) for weight, average in pairs if average is not None]
+
+    def _keep_buffers(self) -> None:
+        self._buffers = {name: _copy(self.values[name]) for name, p in self._plan.parameters.items() if p.buffer}
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.asnumpy().copy())
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).lower()
 
 
 def _lazy(tensors: dict[str, Tensor]) -> Lazy:
-    layout = {name: TensorType("float32", tuple(tensor.shape)) for name, tensor in tensors.items()}
+    layout = {name: TensorType(_dtype(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()}
     return Lazy(layout, lambda name: tensors[name].asnumpy())

@@ -3,30 +3,45 @@
 import importlib.util
 import os
 import threading
+from collections.abc import Callable
+from typing import Any
 
-from splitfl.engines.stage import Plan, Stage
+from splitfl.config.schema import PartySite
+from splitfl.engines.stage import Contents, Plan, Stage
 from splitfl.errors import InputError
+from splitfl.roles import Role
 
 # Dropout draws from a generator that a process's threads share, so one stage computes at a time.
 LOCK = threading.RLock()
 
 
 def build(plan: Plan) -> Stage:
-    key, site = f"parties.{plan.role}", plan.site
+    with LOCK:
+        _start(plan.site, f"parties.{plan.role}")
+        from splitfl.engines.torch.stage import TorchStage
+
+        return TorchStage(plan)
+
+
+def build_module(role: Role, site: PartySite, factory: Callable[[], Any], seed: int) -> Contents:
+    with LOCK:
+        _start(site, f"parties.{role}")
+        from splitfl.engines.torch import own
+
+        return own.build(role, factory, seed)
+
+
+def _start(site: PartySite, key: str) -> None:
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
         raise InputError(f"{key}.engine: the torch engine is not installed; run: pip install 'splitfl[torch]'")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    with LOCK:
-        import torch
+    import torch
 
-        from splitfl.engines.torch.stage import TorchStage
-
-        if site.device == "ascend" or (site.device == "gpu" and not torch.cuda.is_available()):
-            raise InputError(f"{key}.device: this PyTorch installation cannot use '{site.device}'")
-        if site.device == "gpu":
-            # Or a replayed step differs from the first attempt in its last bits.
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-        if site.threads:
-            torch.set_num_threads(site.threads)
-        return TorchStage(plan)
+    if site.device == "ascend" or (site.device == "gpu" and not torch.cuda.is_available()):
+        raise InputError(f"{key}.device: this PyTorch installation cannot use '{site.device}'")
+    if site.device == "gpu":
+        # Or a replayed step differs from the first attempt in its last bits.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if site.threads:
+        torch.set_num_threads(site.threads)

@@ -1,6 +1,7 @@
 """Where a stage computes, and in which type."""
 
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,15 @@ from splitfl.engines.torch.products import Deferred
 from splitfl.tensors import BFLOAT16
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Pass(NamedTuple):
+    """What a forward leaves for its backward."""
+
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    # At the head: the gradients of those outputs.
+    seeds: dict[str, Tensor]
 
 
 class Device:

@@ -1,7 +1,7 @@
 """A slice of a language model on PyTorch."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,20 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from splitfl.engines import sequence
-from splitfl.engines.stage import MicroBatch, Plan
+from splitfl.engines.stage import LanguagePlan, MicroBatch
 from splitfl.engines.torch import loss, modules
-from splitfl.engines.torch.device import Device, to_array
+from splitfl.engines.torch.device import Device, Pass, to_array
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
 from splitfl.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
-
-
-class Pass(NamedTuple):
-    """What a forward leaves for its backward."""
-
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
-    # At the head: the gradients of those outputs.
-    seeds: dict[str, Tensor]
 
 
 class _Cache(dict[int, tuple[Tensor, Tensor]]):
@@ -37,11 +28,15 @@ class _Cache(dict[int, tuple[Tensor, Tensor]]):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, plan: Plan, device: Device) -> None:
+    def __init__(self, plan: LanguagePlan, device: Device) -> None:
         super().__init__()
         self._plan, self._device, self._family = plan, device, family_of(plan.model)
         self._cache = _Cache()
+        self.table = self._family.word_table
         modules.attach_slice(self, plan, device.deferred)
+        for name, weight in self.named_parameters():
+            if plan.parameters[modules.plain_name(name)].frozen and weight.ndim == 2:  # It needs no master copy.
+                weight.data = weight.data.to(device.dtype)
 
     def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
         x = self._device.tensor(inputs[HIDDEN]).requires_grad_(micro.training and self._plan.input_gradients)

@@ -5,7 +5,7 @@ import importlib
 import torch
 from torch import nn
 
-from splitfl.engines.stage import Plan
+from splitfl.engines.stage import LanguagePlan
 from splitfl.engines.torch import pangu
 from splitfl.engines.torch.products import Deferred
 from splitfl.models import hub_config
@@ -14,7 +14,7 @@ from splitfl.models.slices import LORA_A
 from splitfl.models.spec import Architecture
 
 
-def attach_slice(root: nn.Module, plan: Plan, deferred: Deferred) -> None:
+def attach_slice(root: nn.Module, plan: LanguagePlan, deferred: Deferred) -> None:
     model, family = plan.model, family_of(plan.model)
     with torch.device("meta"):
         modules = {f"{family.blocks}.{index}": _block(model, index, deferred) for index in plan.part.blocks}
@@ -57,7 +57,7 @@ def _block(model: Architecture, index: int, deferred: Deferred) -> nn.Module:
     return getattr(source, name)(config, layer_idx=index)
 
 
-def _add_adapters(root: nn.Module, plan: Plan) -> None:
+def _add_adapters(root: nn.Module, plan: LanguagePlan) -> None:
     ranks = {name.removesuffix(LORA_A): p.shape[0] for name, p in plan.parameters.items() if name.endswith(LORA_A)}
     if ranks:
         from peft import LoraConfig, inject_adapter_in_model

@@ -1,22 +1,23 @@
 """A stage on PyTorch: its weights, its network, and the forwards in flight."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
-from splitfl.engines.stage import MicroBatch, Plan, Update
+from splitfl.engines.stage import MicroBatch, OwnPlan, Plan, Update
 from splitfl.engines.torch import LOCK
-from splitfl.engines.torch.device import Device, to_array
-from splitfl.engines.torch.language import LanguageModel, Pass
+from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.engines.torch.language import LanguageModel
+from splitfl.engines.torch.own import OwnModel
 from splitfl.engines.torch.weights import Weights
-from splitfl.models.families import family_of
 from splitfl.tensors import Lazy, Tensors
 
 
 class TorchStage:
     def __init__(self, plan: Plan) -> None:
-        self._table = family_of(plan.model).word_table
         self._device = Device(plan.site)
-        self._network = LanguageModel(plan, self._device)
+        self._network: Any = (OwnModel if isinstance(plan, OwnPlan) else LanguageModel)(plan, self._device)  # type: ignore[arg-type]
         self._weights = Weights(plan, self._network, self._device)
         self._in_flight: dict[int, Pass] = {}
 
@@ -33,7 +34,9 @@ class TorchStage:
         seeds = seeds | {name: self._device.tensor(array) for name, array in gradients.items()}
         names = [name for name in seeds if outputs[name].requires_grad]
         with LOCK:
-            torch.autograd.backward([outputs[name] for name in names], [seeds[name] for name in names])
+            torch.autograd.backward(
+                [outputs[name] for name in names], [seeds[name].to(outputs[name].dtype) for name in names]
+            )
         wanted = {name: x for name, x in inputs.items() if x.requires_grad}
         return {name: to_array(torch.zeros_like(x) if x.grad is None else x.grad) for name, x in wanted.items()}
 
@@ -46,16 +49,19 @@ class TorchStage:
             return self._network.extend(hidden, past)
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        return self._weights.read_rows(self._table, ids)
+        return self._weights.read_rows(self._network.table, ids)
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        self._weights.add_row_gradients(self._table, ids, gradients)
+        self._weights.add_row_gradients(self._network.table, ids, gradients)
 
     def squared_norms(self, scale: float) -> dict[str, float]:
         return self._weights.squared_norms(scale)
 
     def apply(self, update: Update) -> None:
         self._weights.apply(update)
+
+    def swap_averages(self) -> None:
+        self._weights.swap_averages()
 
     def discard(self) -> None:
         self._device.deferred.clear()

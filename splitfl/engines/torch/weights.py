@@ -1,17 +1,19 @@
 """A stage's FP32 master weights on PyTorch, with their accumulated gradients and the optimizer's state."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
-from splitfl.engines.adamw import AdamStep
 from splitfl.engines.stage import Plan, Update
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.modules import plain_name
-from splitfl.tensors import Lazy, TensorType
+from splitfl.engines.updates import AdamStep, SgdStep, step_of
+from splitfl.tensors import AVERAGE, Lazy, TensorType
 
 # `AdamStep` has the bias correction folded in. After this many steps, the kernel applies none of its own.
 _LATE_STEP = 1e30
@@ -20,13 +22,15 @@ _LATE_STEP = 1e30
 class Weights:
     def __init__(self, plan: Plan, network: nn.Module, device: Device) -> None:
         self._plan, self._device = plan, device
+        self._network = network
         for name, weight in network.named_parameters():
             weight.requires_grad_(plan.parameters[plain_name(name)].trained)
-            if not weight.requires_grad and weight.ndim == 2:  # With no updates, it needs no master copy.
-                weight.data = weight.data.to(device.dtype)
-        network.to_empty(device=device.place)
+        if any(weight.is_meta for weight in network.parameters()):
+            network.to_empty(device=device.place)
         self.values = {plain_name(name): weight for name, weight in network.named_parameters()}
         self._moments: dict[str, Tensor] = {}
+        # The buffers as they were after the last update.
+        self._kept: dict[str, Tensor] = {}
 
     def read_rows(self, name: str, ids: np.ndarray) -> np.ndarray:
         return to_array(self.values[name].detach().index_select(0, self._device.tensor(ids)))
@@ -46,45 +50,71 @@ class Weights:
 
     @torch.no_grad()
     def apply(self, update: Update) -> None:
-        gradients, batches = self._gradients(), defaultdict[AdamStep, list[str]](list)
-        for name in gradients:
-            batches[AdamStep.of(self._plan.optimizer, update, self._plan.parameters[name])].append(name)
+        settings, batches = self._plan.optimizer, defaultdict[AdamStep | SgdStep, list[str]](list)
+        for name in self._gradients():
+            batches[step_of(settings, update, self._plan.parameters[name])].append(name)
+            if settings.ema_decay and f"{AVERAGE}.{name}" not in self._moments:
+                self._moment(AVERAGE, name).copy_(self.values[name])
         for step, names in batches.items():
-            adamw(
-                [self.values[name] for name in names],
-                [gradients[name] for name in names],
-                [self._moment("m", name) for name in names],
-                [self._moment("v", name) for name in names],
-                [],
-                list(torch.full([len(names)], _LATE_STEP, device=self._device.place)),
-                fused=True,
-                grad_scale=torch.tensor(step.factor, device=self._device.place).reciprocal(),
-                amsgrad=False,
-                beta1=step.beta1,
-                beta2=step.beta2,
-                lr=step.lr,
-                weight_decay=step.decay,
-                eps=step.eps,
-                maximize=False,
-            )
+            self._update(step, names)
+        for weight, average in self._averaged():
+            average.lerp_(weight, 1 - settings.ema_decay)
+        self._keep_buffers()
         self.clear()
+
+    @torch.no_grad()
+    def swap_averages(self) -> None:
+        for weight, average in self._averaged():
+            current = weight.clone()
+            weight.copy_(average)
+            average.copy_(current)
 
     def clear(self) -> None:
         for weight in self.values.values():
             weight.grad = None
+        for name, kept in self._kept.items():
+            self._network.get_buffer(name).copy_(kept)
 
     def state(self) -> tuple[Lazy, Lazy]:
-        return _lazy({name: weight for name, weight in self.values.items() if weight.requires_grad}), _lazy(
-            self._moments
-        )
+        trained = {name: weight for name, weight in self.values.items() if weight.requires_grad}
+        return _lazy(self._kept | trained), _lazy(self._moments)
 
     @torch.no_grad()
     def load(self, weights: Lazy, optimizer: Lazy) -> None:
         self._moments.clear()
-        for name, weight in self.values.items():
-            weight.copy_(self._device.tensor(weights[name]))
+        for name, target in (self._buffers() | self.values).items():
+            target.copy_(self._device.tensor(weights[name]))
         for key in optimizer:
             self._moment(*key.split(".", 1)).copy_(self._device.tensor(optimizer[key]))
+        self._keep_buffers()
+
+    def _update(self, step: AdamStep | SgdStep, names: list[str]) -> None:
+        weights: list[Tensor] = [self.values[name] for name in names]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        first = [self._moment("m", name) for name in names]
+        divisor = torch.tensor(step.factor, device=self._device.place).reciprocal()
+        shared: dict[str, Any] = {"lr": step.lr, "weight_decay": step.decay, "maximize": False}
+        shared |= {"fused": True, "grad_scale": divisor}
+        if isinstance(step, SgdStep):
+            momenta: list[Tensor | None] = list(first) if step.momentum else [None] * len(names)
+            nesterov = step.nesterov and step.momentum > 0
+            sgd(weights, gradients, momenta, momentum=step.momentum, dampening=0.0, nesterov=nesterov, **shared)
+        else:
+            second = [self._moment("v", name) for name in names]
+            late = list(torch.full([len(names)], _LATE_STEP, device=self._device.place))
+            shared |= {"amsgrad": False, "beta1": step.beta1, "beta2": step.beta2, "eps": step.eps}
+            adamw(weights, gradients, first, second, [], late, **shared)
+
+    def _averaged(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = ((weight, self._moments.get(f"{AVERAGE}.{name}")) for name, weight in self.values.items())
+        return [(weight, average) for weight, average in pairs if average is not None]
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """Looked up anew, because a module may replace one."""
+        return {name: self._network.get_buffer(name) for name, p in self._plan.parameters.items() if p.buffer}
+
+    def _keep_buffers(self) -> None:
+        self._kept = {name: buffer.detach().clone() for name, buffer in self._buffers().items()}
 
     def _moment(self, kind: str, name: str) -> Tensor:
         if f"{kind}.{name}" not in self._moments:
@@ -96,5 +126,6 @@ class Weights:
 
 
 def _lazy(tensors: dict[str, Tensor]) -> Lazy:
-    layout = {name: TensorType("float32", tuple(tensor.shape)) for name, tensor in tensors.items()}
+    kinds = {name: to_array(torch.empty(0, dtype=tensor.dtype)).dtype.name for name, tensor in tensors.items()}
+    layout = {name: TensorType(kinds[name], tuple(tensor.shape)) for name, tensor in tensors.items()}
     return Lazy(layout, lambda name: to_array(tensors[name]))

@@ -1,4 +1,4 @@
-"""One AdamW update, reduced to the form that every kernel takes."""
+"""One update of a weight, reduced to the form that every kernel takes."""
 
 import math
 from typing import NamedTuple
@@ -24,6 +24,23 @@ class AdamStep(NamedTuple):
         beta1, beta2 = settings.betas
         first = 1 - beta1**update.number if settings.bias_correction else 1.0
         second = math.sqrt(1 - beta2**update.number) if settings.bias_correction else 1.0
-        decay = settings.weight_decay * first / second if parameter.decay else 0.0
+        decay = settings.decay * first / second if parameter.decay else 0.0
         factor = update.factors[parameter.group]
         return cls(update.lr * second / first, beta1, beta2, settings.eps * second, decay, factor)
+
+
+class SgdStep(NamedTuple):
+    """With g = factor * gradient + decay * w: m = momentum * m + g, and w -= lr * m, or Nesterov's g + momentum * m."""
+
+    lr: float
+    momentum: float
+    nesterov: bool
+    decay: float
+    factor: float
+
+
+def step_of(settings: Optimizer, update: Update, parameter: Parameter) -> AdamStep | SgdStep:
+    if settings.type == "adamw":
+        return AdamStep.of(settings, update, parameter)
+    decay, factor = settings.decay * parameter.decay, update.factors[parameter.group]
+    return SgdStep(update.lr, settings.momentum, settings.nesterov, decay, factor)

@@ -1,0 +1,92 @@
+"""The Python API. All that is public is listed in `splitfl.__all__`, and described in docs/python.md."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from splitfl.config.load import build, read_file, read_mapping
+from splitfl.errors import InputError, PeerError, RunError
+from splitfl.reporting import metrics
+from splitfl.runtime import generation, launch, process
+from splitfl.runtime.control import Control
+from splitfl.runtime.stored import StoredRun, open_manifest
+
+PathLike = str | os.PathLike[str]
+
+
+def train(*job: PathLike | Mapping[str, Any], out: PathLike, processes: bool = False) -> "Run":
+    """Trains, or continues, the run in `out`. Each part of `job` is a file or a dict, and the later wins.
+
+    With `processes` it is `splitfl launch`, and otherwise `splitfl simulate`, which then prints nothing.
+    """
+    config = build(*(read_mapping(part) if isinstance(part, Mapping) else read_file(Path(part)) for part in job))
+    with _plain_errors():
+        if processes:
+            launch.launch(config, Path(out), Control())
+        else:
+            process.simulate(config, Path(out))
+    return Run(out)
+
+
+class Run:
+    """A run's folder. `step` is "last", "best" or the number of a step that has a checkpoint."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        open_manifest(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """The training lines of `metrics.jsonl`."""
+        return [metrics.fields(record) for record in metrics.read(self.path) if record.kind == "train"]
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        return [metrics.fields(record) for record in metrics.read(self.path) if record.kind == "eval"]
+
+    def evaluate(self, data: PathLike | None = None, *, step: int | str = "last") -> dict[str, Any]:
+        """On `data`, or on the run's held-out data."""
+        stored = StoredRun(self.path, str(step))
+        with _plain_errors():
+            config = stored.config(settings={} if data is None else {"data.eval": os.fspath(data)})
+            return metrics.fields(stored.evaluate(config))
+
+    def weights(self, *, step: int | str = "last") -> dict[str, np.ndarray]:
+        return dict(StoredRun(self.path, str(step)).weights())
+
+    def export(self, folder: PathLike, *, step: int | str = "last", adapter: bool = False) -> None:
+        StoredRun(self.path, str(step)).export(Path(folder), adapter)
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        step: int | str = "last",
+        chat: bool = False,
+        max_tokens: int = 100,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        """The text that the model adds."""
+        stored, pieces = StoredRun(self.path, str(step)), list[str]()
+        request = generation.request(prompt, chat, max_tokens, temperature, top_k, top_p, seed)
+        with _plain_errors():
+            stored.generate(stored.config(), request, pieces.append)
+        return "".join(pieces)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except PeerError as error:
+        raise (InputError if error.status == InputError.status else RunError)(str(error)) from None

@@ -1,0 +1,180 @@
+"""Copies of committed checkpoints in an object store. They are made beside training, which never waits for them."""
+
+import json
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from splitfl import files, storage
+from splitfl.checkpoint import manifest
+from splitfl.checkpoint.store import INDEX, Store
+from splitfl.errors import InputError, RunError
+
+_RETRY_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class _Mirror:
+    def __init__(self, url: str, folder: Path) -> None:
+        self._url, self._folder = url, folder
+        self._remote, self._root = storage.open_store(url, "mirror")
+        self._task: Callable[[], None] | None = None
+        self._lock, self._working = threading.Lock(), False
+        # The steps that are whole in the store.
+        self.copied: set[int] = set()
+        self.refusal: InputError | None = None
+
+    def _patiently(self, task: Callable[[], None], patience: float) -> None:
+        """A process with an empty folder must know whether the store has its run before it starts a new one."""
+        deadline, told = time.monotonic() + patience, False
+        while True:
+            try:
+                with storage.reaching():
+                    return task()
+            except storage.Unreachable as error:
+                if time.monotonic() > deadline:
+                    raise RunError(f"cannot read the mirror {self._url}: {error}") from None
+                if not told:
+                    told = True
+                    log.warning("Waiting for the mirror %s: %s", self._url, error)
+                time.sleep(_RETRY_SECONDS)
+
+    def _submit(self, task: Callable[[], None]) -> None:
+        """It takes the place of any that has not succeeded yet."""
+        if self.refusal:
+            raise self.refusal
+        with self._lock:
+            self._task = task
+            if not self._working:
+                self._working = True
+                threading.Thread(target=self._work, name="mirror", daemon=True).start()
+
+    def _work(self) -> None:
+        failing = False
+        while True:
+            with self._lock:
+                task, self._task = self._task, None
+                if task is None:
+                    self._working = False
+                    return
+            try:
+                with storage.reaching():
+                    task()
+                failing = False
+            except InputError as refusal:
+                self.refusal = refusal
+            except storage.Unreachable as error:
+                # With a newer task waiting, the checkpoint may just have been released.
+                if not (failing or self._task):
+                    failing = True
+                    log.warning(
+                        "Cannot write to the mirror %s: %s. Training goes on, and it catches up.", self._url, error
+                    )
+                time.sleep(_RETRY_SECONDS)
+
+    def _check_run(self, theirs: str, ours: str) -> None:
+        if theirs != ours:
+            raise InputError(f"the mirror {self._url} holds another run; give this one a folder of its own")
+
+
+class ManifestMirror(_Mirror):
+    """The scheduler's files. The manifest is written last and read last, so where it is, the others are."""
+
+    def __init__(self, url: str, run: Path, companions: list[str], patience: float) -> None:
+        super().__init__(url, run)
+        self._names = [*companions, manifest.FILE]
+        if not (run / manifest.FILE).exists():
+            self._patiently(self._fetch, patience)
+
+    def update(self, current: manifest.Manifest) -> None:
+        def copy() -> None:
+            if not self.copied and self._remote.exists(path := f"{self._root}/{manifest.FILE}"):
+                self._check_run(json.loads(self._remote.cat_file(path))["run_id"], current.run_id)
+            self._remote.makedirs(self._root, exist_ok=True)
+            for name in self._names[:-1]:
+                self._remote.pipe_file(f"{self._root}/{name}", (self._folder / name).read_bytes())
+            self._remote.pipe_file(f"{self._root}/{manifest.FILE}", current.model_dump_json(indent=2).encode())
+            self.copied = {commit.step for commit in current.checkpoints}
+
+        if current.checkpoints and self.copied != {commit.step for commit in current.checkpoints}:
+            self._submit(copy)
+
+    def _fetch(self) -> None:
+        if self._remote.exists(f"{self._root}/{manifest.FILE}"):
+            log.info("Fetching the run from %s", self._url)
+            for name in self._names:
+                with files.replacing(self._folder / name) as draft:
+                    self._remote.get_file(f"{self._root}/{name}", str(draft))
+
+
+class StoreMirror(_Mirror):
+    """A party's folder. A checkpoint's index is written last and deleted first."""
+
+    def __init__(self, url: str, store: Store, local_only: Collection[str], patience: float) -> None:
+        super().__init__(f"{url.rstrip('/')}/{store.folder.name}", store.folder)
+        self._store, self._local_only = store, local_only
+        self._shared_copied = False
+        if not store.held():
+            self._patiently(self._fetch, patience)
+
+    def update(self, keep: set[int], run_id: str) -> None:
+        self.copied &= keep
+        if keep:
+            self._submit(lambda: self._copy(keep, run_id))
+
+    def _listed(self) -> list[str]:
+        names = [path.removeprefix(self._root).lstrip("/") for path in self._remote.find(self._root)]
+        return [name for name in names if not any(part.startswith(".") for part in name.split("/"))]
+
+    def _copy(self, keep: set[int], run_id: str) -> None:
+        listed = self._listed()
+        indexes = {
+            name.split("/")[0]: self._remote.cat_file(f"{self._root}/{name}")
+            for name in listed
+            if name.endswith(f"/{INDEX}")
+        }
+        for index in indexes.values():
+            self._check_run(json.loads(index)["progress"]["run_id"], run_id)
+        if not self._shared_copied:
+            shared = [path for path in self._folder.glob("[!.]*") if not path.name.startswith("step-")]
+            for path in filter(Path.is_file, [inner for entry in shared for inner in [entry, *entry.glob("*")]]):
+                name = str(path.relative_to(self._folder))
+                there = indexes and name in listed and self._remote.size(f"{self._root}/{name}") == path.stat().st_size
+                if name not in self._local_only and not there:
+                    self._put(path)
+            self._shared_copied = True
+        for step in sorted(keep, reverse=True):
+            folder = self._store.path(step)
+            if (folder / INDEX).exists() and indexes.get(folder.name) != (folder / INDEX).read_bytes():
+                self._remove([f"{folder.name}/{INDEX}"] * (folder.name in indexes))
+                for path in sorted(folder.iterdir(), key=lambda path: path.name == INDEX):
+                    self._put(path)
+            self.copied = self.copied | {step}
+        kept = tuple(f"{self._store.path(step).name}/" for step in keep)
+        self._remove([name for name in listed if name.startswith("step-") and not name.startswith(kept)])
+
+    def _put(self, path: Path) -> None:
+        target = f"{self._root}/{path.relative_to(self._folder)}"
+        self._remote.makedirs(target.rpartition("/")[0], exist_ok=True)
+        self._remote.put_file(str(path), target)
+
+    def _remove(self, names: list[str]) -> None:
+        for name in sorted(names, key=lambda name: not name.endswith(INDEX)):
+            self._remote.rm_file(f"{self._root}/{name}")
+
+    def _fetch(self) -> None:
+        listed, draft = self._listed(), self._folder / ".fetched"
+        whole = {name.split("/")[0] for name in listed if name.endswith(f"/{INDEX}")}
+        shutil.rmtree(draft, ignore_errors=True)
+        for name in listed:
+            if whole and (not name.startswith("step-") or name.split("/")[0] in whole):
+                (draft / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._remote.get_file(f"{self._root}/{name}", str(draft / name))
+                (draft / name).chmod(0o600)
+        for path in sorted(draft.glob("*"), key=lambda path: path.name.startswith("step-")):
+            shutil.rmtree(self._folder / path.name, ignore_errors=True)
+            path.replace(self._folder / path.name)

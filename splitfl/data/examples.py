@@ -1,0 +1,160 @@
+"""The data of a model of the user's own. The embedding reads the inputs alone, and the head the labels alone."""
+
+import bisect
+import hashlib
+import itertools
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from splitfl.config.schema import Config
+from splitfl.config.terms import Terms
+from splitfl.data import sources
+from splitfl.data.batches import rows_of_step
+from splitfl.data.images import Images, list_images
+from splitfl.errors import InputError
+from splitfl.roles import HEAD, Role
+from splitfl.tensors import LABEL_PREFIX, WEIGHTS, Tensors
+
+IDS, IMAGES = "ids", "images"
+MAX_ARCHIVE_BYTES = 16 << 30
+
+
+@dataclass(frozen=True)
+class ExampleBatch:
+    arrays: Tensors
+    counted: np.ndarray
+
+    def inputs(self, rows: range) -> Tensors:
+        return {name: array[rows.start : rows.stop] for name, array in self.arrays.items()}
+
+    def add(self, rows: range, gradients: Tensors) -> None:
+        """Inputs have no gradients to keep."""
+
+    def targets(self, rows: range, share: float) -> Tensors:
+        labels = {LABEL_PREFIX + name: array for name, array in self.inputs(rows).items()}
+        return labels | {WEIGHTS: self.counted[rows.start : rows.stop] * np.float32(share)}
+
+
+class _Piece(NamedTuple):
+    """What one file or folder holds for this party."""
+
+    arrays: dict[str, Any]
+    ids: list[str]
+    classes: tuple[str, ...] = ()
+
+
+class Examples:
+    def __init__(self, config: Config, role: Role, run: Path) -> None:
+        self._config, self._role = config, role
+        self._what = "labels" if role == HEAD else "inputs"
+        if config.train.steps != 0 and not config.data.train:
+            raise InputError("a model of your own needs data.train: .npz files, or a folder of images")
+        keys = ["data.train"] * (config.train.steps != 0) + ["data.eval"] * bool(config.data.eval)
+        self._pieces = {key: self._read(sources.patterns(config, run, key), key) for key in keys}
+        pieces = [piece for group in self._pieces.values() for piece in group]
+        forms = [{name: (a.dtype.kind, a.shape[1:]) for name, a in piece.arrays.items()} for piece in pieces]
+        if odd := [form for form in forms if form != forms[0]]:
+            raise InputError(f"the {self._what} differ in their names, types or shapes: {forms[0]} and {odd[0]}")
+        if len({piece.classes for piece in pieces} - {()}) > 1:
+            raise InputError("the folders of images differ in their classes; give each the same subfolders")
+        if "data.train" in keys and not self.rows("data.train"):
+            raise InputError(f"data.train has fewer rows than train.batch_size ({config.train.batch_size})")
+        self._terms = {"data.eval (row ids)": "none"}
+        for key, group in self._pieces.items():
+            self._terms[f"{key} (row ids)"] = _digest(repr([id_ for piece in group for id_ in piece.ids]).encode())
+            self._terms[f"{key} ({self._what})"] = _digest(
+                *(_bytes(a) for piece in group for a in piece.arrays.values())
+            )
+
+    def terms(self) -> Terms:
+        return self._terms
+
+    def rows(self, key: str) -> int:
+        """Training takes whole batches only: padding would show in a batch norm."""
+        count = self._count(key)
+        return count - count % self._config.train.batch_size if key == "data.train" else count
+
+    def training_batch(self, step: int) -> ExampleBatch:
+        size, count = self._config.train.batch_size, self._count("data.train")
+        epoch, batch = divmod(step - 1, count // size)
+        seed = self._config.seed if self._config.data.shuffle else None
+        return self._batch("data.train", rows_of_step(epoch * -(-count // size) + batch + 1, count, size, seed))
+
+    def evaluation_batch(self, index: int, size: int) -> ExampleBatch:
+        return self._batch("data.eval", rows_of_step(index + 1, self._count("data.eval"), size, None))
+
+    def _count(self, key: str) -> int:
+        return sum(len(piece.ids) for piece in self._pieces.get(key, ()))
+
+    def _batch(self, key: str, indices: list[int]) -> ExampleBatch:
+        pieces = self._pieces[key]
+        firsts = list(itertools.accumulate((len(piece.ids) for piece in pieces), initial=0))
+        places = [(at := bisect.bisect(firsts, index) - 1, index - firsts[at]) for index in indices]
+        arrays = {name: np.stack([pieces[at].arrays[name][row] for at, row in places]) for name in pieces[0].arrays}
+        return ExampleBatch(arrays, np.ones(len(indices), bool))
+
+    def _read(self, patterns: list[str], key: str) -> list[_Piece]:
+        paths = []
+        for pattern in patterns:
+            if not (found := sources.matches(pattern)):
+                raise InputError(f"{key}: no data file matches {pattern}")
+            paths += [inner for path in found for inner in sorted(path.glob("*.[nN][pP][zZ]")) or [path]]
+        pieces = [self._folder(path) if path.is_dir() else self._archive(path) for path in paths]
+        if not (pieces := [piece for piece in pieces if piece.arrays and piece.ids]):
+            named = ", ".join(self._config.data.labels)
+            raise InputError(f"{key} holds no {self._what} for the {self._role}; the labels are {named} (data.labels)")
+        return pieces
+
+    def _folder(self, folder: Path) -> _Piece:
+        """An image's id is its file's name, and its class is the subfolder that it is in."""
+        if not (paths := list_images(folder)):
+            raise InputError(f"{folder} holds no .npz file and no image")
+        ids, places = [path.name for path in paths], [path.relative_to(folder).parts for path in paths]
+        if self._role != HEAD:
+            return _Piece({IMAGES: Images(paths, self._config.data.image_size)}, ids)
+        if any(len(place) == 1 for place in places):
+            return _Piece({}, ids)
+        classes = tuple(sorted(path.name for path in folder.glob("[!.]*") if path.is_dir()))
+        numbers = {name: number for number, name in enumerate(classes)}
+        return _Piece(
+            {self._config.data.labels[0]: np.array([numbers.get(place[0], 0) for place in places])}, ids, classes
+        )
+
+    def _archive(self, path: Path) -> _Piece:
+        try:
+            with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
+                if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_ARCHIVE_BYTES:
+                    raise InputError(f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB")
+                names = sorted(set(archive) - {IDS})
+                ours = [name for name in names if (name in self._config.data.labels) == (self._role == HEAD)]
+                arrays = {name: np.atleast_1d(archive[name]) for name in ours}
+                ids = [str(id_) for id_ in archive[IDS].reshape(-1)] if IDS in archive else None
+        except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"{path} is not a .npz file of plain arrays: {error}") from None
+        if ids is None and ours and ours == names:
+            raise InputError(f'{path} holds {self._what} alone, so it needs an array "{IDS}" that names each row')
+        ids = [str(row) for row in range(len(arrays[ours[0]]))] if ids is None and ours else ids or []
+        for name, array in arrays.items():
+            if not name.isidentifier() or array.dtype.kind not in "fiub" or len(array) != len(ids):
+                raise InputError(f"{path}: {name} should be numbers under a Python name, with {len(ids)} rows")
+            if not np.isfinite(array).all():
+                raise InputError(f"{path}: {name} holds a value that is not finite")
+        return _Piece(
+            {name: a.astype(np.float32, copy=False) if a.dtype.kind == "f" else a for name, a in arrays.items()}, ids
+        )
+
+
+def _bytes(array: Any) -> Any:
+    return np.ascontiguousarray(array).data if isinstance(array, np.ndarray) else array.tobytes()
+
+
+def _digest(*parts: Any) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

@@ -1,0 +1,88 @@
+"""The user's own cells on MindSpore."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn
+
+from splitfl.config.schema import PartySite
+from splitfl.engines import own
+from splitfl.engines.mindspore import autograd, layers
+from splitfl.engines.mindspore.weights import Weights
+from splitfl.engines.stage import Contents, MicroBatch, OwnPlan
+from splitfl.roles import HEAD, Role
+from splitfl.tensors import LOSSES, SCORES, WEIGHTS, Tensors
+
+
+def build(role: Role, site: PartySite, factory: Callable[[], Any], seed: int) -> Contents:
+    ms.set_seed(seed)
+    cell = factory()
+    if not isinstance(cell, nn.Cell):
+        raise own.wrong_framework(role, cell, "mindspore.nn.Cell")
+    cell.init_parameters_data()
+    named = _parameters(role, cell)
+    trained = {name for name, weight in named.items() if weight.requires_grad}
+    values = {name: weight.asnumpy().copy() for name, weight in named.items()}
+    if site.precision != "fp32":
+        for _, inner in cell.cells_and_names():
+            if isinstance(inner, nn.Dense | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+                inner.to_float(layers.DTYPES[site.precision])
+                inner.register_forward_hook(lambda _, __, output: output.astype(ms.float32))
+    return Contents(cell, values, trained, named.keys() - trained)
+
+
+class Pass(NamedTuple):
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    seeds: Tensors
+
+
+class OwnModel:
+    def __init__(self, plan: OwnPlan, weights: Weights) -> None:
+        self._plan, self._weights = plan, weights
+        for role, cell in plan.modules.items():
+            weights.adopt(_parameters(role, cell))
+        self._trained = {name: weights.values[name] for name, parameter in plan.parameters.items() if parameter.trained}
+
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+        for cell in self._plan.modules.values():
+            if cell.training != micro.training:
+                cell.set_train(micro.training)
+        cut = {name: Tensor(array) for name, array in own.cut_of(inputs).items()}
+        leaves = {name: x for name, x in cut.items() if self._plan.input_gradients and x.is_floating_point()}
+        with autograd.recording(leaves.values(), micro.training and self._plan.output_gradients):
+            outputs = own.call(self._plan.modules, cut, inputs, Tensor, Tensor)
+        arrays = {name: _array(value) for name, value in outputs.items()}
+        if HEAD not in self._plan.modules:
+            return arrays, Pass(leaves, outputs, {})
+        shares, loss = inputs[WEIGHTS], arrays[own.LOSS]
+        results = {LOSSES: np.broadcast_to(loss, shares.shape)}
+        results |= {SCORES: arrays[SCORES]} if SCORES in arrays else {}
+        return results, Pass(leaves, outputs, {own.LOSS: shares if loss.ndim else np.asarray(shares.sum())})
+
+    def backward(self, kept: Pass, gradients: Tensors) -> Tensors:
+        seeds = {
+            name: seed for name, seed in (kept.seeds | gradients).items() if autograd.is_recorded(kept.outputs[name])
+        }
+        onward = {name: np.zeros(x.shape, np.float32) for name, x in kept.inputs.items()}
+        if seeds and self._plan.output_gradients:
+            outputs, leaves = [kept.outputs[name] for name in seeds], kept.inputs | self._trained
+            starts = [Tensor(seed).astype(kept.outputs[name].dtype) for name, seed in seeds.items()]
+            for name, found in zip(leaves, autograd.gradients(outputs, starts, list(leaves.values())), strict=True):
+                if found is not None and name in onward:
+                    onward[name] = _array(found)
+                elif found is not None:
+                    # A copy: the gradients of two weights can share their memory.
+                    self._weights.accumulate(name, found.copy())
+        return onward
+
+
+def _parameters(role: Role, cell: nn.Cell) -> dict[str, ms.Parameter]:
+    return {f"{role}.{name}": weight for name, weight in cell.parameters_and_names()}
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    array = tensor.asnumpy()
+    return array.astype(np.float32 if tensor.is_floating_point() else array.dtype)

@@ -1,0 +1,44 @@
+"""How the user's own modules are called, on either engine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from splitfl.errors import InputError
+from splitfl.roles import HEAD, Role
+from splitfl.tensors import HIDDEN, LABEL_PREFIX, SCORES, WEIGHTS, Tensors
+
+LOSS = "loss"
+
+
+def cut_of(inputs: Tensors) -> Tensors:
+    return {name: array for name, array in inputs.items() if name.isidentifier()}
+
+
+def call(
+    modules: Mapping[Role, Any], cut: dict[str, Any], inputs: Tensors, convert: Callable[..., Any], kind: type
+) -> dict[str, Any]:
+    """Runs the modules in turn. The head's is also given the labels in `inputs`. `kind` is the framework's tensor."""
+    for role, module in modules.items():
+        labels = {
+            n.removeprefix(LABEL_PREFIX): a for n, a in inputs.items() if role == HEAD and n.startswith(LABEL_PREFIX)
+        }
+        if clashes := sorted(labels.keys() & cut.keys()):
+            raise InputError(f"the backbone's module gives a tensor named {clashes[0]}, as one of the labels is")
+        result = module(**cut, **{name: convert(array) for name, array in labels.items()})
+        cut = dict(result) if isinstance(result, Mapping) else {LOSS if role == HEAD else HIDDEN: result}
+        if not cut or not all(str(name).isidentifier() and isinstance(value, kind) for name, value in cut.items()):
+            raise InputError(f"the {role}'s module should return a tensor, or a dict from Python names to tensors")
+    if HEAD in modules:
+        rows = len(inputs[WEIGHTS])
+        if LOSS not in cut or tuple(cut[LOSS].shape) not in ((), (rows,)):
+            raise InputError(f'the head\'s module should return a "{LOSS}": one for each row, or their mean')
+        if SCORES in cut and (cut[SCORES].ndim not in (1, 2) or cut[SCORES].shape[0] != rows):
+            raise InputError(f'the head\'s "{SCORES}" should have a row for each example, and a column for each class')
+    return cut
+
+
+def wrong_framework(role: Role, module: object, wanted: str) -> InputError:
+    return InputError(
+        f"model.family gave the {role} a {type(module).__name__}, which is no {wanted};"
+        f" set parties.{role}.engine to the framework that it is written in"
+    )

@@ -1,0 +1,52 @@
+"""The user's own modules on PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from splitfl.engines import own
+from splitfl.engines.stage import Contents, MicroBatch, OwnPlan
+from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.roles import HEAD, Role
+from splitfl.tensors import LOSSES, SCORES, WEIGHTS, Tensors
+
+
+def build(role: Role, factory: Callable[[], Any], seed: int) -> Contents:
+    torch.manual_seed(seed)
+    module = factory()
+    if not isinstance(module, nn.Module):
+        raise own.wrong_framework(role, module, "torch.nn.Module")
+    weights, buffers = dict(module.named_parameters(role)), dict(module.named_buffers(role))
+    values = {name: to_array(tensor).copy() for name, tensor in (weights | buffers).items()}
+    return Contents(module, values, {name for name, weight in weights.items() if weight.requires_grad}, set(buffers))
+
+
+class OwnModel(nn.Module):
+    def __init__(self, plan: OwnPlan, device: Device) -> None:
+        super().__init__()
+        self._plan, self._device = plan, device
+        for role, module in plan.modules.items():
+            self.add_module(role, module)
+        self.to(device.place).train()
+
+    def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+        plan, device = self._plan, self._device
+        cut = {name: device.tensor(array) for name, array in own.cut_of(inputs).items()}
+        for x in cut.values():
+            x.requires_grad_(micro.training and plan.input_gradients and x.is_floating_point())
+        device.seed(plan.seed, "layers", plan.role, micro.step, micro.rows.start)
+        with device.autocast():
+            # Clones, because a module may change its input in place.
+            outputs = self({name: x.clone() for name, x in cut.items()}, inputs)
+        if HEAD not in plan.modules:
+            return {name: to_array(value).copy() for name, value in outputs.items()}, Pass(cut, outputs, {})
+        shares, loss = device.tensor(inputs[WEIGHTS]), outputs[own.LOSS]
+        results = {LOSSES: np.broadcast_to(to_array(loss), shares.shape)}
+        results |= {SCORES: to_array(outputs[SCORES])} if SCORES in outputs else {}
+        return results, Pass(cut, outputs, {own.LOSS: shares if loss.ndim else shares.sum()})
+
+    def forward(self, cut: dict[str, Tensor], inputs: Tensors) -> dict[str, Tensor]:
+        return own.call(self._plan.modules, cut, inputs, self._device.tensor, Tensor)
