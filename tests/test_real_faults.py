@@ -3,13 +3,12 @@
 import json
 import os
 import signal
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.support.jobs import Run, assert_same_run, train, write_job
-from tests.support.processes import ROLES, until
+from tests.support.processes import ROLES, child, until
 
 ENDLESS = {"train.steps": 10**6}
 
@@ -17,11 +16,6 @@ ENDLESS = {"train.steps": 10**6}
 @pytest.fixture
 def settings(job):
     return job | {"model.dropout": 0.1, "train.micro_batches": 2, "train.checkpoint_every": 5, "timeouts.liveness": 3}
-
-
-def child(launcher, role):
-    with suppress(psutil.NoSuchProcess):
-        return next((process for process in launcher.popen.children() if role in process.cmdline()), None)
 
 
 def advance(run):

@@ -61,14 +61,7 @@ def settings_of(config: Config) -> Settings:
 
 
 def read_file(path: Path) -> Settings:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(yaml_text.MAX_CHARACTERS + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the config file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    tree = yaml_text.parse(text, str(path))
+    tree = yaml_text.read(path)
     if not isinstance(tree, dict | None):
         raise InputError(f"{path} should hold keys and values, such as 'train: {{steps: 100}}'")
     settings = _known(flatten(tree or {}), str(path))

@@ -1,6 +1,7 @@
 """YAML as people type it, within limits."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -23,6 +24,17 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
+
+def read(path: Path) -> Any:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return parse(text, str(path))
 
 
 def parse(text: str, source: str) -> Any:

@@ -1,12 +1,28 @@
 """What the listening and the dialling side of gRPC share."""
 
+from typing import NamedTuple
+
 from splitfl.errors import ProtocolError
 from splitfl.roles import Role
-from splitfl.transport.security import Options
+from splitfl.transport.security import Identity, Options
 from splitfl.wire import frames
 from splitfl.wire import splitfl_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Peer"].full_name
+
+
+class Station(NamedTuple):
+    """A process's place in the network."""
+
+    role: Role
+    identity: Identity
+    # Where it listens for `callers`, if there are any.
+    address: str
+    callers: tuple[Role, ...]
+    # Whom it dials, and where.
+    dialled: dict[Role, str]
+    liveness: float
+    health: str | None = None
 
 
 def ping_interval(liveness: float) -> float:

@@ -3,14 +3,14 @@
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import grpc
 
 from splitfl.config.schema import Config
 from splitfl.errors import ProtocolError, RunError
 from splitfl.roles import Role, callers_of, dialled_by
-from splitfl.transport.grpc_common import SERVICE, greeted, options
+from splitfl.transport.grpc_common import SERVICE, Station, greeted, options
 from splitfl.transport.grpc_server import Listener, start_health
 from splitfl.transport.link import Endpoint, Link, Trouble
 from splitfl.transport.security import Identity
@@ -24,43 +24,20 @@ _STATUS_SECONDS = 10.0
 class GrpcNetwork:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._options = options(config.timeouts.liveness)
 
-    @contextmanager
-    def __call__(self, role: Role) -> Iterator[Endpoint]:
-        config, endpoint = self._config, Endpoint(role)
-        identity = Identity(config, role)
-        for address in [
-            *map(config.address, dialled_by(role)),
-            *([config.bound_address(role)] if callers_of(role) else []),
-        ]:
-            identity.check_address(address)
-        hello = frames.encode(
-            hello=pb.Hello(protocol=frames.PROTOCOL, role=role, name=role, instance=secrets.randbits(64))
+    def __call__(self, role: Role) -> AbstractContextManager[Endpoint]:
+        config, callers = self._config, callers_of(role)
+        address, dialled = (
+            config.bound_address(role) if callers else "",
+            {p: config.address(p) for p in dialled_by(role)},
         )
-        closing = threading.Event()
-        servers: list[grpc.Server] = []
-        try:
-            if health := config.site(role).health:
-                servers.append(start_health(config, role, health))
-            if callers_of(role):
-                servers.append(Listener(config, identity, endpoint, hello).start())
-            for peer in dialled_by(role):
-                threading.Thread(
-                    target=self._dial, args=(identity, endpoint, peer, hello, closing), daemon=True
-                ).start()
-            yield endpoint
-        finally:
-            closing.set()
-            stopped = [server.stop(grace=3.0) for server in servers]
-            endpoint.hang_up()
-            for event in stopped:
-                event.wait()
+        identity, liveness = Identity.of(config, role), config.timeouts.liveness
+        return connected(Station(role, identity, address, callers, dialled, liveness, config.site(role).health))
 
     def status(self, asker: Role, peer: Role, address: str) -> pb.Status:
-        identity = Identity(self._config, asker)
+        identity = Identity.of(self._config, asker)
         identity.check_address(address)
-        with identity.channel(peer, address, self._options) as channel:
+        with identity.channel(peer, address, options(self._config.timeouts.liveness)) as channel:
             call: grpc.UnaryUnaryMultiCallable[bytes, pb.Status] = channel.unary_unary(
                 f"/{SERVICE}/GetStatus", response_deserializer=pb.Status.FromString
             )
@@ -69,33 +46,59 @@ class GrpcNetwork:
             except grpc.RpcError as error:
                 raise RunError(f"cannot ask the {peer}: {identity.diagnose(peer, address, error).reason}") from None
 
-    def _dial(self, identity: Identity, endpoint: Endpoint, peer: Role, hello: bytes, closing: threading.Event) -> None:
-        last = None
-        while not closing.is_set():
-            trouble = self._hold_link(identity, endpoint, peer, hello)
-            if trouble:
-                # A peer that is just starting or ending can look like one that refuses, but not twice running.
-                endpoint.trouble[peer] = trouble._replace(refusal=trouble.refusal and trouble == last)
-            closing.wait(_REDIAL_SECONDS * (5 if trouble and trouble.refusal and trouble == last else 1))
-            last = trouble
 
-    def _hold_link(self, identity: Identity, endpoint: Endpoint, peer: Role, hello: bytes) -> Trouble | None:
-        """Dials, and returns when the link ends, or with the reason why none came about."""
-        address, link = self._config.address(peer), Link(peer)
-        link.send([hello])
-        with identity.channel(peer, address, self._options) as channel:
-            call: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Link")
-            incoming = call(link.outgoing())
-            try:
-                greeted(next(incoming, b""), (peer,))
-            except grpc.RpcError as error:
-                return identity.diagnose(peer, address, error)
-            except ProtocolError as error:
-                return Trouble(f"at {address}, {error}", True)
-            else:
-                endpoint.attach(link)
-                with suppress(grpc.RpcError):
-                    endpoint.carry(link, incoming)
-                return None
-            finally:
-                link.close()
+@contextmanager
+def connected(station: Station) -> Iterator[Endpoint]:
+    role, endpoint = station.role, Endpoint(station.role)
+    for address in [*station.dialled.values(), *([station.address] if station.callers else [])]:
+        station.identity.check_address(address)
+    hello = frames.encode(hello=pb.Hello(protocol=frames.PROTOCOL, role=role, name=role, instance=secrets.randbits(64)))
+    closing = threading.Event()
+    servers: list[grpc.Server] = []
+    try:
+        if station.health:
+            servers.append(start_health(station.liveness, role, station.health))
+        if station.callers:
+            servers.append(Listener(station, endpoint, hello).start())
+        for peer in station.dialled:
+            threading.Thread(target=_dial, args=(station, endpoint, peer, hello, closing), daemon=True).start()
+        yield endpoint
+    finally:
+        closing.set()
+        stopped = [server.stop(grace=3.0) for server in servers]
+        endpoint.hang_up()
+        for event in stopped:
+            event.wait()
+
+
+def _dial(station: Station, endpoint: Endpoint, peer: Role, hello: bytes, closing: threading.Event) -> None:
+    last = None
+    while not closing.is_set():
+        trouble = _hold_link(station, endpoint, peer, hello)
+        if trouble:
+            # A peer that is just starting or ending can look like one that refuses, but not twice running.
+            endpoint.trouble[peer] = trouble._replace(refusal=trouble.refusal and trouble == last)
+        closing.wait(_REDIAL_SECONDS * (5 if trouble and trouble.refusal and trouble == last else 1))
+        last = trouble
+
+
+def _hold_link(station: Station, endpoint: Endpoint, peer: Role, hello: bytes) -> Trouble | None:
+    """Dials, and returns when the link ends, or with the reason why none came about."""
+    address, link = station.dialled[peer], Link(peer)
+    link.send([hello])
+    with station.identity.channel(peer, address, options(station.liveness)) as channel:
+        call: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Link")
+        incoming = call(link.outgoing())
+        try:
+            greeted(next(incoming, b""), (peer,))
+        except grpc.RpcError as error:
+            return station.identity.diagnose(peer, address, error)
+        except ProtocolError as error:
+            return Trouble(f"at {address}, {error}", True)
+        else:
+            endpoint.attach(link)
+            with suppress(grpc.RpcError):
+                endpoint.carry(link, incoming)
+            return None
+        finally:
+            link.close()

@@ -11,12 +11,10 @@ from typing import NoReturn
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from splitfl.config.schema import Config
 from splitfl.errors import InputError, ProtocolError
-from splitfl.roles import ROLES, callers_of
-from splitfl.transport.grpc_common import SERVICE, greeted, options, ping_interval
+from splitfl.roles import ROLES
+from splitfl.transport.grpc_common import SERVICE, Station, greeted, options, ping_interval
 from splitfl.transport.link import Endpoint, Link
-from splitfl.transport.security import Identity
 from splitfl.wire import splitfl_pb2 as pb
 
 MAX_CALLS = 32
@@ -25,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class Listener:
-    def __init__(self, config: Config, identity: Identity, endpoint: Endpoint, hello: bytes) -> None:
-        self._config = config
-        self._identity = identity
+    def __init__(self, station: Station, endpoint: Endpoint, hello: bytes) -> None:
+        self._station = station
+        self._identity = station.identity
         self._endpoint = endpoint
         self._hello = hello
         # A refused caller tries again and again.
@@ -39,18 +37,18 @@ class Listener:
             "GetStatus": grpc.unary_unary_rpc_method_handler(self._status),
         }
         role = self._endpoint.role
-        server = _healthy_server(self._config)
+        server = _healthy_server(self._station.liveness)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        address = self._config.bound_address(role)
+        address = self._station.address
         return _start(server, self._identity.bind, address, f"the {role}", f"parties.{role}.address or .listen")
 
     def _link(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        liveness = self._config.timeouts.liveness
+        liveness = self._station.liveness
         silence = threading.Timer(liveness, context.cancel)
         silence.daemon = True
         silence.start()
         try:
-            link = Link(*greeted(next(incoming, b""), callers_of(self._endpoint.role)))
+            link = Link(*greeted(next(incoming, b""), self._station.callers))
         except ProtocolError as error:
             self._refuse(context, "a caller", str(error))
         except grpc.RpcError:
@@ -81,18 +79,16 @@ class Listener:
         context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
 
 
-def start_health(config: Config, role: str, address: str) -> grpc.Server:
+def start_health(liveness: float, role: str, address: str) -> grpc.Server:
     """The health check alone, in plaintext, for probes that cannot show a certificate."""
-    server = _healthy_server(config)
+    server = _healthy_server(liveness)
     return _start(
         server, lambda *_: server.add_insecure_port(address), address, f"the {role}", f"parties.{role}.health"
     )
 
 
-def _healthy_server(config: Config) -> grpc.Server:
-    server = grpc.server(
-        ThreadPoolExecutor(MAX_CALLS), options=options(config.timeouts.liveness), maximum_concurrent_rpcs=MAX_CALLS
-    )
+def _healthy_server(liveness: float) -> grpc.Server:
+    server = grpc.server(ThreadPoolExecutor(MAX_CALLS), options=options(liveness), maximum_concurrent_rpcs=MAX_CALLS)
     servicer = health.HealthServicer()
     servicer.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)

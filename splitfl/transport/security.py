@@ -2,7 +2,7 @@
 
 import ipaddress
 import ssl
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
-from splitfl.config.schema import Config, Tls
+from splitfl.config.schema import Config, Site, Tls
 from splitfl.errors import InputError
 from splitfl.roles import Role
 from splitfl.transport.link import Trouble
@@ -24,15 +24,18 @@ _PEM = serialization.Encoding.PEM
 class Identity:
     """A role's means to listen and to dial."""
 
-    def __init__(self, config: Config, role: Role) -> None:
-        self._config = config
-        self._role = role
-        self._tls = config.site(role).tls
+    def __init__(self, role: Role, site: Site, certificate_name: Callable[[Role], str]) -> None:
+        self._role, self._site, self._name_of = role, site, certificate_name
+        self._tls = site.tls
         if self._tls:
-            self._ca, self._chain, self._key = _read_kit(self._tls, role, config.certificate_name(role))
+            self._ca, self._chain, self._key = _read_kit(self._tls, role, certificate_name(role))
+
+    @classmethod
+    def of(cls, config: Config, role: Role) -> "Identity":
+        return cls(role, config.site(role), config.certificate_name)
 
     def check_address(self, address: str) -> None:
-        if not (self._tls or self._config.site(self._role).allow_plaintext or is_loopback(address)):
+        if not (self._tls or self._site.allow_plaintext or is_loopback(address)):
             raise InputError(
                 f"the {self._role} has no certificate, and {address} is not a loopback address; give it a kit from"
                 f" splitfl provision, or set parties.{self._role}.allow_plaintext=true on a network that you trust"
@@ -50,13 +53,13 @@ class Identity:
         if not self._tls:
             return grpc.insecure_channel(f"dns:///{address}", options)
         credentials = grpc.ssl_channel_credentials(self._ca, self._key, self._chain)
-        name = ("grpc.ssl_target_name_override", self._config.certificate_name(peer))
+        name = ("grpc.ssl_target_name_override", self._name_of(peer))
         return grpc.secure_channel(f"dns:///{address}", credentials, [*options, name])
 
     def objection(self, context: grpc.ServicerContext, roles: Iterable[Role]) -> str | None:
         """Why a caller, whose certificate the handshake has verified, is none of `roles`."""
         names = [name.decode(errors="replace").lower() for name in context.peer_identities() or ()]
-        wanted = [self._config.certificate_name(role) for role in roles]
+        wanted = [self._name_of(role) for role in roles]
         if not self._tls or set(names) & set(wanted):
             return None
         return f"its certificate is for {', '.join(names) or 'no name':.200}, not for {' or '.join(wanted)}"
@@ -71,7 +74,7 @@ class Identity:
                 return Trouble(f"the certificate of {there} has expired, or is not valid yet by this clock", True)
             return Trouble(f"the certificate of {there} is not from the CA in {self._tls.ca}; check both kits", True)
         if self._tls and ("Hostname Verification" in details or "is not in peer certificate" in details):
-            return Trouble(f"the certificate at {address} is not for {self._config.certificate_name(peer)}", True)
+            return Trouble(f"the certificate at {address} is not for {self._name_of(peer)}", True)
         if self._tls and "WRONG_VERSION_NUMBER" in details:
             return Trouble(f"{there} does not use TLS; start it with its kit", True)
         # A listener that refuses a handshake only hangs up, as does a relay with nobody behind it.

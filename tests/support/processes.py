@@ -79,6 +79,11 @@ class Ports(ExitStack):
         return {f"parties.{role}.address": self.take() for role in ROLES}
 
 
+def child(launcher, role):
+    with suppress(psutil.NoSuchProcess):
+        return next((process for process in launcher.popen.children() if role in process.cmdline()), None)
+
+
 def until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -1,0 +1,87 @@
+"""The two examples on digits."""
+
+import importlib
+
+import numpy as np
+import pytest
+import yaml
+
+import splitfl
+from examples import digits
+from splitfl.config.load import read_mapping
+from tests.support.jobs import PARTIES, ROOT, Run, assert_same_run, train
+from tests.support.processes import child, until
+
+STEPS = 10
+
+
+def steps_on_torch(example, first, batches):
+    import torch
+
+    model = torch.nn.ModuleDict({role: example.build(role) for role in PARTIES})
+    model.load_state_dict({name: torch.tensor(array) for name, array in first.items()})
+    weights = list(model.parameters())
+    groups = [
+        {"params": [w for w in weights if (w.ndim > 1) == big], "weight_decay": 0.01 * big} for big in (False, True)
+    ]
+    optimizer = torch.optim.AdamW(groups, 5e-3, (0.9, 0.95))
+    for images, labels in batches:
+        loss = model.head(**model.backbone(**model.embedding(torch.tensor(images))), labels=torch.tensor(labels))[
+            "loss"
+        ].mean()
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        yield loss.item()
+
+
+def steps_on_mindspore(example, first, batches):
+    import mindspore as ms
+
+    cells = {role: example.build(role).set_train() for role in PARTIES}
+    for role, cell in cells.items():
+        for name, weight in cell.parameters_and_names():
+            weight.set_data(ms.Tensor(first[f"{role}.{name}"]))
+            weight.name = f"{role}.{name}"
+    weights = [weight for cell in cells.values() for weight in cell.trainable_params()]
+    groups = [
+        {"params": [w for w in weights if (w.ndim > 1) == big], "weight_decay": 5e-4 * big} for big in (False, True)
+    ]
+    optimizer = ms.nn.Momentum(groups, 0.05, 0.9)
+
+    def loss_of(images, labels):
+        return cells["head"](**cells["backbone"](**cells["embedding"](images)), labels=labels)["loss"].mean()
+
+    for images, labels in batches:
+        loss, gradients = ms.value_and_grad(loss_of, None, optimizer.parameters)(ms.Tensor(images), ms.Tensor(labels))
+        optimizer(ms.ops.clip_by_global_norm(gradients, 1.0))
+        yield float(loss)
+
+
+@pytest.mark.parametrize(("name", "unsplit"), [("arcface", steps_on_mindspore), ("pointnet", steps_on_torch)])
+def test_an_example_equals_its_unsplit_version_step_for_step(tmp_path, name, unsplit):
+    example, files = importlib.import_module(f"examples.{name}"), digits.write(tmp_path)
+    plain = {"data.shuffle": False, "data.eval": None, "optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
+    first = splitfl.train(example.JOB, files, plain, {"train.steps": 0}, out=tmp_path / "start").weights()
+    run = splitfl.train(example.JOB, files, plain, {"train.steps": STEPS}, out=tmp_path / "run")
+    images, labels = (
+        np.load(path)[key][: 32 * STEPS] for path, key in zip(files["data.train"], ("images", "labels"), strict=True)
+    )
+    batches = zip(np.split(images, STEPS), np.split(labels, STEPS), strict=True)
+    assert [line["loss"] for line in run.steps] == pytest.approx(list(unsplit(example, first, batches)), abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["arcface", "pointnet"])
+def test_an_example_learns_and_survives_a_killed_backbone(tmp_path, shell, name):
+    settings = read_mapping(importlib.import_module(f"examples.{name}").JOB | digits.write(tmp_path))
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings))
+    run = Run(tmp_path / "run")
+    launcher = shell.start("launch", "-c", tmp_path / "job.yaml", "--out", run.path, cwd=ROOT)
+    until(lambda: len(run.losses) > 110)
+    child(launcher, "backbone").kill()
+    assert "restart 1 of" in launcher.wait()
+    print(run.lines("eval")[-1])
+    assert run.lines("eval")[-1]["accuracy"] >= 0.95
+    assert_same_run(run, train(settings, tmp_path / "undisturbed"))
