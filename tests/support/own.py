@@ -11,7 +11,7 @@ def on_torch(role, classes=3):
         def forward(self, **inputs):
             (x,) = inputs.values()
             hidden = super().forward(x.flatten(1)[:, :6])
-            return {"hidden": hidden, "groups": (x.flatten(1)[:, 0] > 0).long(), "penalty": hidden.square().mean()}
+            return {"hidden": hidden, "groups": (x.flatten(1)[:, 0] > 0).long(), "penalty": hidden.tanh().mean()}
 
     class Backbone(nn.Linear):
         def forward(self, hidden, groups, penalty):
