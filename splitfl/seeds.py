@@ -1,6 +1,7 @@
 """All randomness is a function of a key, so a replay draws what the first run drew."""
 
 import hashlib
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,6 +12,24 @@ def digest(*key: object) -> bytes:
 
 def generator(*key: object) -> np.random.Generator:
     return np.random.Generator(np.random.SFC64(int.from_bytes(digest(*key), "little")))
+
+
+class Draws(Protocol):
+    def normal(self, shape: tuple[int, ...], *key: object) -> np.ndarray: ...
+
+    def uniform(self, shape: tuple[int, ...], *key: object) -> np.ndarray: ...
+
+
+class Seeded(NamedTuple):
+    """Draws that whoever knows the seed can repeat."""
+
+    seed: int
+
+    def normal(self, shape: tuple[int, ...], *key: object) -> np.ndarray:
+        return generator(self.seed, *key).standard_normal(shape, np.float32)
+
+    def uniform(self, shape: tuple[int, ...], *key: object) -> np.ndarray:
+        return generator(self.seed, *key).random(shape)
 
 
 def keep_mask(shape: tuple[int, ...], rate: float, *key: object) -> np.ndarray:

@@ -1,15 +1,11 @@
 """Real models from the hub, on WikiText-2 (Merity et al., CC BY-SA)."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tokenizers
 
-from tests.support.jobs import ROOT, train
+from tests.support.jobs import TEXT, train
 
-TEXT = Path(os.environ.get("SPLITFL_WIKITEXT", ROOT.parent / "shared" / "wikitext-2")) / "test.txt"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TEXT.exists(), reason="needs WikiText-2 in SPLITFL_WIKITEXT")]
 
 

@@ -35,6 +35,8 @@ class Progress(Record):
     good_steps: Step
     data_terms: dict[str, str]
     frozen: Digest | None
+    # It identifies the party's secret, and does not give it away.
+    secret: Digest | None
 
 
 class _Index(Versioned):

@@ -191,6 +191,33 @@ class Wire(Section):
         return self.in_flight or 32
 
 
+class EmbeddingDp(Section):
+    # None: the signs alone, with no flips.
+    eps: Amount | None = None
+
+
+class Gaussian(Section):
+    clip: Annotated[Amount, Field(ge=1e-20, le=1e15)]
+    noise: Annotated[Amount, Field(le=1e15)] = 0.0
+
+
+class Privacy(Section):
+    embedding_dp: EmbeddingDp | None = None
+    activations: Gaussian | None = None
+    gradients: Gaussian | None = None
+    secret_init: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> "Privacy":
+        if self.embedding_dp and self.activations:
+            raise ValueError("give privacy.embedding_dp or privacy.activations, not both")
+        return self
+
+    @property
+    def needs_secret(self) -> bool:
+        return bool(self.embedding_dp or self.activations or self.gradients or self.secret_init)
+
+
 class LossScale(Section):
     initial: Annotated[Amount, Field(ge=1, le=3e38)] = 1024.0
     factor: Annotated[Amount, Field(gt=1)] = 2.0
@@ -246,6 +273,7 @@ class Config(Section):
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     wire: Wire = Wire()
+    privacy: Privacy = Privacy()
     parties: Parties = Parties()
     timeouts: Timeouts = Timeouts()
     mirror: str | None = None

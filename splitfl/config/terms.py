@@ -34,6 +34,9 @@ def job_terms(config: Config) -> Terms:
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
     del settings["model.revision"]
     settings["optimizer.weight_decay"] = config.optimizer.decay
+    # A defence is one term, so that one which is absent differs from one which is there.
+    settings = {key: value for key, value in settings.items() if not key.startswith("privacy.")}
+    settings |= {f"privacy.{key}": value for key, value in config.privacy.model_dump(mode="json").items()}
     if config.train.steps is None and config.train.epochs is None:
         settings["train.steps"] = DEFAULT_STEPS
     return {

@@ -69,12 +69,12 @@ class Feed:
     def training_batch(self, step: int) -> Batch:
         size = self._config.train.batch_size
         seed = self._config.seed if self._config.data.shuffle else None
-        return self._batch("data.train", rows_of_step(step, self.rows("data.train"), size, seed), size)
+        return self.batch("data.train", rows_of_step(step, self.rows("data.train"), size, seed), size)
 
     def evaluation_batch(self, index: int, size: int) -> Batch:
-        return self._batch("data.eval", rows_of_step(index + 1, self.rows("data.eval"), size, None), size)
+        return self.batch("data.eval", rows_of_step(index + 1, self.rows("data.eval"), size, None), size)
 
-    def _batch(self, key: str, indices: list[int], size: int) -> Batch:
+    def batch(self, key: str, indices: list[int], size: int) -> Batch:
         return Batch.from_rows(self._corpora[key].read(indices, size), self._config.data.eod_reset)
 
 

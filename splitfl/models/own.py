@@ -18,7 +18,7 @@ _SHARED_KEYS = {"family", "options", "pretrained", "revision", "leave_out"}
 def factory_for(config: Config, role: Role) -> Callable[[], Any]:
     """The module is looked for in the working directory too. Only this process's own config ever names it."""
     given = [f"model.{key}" for key in Model.model_fields if getattr(config.model, key) and key not in _SHARED_KEYS]
-    if given := given + ["lora.rank"] * bool(config.lora.rank):
+    if given := given + ["lora.rank"] * bool(config.lora.rank) + ["privacy.secret_init"] * config.privacy.secret_init:
         raise InputError(
             f"{given[0]} does not apply to a model of your own; its settings go in model.options", public=True
         )

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from splitfl import seeds
 from splitfl.roles import Role
+from splitfl.seeds import Draws
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +66,14 @@ class Parameter(NamedTuple):
     def frozen(self) -> bool:
         return not (self.trained or self.buffer)
 
-    def initial(self, name: str, seed: int, hidden_size: int) -> np.ndarray:
-        generator = seeds.generator(seed, "init", name)
+    def initial(self, name: str, draws: Draws, hidden_size: int) -> np.ndarray:
         if self.init == "normal":
             # 0.018 at a width of 1280. Narrow models stall at letter frequencies if they start that small.
-            weight = generator.standard_normal(self.shape, np.float32)
+            weight = draws.normal(self.shape, "init", name)
             weight *= np.float32((2 / (5 * hidden_size)) ** 0.5)
             return weight
         if self.init == "uniform":
-            return (generator.uniform(-1, 1, self.shape) / self.shape[-1] ** 0.5).astype(np.float32)
+            return ((2 * draws.uniform(self.shape, "init", name) - 1) / self.shape[-1] ** 0.5).astype(np.float32)
         return np.full(self.shape, self.init == "ones", np.float32)
 
 

@@ -38,9 +38,12 @@ def append(run: Path, record: StepRecord | EvalRecord) -> None:
         file.write(line(record) + "\n")
 
 
-def rewind(run: Path, step: int, evaluated: bool) -> None:
-    """Drops what comes after `step`, and its evaluation too unless `evaluated`."""
+def rewind(run: Path, step: int, evaluated: bool) -> int:
+    """Drops what comes after `step`, and its evaluation too unless `evaluated`. Returns the last step that it had."""
+    reached = 0
     with files.replacing(run / FILE) as draft, draft.open("w", encoding="utf-8") as file:
         for record in read(run):
+            reached = record.step
             if record.step < step or (record.step == step and (evaluated or isinstance(record, StepRecord))):
                 file.write(line(record) + "\n")
+    return reached

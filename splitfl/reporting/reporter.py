@@ -10,7 +10,7 @@ from splitfl import files
 from splitfl.checkpoint.manifest import Commit
 from splitfl.config.schema import Config
 from splitfl.errors import RunError
-from splitfl.reporting import metrics
+from splitfl.reporting import metrics, recoveries
 from splitfl.reporting.board import Board
 from splitfl.reporting.bottleneck import diagnose
 from splitfl.reporting.console import Display, say
@@ -31,6 +31,8 @@ class Reporter:
         self._show = show
         self._outlets: list[Board | Display] = []
         self._introduced = False
+        # Why the last generation ended.
+        self.interruption = "the scheduler was started again"
 
     def __enter__(self) -> "Reporter":
         return self
@@ -42,7 +44,9 @@ class Reporter:
         self._close()
         step = start.step if start else 0
         with self._writing():
-            metrics.rewind(self._run, step, bool(start and start.evaluated))
+            reached = metrics.rewind(self._run, step, bool(start and start.evaluated))
+            if step < total and (reached or self._introduced):
+                recoveries.append(self._run, recoveries.Recovery(reached, step, self.interruption))
             self._outlets.append(Board(self._run, step + 1 if start else 0))
         if not self._introduced:
             self._introduced = True

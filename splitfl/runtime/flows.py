@@ -3,6 +3,7 @@
 Every party takes forwards in order and backwards in order, so gradients add up alike whatever the timing.
 """
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +15,7 @@ from splitfl.roles import BACKBONE, EMBEDDING, HEAD, Role
 from splitfl.runtime import table
 from splitfl.runtime.lookup import Lookup
 from splitfl.runtime.work import MIN_IN_FLIGHT, Work
-from splitfl.tensors import LABEL_PREFIX, LOSSES, SCORES, STARTS
+from splitfl.tensors import LABEL_PREFIX, LOSSES, SCORES, STARTS, Tensors
 from splitfl.wire import splitfl_pb2 as pb
 
 
@@ -22,12 +23,14 @@ def train_embedding(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
     lookup = table.look_up(work, batch, 0)
     micros = work.training_micro_batches()
-    sent, window = 0, work.window()
+    sent, window, clean = 0, work.window(), deque[Tensors]()
     for micro in micros:
         while sent < min(len(micros), micro.index + window):
-            _embed(work, micros[sent], lookup)
+            clean.append(_embed(work, micros[sent], lookup))
             sent += 1
-        lookup.add(micro.rows, work.stage.backward(micro.index, *work.receive_gradients(BACKBONE, micro)))
+        gradients, scale = work.receive_gradients(BACKBONE, micro)
+        gradients = work.defences.backward(clean.popleft(), gradients)
+        lookup.add(micro.rows, work.stage.backward(micro.index, gradients, scale))
         work.stage.settle(micro.index)
     table.return_gradients(work, lookup)
     return pb.Score()
@@ -55,10 +58,11 @@ def train_head(work: Work) -> pb.Score:
     batch = work.feed.training_batch(work.step)
     table.lend_rows(work, batch, 0)
     score = pb.Score(tokens=int(batch.counted.sum()))
-    micros = work.training_micro_batches()
+    micros, share = work.training_micro_batches(), work.stage.scale / max(1, score.tokens)
     for micro in micros:
-        score.loss_sum += _score(work, micro, batch, work.stage.scale / max(1, score.tokens))
-        work.send(BACKBONE, "gradients", micro.index, work.stage.backward(micro.index, {}, work.stage.scale))
+        score.loss_sum += _score(work, micro, batch, share)
+        gradients = work.stage.backward(micro.index, {}, work.stage.scale)
+        work.send(BACKBONE, "gradients", micro.index, work.defences.gradients(gradients, share, micro))
         # Towards the end, the backbone's gradients go first. The head catches up while the backbone works on them.
         if not (0 < len(micros) - 1 - micro.index < MIN_IN_FLIGHT and work.mailbox.has_frame(BACKBONE)):
             work.stage.settle(micro.index)
@@ -104,10 +108,13 @@ EVALUATE: dict[Role, Callable[[Work, range], pb.Score]] = {
 }
 
 
-def _embed(work: Work, micro: MicroBatch, lookup: Lookup | ExampleBatch) -> None:
+def _embed(work: Work, micro: MicroBatch, lookup: Lookup | ExampleBatch) -> Tensors:
+    """Returns the activations as they were before any defence."""
     inputs = lookup.inputs(micro.rows)
     starts = {STARTS: inputs[STARTS]} if isinstance(lookup, Lookup) else {}
-    work.send(BACKBONE, "activations", micro.index, work.stage.forward(micro, inputs) | starts)
+    clean = work.stage.forward(micro, inputs)
+    work.send(BACKBONE, "activations", micro.index, work.defences.activations(clean, micro) | starts)
+    return clean
 
 
 def _relay(work: Work, micro: MicroBatch) -> None:

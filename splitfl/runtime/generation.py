@@ -1,6 +1,7 @@
 """Generating text. The head leads: it picks each token, and sends it round through the other two parties."""
 
 import math
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -114,6 +115,7 @@ def _follow(work: Work) -> None:
             raise ProtocolError(source, f"{run.count} tokens to follow {run.past}")
         hidden = _vectors(work, run.count)[None] if first else _hidden(work, source, run.count, model.hidden_size)
         outputs: Tensors = {HIDDEN: stage.extend(hidden, run.past)}
+        outputs = work.defences.activations(outputs, secrets.token_hex()) if first else outputs
         work.send(BACKBONE if first else HEAD, "activations", 0, outputs)
         kept = run.past + run.count
 

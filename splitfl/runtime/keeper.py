@@ -10,7 +10,8 @@ from splitfl.config import saved
 from splitfl.config.terms import first_difference
 from splitfl.engines.stage import Stage
 from splitfl.errors import InputError
-from splitfl.roles import HEAD
+from splitfl.privacy.secret import Secret
+from splitfl.roles import BACKBONE, HEAD
 from splitfl.runtime.loss_scale import LossScaleCell
 from splitfl.runtime.outfit import BASE, Outfit
 from splitfl.tensors import Lazy
@@ -30,6 +31,10 @@ class Keeper:
         config, self._mirror = outfit.config, None
         if config.mirror and not read_only:
             self._mirror = StoreMirror(config.mirror, self._store, [saved.LIVE_FILE], config.timeouts.wait)
+        self.secret: Secret | None = None
+        if config.privacy.needs_secret and outfit.plan.role != BACKBONE:
+            fresh = not (read_only or any(self._store.progress(part.step).secret for part in self._store.held()))
+            self.secret = Secret.kept_in(folder, may_create=fresh)
         self._damaged: set[int] = set()
         self._frozen = [name for name, parameter in outfit.plan.parameters.items() if parameter.frozen]
         self._frozen_digest: str | None = None
@@ -39,7 +44,7 @@ class Keeper:
         return [part for part in self._store.held() if part.step not in self._damaged]
 
     def start(self) -> None:
-        self._stage.load(self._outfit.first_weights(), Lazy.of({}))
+        self._stage.load(self._outfit.first_weights(self.secret), Lazy.of({}))
         self.cell, self.step, self.updates = LossScaleCell(self._outfit.plan.site), 0, 0
         self._frozen_digest = self._stored = None
 
@@ -53,6 +58,8 @@ class Keeper:
                     " restore that to continue it, or choose another --out",
                     public=True,
                 )
+            if self.secret and self.secret.fingerprint != progress.secret:
+                raise InputError(f"the secret in {store.folder} is not this run's; restore it from a backup")
             if not (self._read_only and progress == self._stored):
                 weights = self._frozen_weights(progress) | store.weights(step)
                 if self._read_only and self._outfit.config.optimizer.ema_decay:
@@ -70,7 +77,7 @@ class Keeper:
         """Returns the checkpoint's digest."""
         outfit, folder = self._outfit, self._store.folder
         if self._frozen and not self._frozen_digest:
-            self._frozen_digest = self._store.save_frozen(outfit.first_weights().only(self._frozen))
+            self._frozen_digest = self._store.save_frozen(outfit.first_weights(self.secret).only(self._frozen))
         if outfit.plan.role == HEAD and not (self._stored and (folder / BASE).exists()):
             with writing(folder / BASE):
                 outfit.keep_base(folder)
@@ -82,6 +89,7 @@ class Keeper:
             good_steps=self.cell.good_steps,
             data_terms=outfit.feed.terms() if outfit.feed else {},
             frozen=self._frozen_digest,
+            secret=self.secret.fingerprint if self.secret else None,
         )
         digest = self._store.save(progress, *self._stage.state())
         self._damaged.discard(self.step)
@@ -104,5 +112,5 @@ class Keeper:
             if self._read_only:
                 raise
             log.warning("%s. Writing it again from the first weights.", damage)
-        self._store.save_frozen(self._outfit.first_weights().only(self._frozen), progress.frozen)
+        self._store.save_frozen(self._outfit.first_weights(self.secret).only(self._frozen), progress.frozen)
         return self._store.frozen(progress.step)

@@ -21,6 +21,7 @@ from splitfl.models.hub_model import GENERATION_SETTINGS
 from splitfl.models.own import factory_for
 from splitfl.models.resolve import architecture, open_pretrained, resolve
 from splitfl.models.spec import Parameter
+from splitfl.privacy.secret import Secret
 from splitfl.roles import BACKBONE, PARTIES, Role
 from splitfl.tensors import Lazy, Tensors, TensorType
 
@@ -45,14 +46,15 @@ class Outfit:
             and not any(_names(p, name) for p in config.model.leave_out or ())
         }
 
-    def first_weights(self) -> Lazy:
+    def first_weights(self, secret: Secret | None = None) -> Lazy:
         plan = self.plan
+        draws: seeds.Draws = secret if secret and self.config.privacy.secret_init else seeds.Seeded(plan.seed)
 
         def read(name: str) -> np.ndarray:
             if self._pretrained and name in self._dtypes:
                 return self._pretrained.read(name)
             if isinstance(plan, LanguagePlan):
-                return plan.parameters[name].initial(name, plan.seed, plan.model.hidden_size)
+                return plan.parameters[name].initial(name, draws, plan.model.hidden_size)
             return self._built[name]
 
         dtypes = {name: array.dtype.name for name, array in self._built.items()} | self._dtypes

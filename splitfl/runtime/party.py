@@ -10,6 +10,8 @@ from splitfl.config.terms import first_difference, job_terms
 from splitfl.data.batches import batches_in
 from splitfl.engines.stage import LanguagePlan, Update, build_stage
 from splitfl.errors import InputError, ProtocolError
+from splitfl.privacy import exposure
+from splitfl.privacy.defences import Defences
 from splitfl.roles import BACKBONE, EMBEDDING, HEAD, PARTIES, SCHEDULER, Role
 from splitfl.runtime import flows, generation
 from splitfl.runtime.control import Control
@@ -17,7 +19,7 @@ from splitfl.runtime.keeper import Keeper
 from splitfl.runtime.outfit import BASE, Outfit
 from splitfl.runtime.quality import Quality
 from splitfl.runtime.scaled import ScaledStage
-from splitfl.runtime.work import Work
+from splitfl.runtime.work import Kit, Work
 from splitfl.stopwatch import Span
 from splitfl.transport.mailbox import Finished, Interrupted, Mailbox
 from splitfl.wire import frames
@@ -37,15 +39,17 @@ class Party:
         self._read_only = read_only
         self._outfit = outfit
         self._folder = folder
+        self._warning = exposure.warning(outfit.config) if self._role == EMBEDDING and not read_only else None
         self._stage = build_stage(outfit.plan)
         self._keeper = Keeper(outfit, self._stage, folder, read_only)
-        self._pace, self._quality = math.inf, Quality()
+        self._kit = Kit(outfit, mailbox, Defences(outfit.config, self._keeper.secret))
 
     def run(self) -> Finished:
         try:
             while True:
                 try:
                     self._join()
+                    self._warn_once()
                     with self._control.training(not self._read_only):
                         self._obey()
                 except Interrupted as why:
@@ -96,7 +100,7 @@ class Party:
             received_bytes=self._mailbox.received_bytes,
             score=score,
         )
-        self._pace = time.monotonic() - began
+        self._kit.pace = time.monotonic() - began
         _account(vote, self._mailbox.stopwatch.take(), trace)
         self._mailbox.send(SCHEDULER, step=step, vote=vote)
         decision = self._mailbox.receive(SCHEDULER, "decision", step)
@@ -122,18 +126,18 @@ class Party:
         available = batches_in(feed.rows("data.eval"), size) if feed else 2**32 * (self._role == BACKBONE)
         if stretch.stop > min(stretch.start + frames.MAX_STRETCH, available):
             raise ProtocolError(SCHEDULER, f"an evaluation of the micro-batches {stretch.start} to {stretch.stop}")
-        self._quality = self._quality if stretch.start else Quality()
+        self._kit.quality = self._kit.quality if stretch.start else Quality()
         # An interruption leaves them exchanged, but is always followed by a load.
         self._stage.swap_averages()
         score = flows.EVALUATE[self._role](self._work(step), stretch)
         self._stage.swap_averages()
-        score.quality.update(self._quality.figures() if stretch.stop == available else {})
+        score.quality.update(self._kit.quality.figures() if stretch.stop == available else {})
         score.stop = self._control.stop.is_set()
         self._mailbox.send(SCHEDULER, step=step, score=score)
 
     def _work(self, step: int) -> Work:
         stage = ScaledStage(self._stage, self._keeper.cell.scale, self._mailbox.stopwatch)
-        return Work(self._outfit, self._mailbox, stage, step, self._pace, self._quality)
+        return Work(self._kit, stage, step)
 
     def _release(self, keep: set[int]) -> None:
         released = self._keeper.release(keep)
@@ -166,6 +170,11 @@ class Party:
         if feed and self._role == HEAD:
             ready.train_rows, ready.eval_rows = feed.rows("data.train"), feed.rows("data.eval")
         mailbox.send(SCHEDULER, step=keeper.step, ready=ready)
+
+    def _warn_once(self) -> None:
+        if self._warning:
+            log.warning("%s", self._warning)
+        self._warning = None
 
     def _compare_data(self, step: int) -> None:
         if self._outfit.feed is None:

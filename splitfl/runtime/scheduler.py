@@ -56,6 +56,7 @@ class Scheduler:
                     self._await_mirrors()
                     return self._finish()
             except Interrupted as why:
+                self._reporter.interruption = str(why)
                 log.warning("Interrupted: %s. All return to the last checkpoint once they are connected.", why)
 
     def _train(self) -> None:

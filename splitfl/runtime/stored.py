@@ -30,8 +30,8 @@ from splitfl.transport.mailbox import Interrupted, Mailbox
 from splitfl.wire import splitfl_pb2 as pb
 
 T = TypeVar("T")
-# What settles the weights that a checkpoint holds.
-_FIXED = ("model.", "lora.", "train.frozen")
+# What settles the model that a checkpoint holds.
+_FIXED = ("model.", "lora.", "train.frozen", "privacy.")
 
 
 def open_manifest(run: Path) -> Manifest:

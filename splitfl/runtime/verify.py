@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from splitfl.config.load import override
-from splitfl.config.schema import Config
+from splitfl.config.schema import Config, Privacy
 from splitfl.data.batches import Batch, micro_batches
 from splitfl.engines.stage import LanguagePlan, MicroBatch, OwnPlan, Stage, Update, build_stage
 from splitfl.errors import InputError
@@ -52,7 +52,7 @@ def default_tolerance(config: Config) -> float:
 
 
 def compare(config: Config, steps: int, scratch: Path) -> Comparison:
-    """Without dropout, which each engine draws in its own way, and without a warm-up, in which little would move."""
+    """Without dropout and defences, which are random, and without a warm-up, in which little would move."""
     plain = {
         "mirror": None,
         "optimizer.ema_decay": 0,
@@ -61,7 +61,9 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
         "train.steps": steps,
         "train.checkpoint_every": 0,
     }
-    config = override(config, plain | ({"data.eval": None} if config.data.train else {}))
+    config = override(
+        config.model_copy(update={"privacy": Privacy()}), plain | ({"data.eval": None} if config.data.train else {})
+    )
     if config.model.is_own and len({config.party(role).engine for role in PARTIES}) > 1:
         raise InputError("modules of two frameworks make no unsplit model to compare with")
     simulate(config, scratch)

@@ -1,12 +1,17 @@
 """A party's means for one step, one evaluation or one text."""
 
+import math
+from dataclasses import dataclass, field
+
 import numpy as np
 
+from splitfl.config.schema import Config
 from splitfl.data.batches import micro_batches
 from splitfl.data.examples import Examples
 from splitfl.data.feed import Feed
 from splitfl.engines.stage import LanguagePlan, MicroBatch
 from splitfl.models.spec import Architecture
+from splitfl.privacy.defences import Defences
 from splitfl.roles import BACKBONE, EMBEDDING, Role
 from splitfl.runtime.outfit import Outfit
 from splitfl.runtime.quality import Quality
@@ -25,15 +30,31 @@ def covering(round_trip: float, interval: float) -> int:
     return MIN_IN_FLIGHT + round(2 * round_trip / interval)
 
 
+@dataclass
+class Kit:
+    """What a party keeps from one piece of work to the next."""
+
+    outfit: Outfit
+    mailbox: Mailbox
+    defences: Defences
+    # How long the last step took.
+    pace: float = math.inf
+    quality: Quality = field(default_factory=Quality)
+
+
+def coding_of(config: Config, sender: Role, body: str) -> Coding:
+    """The table's rows stay on the owner's side, and always go raw. A range of two values holds signs exactly."""
+    if body == "activations":
+        return Coding("min_max:1" if sender == EMBEDDING and config.privacy.embedding_dp else config.wire.activations)
+    return Coding(config.wire.gradients, True) if body == "gradients" else Coding()
+
+
 class Work:
-    def __init__(
-        self, outfit: Outfit, mailbox: Mailbox, stage: ScaledStage, step: int, pace: float, quality: Quality
-    ) -> None:
-        """`pace` is how long the last step took."""
-        self.config, self.plan, self.mailbox, self.stage, self.step = outfit.config, outfit.plan, mailbox, stage, step
+    def __init__(self, kit: Kit, stage: ScaledStage, step: int) -> None:
+        self.config, self.plan, self.stage, self.step = kit.outfit.config, kit.outfit.plan, stage, step
+        self.mailbox, self.defences, self.quality = kit.mailbox, kit.defences, kit.quality
         self.evaluation_size = self.config.train.evaluation_size
-        self._feed, self._pace = outfit.feed, pace
-        self.quality = quality
+        self._feed, self._pace = kit.outfit.feed, kit.pace
         # Of each micro-batch that has gone on: the tensors whose gradients are to come back.
         self._sent: dict[int, Layout] = {}
 
@@ -65,10 +86,12 @@ class Work:
         if body == "activations":
             self._sent[index] = layout_of(floating(tensors))
         scale = self.stage.scale if body.endswith("gradients") else 1.0
-        self.mailbox.send_tensors(peer, body, self.step, index, tensors, scale, self._coding(body))
+        self.mailbox.send_tensors(
+            peer, body, self.step, index, tensors, scale, coding_of(self.config, self.plan.role, body)
+        )
 
     def receive(self, peer: Role, body: str, index: int, layout: Layout | int) -> Delivery:
-        return self.mailbox.receive_tensors(peer, body, self.step, index, layout, self._coding(body))
+        return self.mailbox.receive_tensors(peer, body, self.step, index, layout, coding_of(self.config, peer, body))
 
     def receive_activations(self, peer: Role, micro: MicroBatch) -> Tensors:
         if not isinstance(self.plan, LanguagePlan):
@@ -87,11 +110,6 @@ class Work:
         layout = {ROWS: TensorType("float32", (count, self.model.hidden_size))}
         tensors, scale = self.receive(peer, body, index, layout)
         return tensors[ROWS], scale
-
-    def _coding(self, body: str) -> Coding:
-        """The table's rows stay on the owner's side, and always go raw."""
-        wire = self.config.wire
-        return {"activations": Coding(wire.activations), "gradients": Coding(wire.gradients, True)}.get(body, Coding())
 
     def _expects_gradients(self) -> bool:
         """The next party cannot see into a module of the user's own, and goes by `train.frozen`."""

@@ -102,6 +102,10 @@ def unpack(packed: Packed, coding: Coding) -> Tensors:
     }
 
 
+def as_received(tensors: Tensors, coding: Coding) -> Tensors:
+    return unpack(pack(tensors, 1.0, coding), coding)
+
+
 def announced(head: pb.Tensors) -> Layout:
     return {entry.name: TensorType(entry.dtype, tuple(entry.shape)) for entry in head.tensors}
 

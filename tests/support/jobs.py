@@ -1,6 +1,7 @@
 """Small jobs, and what their runs leave on disk. Most tests share one shape, so that it is compiled once."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from splitfl.runtime.process import simulate
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "tests" / "data" / "pangu-reference"
+TEXT = Path(os.environ.get("SPLITFL_WIKITEXT", ROOT.parent / "shared" / "wikitext-2")) / "test.txt"
 PARTIES = ("embedding", "backbone", "head")
 VOCAB, LENGTH, EOD = 96, 16, 6
 

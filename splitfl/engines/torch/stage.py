@@ -17,14 +17,14 @@ from splitfl.tensors import Lazy, Tensors
 class TorchStage:
     def __init__(self, plan: Plan) -> None:
         self._device = Device(plan.site)
-        self._network: Any = (OwnModel if isinstance(plan, OwnPlan) else LanguageModel)(plan, self._device)  # type: ignore[arg-type]
-        self._weights = Weights(plan, self._network, self._device)
+        self.network: Any = (OwnModel if isinstance(plan, OwnPlan) else LanguageModel)(plan, self._device)  # type: ignore[arg-type]
+        self._weights = Weights(plan, self.network, self._device)
         self._in_flight: dict[int, Pass] = {}
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         with LOCK, torch.set_grad_enabled(micro.training):
             self._set_mode(micro.training)
-            outputs, kept = self._network.take(micro, inputs)
+            outputs, kept = self.network.take(micro, inputs)
         if micro.training:
             self._in_flight[micro.index] = kept
         return outputs
@@ -46,13 +46,13 @@ class TorchStage:
     def extend(self, hidden: np.ndarray, past: int) -> np.ndarray:
         with LOCK, torch.no_grad():
             self._set_mode(False)
-            return self._network.extend(hidden, past)
+            return self.network.extend(hidden, past)
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        return self._weights.read_rows(self._network.table, ids)
+        return self._weights.read_rows(self.network.table, ids)
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        self._weights.add_row_gradients(self._network.table, ids, gradients)
+        self._weights.add_row_gradients(self.network.table, ids, gradients)
 
     def squared_norms(self, scale: float) -> dict[str, float]:
         return self._weights.squared_norms(scale)
@@ -76,5 +76,5 @@ class TorchStage:
         self._weights.load(weights, optimizer)
 
     def _set_mode(self, training: bool) -> None:
-        if self._network.training != training:
-            self._network.train(training)
+        if self.network.training != training:
+            self.network.train(training)

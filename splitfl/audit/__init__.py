@@ -1,0 +1,1 @@
+"""`splitfl audit`: the provider's attacks on the owner's own run."""

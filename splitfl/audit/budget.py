@@ -1,0 +1,28 @@
+"""What each defence's epsilon adds up to. docs/privacy.md says what it covers."""
+
+import math
+
+from dp_accounting import get_epsilon_gaussian
+
+from splitfl.config.schema import Config
+
+DELTA = 1e-5
+
+
+def epsilons(config: Config, width: int, uses: int) -> dict[str, dict[str, float | None]]:
+    """For one vector, for a row of them, and for that row as often as it has been sent. None: there is no bound."""
+    counts = {"token": 1, "row": config.data.seq_length, "run": config.data.seq_length * uses}
+    found: dict[str, dict[str, float | None]] = {}
+    if signs := config.privacy.embedding_dp:
+        found["embedding_dp"] = {
+            name: None if signs.eps is None else signs.eps / 2 * width * count for name, count in counts.items()
+        }
+    for key in ("activations", "gradients"):
+        if gaussian := getattr(config.privacy, key):
+            # Two clipped vectors lie up to twice the clip apart, and Gaussian mechanisms compose into one.
+            found[key] = {name: _gaussian(gaussian.noise / 2 / math.sqrt(count)) for name, count in counts.items()}
+    return found
+
+
+def _gaussian(deviation: float) -> float | None:
+    return float(get_epsilon_gaussian(deviation, DELTA)) if deviation > 1e-7 else None

@@ -1,0 +1,51 @@
+"""The commands that tell the owner about a run."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from splitfl import files
+from splitfl.cli.options import Run, Which
+from splitfl.errors import InputError
+from splitfl.reporting import findings, page
+from splitfl.reporting.console import say
+
+app = typer.Typer()
+
+
+@app.command()
+def audit(
+    run: Run,
+    which: Which = "last",
+    tokens: Annotated[
+        int, typer.Option(min=1, max=1 << 17, metavar="N", help="How much of the text to attack.")
+    ] = 2048,
+    public_text: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Text like yours that a provider could have. Repeatable.")
+    ] = None,
+    public_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The provider's model.pretrained, if it is not yours.")
+    ] = None,
+) -> None:
+    """Try to recover the training text from what the backbone is sent, and write RUN/audit.json."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "dp_accounting"))):
+        raise InputError("the audit is not installed; run: pip install 'splitfl[audit]'")
+    from splitfl.audit.run import audit
+
+    say(findings.describe(audit(run, which, tokens, public_text or [], public_model)))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default report.html in the first run.")] = None,
+) -> None:
+    """Write one self-contained HTML page."""
+    text, path = page.render(runs), out or runs[0] / page.FILE
+    try:
+        files.replace_text(path, text.encode(errors="replace").decode())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    say(f"Wrote {path}")

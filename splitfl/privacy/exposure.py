@@ -1,0 +1,25 @@
+"""Whether a job's text is plainly readable, as far as its config shows."""
+
+from splitfl.config.schema import Config
+
+
+def warning(config: Config) -> str | None:
+    model, privacy = config.model, config.privacy
+    if model.is_own or not config.data.train:
+        return None
+    holder = config.party("embedding" if model.tie_embeddings is False else "head")
+    made_here = not model.pretrained or model.leave_out
+    if made_here and (privacy.secret_init or holder.seed is not None):
+        return None
+    source = "the pretrained model" if model.pretrained else "the job's seed"
+    if not (privacy.embedding_dp or (privacy.activations and privacy.activations.noise)):
+        how = "by inverting the first blocks" if model.embedding_blocks else "by a look-up in the word table"
+        remedy = "privacy.activations and privacy.gradients" + ("" if model.pretrained else ", or privacy.secret_init")
+    elif not (privacy.gradients and privacy.gradients.noise):
+        how, remedy = "from the head's gradients", "privacy.gradients"
+    else:
+        return None
+    return (
+        f"Privacy: the provider can read this text {how}, since it has {source}."
+        f" To make that harder, set {remedy}; splitfl audit RUN measures what is left."
+    )

@@ -1,0 +1,75 @@
+"""The geometry of a line chart. The page's template turns it into SVG."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+WIDTH, HEIGHT = 480, 240
+LEFT, RIGHT, TOP, BOTTOM = 62, 466, 12, 212
+_MAX_POINTS = 400
+
+Points = Sequence[tuple[float, float | None]]
+
+
+class Line(NamedTuple):
+    name: str
+    points: list[tuple[float, float]]
+
+
+class Chart(NamedTuple):
+    title: str
+    lines: list[Line]
+    # Each is a place on its axis, and its label.
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marks: list[float]
+
+
+def chart(
+    title: str, series: Mapping[str, Points], logarithmic: bool = False, marks: Sequence[float] = ()
+) -> Chart | None:
+    """None if there is nothing to draw. `marks` are steps to point out."""
+    scaled = {
+        name: _thinned(
+            [
+                (x, math.log10(y) if logarithmic else y)
+                for x, y in points
+                if y is not None and (y > 0 or not logarithmic)
+            ]
+        )
+        for name, points in series.items()
+    }
+    if not (everything := [point for points in scaled.values() for point in points]):
+        return None
+    steps = _ticks(0, max(5, *(x for x, _ in everything), *marks))
+    levels = _ticks(min(y for _, y in everything), max(y for _, y in everything))
+
+    def across(x: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * x / steps[-1], 1)
+
+    def down(y: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (y - levels[0]) / (levels[-1] - levels[0]), 1)
+
+    return Chart(
+        title,
+        [Line(name, [(across(x), down(y)) for x, y in points]) for name, points in scaled.items()],
+        [(across(x), f"{x:,.0f}") for x in steps],
+        [(down(y), f"{10 ** min(y, 300) if logarithmic else y:.4g}") for y in levels],
+        sorted({across(x) for x in marks}),
+    )
+
+
+def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Each run of points gives its lowest and its highest, so that no spike is lost."""
+    size = max(1, -(-len(points) // _MAX_POINTS))
+    runs = (points[start : start + size] for start in range(0, len(points), size))
+    return [point for run in runs for point in sorted({pick(run, key=lambda point: point[1]) for pick in (min, max)})]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that cover the range."""
+    if high - low <= 1e-9 * abs(high):
+        low, high = low - max(0.5, abs(low) / 10), high + max(0.5, abs(low) / 10)
+    power = 10 ** math.floor(math.log10((high - low) / 5))
+    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= high - low)
+    return [gap * index for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

@@ -1,0 +1,75 @@
+"""`splitfl report`: runs as one HTML page, with no script and nothing to fetch."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, TemplateError
+
+from splitfl.errors import InputError
+from splitfl.reporting import chart, findings, metrics, recoveries
+from splitfl.reporting.console import figure
+from splitfl.reporting.records import EvalRecord, StepRecord
+from splitfl.roles import PARTIES
+from splitfl.stopwatch import KINDS
+
+FILE = "report.html"
+
+
+class _Account:
+    """What the page tells of one run."""
+
+    def __init__(self, run: Path) -> None:
+        if not (run / metrics.FILE).exists():
+            raise InputError(f"{run} is not a run: it has no {metrics.FILE}")
+        records = list(metrics.read(run))
+        self.name = str(run)
+        self.steps = [record for record in records if isinstance(record, StepRecord)]
+        self.evaluations = [record for record in records if isinstance(record, EvalRecord)]
+        self.skips = [step for step in self.steps if step.skipped]
+        self.recoveries = recoveries.read(run)
+        self.seconds, self.tokens = sum(step.seconds for step in self.steps), sum(step.tokens for step in self.steps)
+        self.bytes = Counter[str]()
+        for step in self.steps:
+            self.bytes.update(step.bytes)
+        self.time = {
+            role: [sum(step.time[role][kind] or 0 for step in self.steps) for kind in KINDS] for role in PARTIES
+        }
+        try:
+            self.audit: Any = json.loads((run / findings.FILE).read_bytes()) if (run / findings.FILE).exists() else None
+        except ValueError:
+            raise InputError(f"{run / findings.FILE} is damaged; run splitfl audit again") from None
+
+
+def render(runs: Sequence[Path]) -> str:
+    accounts = [_Account(run) for run in dict.fromkeys(runs)]
+
+    def compared(title: str, records: str, value: Callable[[Any], float | None], logarithmic: bool = False) -> Any:
+        series = {one.name: [(record.step, value(record)) for record in getattr(one, records)] for one in accounts}
+        return chart.chart(title, series, logarithmic)
+
+    overall = [
+        compared("Training loss", "steps", lambda step: step.loss),
+        compared("Held-out perplexity", "evaluations", lambda line: line.ppl, logarithmic=True),
+        compared("Held-out accuracy", "evaluations", lambda line: line.accuracy),
+        compared("Gradient norm", "steps", lambda step: step.grad_norm, logarithmic=True),
+        compared("Seconds a step", "steps", lambda step: step.seconds, logarithmic=True),
+    ]
+    scales = [
+        chart.chart(
+            "Loss scales, with a mark at each skipped step",
+            {role: [(step.step, step.loss_scale[role]) for step in one.steps] for role in PARTIES},
+            logarithmic=True,
+            marks=[step.step for step in one.skips],
+        )
+        for one in accounts
+    ]
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    try:
+        return environment.get_template("page.html").render(
+            runs=accounts, charts=filter(None, overall), scales=scales, box=chart, kinds=KINDS, figure=figure
+        )
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(f"a run's {findings.FILE} or {metrics.FILE} is damaged: {error}") from None

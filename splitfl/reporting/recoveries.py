@@ -1,0 +1,28 @@
+"""`recoveries.jsonl`: a line for each time that a run went back to a checkpoint, or on from one."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+FILE = "recoveries.jsonl"
+
+
+class Recovery(NamedTuple):
+    # The last step that had been taken, and the one that the run went on from.
+    reached: int
+    step: int
+    reason: str
+
+
+def append(run: Path, recovery: Recovery) -> None:
+    with (run / FILE).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(recovery._asdict()) + "\n")
+
+
+def read(run: Path) -> list[Recovery]:
+    found = []
+    for line in (run / FILE).read_bytes().splitlines() if (run / FILE).exists() else ():
+        with suppress(ValueError, TypeError):  # A crash cut it short.
+            found.append(Recovery(**json.loads(line)))
+    return found
