@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from splitfl.reporting.console import describe_summary, say
 from splitfl.reporting.records import Summary
 from splitfl.roles import SCHEDULER, Role
 from splitfl.runtime import launch as launcher
-from splitfl.runtime import process
+from splitfl.runtime import process, spread
 from splitfl.runtime import verify as verifier
 from splitfl.runtime.child import Tether
 from splitfl.transport.mailbox import Finished
@@ -125,18 +126,19 @@ def _take_role(
 ) -> None:
     control = stoppable(tethered=descriptor is not None)
     if descriptor is None:
-        config = wired = load(files or (), pairs or ())
+        config = wired = spread.with_launchers_engine(load(files or (), pairs or ()), role)
     else:
         tether = Tether(descriptor)
         # The scheduler tells of an interruption for all.
         logging.getLogger("splitfl.runtime.party").setLevel(logging.WARNING)
         config, wired, failure.outlet = tether.config, tether.wired_config, tether.report
-    options = process.Options(show=True, trace=trace, shared_cores=descriptor is not None)
-    result = process.run_role(role, config, wired, run_folder(out, files), control, options, failure.report)
-    if role == SCHEDULER or descriptor is None:
-        _conclude(result)
-    if must_finish and (result is None or result.early):
-        raise RunError("the run is not finished, and --must-finish was given")
+    with spread.leading(config, control) if descriptor is None else nullcontext() as team:
+        options = process.Options(show=True, trace=trace, shared_cores=descriptor is not None, team=team)
+        result = process.run_role(role, config, wired, run_folder(out, files), control, options, failure.report)
+        if role == SCHEDULER or descriptor is None:
+            _conclude(result)
+        if must_finish and (result is None or result.early):
+            raise RunError("the run is not finished, and --must-finish was given")
 
 
 def _conclude(result: Summary | Finished | None) -> None:

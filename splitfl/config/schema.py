@@ -246,6 +246,7 @@ class PartySite(Site):
     precision: Annotated[Literal["fp32", "fp16", "bf16"], AnyCase] = "fp32"
     loss_scale: LossScale | None = None
     recompute: bool = False
+    reduce: Annotated[Literal["auto", "step", "micro_batch"], AnyCase] = "auto"
     threads: Count | None = None
     max_cut_bytes: Whole = 1 << 30
     seed: Whole | None = None

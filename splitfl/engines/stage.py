@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from splitfl.config.schema import Optimizer, PartySite
+from splitfl.engines.group import Group
 from splitfl.models.spec import Architecture, Parameter, Part
 from splitfl.roles import Role
 from splitfl.tensors import Lazy, Tensors
@@ -24,6 +25,8 @@ class Plan:
     site: PartySite
     optimizer: Optimizer
     seed: int
+    # The ranks that hold this stage together. Each is given rows of its own, and their gradients are added.
+    group: Group | None = None
 
     @property
     def output_gradients(self) -> bool:
@@ -60,6 +63,8 @@ class MicroBatch:
     # Its rows' places in the batch. Dropout is keyed by row, so the number of micro-batches does not change it.
     rows: range
     training: bool
+    # No other follows it in this step.
+    last: bool = True
 
 
 class Update(NamedTuple):
@@ -95,7 +100,7 @@ class Stage(Protocol):
         """`ids` are distinct."""
 
     def squared_norms(self, scale: float) -> dict[str, float]:
-        """Of the accumulated gradient divided by `scale`, by clipping group."""
+        """Of the accumulated gradient divided by `scale`, by clipping group. Those of several ranks add up."""
 
     def apply(self, update: Update) -> None:
         """Updates the weights and clears the gradients."""
@@ -120,7 +125,6 @@ def loss_chunks(tokens: int, plan: Plan) -> list[slice]:
 
 
 def build_stage(plan: Plan) -> Stage:
-    """This function and the next are the only places where the core reaches a framework."""
     return importlib.import_module(f"splitfl.engines.{plan.site.engine}").build(plan)
 
 

@@ -12,8 +12,9 @@ from splitfl.engines.stage import LanguagePlan, Update, build_stage
 from splitfl.errors import InputError, ProtocolError
 from splitfl.privacy import exposure
 from splitfl.privacy.defences import Defences
+from splitfl.ranks.team import Team
 from splitfl.roles import BACKBONE, EMBEDDING, HEAD, PARTIES, SCHEDULER, Role
-from splitfl.runtime import flows, generation
+from splitfl.runtime import flows, generation, spread
 from splitfl.runtime.control import Control
 from splitfl.runtime.keeper import Keeper
 from splitfl.runtime.outfit import BASE, Outfit
@@ -30,7 +31,13 @@ log = logging.getLogger(__name__)
 
 class Party:
     def __init__(
-        self, outfit: Outfit, folder: Path, mailbox: Mailbox, control: Control, read_only: bool = False
+        self,
+        outfit: Outfit,
+        folder: Path,
+        mailbox: Mailbox,
+        control: Control,
+        read_only: bool = False,
+        team: Team | None = None,
     ) -> None:
         """A `read_only` party evaluates a checkpoint, on data that need not be the run's, or generates from it."""
         self._role = mailbox.role
@@ -40,7 +47,7 @@ class Party:
         self._outfit = outfit
         self._folder = folder
         self._warning = exposure.warning(outfit.config) if self._role == EMBEDDING and not read_only else None
-        self._stage = build_stage(outfit.plan)
+        self._stage = spread.stage_for(outfit, team) if team else build_stage(outfit.plan)
         self._keeper = Keeper(outfit, self._stage, folder, read_only)
         self._kit = Kit(outfit, mailbox, Defences(outfit.config, self._keeper.secret))
 
@@ -130,9 +137,10 @@ class Party:
         # An interruption leaves them exchanged, but is always followed by a load.
         self._stage.swap_averages()
         score = flows.EVALUATE[self._role](self._work(step), stretch)
+        # Read before the stage's last call. When a rank dies, torchrun signals the rest, and that call then fails.
+        score.stop = self._control.stop.is_set()
         self._stage.swap_averages()
         score.quality.update(self._kit.quality.figures() if stretch.stop == available else {})
-        score.stop = self._control.stop.is_set()
         self._mailbox.send(SCHEDULER, step=step, score=score)
 
     def _work(self, step: int) -> Work:

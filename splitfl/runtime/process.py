@@ -12,6 +12,7 @@ from splitfl.config import saved
 from splitfl.config.schema import Config
 from splitfl.engines.stage import LanguagePlan
 from splitfl.errors import PeerError, SplitflError
+from splitfl.ranks.team import Team
 from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
 from splitfl.roles import ROLES, SCHEDULER, Role
@@ -41,6 +42,8 @@ class Options(NamedTuple):
     trace: bool = False
     # The other parties are processes on this machine.
     shared_cores: bool = False
+    # The backbone's other ranks.
+    team: Team | None = None
 
 
 def duty_of(role: Role, config: Config, run: Path, control: Control, options: Options | None = None) -> Duty:
@@ -54,7 +57,7 @@ def duty_of(role: Role, config: Config, run: Path, control: Control, options: Op
         outfit = Outfit(config, role, run)
         if chosen.shared_cores and isinstance(outfit.plan, LanguagePlan):
             outfit.plan = take_share_of_cores(outfit.plan, outfit.config)
-        return Party(outfit, run / role, mailbox, control).run()
+        return Party(outfit, run / role, mailbox, control, team=chosen.team).run()
 
     return schedule if role == SCHEDULER else take_part
 

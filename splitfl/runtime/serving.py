@@ -9,6 +9,7 @@ from splitfl.config.load import load, override, read_file
 from splitfl.config.schema import Config
 from splitfl.errors import InputError
 from splitfl.roles import SCHEDULER, Role
+from splitfl.runtime import spread
 from splitfl.runtime.control import Control
 from splitfl.runtime.outfit import Outfit
 from splitfl.runtime.party import Party
@@ -27,14 +28,16 @@ def serve_party(role: Role, run: Path, files: Sequence[Path], pairs: Sequence[st
     """Until it is stopped. It waits for ever for whoever wants a text next."""
     folder = run / role
     config = override(reading(_config(folder, files, pairs), folder), {"timeouts.wait": _FOR_EVER})
+    config = spread.with_launchers_engine(config, role)
 
     def duty(mailbox: Mailbox) -> object:
-        party = Party(Outfit(config, role, None), folder, mailbox, control, read_only=True)
+        party = Party(Outfit(config, role, None), folder, mailbox, control, read_only=True, team=team)
         mailbox.expected_absent = {SCHEDULER}
         log.info("The %s is serving %s. Ctrl-C stops it.", role, folder)
         return party.run()
 
-    supervise({role: lambda: serve(role, duty, GrpcNetwork(config), config)}, control)
+    with spread.leading(config, control) as team:
+        supervise({role: lambda: serve(role, duty, GrpcNetwork(config), config)}, control)
 
 
 def generate(

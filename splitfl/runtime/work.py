@@ -70,7 +70,10 @@ class Work:
 
     def training_micro_batches(self) -> list[MicroBatch]:
         slices = micro_batches(self.config.train.batch_size, self.config.train.micro_batches)
-        return [MicroBatch(self.step, index, range(s.start, s.stop), True) for index, s in enumerate(slices)]
+        return [
+            MicroBatch(self.step, index, range(rows.start, rows.stop), True, rows is slices[-1])
+            for index, rows in enumerate(slices)
+        ]
 
     def window(self) -> int:
         """How many micro-batches the embedding lets into the pipeline."""

@@ -13,11 +13,11 @@ ROLES = ("scheduler", "embedding", "backbone", "head")
 
 
 class Process:
-    def __init__(self, arguments, folder, log, env=None, prefix=()):
+    def __init__(self, arguments, folder, log, env=None, prefix=(), module="splitfl"):
         self._log = log
         with log.open("w") as output:
             self.popen = psutil.Popen(
-                [*prefix, sys.executable, "-m", "splitfl", *map(str, arguments)],
+                [*prefix, sys.executable, "-m", module, *map(str, arguments)],
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -1,10 +1,12 @@
 """The MindSpore engine."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from splitfl.config.schema import PartySite
+from splitfl.engines.group import Group
 from splitfl.engines.stage import Contents, Plan, Stage
 from splitfl.errors import InputError
 from splitfl.quiet import import_mindspore
@@ -31,6 +33,15 @@ def build_module(role: Role, site: PartySite, factory: Callable[[], Any], seed: 
         from splitfl.engines.mindspore import own
 
         return own.build(role, site, factory, seed)
+
+
+def join_group(site: PartySite, patience: float) -> Group:
+    """msrun starts one more process, which never returns from here: it keeps the list of the others."""
+    os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(int(min(patience, 1e6))))
+    start(site, "parties.backbone")
+    from splitfl.engines.mindspore.group import MindSporeGroup
+
+    return MindSporeGroup()
 
 
 def start(site: PartySite, key: str) -> None:

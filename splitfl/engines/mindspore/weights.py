@@ -5,7 +5,9 @@ from collections import defaultdict
 import numpy as np
 from mindspore import Tensor, ops
 
+from splitfl.engines.messages import Message, tell
 from splitfl.engines.mindspore.arithmetic import OnDevice, OnHost
+from splitfl.engines.mindspore.group import add_up
 from splitfl.engines.stage import Plan, Update
 from splitfl.engines.updates import AdamStep, step_of
 from splitfl.tensors import AVERAGE, Lazy, TensorType
@@ -40,6 +42,10 @@ class Weights:
 
     def squared_norms(self, scale: float) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
+        if group := self._plan.group:
+            add_up(self.gradients, self.values, group)
+            if group.rank:  # All now have the same gradients, which must count once.
+                return {}
         for name, gradient in self.gradients.items():
             totals[self._plan.parameters[name].group] += self._arithmetic.squared_norm(gradient, scale)
         return dict(totals)
@@ -97,6 +103,10 @@ class Weights:
 
     def _keep_buffers(self) -> None:
         self._buffers = {name: _copy(self.values[name]) for name, p in self._plan.parameters.items() if p.buffer}
+        if group := self._plan.group:  # Each rank has seen other rows, and rank 0's statistics are kept.
+            ours = {name: buffer.asnumpy() for name, buffer in self._buffers.items()}
+            self._buffers = {name: Tensor(a) for name, a in tell(group, Message({}, ours)).tensors.items()}
+            self.clear()
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from splitfl.config.schema import PartySite
+from splitfl.engines.group import Group
 from splitfl.engines.stage import Contents, Plan, Stage
 from splitfl.errors import InputError
 from splitfl.roles import Role
@@ -29,6 +30,13 @@ def build_module(role: Role, site: PartySite, factory: Callable[[], Any], seed: 
         from splitfl.engines.torch import own
 
         return own.build(role, factory, seed)
+
+
+def join_group(site: PartySite, patience: float) -> Group:
+    _start(site, "parties.backbone")
+    from splitfl.engines.torch.group import TorchGroup
+
+    return TorchGroup(site, patience)
 
 
 def _start(site: PartySite, key: str) -> None:

@@ -1,5 +1,6 @@
 """Where a stage computes, and in which type."""
 
+import os
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splitfl import seeds
-from splitfl.config.schema import PartySite
+from splitfl.engines.stage import Plan
 from splitfl.engines.torch.products import Deferred
 from splitfl.tensors import BFLOAT16
 
@@ -25,10 +26,13 @@ class Pass(NamedTuple):
 
 
 class Device:
-    def __init__(self, site: PartySite) -> None:
+    def __init__(self, plan: Plan) -> None:
+        site = plan.site
+        if plan.group and site.device == "gpu":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         self.place = torch.device("cuda", torch.cuda.current_device()) if site.device == "gpu" else torch.device("cpu")
         self.dtype = _DTYPES[site.precision]
-        self.deferred = Deferred()
+        self.deferred = Deferred(fused=plan.group is None)
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.place.type, self.dtype, enabled=self.dtype != torch.float32)

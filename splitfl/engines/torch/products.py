@@ -10,7 +10,9 @@ from torch import Tensor, nn
 class Deferred:
     """Nobody waits for a weight's gradient. So it is computed once the input's is on its way to the next party."""
 
-    def __init__(self) -> None:
+    def __init__(self, fused: bool) -> None:
+        """Sharded weights cannot be `fused`: a module's are gone again once it has computed."""
+        self._fused = fused
         self._owed: deque[tuple[Tensor, Tensor, Tensor, float]] = deque()
 
     def owe(self, weight: Tensor, gradient: Tensor, x: Tensor, factor: float = 1.0) -> None:
@@ -34,7 +36,7 @@ class Deferred:
 
     def project(self, x: Tensor, modules: list[nn.Module], before: float = 1.0, after: float = 1.0) -> Tensor:
         """`after * module(before * x)` of all the modules as one product, with their outputs side by side."""
-        if any(type(module) is not nn.Linear for module in modules):  # peft has wrapped one.
+        if not self._fused or any(type(module) is not nn.Linear for module in modules):  # peft may have wrapped one.
             return after * torch.cat([module(before * x) for module in modules], -1)
         bias = torch.cat([module.get_parameter("bias") for module in modules]) * after
         weights = [module.get_parameter("weight") for module in modules]

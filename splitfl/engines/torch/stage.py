@@ -1,5 +1,6 @@
 """A stage on PyTorch: its weights, its network, and the forwards in flight."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,25 @@ from splitfl.tensors import Lazy, Tensors
 
 class TorchStage:
     def __init__(self, plan: Plan) -> None:
-        self._device = Device(plan.site)
+        self._device = Device(plan)
         self.network: Any = (OwnModel if isinstance(plan, OwnPlan) else LanguageModel)(plan, self._device)  # type: ignore[arg-type]
         self._weights = Weights(plan, self.network, self._device)
-        self._in_flight: dict[int, Pass] = {}
+        self._in_flight: dict[int, tuple[Pass, MicroBatch, Tensors]] = {}
+        self._placement, self._begun = self._weights.placement, False
+        # A micro-batch whose gradients have not been added up across the ranks, with all that it was given.
+        self._unreduced: tuple[MicroBatch, Tensors, Tensors] | None = None
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         with LOCK, torch.set_grad_enabled(micro.training):
             self._set_mode(micro.training)
             outputs, kept = self.network.take(micro, inputs)
         if micro.training:
-            self._in_flight[micro.index] = kept
+            self._in_flight[micro.index], self._begun = (kept, micro, inputs), True
         return outputs
 
     def backward(self, index: int, gradients: Tensors) -> Tensors:
-        inputs, outputs, seeds = self._in_flight.pop(index)
+        (inputs, outputs, seeds), micro, given = self._in_flight.pop(index)
+        self._unreduced = (micro, given, gradients) if self._placement.prepare_backward(micro.last) else None
         seeds = seeds | {name: self._device.tensor(array) for name, array in gradients.items()}
         names = [name for name in seeds if outputs[name].requires_grad]
         with LOCK:
@@ -58,12 +63,18 @@ class TorchStage:
         return self._weights.squared_norms(scale)
 
     def apply(self, update: Update) -> None:
+        self._end_step()
         self._weights.apply(update)
 
     def swap_averages(self) -> None:
         self._weights.swap_averages()
 
     def discard(self) -> None:
+        if self._unreduced:  # FSDP2 lets go of them only in a backward that reduces.
+            micro, inputs, gradients = self._unreduced
+            self.forward(replace(micro, last=True), inputs)
+            self.backward(micro.index, gradients)
+        self._end_step()
         self._device.deferred.clear()
         self._weights.clear()
         self._in_flight.clear()
@@ -74,6 +85,11 @@ class TorchStage:
     def load(self, weights: Lazy, optimizer: Lazy) -> None:
         self.discard()
         self._weights.load(weights, optimizer)
+
+    def _end_step(self) -> None:
+        if self._begun:
+            self._placement.end_step()
+        self._begun = False
 
     def _set_mode(self, training: bool) -> None:
         if self.network.training != training:

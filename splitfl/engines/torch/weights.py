@@ -12,6 +12,7 @@ from torch.optim.sgd import sgd
 from splitfl.engines.stage import Plan, Update
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.modules import plain_name
+from splitfl.engines.torch.placement import Placement
 from splitfl.engines.updates import AdamStep, SgdStep, step_of
 from splitfl.tensors import AVERAGE, Lazy, TensorType
 
@@ -25,6 +26,11 @@ class Weights:
         self._network = network
         for name, weight in network.named_parameters():
             weight.requires_grad_(plan.parameters[plain_name(name)].trained)
+        self.placement = Placement()
+        if plan.group:
+            from splitfl.engines.torch.sharding import Sharded  # It takes a second to import.
+
+            self.placement = Sharded(plan, network, device)
         if any(weight.is_meta for weight in network.parameters()):
             network.to_empty(device=device.place)
         self.values = {plain_name(name): weight for name, weight in network.named_parameters()}
@@ -77,21 +83,21 @@ class Weights:
 
     def state(self) -> tuple[Lazy, Lazy]:
         trained = {name: weight for name, weight in self.values.items() if weight.requires_grad}
-        return _lazy(self._kept | trained), _lazy(self._moments)
+        return self._lazy(self._kept | trained), self._lazy(self._moments)
 
     @torch.no_grad()
     def load(self, weights: Lazy, optimizer: Lazy) -> None:
         self._moments.clear()
         for name, target in (self._buffers() | self.values).items():
-            target.copy_(self._device.tensor(weights[name]))
+            self.placement.fill(target, self._device.tensor(weights[name]))
         for key in optimizer:
-            self._moment(*key.split(".", 1)).copy_(self._device.tensor(optimizer[key]))
+            self.placement.fill(self._moment(*key.split(".", 1)), self._device.tensor(optimizer[key]))
         self._keep_buffers()
 
     def _update(self, step: AdamStep | SgdStep, names: list[str]) -> None:
-        weights: list[Tensor] = [self.values[name] for name in names]
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        first = [self._moment("m", name) for name in names]
+        local, found = self.placement.local, self._gradients()
+        weights, gradients = [local(self.values[name]) for name in names], [found[name] for name in names]
+        first = [local(self._moment("m", name)) for name in names]
         divisor = torch.tensor(step.factor, device=self._device.place).reciprocal()
         shared: dict[str, Any] = {"lr": step.lr, "weight_decay": step.decay, "maximize": False}
         shared |= {"fused": True, "grad_scale": divisor}
@@ -100,21 +106,24 @@ class Weights:
             nesterov = step.nesterov and step.momentum > 0
             sgd(weights, gradients, momenta, momentum=step.momentum, dampening=0.0, nesterov=nesterov, **shared)
         else:
-            second = [self._moment("v", name) for name in names]
+            second = [local(self._moment("v", name)) for name in names]
             late = list(torch.full([len(names)], _LATE_STEP, device=self._device.place))
             shared |= {"amsgrad": False, "beta1": step.beta1, "beta2": step.beta2, "eps": step.eps}
             adamw(weights, gradients, first, second, [], late, **shared)
 
     def _averaged(self) -> list[tuple[Tensor, Tensor]]:
         pairs = ((weight, self._moments.get(f"{AVERAGE}.{name}")) for name, weight in self.values.items())
-        return [(weight, average) for weight, average in pairs if average is not None]
+        local = self.placement.local
+        return [(local(weight), local(average)) for weight, average in pairs if average is not None]
 
     def _buffers(self) -> dict[str, Tensor]:
         """Looked up anew, because a module may replace one."""
         return {name: self._network.get_buffer(name) for name, p in self._plan.parameters.items() if p.buffer}
 
     def _keep_buffers(self) -> None:
-        self._kept = {name: buffer.detach().clone() for name, buffer in self._buffers().items()}
+        for name, buffer in self._buffers().items():
+            self.placement.agree(buffer)
+            self._kept[name] = buffer.detach().clone()
 
     def _moment(self, kind: str, name: str) -> Tensor:
         if f"{kind}.{name}" not in self._moments:
@@ -122,10 +131,11 @@ class Weights:
         return self._moments[f"{kind}.{name}"]
 
     def _gradients(self) -> dict[str, Tensor]:
-        return {name: weight.grad for name, weight in self.values.items() if weight.grad is not None}
+        """This rank's parts."""
+        found = ((name, weight.grad) for name, weight in self.values.items())
+        return {name: self.placement.local(gradient) for name, gradient in found if gradient is not None}
 
-
-def _lazy(tensors: dict[str, Tensor]) -> Lazy:
-    kinds = {name: to_array(torch.empty(0, dtype=tensor.dtype)).dtype.name for name, tensor in tensors.items()}
-    layout = {name: TensorType(kinds[name], tuple(tensor.shape)) for name, tensor in tensors.items()}
-    return Lazy(layout, lambda name: to_array(tensors[name]))
+    def _lazy(self, tensors: dict[str, Tensor]) -> Lazy:
+        kinds = {name: to_array(torch.empty(0, dtype=tensor.dtype)).dtype.name for name, tensor in tensors.items()}
+        layout = {name: TensorType(kinds[name], tuple(tensor.shape)) for name, tensor in tensors.items()}
+        return Lazy(layout, lambda name: to_array(self.placement.whole(tensors[name].detach())))

@@ -1,0 +1,50 @@
+"""The ranks that msrun has started. Each holds all the weights, and their gradients are added once a step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from mindspore import Tensor, communication, ops
+from mindspore.mint.distributed import destroy_process_group
+
+from splitfl.engines.group import Group
+
+# Small gradients are reduced together, up to this many values.
+_BUCKET = 1 << 20
+
+
+class MindSporeGroup:
+    def __init__(self) -> None:
+        communication.init()
+        self.rank, self.size = communication.get_rank(), communication.get_group_size()
+        self._broadcast, self._all_gather = ops.Broadcast(0), ops.AllGather()
+
+    def broadcast(self, words: np.ndarray) -> np.ndarray:
+        return self._broadcast((Tensor(words),))[0].asnumpy().copy()
+
+    def all_gather(self, words: np.ndarray) -> np.ndarray:
+        return self._all_gather(Tensor(words)).asnumpy().reshape(self.size, -1).copy()
+
+    def leave(self) -> None:
+        destroy_process_group()
+
+
+def add_up(gradients: dict[str, Tensor], weights: dict[str, Tensor], group: Group) -> None:
+    """In place. A weight has a gradient if it has one at any rank."""
+    anywhere = group.all_gather(np.array([name in gradients for name in weights] + [0], np.int32)).any(0)
+    for names in _buckets({name: weights[name] for name, found in zip(weights, anywhere, strict=False) if found}):
+        parts = [gradients.pop(name) if name in gradients else ops.zeros_like(weights[name]) for name in names]
+        total = ops.AllReduce()(ops.cat([part.reshape(-1) for part in parts]))
+        for name, part in zip(names, ops.split(total, [part.size for part in parts]), strict=True):
+            gradients[name] = part.reshape(weights[name].shape)
+
+
+def _buckets(weights: dict[str, Tensor]) -> Iterator[list[str]]:
+    names, size = list[str](), 0
+    for name, weight in weights.items():
+        if names and size + weight.size > _BUCKET:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += weight.size
+    if names:
+        yield names

@@ -1,0 +1,87 @@
+"""A stage's weights, divided among its ranks by FSDP2. A block is whole only while it computes."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from splitfl.engines.stage import LanguagePlan, Plan
+from splitfl.engines.torch.device import Device
+from splitfl.engines.torch.placement import Placement
+from splitfl.models.families import family_of
+
+# The most of a rank's memory that `reduce: auto` spends on whole gradients.
+_GRADIENT_SHARE = 0.25
+
+
+class Sharded(Placement):
+    def __init__(self, plan: Plan, network: nn.Module, device: Device) -> None:
+        assert plan.group
+        mesh = init_device_mesh(device.place.type, (plan.group.size,))
+        # Gathered in the type of the products. Autocast would make a copy, which backward would keep.
+        narrow = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
+        for unit, cast in _units(plan, network, device):
+            policy = narrow if cast else MixedPrecisionPolicy()
+            sharded: Any = fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        assert isinstance(network, FSDPModule)
+        self._root = network
+        fits = plan.group.all_gather(np.array([_gradients_fit(network, device)], np.int32)).all()
+        self._once = plan.site.reduce == "step" or (plan.site.reduce == "auto" and bool(fits))
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def fill(self, target: Tensor, value: Tensor) -> None:
+        if isinstance(target, DTensor):
+            value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+        self.local(target).copy_(self.local(value))
+
+    def agree(self, buffer: Tensor) -> None:
+        dist.broadcast(buffer, 0)
+
+    def prepare_backward(self, last: bool) -> bool:
+        self._root.set_is_last_backward(last)
+        self._root.set_requires_gradient_sync(last or not self._once)
+        return self._once and not last
+
+    def end_step(self) -> None:
+        self._root.reset_iter_state()
+
+
+def _units(plan: Plan, network: nn.Module, device: Device) -> Iterator[tuple[nn.Module, bool]]:
+    """What is gathered at once, from the inside out, and whether in 16 bits."""
+    narrow = device.dtype != torch.float32
+    if isinstance(plan, LanguagePlan):
+        for block in network.get_submodule(family_of(plan.model).blocks).children():
+            norms = [module for module in block.modules() if type(module).__name__.endswith("Norm")]
+            yield from ((norm, False) for norm in norms if narrow)
+            yield block, narrow
+    else:
+        chains = [module for module in network.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+        links = dict.fromkeys(link for chain in reversed(chains) for link in chain.children())
+        shared = len(list(network.parameters())) < len(list(network.named_parameters(remove_duplicate=False)))
+        for link in () if shared else links:
+            if list(link.parameters()) and not isinstance(link, nn.ModuleList | nn.ModuleDict):
+                yield link, False
+    yield network, False
+
+
+def _gradients_fit(network: nn.Module, device: Device) -> bool:
+    """By the memory that there is, and not by what is free, so that a replay adds up in the same order."""
+    if device.place.type == "cuda":
+        memory = torch.cuda.get_device_properties(device.place).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ["LOCAL_WORLD_SIZE"])
+    return 4 * sum(weight.numel() for weight in network.parameters() if weight.requires_grad) < _GRADIENT_SHARE * memory
