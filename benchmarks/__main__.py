@@ -1,11 +1,10 @@
 """Runs the benchmarks, and with --write puts their tables and plots into docs/."""
 
 import argparse
-import re
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import scaling, speed, tuning
+from benchmarks import privacy, scaling, speed, tuning
 
 DOCS = Path(__file__).parents[1] / "docs"
 # Each takes the folder for its plots, and gives its table.
@@ -15,14 +14,15 @@ BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "growth": scaling.growth,
     "large": scaling.large,
     "tuning": tuning.measure,
+    "privacy": privacy.measure,
 }
 
 
 def publish(name: str, table: str) -> None:
     for page in DOCS.glob("*.md"):
-        parts = re.split(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", page.read_text())
-        if len(parts) > 1:
-            page.write_text(f"{table}\n".join(parts))
+        before, marker, rest = page.read_text().partition(f"<!-- {name} -->\n")
+        if marker:
+            page.write_text(f"{before}{marker}{table}\n{rest[rest.index('<!-- end -->') :]}")
 
 
 def main() -> None:

@@ -148,7 +148,7 @@ def test_a_peer_that_reads_nothing_cannot_fill_memory(peers):
     tensors = {"hidden": np.zeros(1 << 20, np.float32)}
     for index in range(400):
         backbone.mailbox.send_tensors("head", "activations", 1, index, tensors)
-    head.mailbox.send("backbone", step=1, train=pb.Empty())
+    head.mailbox.send("backbone", step=1, train=pb.Train())
     with pytest.raises(RunError, match=r"the head has left .* messages from the backbone unread"):
         backbone.mailbox.next_frame("head")
 

@@ -23,7 +23,7 @@ class Server:
         from werkzeug.serving import make_server
 
         self.down, self.refused = False, 0
-        self._store = DomainDispatcherApplication(create_backend_app, "s3")
+        self._store = DomainDispatcherApplication(create_backend_app)
         self.inner = make_server("127.0.0.1", 0, self._serve, threaded=True)
         threading.Thread(target=self.inner.serve_forever, daemon=True).start()
 

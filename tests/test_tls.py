@@ -106,8 +106,8 @@ def test_plaintext_is_for_loopback_unless_allowed():
     # From the range that is reserved for documentation. Nothing is dialled.
     address = "192.0.2.1:7401"
     with pytest.raises(InputError, match=r"not a loopback address.*parties\.head\.allow_plaintext"):
-        security.Identity(build({}), "head").check_address(address)
-    security.Identity(build({"parties.head.allow_plaintext": True}), "head").check_address(address)
+        security.Identity.of(build({}), "head").check_address(address)
+    security.Identity.of(build({"parties.head.allow_plaintext": True}), "head").check_address(address)
     assert all(map(security.is_loopback, ["127.0.0.2:1", "[::1]:1", "LocalHost:1"]))
     assert not any(map(security.is_loopback, ["0.0.0.0:1", "[::]:1", "localhost.example:1"]))
 

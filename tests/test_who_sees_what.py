@@ -31,7 +31,7 @@ def test_the_scheduler_is_sent_no_tensor(tapped):
 def test_the_backbone_is_sent_hidden_states_and_document_starts_alone(tapped):
     tap, _ = tapped
     frames = tap.frames("backbone", "embedding") + tap.frames("backbone", "head")
-    assert {frame.WhichOneof("body") for frame in frames} == {"activations", "gradients", "chunk"}
+    assert {frame.WhichOneof("body") for frame in frames} == {"activations", "gradients", "chunk", "bye"}
     headers = [header for frame in frames for header in (*frame.activations.tensors, *frame.gradients.tensors)]
     assert {(header.name, tuple(header.shape)) for header in headers} == {
         ("hidden", (4, LENGTH, 32)),

@@ -90,9 +90,8 @@ class VerticalFederatedCommunicator:
     def send_tensors(self, target_server_name: str, tensor_dict: Mapping[str, Any]) -> bool:
         endpoint, peer, began = *self._reach(target_server_name), time.monotonic()
         data = []
-        for path, tensor in [*_leaves(tensor_dict, []), (None, None)]:
-            stamp = {"step": self._sent[peer]}
-            packed = self._pack(path, tensor.asnumpy()) if path else chunks.Packed(pb.Tensors(scale=1), [])
+        stamp, end = {"step": self._sent[peer]}, chunks.Packed(pb.Tensors(scale=1), [])
+        for packed in [*(self._pack(path, tensor.asnumpy()) for path, tensor in _leaves(tensor_dict, [])), end]:
             data += [frames.encode(**stamp, activations=packed.header)]
             data += [frames.encode(**stamp, chunk=chunk) for chunk in packed.chunks()]
         while not (link := endpoint.links.get(peer)):
@@ -158,7 +157,7 @@ class VerticalFederatedCommunicator:
     def _reach(self, name: str) -> tuple[Endpoint, Role]:
         if self._endpoint is None or name not in self._peers:
             raise ValueError(f"{name} should be one of {', '.join(self._peers)}, and launch() should come first")
-        return self._endpoint, cast(Role, name)
+        return self._endpoint, name
 
     def _wait(self, endpoint: Endpoint, peer: Role, began: float) -> None:
         try:

@@ -19,6 +19,12 @@ class _Loader(yaml.SafeLoader):
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        """The scanner's time grows with the square of the brackets that are open."""
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)
+
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -127,7 +127,7 @@ class Examples:
 
     def _archive(self, path: Path) -> _Piece:
         try:
-            with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
+            with np.lib.npyio.NpzFile(cast(Any, path)) as archive:
                 if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_ARCHIVE_BYTES:
                     raise InputError(f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB")
                 names = sorted(set(archive) - {IDS})

@@ -25,7 +25,7 @@ class Member:
         stage, rank, found, result = self.stage, self._group.rank, dict[str, Any](), dict[str, np.ndarray]()
         match order:
             case "forward":
-                micro = MicroBatch(**fields | {"rows": range(*fields["rows"])})
+                micro = replace(MicroBatch(**fields), rows=range(*fields["rows"]))
                 shares = Shares(micro, self._group.size)
                 self._shares |= {micro.index: shares} if micro.training else {}
                 result = stage.forward(shares.micro_batch(rank), shares.inputs(tensors, rank))
