@@ -1,0 +1,24 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: any
+spec:
+  template:
+    metadata:
+      labels: {splitfl/group: backbone}
+    spec:
+      containers:
+        - name: splitfl
+          # The first node has no index. When a rank dies, every node's pod fails and is replaced.
+          command:
+            - sh
+            - -c
+            - exec torchrun --node-rank=$((${JOB_COMPLETION_INDEX:--1} + 1)) -m splitfl "$@"
+            - torchrun
+          # torchrun reads its options from these.
+          env:
+            - {name: PET_NNODES, value: "2"}
+            - {name: PET_NPROC_PER_NODE, value: "1"}
+            - {name: PET_MASTER_ADDR, value: backbone-first}
+            - {name: PET_MASTER_PORT, value: "29500"}
+            - {name: GLOO_SOCKET_IFNAME, value: eth0}
