@@ -26,11 +26,7 @@ from tests.support.processes import until
 from tests.support.stages import Probe
 
 UNEVEN = {"train.batch_size": 7, "train.micro_batches": 2}
-ENV = {
-    "PYTHONPATH": str(ROOT),
-    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+ENV = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
 slow = pytest.mark.slow
 BOTH = pytest.mark.parametrize("name", ["torch", pytest.param("mindspore", marks=slow)])
 

@@ -6,23 +6,25 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 
 ROLES = ("scheduler", "embedding", "backbone", "head")
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
 class Process:
-    def __init__(self, arguments, folder, log, env=None, prefix=(), module="splitfl"):
+    def __init__(self, arguments, folder, log, env=None, prefix=(), module="splitfl", command=None):
         self._log = log
         with log.open("w") as output:
             self.popen = psutil.Popen(
-                [*prefix, sys.executable, "-m", module, *map(str, arguments)],
+                [*prefix, *(command or [sys.executable, "-m", module]), *map(str, arguments)],
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | (env or {}),
+                env=os.environ | {"PATH": PATH} | (env or {}),
             )
 
     @property
