@@ -39,7 +39,9 @@ def _try(depth: int, name: str, settings: dict[str, Any]) -> Point:
         outcome = running.launch(run, tuning.job(MODEL, folder) | cuts | settings)
         options = [f"--tokens={TOKENS}", f"--public-text={tuning.wikitext() / 'test.txt'}"]
         subprocess.run([sys.executable, "-m", "splitfl", "audit", run, *options], check=True, stdout=sys.stderr)
-        point = Point(depth, name, outcome.evaluations[-1].ppl or math.inf, json.loads((run / "audit.json").read_text()))
+        point = Point(
+            depth, name, outcome.evaluations[-1].ppl or math.inf, json.loads((run / "audit.json").read_text())
+        )
     print(f"{depth}, {name}: perplexity {point.perplexity:.2f}", file=sys.stderr)
     return point
 
@@ -65,7 +67,9 @@ def measure(docs: Path | None) -> str:
 def _plot(points: list[Point], path: Path) -> None:
     with running.figure(path, height=4) as axes:
         for (depth, name, perplexity, findings), marker in zip(points, "o^sDv<>PX", strict=True):
-            axes.scatter(perplexity, 100 * findings["tokens_recovered"], marker=marker, label=f"{name}; blocks: {depth}")
+            axes.scatter(
+                perplexity, 100 * findings["tokens_recovered"], marker=marker, label=f"{name}; blocks: {depth}"
+            )
         axes.axhline(100 * points[0].findings["blind_guess"], color="#999", linestyle=":", label="blind guess")
         axes.set(xscale="log", xlabel="held-out perplexity", ylabel="tokens recovered, %", ylim=(0, 105))
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

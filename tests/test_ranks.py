@@ -1,11 +1,8 @@
 """A backbone under torchrun or msrun, against the same job on one rank. The owner's roles run in this process."""
 
 import json
-import os
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,11 +52,14 @@ class Spread:
         config, name = build(settings), settings["parties.backbone.engine"]
         arguments = ["party", "--role", "backbone", "-c", write_job(self.folder / "job.yaml", settings), "--out", run]
         duties = {role: duty_of(role, config, run, Control()) for role in ("scheduler", "embedding", "head")}
+        for role in duties:
+            (run / role).mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor() as pool:
             owner = pool.submit(run_together, duties, config, Control(), GrpcNetwork(config))
             backbone = self.start_backbone(name, *arguments, **options)
             if meanwhile:
                 meanwhile(backbone)
+            until(lambda: backbone.popen.poll() is not None or (owner.done() and owner.result()), 240)
             if backbone.popen.wait(240) and name == "mindspore" and (self.folder / "kill").exists():
                 backbone = self.start_backbone(name, *arguments, **options)
             assert backbone.popen.wait(240) == (1 if meanwhile else 0), backbone.output

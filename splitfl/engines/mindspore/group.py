@@ -1,10 +1,10 @@
 """The ranks that msrun has started. Each holds all the weights, and their gradients are added once a step."""
 
+import atexit
 from collections.abc import Iterator
 
 import numpy as np
 from mindspore import Tensor, communication, ops
-from mindspore.mint.distributed import destroy_process_group
 
 from splitfl.engines.group import Group
 
@@ -25,7 +25,8 @@ class MindSporeGroup:
         return self._all_gather(Tensor(words)).asnumpy().reshape(self.size, -1).copy()
 
     def leave(self) -> None:
-        destroy_process_group()
+        """Only MindSpore's exit hook signs a rank off, and msrun counts one that has not signed off as failed."""
+        atexit._run_exitfuncs()
 
 
 def add_up(gradients: dict[str, Tensor], weights: dict[str, Tensor], group: Group) -> None:
