@@ -155,7 +155,7 @@ def test_a_signal_to_torchrun_saves_and_stops(job, spread, tmp_path):
 
 @slow
 def test_two_ranks_serve_the_text_that_one_gives(spread, ports, tmp_path):
-    run = train(on("torch") | ports.addresses() | {"train.steps": 20, "data.eval": __file__}, tmp_path / "run").path
+    run = train(on("torch") | ports.addresses() | {"train.steps": 20}, tmp_path / "run").path
     spread.start_backbone("torch", "serve", run, "--role", "backbone")
     for role in ("embedding", "head"):
         spread.shell.start("serve", run, "--role", role)

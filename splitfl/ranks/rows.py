@@ -57,6 +57,12 @@ class Shares:
         return joined
 
 
+def cut_short(micro: MicroBatch, tensors: Tensors) -> MicroBatch:
+    """An evaluation of examples may end on a short batch, which only its tensors show."""
+    rows = max((len(array) for array in tensors.values() if array.ndim), default=None)
+    return micro if micro.training else replace(micro, rows=micro.rows[:rows])
+
+
 def _check(tensors: Tensors, rows: int) -> None:
     for name, array in tensors.items():
         if array.ndim and len(array) != rows:

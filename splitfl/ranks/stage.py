@@ -9,7 +9,7 @@ import numpy as np
 from splitfl.engines.messages import Message
 from splitfl.engines.stage import MicroBatch, Plan, Update
 from splitfl.ranks.member import Member
-from splitfl.ranks.rows import Shares
+from splitfl.ranks.rows import Shares, cut_short
 from splitfl.ranks.team import Team
 from splitfl.tensors import HIDDEN, Lazy, Tensors
 
@@ -27,6 +27,7 @@ class SpreadStage:
         team.order(build, "build")
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
+        micro = cut_short(micro, inputs)
         shares = Shares(micro, self._team.group.size)
         self._shares |= {micro.index: shares} if micro.training else {}
         answers = self._order("forward", inputs, **asdict(micro) | {"rows": (micro.rows.start, micro.rows.stop)})
