@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -54,8 +55,9 @@ class Spread:
         duties = {role: duty_of(role, config, run, Control()) for role in ("scheduler", "embedding", "head")}
         for role in duties:
             (run / role).mkdir(parents=True, exist_ok=True)
-        with ThreadPoolExecutor() as pool:
-            owner = pool.submit(run_together, duties, config, Control(), GrpcNetwork(config))
+        with ThreadPoolExecutor() as pool, ExitStack() as stack:
+            owner = pool.submit(run_together, duties, config, control := Control(), GrpcNetwork(config))
+            stack.callback(control.stop.set)
             backbone = self.start_backbone(name, *arguments, **options)
             if meanwhile:
                 meanwhile(backbone)
@@ -74,7 +76,7 @@ def spread(shell, ports, tmp_path):
 
 def assert_like(ours, theirs, tolerance=1e-4):
     for column, kind in (("loss", "train"), ("grad_norm", "train"), ("loss", "eval")):
-        expected = {line["step"]: line[column] for line in theirs.lines(kind)}
+        expected = {line["step"]: line[column] for line in theirs.lines(kind) if line[column] is not None}
         found = {line["step"]: line[column] for line in ours.lines(kind) if line["step"] in expected}
         assert found == pytest.approx(expected, rel=tolerance)
     assert_close(ours.weights(), theirs.weights(), 10 * tolerance)

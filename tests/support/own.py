@@ -13,7 +13,7 @@ def on_torch(role, classes=3):
             hidden = super().forward(x.flatten(1)[:, :6])
             return {"hidden": hidden, "groups": (x.flatten(1)[:, 0] > 0).long(), "penalty": hidden.tanh().mean()}
 
-    class Backbone(nn.Linear):
+    class Backbone(nn.Sequential):
         def forward(self, hidden, groups, penalty):
             return {"hidden": super().forward(hidden.relu_()).tanh() + groups[:, None], "penalty": penalty}
 
@@ -24,7 +24,9 @@ def on_torch(role, classes=3):
 
     if role == "embedding":
         return Embedding(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8))
-    return Backbone(8, 8) if role == "backbone" else Head(8, classes)
+    if role == "backbone":  # A linear layer gives a view of three dimensions, which the next changes in place.
+        return Backbone(nn.Unflatten(1, (2, 4)), nn.Linear(4, 4), nn.LeakyReLU(0.5, inplace=True), nn.Flatten())
+    return Head(8, classes)
 
 
 def on_mindspore(role, classes=3):

@@ -39,8 +39,7 @@ class OwnModel(nn.Module):
             x.requires_grad_(micro.training and plan.input_gradients and x.is_floating_point())
         device.seed(plan.seed, "layers", plan.role, micro.step, micro.rows.start)
         with device.autocast():
-            # Clones, because a module may change its input in place.
-            outputs = self({name: x.clone() for name, x in cut.items()}, inputs)
+            outputs = self(cut, inputs)
         if HEAD not in plan.modules:
             return {name: to_array(value).copy() for name, value in outputs.items()}, Pass(cut, outputs, {})
         shares, loss = device.tensor(inputs[WEIGHTS]), outputs[own.LOSS]
@@ -49,4 +48,6 @@ class OwnModel(nn.Module):
         return results, Pass(cut, outputs, {own.LOSS: shares if loss.ndim else shares.sum()})
 
     def forward(self, cut: dict[str, Tensor], inputs: Tensors) -> dict[str, Tensor]:
+        """On clones, because a module may change its input in place."""
+        cut = {name: x.clone() for name, x in cut.items()}
         return own.call(self._plan.modules, cut, inputs, self._device.tensor, Tensor)

@@ -29,6 +29,8 @@ class Sharded(Placement):
         narrow = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
         for unit, cast in _units(plan, network, device):
             policy = narrow if cast else MixedPrecisionPolicy()
+            if unit is not network and not isinstance(plan, LanguagePlan):
+                unit.register_forward_hook(_without_view)
             sharded: Any = fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
@@ -76,6 +78,11 @@ def _units(plan: Plan, network: nn.Module, device: Device) -> Iterator[tuple[nn.
             if list(link.parameters()) and not isinstance(link, nn.ModuleList | nn.ModuleDict):
                 yield link, False
     yield network, False
+
+
+def _without_view(_module: nn.Module, _inputs: object, output: object) -> object:
+    """If the next layer changed a view in place, FSDP2 would miss the start of this one's backward."""
+    return output.clone() if isinstance(output, Tensor) and output._base is not None else output
 
 
 def _gradients_fit(network: nn.Module, device: Device) -> bool:
