@@ -25,7 +25,7 @@ def on_torch(role, classes=3):
     if role == "embedding":
         return Embedding(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8))
     if role == "backbone":  # A linear layer gives a view of three dimensions, which the next changes in place.
-        return Backbone(nn.Unflatten(1, (2, 4)), nn.Linear(4, 4), nn.LeakyReLU(0.5, inplace=True), nn.Flatten())
+        return Backbone(nn.Unflatten(1, (1, 8)), nn.Linear(8, 8), nn.LeakyReLU(0.9, inplace=True), nn.Flatten())
     return Head(8, classes)
 
 
