@@ -31,7 +31,8 @@ def assert_undisturbed(run, settings, folder):
     assert_same_run(train(settings | {"train.steps": run.committed[-1]}, run.path), expected)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_launch_restarts_each_process_and_stops_cleanly(settings, tmp_path, shell, number):
     run = Run(tmp_path / "run")
     launcher = shell.start("launch", "-c", write_job(tmp_path / "job.yaml", settings | ENDLESS), "--out", run.path)
@@ -53,6 +54,7 @@ def test_launch_restarts_each_process_and_stops_cleanly(settings, tmp_path, shel
     assert_undisturbed(run, settings, tmp_path / "expected")
 
 
+@pytest.mark.slow
 def test_frozen_processes_are_dropped_and_return_when_they_thaw(settings, tmp_path, shell, ports):
     run, job = Run(tmp_path / "run"), write_job(tmp_path / "job.yaml", settings | ENDLESS | ports.addresses())
     started = {role: shell.start_role(role, "-c", job, "--out", run.path) for role in ROLES[:-1]}
