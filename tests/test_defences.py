@@ -129,7 +129,13 @@ def test_a_readable_job_is_warned_of_once(job, tmp_path, caplog):
     assert (
         caplog.text.count("the provider can read this text by a look-up") == 1 and "privacy.secret_init" in caplog.text
     )
-    assert "head's gradients" in warning(build(job, {"privacy.embedding_dp.eps": 1}))
-    assert [warning(build(job, more)) for more in (GAUSSIAN, {"privacy.secret_init": True}, {"data.train": None})] == [
-        None
-    ] * 3
+    assert "head's gradients" in warning(build(job, {"privacy.embedding_dp.eps": 1}), "head")
+    for more in (GAUSSIAN, {"privacy.secret_init": True}, {"data.train": None}, {"parties.head.seed": 5}):
+        assert warning(build(job, more), "head") is None
+    tuned = job | {"model.pretrained": "gpt2", "model.family": "gpt2", "privacy.secret_init": True}
+    assert "the pretrained model" in warning(build(tuned, {"model.leave_out": "transformer.ln_f"}), "head")
+    assert warning(build(tuned, {"model.leave_out": "transformer.wte"}), "head") is None
+
+
+def test_an_empty_section_turns_on_a_defence_that_an_earlier_layer_left_off():
+    assert build({"privacy.embedding_dp": None}, {"privacy.embedding_dp": {}}).privacy.embedding_dp

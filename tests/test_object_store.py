@@ -102,12 +102,18 @@ def test_a_store_that_is_down_costs_no_step_and_catches_up(
     def at_the_end(scheduler):
         until(lambda: "Cannot write to the mirror" in caplog.text)
         server.down = False
+        until(lambda: all(store.exists(f"{url}/{role}/step-00000008/state.json") for role in PARTIES))
         await_mirrors(scheduler)
 
     monkeypatch.setattr(Scheduler, "_take_step", step)
     monkeypatch.setattr(Scheduler, "_await_mirrors", at_the_end)
     assert_same_run(train(settings | {"mirror": url}, tmp_path), plain)
-    assert server.refused and all(store.exists(f"{url}/{role}/step-00000008/state.json") for role in PARTIES)
+    assert server.refused and store.exists(f"{url}/manifest.json")
+
+
+def test_a_mirror_on_a_file_system_keeps_the_secret_private(settings, tmp_path):
+    train(settings | {"mirror": str(tmp_path / "copy"), "privacy.secret_init": True}, tmp_path / "run")
+    assert (tmp_path / "copy" / "head" / "secret").stat().st_mode & 0o777 == 0o600
 
 
 def test_the_store_always_holds_one_whole_checkpoint_though_a_party_lags(

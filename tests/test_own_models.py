@@ -15,7 +15,7 @@ from splitfl.wire import chunks
 from splitfl.wire import splitfl_pb2 as pb
 from tests.support.hub import on
 from tests.support.jobs import assert_identical, assert_same_run, train
-from tests.support.own import arrays, own_job
+from tests.support.own import arrays, on_torch, own_job
 from tests.support.stages import Probe
 
 TORCH = on("torch")
@@ -67,6 +67,16 @@ def test_an_export_starts_another_run_with_named_parameters_left_out(tmp_path):
     assert_identical(second, {name: array for name, array in first.weights().items() if name in second})
 
 
+def test_a_run_does_not_continue_with_other_options_or_other_code(tmp_path, monkeypatch):
+    settings = own_job(tmp_path, TORCH)
+    train(settings | {"train.steps": 1}, tmp_path / "run")
+    with pytest.raises(InputError, match=r"started with model\.options = null"):
+        train(settings | {"model.options.classes": 3}, tmp_path / "run")
+    monkeypatch.setattr(on_torch, "__defaults__", (5,))
+    with pytest.raises(InputError, match=r"head\.bias is \(3,\) in the checkpoint, but \(5,\) in the model"):
+        train(settings, tmp_path / "run")
+
+
 def test_inputs_and_labels_in_separate_files_cannot_drift_apart(tmp_path):
     settings, rows = own_job(tmp_path, TORCH) | {"data.eval": None, "data.shuffle": True}, arrays(43)
     apart = settings | {"data.train": [str(tmp_path / "inputs.npz"), str(tmp_path / "labels.npz")]}
@@ -107,6 +117,7 @@ def test_a_folder_of_images_gives_pixels_to_the_embedding_and_classes_to_the_hea
         ({"model.num_layers": 3}, {}, "model.num_layers does not apply"),
         ({"model.leave_out": "head.nothing"}, {}, "has no parameter head.nothing"),
         ({"data.labels": "y"}, {}, "holds no labels for the head"),
+        ({"data.labels": "y", "data.eval": None}, {"y": np.zeros(43), "labels": None}, "with hidden, penalty, y: "),
         ({"train.batch_size": 50}, {}, "fewer rows than train.batch_size"),
         ({}, {"x": np.array([{}] * 43)}, "not a .npz file of plain arrays"),
         ({}, {"x": np.full((43, 6), np.nan)}, "x holds a value that is not finite"),
@@ -115,7 +126,7 @@ def test_a_folder_of_images_gives_pixels_to_the_embedding_and_classes_to_the_hea
 )
 def test_a_mistake_is_named(tmp_path, change, files, message):
     settings = own_job(tmp_path, TORCH)
-    np.savez(tmp_path / "train.npz", **arrays(43) | files)
+    np.savez(tmp_path / "train.npz", **{name: a for name, a in (arrays(43) | files).items() if a is not None})
     with pytest.raises(splitfl.InputError, match=message):
         splitfl.train(settings, change, out=tmp_path / "run")
 

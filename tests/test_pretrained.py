@@ -63,6 +63,9 @@ def test_an_adapter_loads_in_peft_from_folders_gathered_anywhere(pretrained, tmp
         pretrained(family) | on("torch") | LORA | {"lora.parties": "backbone", "train.frozen": ["embedding", "head"]}
     )
     run = train(settings | ENDS, tmp_path / "run")
+    other = shutil.copytree(settings["model.pretrained"], tmp_path / "another model")
+    train(settings | ENDS | {"model.pretrained": str(other), "train.steps": 7}, run.path)
+    shutil.rmtree(other)
     expected = run.lines("eval")[-1]["loss"]
     assert run.column("bytes")[0].keys() == {"embedding>backbone", "backbone>head", "head>backbone", "head>embedding"}
     shutil.move(run.path / "backbone", tmp_path / "from the provider")

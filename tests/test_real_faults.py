@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+import sys
 
 import psutil
 import pytest
 
+from tests.support.hub import on
 from tests.support.jobs import Run, assert_same_run, train, write_job
 from tests.support.processes import ROLES, child, until
 
@@ -74,6 +76,22 @@ def test_frozen_processes_are_dropped_and_return_when_they_thaw(settings, tmp_pa
         assert "topped at step" in started[role].wait(status=int(role == "head"))
     assert run.committed[-1] == len(run.losses)
     assert_undisturbed(run, settings, tmp_path / "expected")
+
+
+@pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_ctrl_c_in_a_script_saves_and_is_raised(job, tmp_path, shell, processes):
+    run, path = Run(tmp_path / "run"), write_job(tmp_path / "job.yaml", job | on("torch") | ENDLESS)
+    (tmp_path / "script.py").write_text(
+        "import signal, splitfl, sys\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"try: splitfl.train(sys.argv[1], out=sys.argv[2], processes={processes})\n"
+        "except KeyboardInterrupt: sys.exit(7)\n"
+    )
+    script = shell.start(tmp_path / "script.py", path, run.path, command=[sys.executable])
+    until(lambda: len(run.losses) > 2)
+    script.popen.send_signal(signal.SIGINT)
+    script.wait(status=7)
+    assert run.committed == [len(run.losses)]
 
 
 def test_launch_gives_up_after_its_restarts_and_leaves_nobody(settings, tmp_path, shell):

@@ -51,9 +51,11 @@ class _Mirror:
             self._task = task
             if not self._working:
                 self._working = True
-                threading.Thread(target=self._work, name="mirror", daemon=True).start()
+                owner = threading.current_thread()
+                threading.Thread(target=self._work, args=[owner], name="mirror", daemon=True).start()
 
-    def _work(self) -> None:
+    def _work(self, owner: threading.Thread) -> None:
+        """A failed task is tried again while its `owner` runs. Later, it could undo the copies of the next start."""
         failing = False
         while True:
             with self._lock:
@@ -75,6 +77,8 @@ class _Mirror:
                         "Cannot write to the mirror %s: %s. Training goes on, and it catches up.", self._url, error
                     )
                 time.sleep(_RETRY_SECONDS)
+                with self._lock:
+                    self._task = (self._task or task) if owner.is_alive() else None
 
     def _check_run(self, theirs: str, ours: str) -> None:
         if theirs != ours:
@@ -160,6 +164,8 @@ class StoreMirror(_Mirror):
     def _put(self, path: Path) -> None:
         target = f"{self._root}/{path.relative_to(self._folder)}"
         self._remote.makedirs(target.rpartition("/")[0], exist_ok=True)
+        if "file" in self._remote.protocol:  # The secret stays private.
+            Path(target).touch(path.stat().st_mode)
         self._remote.put_file(str(path), target)
 
     def _remove(self, names: list[str]) -> None:

@@ -97,7 +97,7 @@ def verify(
     """Train the job for a few steps, split and unsplit, and fail if the two differ."""
     config = load(files or (), pairs or ())
     logging.getLogger("splitfl.reporting").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(prefix="splitfl-verify-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="splitfl-verify-", ignore_cleanup_errors=True) as scratch:
         comparison = verifier.compare(config, steps, Path(scratch))
     say("step  loss, split and unsplit  gradient norm, split and unsplit")
     for step, (losses, norms) in enumerate(zip(comparison.losses, comparison.norms, strict=True), 1):

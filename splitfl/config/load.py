@@ -125,7 +125,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
             tree[section] = {}
         tree = tree[section]
     if key in _SECTIONS and value == {}:
-        tree.setdefault(name, {})
+        tree[name] = tree.get(name) or {}
     elif key in _SECTIONS and value is None:
         if name in _OPTIONAL_SECTIONS:  # Any other was just left empty.
             tree[name] = None

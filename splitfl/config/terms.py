@@ -24,10 +24,12 @@ ADJUSTABLE = frozenset(
     }
 )
 _OWNER_ONLY = {"train", "eval", "tokenizer", "eod_id", "cache_dir"}
+# The backbone has no data, so it may never learn these.
+_FROM_THE_DATA = {"model.vocab_size", "model.max_positions"}
 
 
-def job_terms(config: Config) -> Terms:
-    """Paths, and all of `parties`, are local to a site. A model size that is unset is no term."""
+def job_terms(config: Config, resolved: bool = False) -> Terms:
+    """Paths, and all of `parties`, are local to a site. An unset key of the model is a term once it is `resolved`."""
     settings = flatten(
         config.model_dump(mode="json", exclude={"parties": True, "timeouts": True, "mirror": True, "data": _OWNER_ONLY})
     )
@@ -42,7 +44,7 @@ def job_terms(config: Config) -> Terms:
     return {
         key: json.dumps(value, sort_keys=True)
         for key, value in settings.items()
-        if value is not None or not key.startswith("model.")
+        if value is not None or not key.startswith("model.") or (resolved and key not in _FROM_THE_DATA)
     }
 
 

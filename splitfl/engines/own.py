@@ -1,5 +1,6 @@
 """How the user's own modules are called, on either engine."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,12 @@ def call(
         }
         if clashes := sorted(labels.keys() & cut.keys()):
             raise InputError(f"the backbone's module gives a tensor named {clashes[0]}, as one of the labels is")
-        result = module(**cut, **{name: convert(array) for name, array in labels.items()})
+        arguments = cut | {name: convert(array) for name, array in labels.items()}
+        try:
+            inspect.signature(getattr(module, "construct", None) or module.forward).bind(**arguments)
+        except TypeError as error:
+            raise InputError(f"the {role}'s module cannot be called with {', '.join(arguments)}: {error}") from None
+        result = module(**arguments)
         cut = dict(result) if isinstance(result, Mapping) else {LOSS if role == HEAD else HIDDEN: result}
         if not cut or not all(str(name).isidentifier() and isinstance(value, kind) for name, value in cut.items()):
             raise InputError(f"the {role}'s module should return a tensor, or a dict from Python names to tensors")

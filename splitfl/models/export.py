@@ -22,7 +22,17 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_SETTINGS = "adapter_config.json"
 # It marks a folder as an export, which a later export may replace.
 _RECEIPT = "splitfl.json"
+# Beside the tokenizer in the head's folder. A continued run may name another model, but keeps its first one's weights.
+ORIGIN = "origin.json"
 _RESTATED = ("rope_parameters", "torch_dtype", "transformers_version", "_name_or_path", "auto_map")
+
+
+def origin(config: Config) -> dict[str, str | None]:
+    """The model that the run starts from, in peft's words."""
+    name = config.model.pretrained
+    if name and (folder := Path(name).expanduser()).exists():
+        name = str(folder.absolute())
+    return {"base_model_name_or_path": name, "revision": config.model.revision}
 
 
 def merged(weights: Lazy, config: Config) -> Lazy:
@@ -60,8 +70,7 @@ def write_adapter(folder: Path, config: Config, trained: Lazy, base: Path, recei
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": config.model.pretrained,
-        "revision": config.model.revision,
+        **read_json(base / ORIGIN),
         "r": config.lora.rank,
         "lora_alpha": config.lora.scale * config.lora.rank,
         "fan_in_fan_out": family_of(architecture(config)).transposed,
@@ -73,7 +82,7 @@ def write_adapter(folder: Path, config: Config, trained: Lazy, base: Path, recei
 
 
 def _write(folder: Path, records: dict[str, Any], name: str, tensors: Lazy, base: Path) -> Path:
-    companions = [path for path in sorted(base.glob("[!.]*")) if path.name != hub_config.FILE]
+    companions = [path for path in sorted(base.glob("[!.]*")) if path.name not in (hub_config.FILE, ORIGIN)]
     ours = {*records, name, *(path.name for path in companions)}
     taken = sorted(path.name for path in folder.glob("*") if path.name in ours or path.suffix == ".safetensors")
     if taken and not (_RECEIPT in taken and ours.issuperset(taken)):

@@ -1,5 +1,8 @@
 """Which party holds each parameter of a language model, and which of them training changes."""
 
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
 from splitfl.config.schema import Config
 from splitfl.errors import InputError
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
@@ -22,6 +25,11 @@ def part_of(model: Architecture, role: Role) -> Part:
 
 def is_adapter(name: str) -> bool:
     return name.endswith((LORA_A, LORA_B))
+
+
+def is_left_out(name: str, patterns: Iterable[str] | None) -> bool:
+    """A pattern of `model.leave_out` names a parameter, or the module that holds it."""
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns or ())
 
 
 def trains_table(model: Architecture, config: Config) -> bool:

@@ -1,15 +1,18 @@
 """Whether a job's text is plainly readable, as far as its config shows."""
 
 from splitfl.config.schema import Config
+from splitfl.models.families import FAMILIES
+from splitfl.models.slices import is_left_out
+from splitfl.roles import EMBEDDING, HEAD, Role
 
 
-def warning(config: Config) -> str | None:
+def warning(config: Config, role: Role) -> str | None:
+    """Only the party that holds the word table knows where it comes from, so only that one warns."""
     model, privacy = config.model, config.privacy
-    if model.is_own or not config.data.train:
+    if model.is_own or not config.data.train or role != (EMBEDDING if model.tie_embeddings is False else HEAD):
         return None
-    holder = config.party("embedding" if model.tie_embeddings is False else "head")
-    made_here = not model.pretrained or model.leave_out
-    if made_here and (privacy.secret_init or holder.seed is not None):
+    made_here = not model.pretrained or is_left_out(FAMILIES[str(model.family)].word_table, model.leave_out)
+    if made_here and (privacy.secret_init or config.party(role).seed is not None):
         return None
     source = "the pretrained model" if model.pretrained else "the job's seed"
     if not (privacy.embedding_dp or (privacy.activations and privacy.activations.noise)):

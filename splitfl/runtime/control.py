@@ -1,5 +1,6 @@
 """How a process's main thread asks the thread that does the work to stop."""
 
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,3 +21,22 @@ class Control:
             yield
         finally:
             self.in_training = False
+
+    @contextmanager
+    def deferring_interrupt(self) -> Iterator[None]:
+        """In a script or a notebook, Ctrl-C asks for a stop, and is raised after it. A second one does not wait."""
+        usual = signal.default_int_handler
+        if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
+            yield
+            return
+
+        def defer(*_: object) -> None:
+            signal.signal(signal.SIGINT, usual)
+            self.stop.set()
+
+        signal.signal(signal.SIGINT, defer)
+        try:
+            yield
+        finally:
+            if signal.signal(signal.SIGINT, usual) is usual:
+                raise KeyboardInterrupt

@@ -62,6 +62,7 @@ class Keeper:
                 raise InputError(f"the secret in {store.folder} is not this run's; restore it from a backup")
             if not (self._read_only and progress == self._stored):
                 weights = self._frozen_weights(progress) | store.weights(step)
+                self._check_fit(weights)
                 if self._read_only and self._outfit.config.optimizer.ema_decay:
                     weights |= store.averages(step)
                 self._stage.load(weights, Lazy.of({}) if self._read_only else store.optimizer(step))
@@ -103,6 +104,16 @@ class Keeper:
             return pb.Released()
         self._mirror.update(keep, self.run_id)
         return pb.Released(mirrors=True, pending=keep - self._mirror.copied)
+
+    def _check_fit(self, weights: Lazy) -> None:
+        """The code of a user's own model is no part of the job, and may have changed."""
+        built = {name: parameter.shape for name, parameter in self._outfit.plan.parameters.items()}
+        stored = {name: shape for name, (_, shape) in weights.layout.items()}
+        if name := min((name for name, _ in built.items() ^ stored.items()), default=None):
+            raise InputError(
+                f"{name} is {stored.get(name, 'absent')} in the checkpoint, but {built.get(name, 'absent')} in the"
+                " model; restore the model's code, or choose another --out"
+            )
 
     def _frozen_weights(self, progress: Progress) -> Lazy:
         """All checkpoints share one copy, so there is no older one to fall back to. It is made again instead."""

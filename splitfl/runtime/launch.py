@@ -78,7 +78,7 @@ def launch(
             children[role].end()
         children[role] = Child(role, config, addresses, run, trace)
 
-    with ExitStack() as stack:
+    with control.deferring_interrupt(), ExitStack() as stack:
         addresses = {
             f"parties.{role}.address": _reserve_port(stack)
             for role in ROLES

@@ -61,7 +61,8 @@ class Ledger:
         lost = [role for role in held if all(role in lacking(commit, held) for commit in self.manifest.checkpoints)]
         raise RunError(
             f"the {' and the '.join(lost or lacking(self.last, held))} has lost its checkpoints of this run, and will"
-            " not be restarted from other weights; restore its folder or check its --out",
+            " not be restarted from other weights; restore its folder (or empty it, if it has a mirror), or check"
+            " its --out",
             public=True,
         )
 

@@ -1,8 +1,8 @@
 """What a party makes of its config before it joins: its data, its plan and the source of its first weights."""
 
+import json
 import shutil
 from collections.abc import Collection, Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from splitfl.data.examples import Examples
 from splitfl.data.feed import Base, Feed
 from splitfl.engines.stage import LanguagePlan, OwnPlan, Plan, build_module
 from splitfl.errors import InputError
-from splitfl.models import hub_config, slices
+from splitfl.models import export, hub_config, slices
 from splitfl.models.hub_model import GENERATION_SETTINGS
 from splitfl.models.own import factory_for
 from splitfl.models.resolve import architecture, open_pretrained, resolve
@@ -41,9 +41,7 @@ class Outfit:
         self._dtypes = {
             name: pretrained.check(name, parameter.shape)
             for name, parameter in self.plan.parameters.items()
-            if pretrained
-            and not slices.is_adapter(name)
-            and not any(_names(p, name) for p in config.model.leave_out or ())
+            if pretrained and not slices.is_adapter(name) and not slices.is_left_out(name, config.model.leave_out)
         }
 
     def first_weights(self, secret: Secret | None = None) -> Lazy:
@@ -70,6 +68,7 @@ class Outfit:
         for name in (hub_config.FILE, GENERATION_SETTINGS):
             if self._pretrained and (self._pretrained.folder / name).exists():
                 shutil.copyfile(self._pretrained.folder / name, draft / name)
+        (draft / export.ORIGIN).write_text(json.dumps(export.origin(self.config)))
         for path in draft.iterdir():
             files.sync(path)
         shutil.rmtree(folder / BASE, ignore_errors=True)
@@ -111,14 +110,9 @@ class Outfit:
         return OwnPlan(**common, parameters=parameters, modules={role: module})
 
 
-def _names(pattern: str, name: str) -> bool:
-    """A pattern names a parameter, or the module that holds it."""
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-
-
 def _check_left_out(patterns: Iterable[str], names: Collection[str]) -> None:
     for pattern in patterns:
-        if not any(_names(pattern, name) for name in names):
+        if not any(slices.is_left_out(name, [pattern]) for name in names):
             raise InputError(f"model.leave_out: the model has no parameter {pattern}", public=True)
 
 

@@ -46,7 +46,7 @@ class Party:
         self._read_only = read_only
         self._outfit = outfit
         self._folder = folder
-        self._warning = exposure.warning(outfit.config) if self._role == EMBEDDING and not read_only else None
+        self._warning = None if read_only else exposure.warning(outfit.config, self._role)
         self._stage = spread.stage_for(outfit, team) if team else build_stage(outfit.plan)
         self._keeper = Keeper(outfit, self._stage, folder, read_only)
         self._kit = Kit(outfit, mailbox, Defences(outfit.config, self._keeper.secret))
@@ -157,8 +157,9 @@ class Party:
         mailbox, feed, keeper = self._mailbox, self._outfit.feed, self._keeper
         mailbox.await_links(invited=True)
         mailbox.generation, mailbox.invitation = mailbox.invitation, 0
+        terms = job_terms(self._outfit.config, resolved=True)
         held = [pb.Held(**part._asdict()) for part in keeper.held()]
-        mailbox.send(SCHEDULER, join=pb.Join(terms=job_terms(self._outfit.config), checkpoints=held))
+        mailbox.send(SCHEDULER, join=pb.Join(terms=terms, checkpoints=held))
 
         frame = mailbox.next_frame(SCHEDULER)
         begin = frames.expect(frame, SCHEDULER, "begin", frame.step if frame.begin.restore else 0).begin

@@ -1,7 +1,7 @@
 """Runs roles in this process: one over gRPC, or all four over links in memory."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from pathlib import Path
@@ -84,9 +84,10 @@ def serve(role: Role, duty: Duty, network: Network, config: Config, on_failure: 
 def supervise(tasks: Mapping[Role, Callable[[], Any]], control: Control) -> dict[Role, Any] | None:
     """Runs each task on a thread, leaving this one free for signals. None if stopped with nothing to checkpoint."""
     futures = {role: _start(role, task) for role, task in tasks.items()}
-    while _running(futures.values(), control):
-        if control.stop.is_set() and not control.in_training and wait(futures.values(), timeout=1.0).not_done:
-            return None
+    with control.deferring_interrupt():
+        while wait(futures.values(), timeout=0.1).not_done:
+            if control.stop.is_set() and not control.in_training and wait(futures.values(), timeout=1.0).not_done:
+                return None
     errors = [error for future in futures.values() if (error := future.exception())]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, PeerError))
@@ -134,14 +135,6 @@ def simulate(
             role: duty_of(role, config, run, control if role == SCHEDULER else Control(), options) for role in ROLES
         }
         return run_together(duties, config, control, network)
-
-
-def _running(futures: Iterable[Future[Any]], control: Control) -> bool:
-    try:
-        return bool(wait(futures, timeout=0.1).not_done)
-    except KeyboardInterrupt:  # In a script or a notebook. The command line handles the signal itself.
-        control.stop.set()
-        return True
 
 
 def _start(role: Role, task: Callable[[], Any]) -> Future[Any]:

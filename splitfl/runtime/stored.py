@@ -94,8 +94,8 @@ class StoredRun:
         config = override(
             load(files, pairs, [settings_of(base), settings or {}]), {"model.pretrained": None, "train.steps": 0}
         )
-        fixed = {key: value for key, value in job_terms(base).items() if key.startswith(_FIXED)}
-        if key := first_difference(fixed, job_terms(config)):
+        fixed = {key: value for key, value in job_terms(base, resolved=True).items() if key.startswith(_FIXED)}
+        if key := first_difference(fixed, job_terms(config, resolved=True)):
             raise InputError(f"{key} is {fixed[key]} in this run, and cannot be changed")
         return config
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from splitfl.engines.stage import LanguagePlan, Plan
 from splitfl.engines.torch.device import Device
 from splitfl.engines.torch.placement import Placement
+from splitfl.errors import InputError
 from splitfl.models.families import family_of
 
 # The most of a rank's memory that `reduce: auto` spends on whole gradients.
@@ -24,6 +25,8 @@ _GRADIENT_SHARE = 0.25
 class Sharded(Placement):
     def __init__(self, plan: Plan, network: nn.Module, device: Device) -> None:
         assert plan.group
+        if scalar := next((name for name, weight in network.named_parameters() if not weight.ndim), None):
+            raise InputError(f"FSDP2 cannot shard the scalar parameter {scalar}; give it the shape (1,)", public=True)
         mesh = init_device_mesh(device.place.type, (plan.group.size,))
         # Gathered in the type of the products. Autocast would make a copy, which backward would keep.
         narrow = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
