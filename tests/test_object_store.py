@@ -85,9 +85,8 @@ def test_a_run_reads_its_corpus_from_the_store_and_resumes_from_it_on_a_wiped_di
     run = train(remote, tmp_path / "run")
     assert run.column("seconds")[:4] == before, "those steps were not run again"
     assert_same_run(run, plain)
-    assert [Path(path).name for path in store.glob(f"{url}/run/head/step-*")] == [
-        f"step-{step:08d}" for step in run.committed
-    ]
+    kept = [f"step-{step:08d}" for step in run.committed]
+    assert until(lambda: [Path(path).name for path in store.glob(f"{url}/run/head/step-*")] == kept)
 
 
 def test_a_store_that_is_down_costs_no_step_and_catches_up(

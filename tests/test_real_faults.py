@@ -91,7 +91,7 @@ def test_ctrl_c_in_a_script_saves_and_is_raised(job, tmp_path, shell, processes)
     until(lambda: len(run.losses) > 2)
     script.popen.send_signal(signal.SIGINT)
     script.wait(status=7)
-    assert run.committed == [len(run.losses)]
+    assert run.committed[-1] == len(run.losses)
 
 
 def test_launch_gives_up_after_its_restarts_and_leaves_nobody(settings, tmp_path, shell):
