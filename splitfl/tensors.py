@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-# Importing ml_dtypes also teaches NumPy the name "bfloat16".
+# Importing ml_dtypes also teaches NumPy the name "bfloat16". Importing MindSpore gives that name to a type of its own.
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 Tensors = dict[str, np.ndarray]

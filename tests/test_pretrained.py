@@ -177,3 +177,13 @@ def test_a_model_that_cannot_be_computed_is_refused_by_name(pretrained, tmp_path
 def test_a_job_that_does_not_fit_the_model_is_refused(pretrained, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         train(pretrained("llama") | on("torch") | change, tmp_path)
+
+
+def test_a_model_saved_in_bf16_trains_with_both_frameworks_in_one_process(pretrained, tmp_path):
+    settings = pretrained("llama") | ENDS | on("torch") | on("mindspore", ["backbone"]) | LORA | {"train.steps": 1}
+    load_model(settings["model.pretrained"]).bfloat16().save_pretrained(tmp_path / "narrow")
+    run = train(settings | {"model.pretrained": str(tmp_path / "narrow")}, tmp_path / "run")
+    first, last = run.lines("eval")
+    assert first["loss"] == pytest.approx(held_out_loss(load_model(tmp_path / "narrow"), settings), abs=1e-5)
+    stored = StoredRun(run.path)
+    assert stored.evaluate(stored.config()).loss == last["loss"]

@@ -46,7 +46,7 @@ class Device:
     def tensor(self, array: np.ndarray) -> Tensor:
         """On a CPU, it shares the array's memory."""
         array = np.require(array, requirements=["C", "W"])
-        if array.dtype == BFLOAT16:
+        if array.dtype.name == BFLOAT16.name:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self.place)
         return torch.from_numpy(array).to(self.place)
 
