@@ -44,6 +44,12 @@ def chart(
     steps = _ticks(0, max(5, *(x for x, _ in everything), *marks))
     levels = _ticks(min(y for _, y in everything), max(y for _, y in everything))
 
+    if logarithmic and levels[1] - levels[0] > 0.05:  # To round figures: 300, and not 316.2.
+        digits = 0 if levels[1] - levels[0] > 0.25 else 1
+        places = [math.log10(float(f"{10 ** (y % 1):.{digits}f}")) + y // 1 for y in levels]
+    else:
+        places = levels
+
     def across(x: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * x / steps[-1], 1)
 
@@ -54,7 +60,7 @@ def chart(
         title,
         [Line(name, [(across(x), down(y)) for x, y in points]) for name, points in scaled.items()],
         [(across(x), f"{x:,.0f}") for x in steps],
-        [(down(y), f"{10 ** min(y, 300) if logarithmic else y:.4g}") for y in levels],
+        [(down(y), f"{10 ** min(y, 300) if logarithmic else y:.4g}") for y in places],
         sorted({across(x) for x in marks}),
     )
 

@@ -54,7 +54,7 @@ def describe_summary(summary: Summary) -> str:
         lines = [f"Finished at step {summary.step}."]
     if summary.seconds:
         lines.append(
-            f"  training     {summary.tokens:,} tokens at {summary.tokens / summary.seconds:,.0f} a second,"
+            f"  training     {summary.tokens:,} {summary.unit} at {summary.tokens / summary.seconds:,.0f} a second,"
             f" last loss {figure(summary.last_loss)}, {summary.skipped} steps skipped"
         )
     if summary.last_eval and summary.last_eval.accuracy is not None:
@@ -76,8 +76,8 @@ def describe_summary(summary: Summary) -> str:
 
 
 class Display:
-    def __init__(self, step: int, total: int) -> None:
-        self._total = total
+    def __init__(self, step: int, total: int, unit: str) -> None:
+        self._total, self._unit = total, unit
         self._recent: deque[StepRecord] = deque(maxlen=20)
         self._seen = 0
         self._last_line = -_PLAIN_LINE_SECONDS
@@ -99,7 +99,7 @@ class Display:
         seconds = max(1e-6, sum(step.seconds for step in self._recent))
         rate = sum(step.tokens for step in self._recent) / seconds
         left = timedelta(seconds=round(min(1e9, seconds / len(self._recent) * (self._total - record.step))))
-        status = f"loss {figure(record.loss)}  {rate:,.0f} tokens/s  {left} left"
+        status = f"loss {figure(record.loss)}  {rate:,.0f} {self._unit}/s  {left} left"
         if record.skipped:
             say(f"step {record.step} skipped: overflow in the {' and the '.join(record.overflow) or 'total norm'}")
         if self._bar:

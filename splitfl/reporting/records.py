@@ -102,6 +102,8 @@ class Summary:
     best_ppl: float | None = None
     bottleneck: str | None = None
     trace: Path | None = None
+    # What `tokens` counts.
+    unit: str = "tokens"
 
     @property
     def early(self) -> bool:

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, run: Path, show: bool, trace: bool = False) -> None:
+    def __init__(self, run: Path, show: bool, trace: bool = False, unit: str = "tokens") -> None:
+        self._unit = unit
         self._trace = Trace() if trace else None
         self._recent: deque[StepRecord] = deque(maxlen=200)
         self._run = run
@@ -61,7 +62,7 @@ class Reporter:
                 say(f"Continuing from the checkpoint of step {step}.")
             elif start:
                 say(f"{self._run} is already at step {step}. Raise train.steps to extend it, or choose another --out.")
-            self._outlets.append(Display(step, total))
+            self._outlets.append(Display(step, total, self._unit))
 
     @property
     def tracing(self) -> bool:
@@ -88,7 +89,7 @@ class Reporter:
 
     def ended(self, step: int, total: int, best: Commit | None, config: Config) -> Summary:
         self._close()
-        summary = Summary(self._run, step, total)
+        summary = Summary(self._run, step, total, unit=self._unit)
         # The first step's time is mostly compilation.
         summary.bottleneck = diagnose(list(self._recent)[1:], config)
         summary.trace = self._run / TRACE_FILE if self._trace and self._recent else None

@@ -50,7 +50,7 @@ def duty_of(role: Role, config: Config, run: Path, control: Control, options: Op
     chosen = options or Options()
 
     def schedule(mailbox: Mailbox) -> Summary:
-        with Reporter(run, chosen.show, chosen.trace) as reporter:
+        with Reporter(run, chosen.show, chosen.trace, "rows" if config.model.is_own else "tokens") as reporter:
             return Scheduler(config, run, mailbox, control, reporter).run()
 
     def take_part(mailbox: Mailbox) -> Finished:
