@@ -1,7 +1,8 @@
 """The compiled parts of a language model.
 
 They hold no weights and take them as arguments. So one compiled layer serves every layer of its shape, and compile
-time does not grow with depth.
+time does not grow with depth. The small ones are compiled for another reason: run eagerly, MindSpore's gathers and
+reductions leak up to 2 KB a call.
 """
 
 import functools
@@ -90,6 +91,21 @@ class Layer(nn.Cell):
         return x
 
 
+class Norm(nn.Cell):
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    @ms.jit
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return layers.rms_norm(x, weight, self.eps) if bias is None else layers.layer_norm(x, weight, bias, self.eps)
+
+
+@ms.jit
+def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    return ops.gather(table, ids, 0)
+
+
 class Losses(nn.Cell):
     """The losses and, as far as they are wanted, the gradients of `x` and of the table.
 
@@ -117,4 +133,5 @@ class Losses(nn.Cell):
 
 
 layer = functools.cache(Layer)
+norm = functools.cache(Norm)
 losses = functools.cache(Losses)

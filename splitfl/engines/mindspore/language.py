@@ -143,14 +143,23 @@ class LanguageModel:
         for index in part.blocks:
             yield self._layer_segment(f"{family.blocks}.{index}", places, self._model.window(index), micro)
         if part.scores:
-            names = [name for name in self._plan.parameters if name.startswith(f"{family.final_norm}.")]
-            given, eps = {name: self._weights.values[name] for name in names}, self._model.norm_eps
-            yield Segment(lambda x: layers.norm(x, given, family.final_norm, eps), self._trained(names))
+            yield self._norm_segment(family.final_norm, micro)
             if family.query_layer:
                 yield self._layer_segment(QUERY_LAYER, places, 0, micro)
 
+    def _norm_segment(self, prefix: str, micro: MicroBatch | None) -> Segment:
+        names = [name for name in (f"{prefix}.weight", f"{prefix}.bias") if name in self._plan.parameters]
+        given, eps = {name: self._weights.values[name] for name in names}, self._model.norm_eps
+        if micro:
+            return Segment(lambda x: cells.norm(eps)(x, *given.values()), self._trained(names))
+        return Segment(lambda x: layers.norm(x, given, prefix, eps), [])
+
+    def _rows(self, name: str, places: _Places, micro: MicroBatch | None) -> Tensor:
+        table = self._weights.values[name]
+        return cells.look_up(table, places.flat) if micro else ops.gather(table, places.flat, 0)
+
     def _place(self, places: _Places, micro: MicroBatch | None, x: Tensor) -> Tensor:
-        x = x + ops.gather(self._weights.values[str(self._family.position_table)], places.flat, 0)
+        x = x + self._rows(str(self._family.position_table), places, micro)
         if micro and micro.training and self._model.dropout:
             keep = self._keep((places.positions.shape[1], x.shape[1]), micro, "embedding").astype(np.float32)
             x = x * Tensor(keep.reshape(x.shape) / np.float32(1 - self._model.dropout))
@@ -164,7 +173,7 @@ class LanguageModel:
             given = {short: values[name] for short, name in names.items()} | places.rotation
             frozen = [short for short in given if names.get(short) not in trained]
             if prefix == QUERY_LAYER:
-                given["asking"] = ops.gather(values[QUERY_TABLE], places.flat, 0)
+                given["asking"] = self._rows(QUERY_TABLE, places, micro)
             if micro and micro.training and model.dropout:
                 given |= self._masks(prefix, places.positions.shape[1], micro)
             form = cells.LayerForm(
