@@ -11,6 +11,7 @@ from benchmarks import running, tuning
 
 MODEL, TOKENS, PLOT = "distilbert/distilgpt2", 1024, "privacy.svg"
 GRADIENTS = {"privacy.gradients": {"clip": 0.01, "noise": 0.3}}
+SECRET = {"model.leave_out": ["transformer.h.0", "transformer.h.5"], "privacy.secret_init": True}
 # The blocks that the owner keeps at each end, a name, and the settings.
 SETTINGS: list[tuple[int, str, dict[str, Any]]] = [
     (0, "none", {}),
@@ -22,7 +23,8 @@ SETTINGS: list[tuple[int, str, dict[str, Any]]] = [
         for noise in (0.03, 0.1, 0.3)
     ),
     (0, "signs, eps 5", GRADIENTS | {"privacy.embedding_dp.eps": 5}),
-    (1, "secret blocks", {"model.leave_out": ["transformer.h.0", "transformer.h.5"], "privacy.secret_init": True}),
+    (1, "secret blocks", SECRET),
+    (1, "secret blocks, gradient noise", SECRET | GRADIENTS),
 ]
 
 
@@ -66,7 +68,7 @@ def measure(docs: Path | None) -> str:
 
 def _plot(points: list[Point], path: Path) -> None:
     with running.figure(path, height=4) as axes:
-        for (depth, name, perplexity, findings), marker in zip(points, "o^sDv<>PX", strict=True):
+        for (depth, name, perplexity, findings), marker in zip(points, "o^sDv<>PX*", strict=True):
             axes.scatter(
                 perplexity, 100 * findings["tokens_recovered"], marker=marker, label=f"{name}; blocks: {depth}"
             )
