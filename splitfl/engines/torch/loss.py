@@ -5,6 +5,7 @@ from torch import Tensor
 
 from splitfl.engines.stage import Plan, loss_chunks
 from splitfl.engines.torch.device import Device
+from splitfl.engines.torch.products import linear
 
 
 def cross_entropy(
@@ -21,7 +22,7 @@ def cross_entropy(
             device.deferred.settle()
         places = counted[chunk]
         piece, picks = x[places].to(dtype), (torch.arange(len(places), device=x.device), labels[places])
-        logits = (piece @ cast.T).float()
+        logits = linear(piece, cast).float()
         logits -= logits.amax(1, keepdim=True)
         chosen = logits[picks]
         totals = logits.exp_().sum(1)
@@ -29,6 +30,6 @@ def cross_entropy(
         if training:
             logits[picks] -= totals
             gradient = logits.mul_((shares[places] / totals)[:, None]).to(dtype)
-            onward[places] = (gradient @ cast).to(x.dtype)
+            onward[places] = linear(gradient, cast.T).to(x.dtype)
             device.deferred.owe(table, gradient, piece)
     return losses, onward

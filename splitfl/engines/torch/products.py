@@ -6,6 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_WIDE_KERNELS = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Outside autograd. On AMD's CPUs torch's own FP32 product leaves AVX-512 unused, and oneDNN's is twice as fast."""
+    if _WIDE_KERNELS and x.is_cpu and x.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
 
 class Deferred:
     """Nobody waits for a weight's gradient. So it is computed once the input's is on its way to the next party."""
@@ -51,12 +60,14 @@ class _Product(torch.autograd.Function):
         x, joined = x.to(dtype), (torch.cat(weights) if weights[1:] else weights[0]).to(dtype)
         context.save_for_backward(x, joined)
         context.rest = deferred, factor, weights
-        return torch.addmm(bias.to(dtype), x, joined.T, alpha=factor)
+        return linear(x if factor == 1 else x * factor, joined, bias.to(dtype))
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,), (x, joined), (deferred, factor, weights) = outer, context.saved_tensors, context.rest
         for weight, part in zip(weights, gradient.split([len(weight) for weight in weights], 1), strict=True):
             deferred.owe(weight, part, x, factor)
-        onward = torch.addmm(x, gradient, joined, beta=0, alpha=factor) if context.needs_input_grad[2] else None
+        onward = (
+            linear(gradient if factor == 1 else gradient * factor, joined.T) if context.needs_input_grad[2] else None
+        )
         return None, None, onward, gradient.sum(0) if context.needs_input_grad[3] else None, *[None] * len(weights)
