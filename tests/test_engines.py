@@ -11,7 +11,7 @@ from splitfl.config.load import build
 from splitfl.engines.stage import MicroBatch, Update, build_stage
 from splitfl.errors import InputError
 from splitfl.runtime.outfit import Outfit
-from splitfl.tensors import Lazy
+from splitfl.tensors import LABELS, WEIGHTS, Lazy
 from splitfl.transport.grpc_network import GrpcNetwork
 from tests.support.hub import on
 from tests.support.jobs import LENGTH, PARTIES, assert_close, assert_identical, assert_same_run, train, write_job
@@ -118,6 +118,19 @@ def test_frozen_weights_have_no_gradient_and_no_state(settings):
     forward(frozen, 0), forward(plain, 0)
     assert_close(backward(frozen, 0), backward(plain, 0), 1e-6)
     assert frozen.squared_norms(1.0) == {} and updated(frozen, []) == {}
+
+
+def test_a_frozen_stage_leaves_nothing_compiled_that_spoils_a_trained_one(settings):
+    """No other test has this eps, so the frozen stage is the first to compile its cells."""
+    targets = {LABELS: np.ones((4, LENGTH), np.int32), WEIGHTS: np.ones((4, LENGTH), np.float32)}
+    for frozen in (["head"], []):
+        stage = stage_of(settings | {"model.family": "llama", "model.norm_eps": 3e-5, "train.frozen": frozen}, "head")
+        for hidden in INPUTS:
+            stage.forward(MicroBatch(1, 0, range(4), True), {"hidden": hidden, "starts": STARTS} | targets)
+            stage.backward(0, {})
+        stage.settle()
+    before, after = state_of(stage), updated(stage, [])
+    assert before and not any(np.array_equal(before[name], after[name]) for name in before if "norm" in name)
 
 
 def test_a_sequence_extended_in_pieces_is_the_whole_sequence(settings):

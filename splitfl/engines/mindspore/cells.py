@@ -101,9 +101,10 @@ class Norm(nn.Cell):
         return layers.rms_norm(x, weight, self.eps) if bias is None else layers.layer_norm(x, weight, bias, self.eps)
 
 
-@ms.jit
-def look_up(table: Tensor, ids: Tensor) -> Tensor:
-    return ops.gather(table, ids, 0)
+class LookUp(nn.Cell):
+    @ms.jit
+    def construct(self, table: Tensor, ids: Tensor) -> Tensor:
+        return ops.gather(table, ids, 0)
 
 
 class Losses(nn.Cell):
@@ -133,5 +134,10 @@ class Losses(nn.Cell):
 
 
 layer = functools.cache(Layer)
-norm = functools.cache(Norm)
 losses = functools.cache(Losses)
+
+
+@functools.cache
+def instance(kind: type[nn.Cell], trained: tuple[bool, ...], *settings: float) -> nn.Cell:
+    """A cell prunes its backward, once, to the weights that are trained. So each choice of them has its own cell."""
+    return kind(*settings)

@@ -151,12 +151,13 @@ class LanguageModel:
         names = [name for name in (f"{prefix}.weight", f"{prefix}.bias") if name in self._plan.parameters]
         given, eps = {name: self._weights.values[name] for name in names}, self._model.norm_eps
         if micro:
-            return Segment(lambda x: cells.norm(eps)(x, *given.values()), self._trained(names))
+            cell = cells.instance(cells.Norm, tuple(self._plan.parameters[name].trained for name in names), eps)
+            return Segment(lambda x: cell(x, *given.values()), self._trained(names))
         return Segment(lambda x: layers.norm(x, given, prefix, eps), [])
 
     def _rows(self, name: str, places: _Places, micro: MicroBatch | None) -> Tensor:
-        table = self._weights.values[name]
-        return cells.look_up(table, places.flat) if micro else ops.gather(table, places.flat, 0)
+        table, cell = self._weights.values[name], cells.instance(cells.LookUp, (self._plan.parameters[name].trained,))
+        return cell(table, places.flat) if micro else ops.gather(table, places.flat, 0)
 
     def _place(self, places: _Places, micro: MicroBatch | None, x: Tensor) -> Tensor:
         x = x + self._rows(str(self._family.position_table), places, micro)
@@ -174,6 +175,7 @@ class LanguageModel:
             frozen = [short for short in given if names.get(short) not in trained]
             if prefix == QUERY_LAYER:
                 given["asking"] = self._rows(QUERY_TABLE, places, micro)
+                frozen += [] if QUERY_TABLE in trained else ["asking"]
             if micro and micro.training and model.dropout:
                 given |= self._masks(prefix, places.positions.shape[1], micro)
             form = cells.LayerForm(
