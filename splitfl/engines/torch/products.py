@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_WIDE_KERNELS = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# On AMD's CPUs, which alone have SSE4a, torch's own FP32 product leaves AVX-512 unused, and oneDNN's is twice as fast.
+# On Intel's, oneDNN's is the slower.
+_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and all(
+    torch.cpu.get_capabilities().get(feature) for feature in ("sse4a", "avx512_f")
+)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Outside autograd. On AMD's CPUs torch's own FP32 product leaves AVX-512 unused, and oneDNN's is twice as fast."""
-    if _WIDE_KERNELS and x.is_cpu and x.dtype == torch.float32:
+    """Outside autograd."""
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
