@@ -146,6 +146,13 @@ def test_the_head_takes_its_tokens_in_chunks_without_changing_the_result(setting
     assert_close(train(settings, tmp_path / "chunked").weights(), whole.weights())
 
 
+def test_torch_gives_one_result_with_the_products_for_either_maker_of_cpus(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("splitfl.engines.torch.products._ONEDNN", False)
+    stock = train(job | on("torch"), tmp_path / "stock")
+    monkeypatch.setattr("splitfl.engines.torch.products._ONEDNN", True)
+    assert_close(train(job | on("torch"), tmp_path / "onednn").weights(), stock.weights())
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_torch_learns_in_sixteen_bits(job, tmp_path, precision):
     device = os.environ.get("SPLITFL_TEST_DEVICE", "cpu")
