@@ -75,7 +75,10 @@ def kills(folder: Path, count: int, settings: dict[str, Any]) -> bool:
 
 
 def memory(folder: Path, steps: int, settings: dict[str, Any]) -> bool:
-    """Each process's median resident memory in the second fifth of the run, and in the last."""
+    """Each process's median memory in the second fifth of the run, and in the last.
+
+    Mapped files are left out: the kernel drops their idle pages, which would hide a leak.
+    """
     run = folder / "long"
     launcher = start(run, settings | {"train.steps": steps, "train.eval_every": 50, "train.checkpoint_every": 50})
     samples: dict[tuple[str, int], list[int]] = defaultdict(list)
@@ -84,7 +87,8 @@ def memory(folder: Path, steps: int, settings: dict[str, Any]) -> bool:
         step = stored.checkpoints[-1].step if stored and stored.checkpoints else 0
         with suppress(psutil.NoSuchProcess):
             for role, process in (children(launcher) | {"launcher": launcher}).items():
-                samples[role, 5 * step // steps].append(process.memory_info().rss)
+                held = process.memory_info()
+                samples[role, 5 * step // steps].append(held.rss - held.shared)
         time.sleep(1)
     lines = finish(launcher, run)
     print(f"{len(lines)} steps, {sum(line.skipped for line in lines)} skipped")
