@@ -15,30 +15,41 @@ from tests.support.processes import child, until
 STEPS = 10
 
 
-def steps_on_torch(example, first, batches):
+def steps_on_torch(example, weights_after, batches):
+    """Each loss follows this model's own last update, but each update starts from the split run's weights.
+
+    Left to itself, PointNet under Adam turns the last bit of its first weights into 0.01 of loss within ten steps.
+    """
     import torch
 
     model = torch.nn.ModuleDict({role: example.build(role) for role in PARTIES})
-    model.load_state_dict({name: torch.tensor(array) for name, array in first.items()})
     weights = list(model.parameters())
     groups = [
         {"params": [w for w in weights if (w.ndim > 1) == big], "weight_decay": 0.01 * big} for big in (False, True)
     ]
     optimizer = torch.optim.AdamW(groups, 5e-3, (0.9, 0.95))
-    for images, labels in batches:
-        loss = model.head(**model.backbone(**model.embedding(torch.tensor(images))), labels=torch.tensor(labels))[
-            "loss"
-        ].mean()
+
+    def load(step):
+        model.load_state_dict({name: torch.tensor(array) for name, array in weights_after(step).items()})
+
+    def loss_of(images, labels):
+        cut = model.backbone(**model.embedding(torch.tensor(images)))
+        return model.head(**cut, labels=torch.tensor(labels))["loss"].mean()
+
+    load(0)
+    for step, batch in enumerate(batches):
+        yield loss_of(*batch).item()
+        load(step)
         optimizer.zero_grad()
-        loss.backward()
+        loss_of(*batch).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
-        yield loss.item()
 
 
-def steps_on_mindspore(example, first, batches):
+def steps_on_mindspore(example, weights_after, batches):
     import mindspore as ms
 
+    first = weights_after(0)
     cells = {role: example.build(role).set_train() for role in PARTIES}
     for role, cell in cells.items():
         for name, weight in cell.parameters_and_names():
@@ -63,13 +74,17 @@ def steps_on_mindspore(example, first, batches):
 def test_an_example_equals_its_unsplit_version_step_for_step(tmp_path, name, unsplit):
     example, files = importlib.import_module(f"examples.{name}"), digits.write(tmp_path)
     plain = {"data.shuffle": False, "data.eval": None, "optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
-    first = splitfl.train(example.JOB, files, plain, {"train.steps": 0}, out=tmp_path / "start").weights()
+
+    def weights_after(steps):
+        return splitfl.train(example.JOB, files, plain, {"train.steps": steps}, out=tmp_path / "stepwise").weights()
+
     run = splitfl.train(example.JOB, files, plain, {"train.steps": STEPS}, out=tmp_path / "run")
     images, labels = (
         np.load(path)[key][: 32 * STEPS] for path, key in zip(files["data.train"], ("images", "labels"), strict=True)
     )
     batches = zip(np.split(images, STEPS), np.split(labels, STEPS), strict=True)
-    assert [line["loss"] for line in run.steps] == pytest.approx(list(unsplit(example, first, batches)), abs=1e-4)
+    expected = list(unsplit(example, weights_after, batches))
+    assert [line["loss"] for line in run.steps] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow
