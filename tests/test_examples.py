@@ -88,15 +88,16 @@ def test_an_example_equals_its_unsplit_version_step_for_step(tmp_path, name, uns
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)  # It trains to the end twice.
 @pytest.mark.parametrize("name", ["arcface", "pointnet"])
 def test_an_example_learns_and_survives_a_killed_backbone(tmp_path, shell, name):
     settings = read_mapping(importlib.import_module(f"examples.{name}").JOB | digits.write(tmp_path))
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings))
     run = Run(tmp_path / "run")
     launcher = shell.start("launch", "-c", tmp_path / "job.yaml", "--out", run.path, cwd=ROOT)
-    until(lambda: len(run.losses) > 110)
+    until(lambda: len(run.losses) > 110, timeout=400)
     child(launcher, "backbone").kill()
-    assert "restart 1 of" in launcher.wait()
+    assert "restart 1 of" in launcher.wait(timeout=400)
     print(run.lines("eval")[-1])
     assert run.lines("eval")[-1]["accuracy"] >= 0.95
     assert_same_run(run, train(settings, tmp_path / "undisturbed"))
