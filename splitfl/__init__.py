@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from splitfl.api import Run, train
 
 __all__ = ["InputError", "Run", "RunError", "SplitflError", "train"]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> object:

@@ -2,22 +2,14 @@
 
 import operator
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
-from splitfl.checkpoint.record import (
-    FIRST_VERSION,
-    FORMAT_VERSION,
-    Damaged,
-    Digest,
-    Record,
-    Step,
-    Versioned,
-    read_record,
-)
+from splitfl.checkpoint import migrations
+from splitfl.checkpoint.record import Damaged, Digest, Record, Step, Versioned, read_record
 from splitfl.config import terms
 from splitfl.config.load import build
 from splitfl.config.names import owner_of
@@ -101,17 +93,13 @@ class Manifest(Versioned):
 
     @classmethod
     def new(cls) -> "Manifest":
-        return cls(format_version=FIRST_VERSION, run_id=secrets.token_hex(8), job={}, checkpoints=())
+        return cls(run_id=secrets.token_hex(8), job={}, checkpoints=())
 
     @property
     def topology(self) -> Topology:
         """Its parties and links are the run's. Its edges have no codecs."""
         family = {key: value for key, value in self.job.items() if key == "model.family"}
-        return topology_of(build(terms.settings_in(terms.needs(self.job) | family)))
-
-    def for_job(self, job: Mapping[str, str]) -> "Manifest":
-        version = FORMAT_VERSION if terms.needs(job) else FIRST_VERSION
-        return self.model_copy(update={"job": dict(job), "format_version": version})
+        return topology_of(build(terms.settings_in(terms.topology_terms(self.job) | family)))
 
     def seen_by(self, owner: str) -> "Manifest":
         """Without the other owners' parts, and so without the checkpoints that it has no part in."""
@@ -155,7 +143,7 @@ def read(run: Path, name: str = FILE) -> Manifest | None:
     if not (run / name).exists():
         return None
     try:
-        return read_record(Manifest, run / name)
+        return read_record(Manifest, run / name, migrations.manifest)
     except Damaged as damage:
         raise InputError(f"{damage}; restore it from a backup, or choose another --out") from None
 

@@ -1,16 +1,15 @@
 """The JSON files of a run, and the format version that they carry."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from splitfl.core.errors import InputError
 
-# Version 2 lets a manifest name other parties than embedding, backbone and head. A file is written in the lowest
-# version that can hold it, so that an older release reads all that it can.
-FIRST_VERSION, FORMAT_VERSION = 1, 2
+FORMAT_VERSION = 3
 MAX_RECORD_BYTES = 16 << 20
 
 Step = Annotated[int, Field(ge=0, lt=2**63)]
@@ -26,23 +25,28 @@ class Record(BaseModel):
 
 
 class Versioned(Record):
-    format_version: Annotated[int, Field(ge=1)]
+    format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
 
 
 R = TypeVar("R", bound=Versioned)
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def read_record(kind: type[R], path: Path) -> R:
+def read_record(kind: type[R], path: Path, migrate: Migration | None = None) -> R:
+    """`migrate` brings a record of an earlier format to today's."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_RECORD_BYTES + 1)
         if len(data) > MAX_RECORD_BYTES:
             raise Damaged(f"{path} is larger than the limit of {MAX_RECORD_BYTES:,} bytes")
-        version = json.loads(data)["format_version"]
+        record = json.loads(data)
+        version = record["format_version"]
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(f"{path} is in format {version}, and this splitfl reads up to {FORMAT_VERSION}; upgrade")
+        if migrate and version in range(1, FORMAT_VERSION):
+            data = json.dumps(migrate(record) | {"format_version": FORMAT_VERSION}).encode()
         return kind.model_validate_json(data)
     except OSError as error:
         raise Damaged(f"cannot read {path}: {error.strerror}") from None
-    except (ValidationError, ValueError, KeyError, TypeError, RecursionError):
+    except (ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{path} is damaged") from None

@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from splitfl.checkpoint.record import FIRST_VERSION, Damaged, Digest, Record, Step, Versioned, read_record
+from splitfl.checkpoint.record import Damaged, Digest, Record, Step, Versioned, read_record
 from splitfl.checkpoint.tensor_file import read_tensors, write_tensors
 from splitfl.core.errors import RunError, reason
 from splitfl.core.tensors import AVERAGE, Lazy
@@ -140,7 +140,6 @@ class Store:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir(parents=True)
                 index = _Index(
-                    format_version=FIRST_VERSION,
                     progress=progress,
                     weights=write(_WEIGHTS, weights),
                     optimizer=write(_OPTIMIZER, optimizer),

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from splitfl.config import releases, yaml_text
+from splitfl.config import yaml_text
 from splitfl.config.schema import Config
 from splitfl.core.errors import RunError
 from splitfl.storage import files
@@ -18,16 +18,14 @@ LIVE_FILE, SERVING_FILE = "live.yaml", "serving.yaml"
 
 def save(config: Config, folder: Path) -> None:
     """Writes a file that `-c` reads from any working directory. A party's own seed is a secret, and is left out."""
-    tree = _without_unused(config.model_dump(mode="json")) | {"parties": _sites(config)}
-    for source in (tree["data"], *tree.get("owners", {}).values()):
+    tree = config.model_dump(mode="json") | {"parties": _sites(config)}
+    for source in (tree["data"], *(tree["owners"] or {}).values()):
         for key in ("train", "eval"):
             source[key] = source[key] and [_absolute_pattern(pattern) for pattern in source[key]]
-    if not tree["federation"]:
-        del tree["federation"]
     for section, keys in (
         (tree["data"], ("tokenizer", "cache_dir", "chat_template")),
         (tree["model"], ("pretrained",)),
-        (tree["privacy"].get("mask", {}), ("terms", "model", "table")),
+        (tree["privacy"]["mask"] or {}, ("terms", "model", "table")),
     ):
         for key in keys:
             if section.get(key) and ((path := Path(section[key]).expanduser()).exists() or key == "table"):
@@ -49,23 +47,11 @@ def advertising(config: Config | None, path: Path) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-def _without_unused(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """So that release 1 can still read the folder of a job that uses nothing newer."""
-    return {
-        key: _without_unused(value, f"{prefix}{key}.") if isinstance(value, dict) else value
-        for key, value in tree.items()
-        if not releases.is_unused(prefix + key, value)
-    }
-
-
 def _sites(config: Config) -> dict[str, Any]:
     sites = {name: dict(site) for name, site in config.parties.model_dump(mode="json").items() if site}
     for site in sites.values():
         for key in ("seed", "shared_weights"):
             site.pop(key, None)
-        for key in releases.NEWER_PARTY_KEYS:
-            if site.get(key) is None:
-                site.pop(key, None)
         if site.get("tls"):
             site["tls"] = {key: str(Path(path).absolute()) for key, path in site["tls"].items()}
     return sites

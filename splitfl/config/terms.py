@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from splitfl.config import releases
 from splitfl.config.load import KEYS, Settings, flatten
 from splitfl.config.schema import DEFAULT_STEPS, Config, Model
 from splitfl.core.errors import InputError
@@ -58,8 +57,8 @@ _LOCAL: dict[str, Any] = {
     "privacy": {"mask", "warmup_steps", "max_recovered"},
 }
 # The backbone has no data, so it may never learn these.
-_FROM_THE_DATA = {"model.vocab_size", "model.max_positions"}
-_FROM_THE_MODEL = {"model.task", "model.hub_config"}
+_FROM_THE_DATA = {"model.vocab_size", "model.max_positions", "model.task", "model.hub_config"}
+_TOPOLOGY = ("model.backbones", "owners", "federation.")
 
 
 def job_terms(config: Config, resolved: bool = False) -> Terms:
@@ -67,8 +66,8 @@ def job_terms(config: Config, resolved: bool = False) -> Terms:
     settings = flatten(config.model_dump(mode="json", exclude=_LOCAL))
     if config.by_columns:
         settings |= {"owners": _shares_of_columns(config), "data.eval_fraction": config.data.eval_fraction}
-    elif config.owners:
-        settings["owners"] = sorted(config.owners)
+    else:
+        settings["owners"] = config.owners and sorted(config.owners)
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
     del settings["model.revision"]
     settings["optimizer.weight_decay"] = config.optimizer.decay
@@ -82,7 +81,6 @@ def job_terms(config: Config, resolved: bool = False) -> Terms:
         key: json.dumps(value, sort_keys=True)
         for key, value in settings.items()
         if value is not None or not key.startswith("model.") or (resolved and key not in _FROM_THE_DATA)
-        if not releases.is_unused(key, value)
     }
 
 
@@ -94,15 +92,9 @@ def _shares_of_columns(config: Config) -> dict[str, dict[str, list[str]]]:
     }
 
 
-def needs(terms: Mapping[str, str]) -> Terms:
-    """The terms that release 1 would pass over. They settle the job's topology."""
-    return {key: terms[key] for key in releases.NEWER_KEYS if key in terms}
-
-
-def spelled_out(terms: Mapping[str, str]) -> Terms:
-    """With the newer keys that they leave at their defaults. Those that the pretrained model settles stay open."""
-    unset = releases.defaults().items()
-    return {key: json.dumps(value) for key, value in unset if key not in _FROM_THE_MODEL} | dict(terms)
+def topology_terms(terms: Mapping[str, str]) -> Terms:
+    """Those that settle which processes the job has."""
+    return {key: value for key, value in terms.items() if key.startswith(_TOPOLOGY)}
 
 
 def model_settings(job: Mapping[str, str]) -> Settings:
@@ -142,7 +134,6 @@ def agree(terms_by_name: Mapping[str, Mapping[str, str]]) -> Terms:
 
 
 def check_continuation(stored: Mapping[str, str], terms: Mapping[str, str]) -> None:
-    stored, terms = spelled_out(stored), spelled_out(terms)
     fixed = {key: value for key, value in stored.items() if key not in ADJUSTABLE}
     before, after = (settings_in({"owners": one["owners"]})["owners"] or [None] for one in (stored, terms))
     may_go_on = before == after if isinstance(before, dict) else set(before) & set(after)

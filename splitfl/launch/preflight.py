@@ -21,7 +21,7 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.memory import return_freed_memory
 from splitfl.data.discovery import cache_folder
-from splitfl.party.checkpointer import open_mirror
+from splitfl.party.mirroring import open_mirror
 from splitfl.reporting import findings
 from splitfl.runs.stored import StoredRun
 from splitfl.storage import files

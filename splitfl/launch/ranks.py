@@ -9,7 +9,7 @@ from typing import Any
 from splitfl.config.load import override
 from splitfl.config.names import BACKBONE, role_of
 from splitfl.config.schema import Config
-from splitfl.config.terms import Terms, first_difference, job_terms, model_settings, spelled_out
+from splitfl.config.terms import Terms, first_difference, job_terms, model_settings
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.tensors import Tensors
@@ -99,6 +99,4 @@ class _Follower:
 
 def _terms(config: Config, name: str) -> Terms:
     local = config.party(name)
-    return spelled_out(job_terms(config)) | {
-        f"parties.{name}.{key}": json.dumps(getattr(local, key)) for key in _LOCAL_TERMS
-    }
+    return job_terms(config) | {f"parties.{name}.{key}": json.dumps(getattr(local, key)) for key in _LOCAL_TERMS}

@@ -14,8 +14,9 @@ from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
 from splitfl.launch import cores, preflight, ranks
 from splitfl.launch.threads import Main, OnFailure, Threads
-from splitfl.party.checkpointer import Checkpointer, open_mirror
+from splitfl.party.checkpointer import Checkpointer
 from splitfl.party.loop import PartyLoop
+from splitfl.party.mirroring import open_mirror
 from splitfl.reporting import links
 from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter

@@ -10,12 +10,10 @@ from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import Held, Progress, Store, writing
 from splitfl.config import saved
 from splitfl.config.load import override
-from splitfl.config.schema import Config
 from splitfl.config.terms import first_difference
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.engines.stage import HubPlan, LanguagePlan, Stage, frozen_type
-from splitfl.party import owner_records
 from splitfl.party.loss_scale import LossScaleCell
 from splitfl.privacy.secret import Secret
 from splitfl.reporting import links
@@ -24,12 +22,6 @@ from splitfl.transport.mailbox import Interrupted
 from splitfl.wire import splitfl_pb2 as pb
 
 log = logging.getLogger(__name__)
-
-
-def open_mirror(config: Config, folder: Path) -> StoreMirror | None:
-    """Fills an empty `folder` from the mirror."""
-    local_only = [saved.LIVE_FILE, saved.SERVING_FILE, *owner_records.FILES]
-    return StoreMirror(config.mirror, Store(folder), local_only, config.timeouts.wait) if config.mirror else None
 
 
 class Checkpointer:

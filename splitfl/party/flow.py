@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splitfl.core.errors import InputError, ProtocolError
+from splitfl.core.errors import ProtocolError
 from splitfl.core.tensors import LOSSES, Layout, Tensors, floating, layout_of
 from splitfl.data.batches import micro_batches
 from splitfl.engines.stage import MicroBatch
@@ -127,12 +127,6 @@ class _Pass:
         self._sent[micro.index] = layout_of(floating(outputs))
         if not self._task.topology.parties[onward.target].reads:
             outputs = outputs | self._task.context(inputs)
-        if micro.input_gradients and mailbox.is_older(onward.target, "wants_gradients"):
-            raise InputError(
-                f"the older splitfl of the {onward.target} cannot train model.added_tokens under LoRA;"
-                " upgrade it, or set that key to []",
-                public=True,
-            )
         coding = Coding(onward.activation_codec)
         mailbox.send_tensors(
             onward.target, "activations", self._step, action.micro_batch, outputs, 1.0, coding, micro.input_gradients

@@ -128,21 +128,11 @@ class Pass:
                 self._mailbox.send_tensors(onward.target, "activations", self._step, 0, outputs, 1.0, coding)
 
     def _send_runs(self, peer: str, runs: Sequence[Run]) -> None:
-        """One text, numbered 0, goes as release 1 knows it."""
-        if [run.text for run in runs] == [0]:
-            extend = pb.Extend(past=runs[0].past, count=runs[0].count)
-        elif runs and self._mailbox.is_older(peer, "texts"):
-            raise InputError(f"the older splitfl of the {peer} writes one text at a time; upgrade it", public=True)
-        else:
-            extend = pb.Extend(runs=[pb.Run(text_id=run.text, past=run.past, count=run.count) for run in runs])
+        extend = pb.Extend(runs=[pb.Run(text_id=run.text, past=run.past, count=run.count) for run in runs])
         self._mailbox.send(peer, step=self._step, extend=extend)
 
     def _checked(self, extend: pb.Extend, source: str) -> list[Run]:
-        runs = (
-            [Run(0, extend.past, extend.count)]
-            if extend.count
-            else [Run(r.text_id, r.past, r.count) for r in extend.runs]
-        )
+        runs = [Run(run.text_id, run.past, run.count) for run in extend.runs]
         lengths = self._cached | {run.text: run.past + run.count for run in runs}
         if (
             len({run.text for run in runs}) < len(runs)

@@ -169,9 +169,8 @@ class PartyLoop:
 
     def _evaluate(self, command: pb.Evaluate) -> None:
         task, step, first = self._task, self._state.step, command.first
-        counts = command.counts if task.topology.row_owners else {0: command.count}
         routes = self._mailbox.topology.routes_through(task.party.name)
-        batches = {number: range(first, first + counts.get(number, 0)) for number in routes}
+        batches = {number: range(first, first + command.counts.get(number, 0)) for number in routes}
         longest = max(batches.values(), key=len)
         rows = task.dataset.rows("data.eval") if task.dataset else 0
         available = batches_in(rows, task.config.train.evaluation_size) if task.party.reads else 2**32

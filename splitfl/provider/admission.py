@@ -69,7 +69,7 @@ def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
     # The terms of a job hold no path, address or secret. So whatever else was sent makes the two differ.
     own = job_terms(config := build(settings))
     if odd := sorted(key for key in own.keys() | terms.keys() if own.get(key) != terms.get(key)):
-        raise InputError(f"{odd[0]:.80} is not for a job to set, or this provider's splitfl is of another release")
+        raise InputError(f"{odd[0]:.80} is not for a job to set")
     if config.by_columns:
         raise InputError("by columns, a job has no provider")
     if config.model.is_own and config.model.family not in policy.code:

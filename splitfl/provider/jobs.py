@@ -1,5 +1,6 @@
 """The provider's record of each job, in the job's own folder."""
 
+import json
 import logging
 import secrets
 import shutil
@@ -8,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from google.protobuf.message import DecodeError
+from pydantic import BaseModel
 
+from splitfl.checkpoint import migrations
 from splitfl.provider.admission import Needs
 from splitfl.storage import files
 from splitfl.wire import splitfl_pb2 as pb
@@ -21,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Job(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     tenant: str
     name: str
     # The submission, in hexadecimal. It is admitted anew at each start, under the policy of that day.
@@ -71,8 +74,8 @@ class Job(BaseModel):
 def kept_in(out: Path, with_deleted: bool = False) -> Iterator[Job]:
     for path in sorted([*out.glob(f"jobs/*/*/{_FILE}"), *(out.glob("deleted/*.json") if with_deleted else ())]):
         try:
-            yield Job.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError):
+            yield Job.model_validate(migrations.provider_job(json.loads(path.read_bytes())))
+        except (OSError, ValueError, KeyError, TypeError, DecodeError):
             log.warning(
                 "%s is damaged. Its checkpoints are kept, and the job goes on once it is submitted again.", path
             )

@@ -25,7 +25,7 @@ from splitfl.provider.runners import LocalRunner, Runner
 from splitfl.provider.tenants import Tenants
 from splitfl.provider.worker import Worker
 from splitfl.storage import files
-from splitfl.transport import grpc_server, handshake
+from splitfl.transport import grpc_server, handshake, version
 from splitfl.transport.grpc_common import CALL_KEY, PROVIDER_SERVICE, SERVICE, options
 from splitfl.transport.security import Identity, is_loopback
 from splitfl.wire import splitfl_pb2 as pb
@@ -117,7 +117,11 @@ class _Service:
         tenant: str | None = LOCAL_TENANT
         if self._policy.tenants:
             tenant = self._tenants.holder(cast(Any, context.auth_context())["x509_pem_cert"][0])
+        context.set_trailing_metadata(version.METADATA)
         try:
+            theirs = version.stated_in(context.invocation_metadata())
+            if mismatch := version.mismatch("the provider", "the tenant", theirs):
+                raise InputError(mismatch)
             if not tenant or (self._policy.tenants and tenant not in self._policy.tenants):
                 raise InputError(
                     f"the policy has no tenant {tenant}" if tenant else "this certificate has been revoked"

@@ -11,7 +11,6 @@ from splitfl.config.schema import Config
 from splitfl.core.errors import InputError, RunError
 from splitfl.runs.stored import records_folder
 from splitfl.storage import files
-from splitfl.topology.graph import topology_of
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.security import host_and_port
 from splitfl.wire import splitfl_pb2 as pb
@@ -62,8 +61,7 @@ def of_folder(run: Path) -> pb.Status:
 
 
 def facts(status: pb.Status) -> dict[str, object]:
-    # Release 1 does not say whom it expects.
-    expected = list(status.expected or topology_of(Config()).nodes)
+    expected = list(status.expected)
     joined = [name for name in expected if name == status.role or name in status.linked]
     return {
         "activity": status.activity,

@@ -140,7 +140,7 @@ class StoredRun:
         config = build(
             with_owners(settings_of(changed), self.topology.owners), {"model.pretrained": None, "train.steps": 0}
         )
-        before, after = (terms.spelled_out(terms.job_terms(one, resolved=True)) for one in (base, config))
+        before, after = (terms.job_terms(one, resolved=True) for one in (base, config))
         if key := terms.first_difference({key: before[key] for key in before if key.startswith(_FIXED)}, after):
             raise InputError(f"{key} is {before[key]} in this run, and cannot be changed")
         check_mask(base, config)
@@ -200,9 +200,8 @@ class StoredRun:
             if any(f"{one}-{HEAD}" == place.name or (place / f"{one}-{HEAD}").exists() for place in places)
         ]
         chosen = [owner.lower()] if owner else here or sorted(holders)
-        return topology_of(
-            build(terms.settings_in(terms.needs(self.manifest.job)), {"owners": chosen, "federation.min_owners": None})
-        )
+        shape = terms.settings_in(terms.topology_terms(self.manifest.job))
+        return topology_of(build(shape, {"owners": chosen, "federation.min_owners": None}))
 
     def _find(self, party: Party, optional: bool) -> None:
         places = [inner for place in self._elsewhere.get(party.role, ()) for inner in (place / party.name, place)]

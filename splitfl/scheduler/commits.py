@@ -109,7 +109,7 @@ class CommitLog:
 
     def open(self, job: Terms, start: Commit | None, rows: Mapping[str, int]) -> None:
         reached = (*(commit for commit in self.kept if commit.step < start.step), start) if start else ()
-        self.manifest, kept = self.manifest.for_job(job), self.kept
+        self.manifest, kept = self.manifest.model_copy(update={"job": dict(job)}), self.kept
         if len(kept) > len(reached):
             manifest.write(self._run, self.manifest.model_copy(update={"checkpoints": kept}), manifest.SET_ASIDE_FILE)
         self._write(checkpoints=reached, finishing=False, rows=self.manifest.rows | dict(rows))

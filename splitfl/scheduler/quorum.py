@@ -160,12 +160,7 @@ class Quorum:
             counts = {
                 number: min(MAX_EVAL_BATCHES, length - first) for number, length in lengths.items() if length > first
             }
-            batches = (
-                pb.Evaluate(first=first, counts=counts)
-                if self.topology.row_owners
-                else pb.Evaluate(first=first, count=counts[0])
-            )
-            self._heed(scores := self._ask(step, "score", evaluate=batches))
+            self._heed(scores := self._ask(step, "score", evaluate=pb.Evaluate(first=first, counts=counts)))
             for head, total in totals.items():
                 total.quality.update(scores[head].quality)
                 total.loss_sum += scores[head].loss_sum

@@ -16,7 +16,7 @@ class Gateway(NamedTuple):
     """How a peer behind the provider's service is dialled: as a tenant, and with the name of the job."""
 
     identity: Identity
-    metadata: tuple[tuple[str, bytes], ...] = ()
+    metadata: tuple[tuple[str, str | bytes], ...] = ()
 
 
 class Node(NamedTuple):

@@ -1,7 +1,6 @@
 """Links over gRPC: one bidirectional stream a pair, dialled again whenever it ends."""
 
 import threading
-from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
@@ -9,7 +8,7 @@ import grpc
 
 from splitfl.config.names import PROVIDER
 from splitfl.config.schema import Config
-from splitfl.config.terms import job_terms, needs
+from splitfl.config.terms import job_terms, topology_terms
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError, ProtocolError, RunError
 from splitfl.topology.graph import Topology
@@ -43,7 +42,7 @@ class GrpcNetwork:
                     f"the {peer} and the {twins[0]} both have the address {address}; set parties.{twins[0]}.address"
                 )
         dialled |= dict.fromkeys(hosted, config.provider.address) if config.provider else {}
-        hello = handshake.hello(name, topology.role_of(name), needs(job_terms(config)))
+        hello = handshake.hello(name, topology.role_of(name), topology_terms(job_terms(config)))
         address, identity = config.bound_address(name) if callers else "", Identity.of(config, name)
         local, liveness = config.node(name), config.timeouts.liveness
         return connected(
@@ -123,14 +122,6 @@ def _hold_link(node: Node, endpoint: Endpoint, peer: str) -> Trouble | None:
         try:
             theirs = handshake.read(next(incoming, b""))
             if conflict := handshake.conflict(node.hello, theirs):
-                # Only an older release lets the call get this far. It shows the reason, and hangs up.
-                link.send([frames.encode(abort=pb.Abort(status=InputError.status, reason=conflict))])
-                link.close()
-                patience = threading.Timer(_STATUS_SECONDS, incoming.cancel)
-                patience.daemon = True
-                patience.start()
-                with suppress(grpc.RpcError):
-                    deque(incoming, maxlen=0)
                 return Trouble(conflict, True, fatal=True)
             handshake.check_name(theirs, (peer,))
         except grpc.RpcError as error:
@@ -138,7 +129,6 @@ def _hold_link(node: Node, endpoint: Endpoint, peer: str) -> Trouble | None:
         except ProtocolError as error:
             return Trouble(f"at {address}, {error}", True)
         else:
-            link.features = frozenset(theirs.features)
             endpoint.attach(link)
             with suppress(grpc.RpcError):
                 endpoint.carry(link, incoming)

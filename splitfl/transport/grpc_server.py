@@ -12,7 +12,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from splitfl.core.errors import InputError, ProtocolError
-from splitfl.transport import handshake
+from splitfl.transport import handshake, version
 from splitfl.transport.grpc_common import SERVICE, Node, options, ping_interval
 from splitfl.transport.link import Endpoint, Link
 from splitfl.wire import frames
@@ -49,11 +49,9 @@ class Listener:
             with expecting_hello(context, liveness):
                 theirs = handshake.read(next(incoming, b""))
             if conflict := handshake.conflict(self._node.hello, theirs):
-                # Release 1 shows the reason only under the usual code.
-                codes = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
-                self._refuse(context, "a caller", conflict, codes[bool(theirs.features)])
+                self._refuse(context, "a caller", conflict, grpc.StatusCode.FAILED_PRECONDITION)
             handshake.check_name(theirs, self._node.callers)
-            link = Link(theirs.name, theirs.instance, theirs.features)
+            link = Link(theirs.name, theirs.instance)
         except ProtocolError as error:
             self._refuse(context, "a caller", str(error))
         except grpc.RpcError:
@@ -85,6 +83,7 @@ class Listener:
         code: grpc.StatusCode = grpc.StatusCode.PERMISSION_DENIED,
     ) -> NoReturn:
         self._warn_once(f"The {self._endpoint.name} refused {whom}: {reason}.")
+        context.set_trailing_metadata(version.METADATA)
         context.abort(code, reason)
 
 

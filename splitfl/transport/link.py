@@ -24,9 +24,7 @@ _FRAME_OVERHEAD = 1024
 class Link:
     """One connection. Sending never blocks: the protocol bounds what is in flight."""
 
-    def __init__(self, peer: str, instance: int = 0, features: Iterable[str] = ()) -> None:
-        # What the peer's release knows, beyond release 1.
-        self.features = frozenset(features)
+    def __init__(self, peer: str, instance: int = 0) -> None:
         self.peer = peer
         self.instance = instance
         self.closed = False

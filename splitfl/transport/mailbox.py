@@ -179,10 +179,6 @@ class Mailbox:
             link.send(encoded())
             self._check_backlog(link)
 
-    def is_older(self, peer: str, feature: str) -> bool:
-        """Whether the peer is there, and runs a release that lacks `feature`."""
-        return peer in self._links and feature not in self._links[peer].features
-
     def round_trip(self, peer: str) -> float:
         """The shortest that has been measured, or 0. Each call starts another measurement."""
         link = self._links.get(peer)
@@ -272,7 +268,7 @@ class Mailbox:
         if self.name == SCHEDULER:
             if verdict := self._deadlock.verdict(tuple(peer for peer in self.peers if peer not in self._absent)):
                 raise RunError(verdict, public=True)
-        elif (report := self._deadlock.report(awaited)) and not self.is_older(SCHEDULER, "waiting"):
+        elif report := self._deadlock.report(awaited):
             self.send(SCHEDULER, waiting=report)
 
     def _pump(self) -> None:

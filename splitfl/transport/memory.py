@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from splitfl.topology.graph import Topology
-from splitfl.transport.handshake import FEATURES
 from splitfl.transport.link import Endpoint, Link
 
 
@@ -29,7 +28,7 @@ class MemoryNetwork:
             endpoint.hang_up()
 
     def connect(self, first: Endpoint, second: Endpoint) -> None:
-        forth, back = Link(second.name, 0, FEATURES), Link(first.name, 0, FEATURES)
+        forth, back = Link(second.name), Link(first.name)
         first.attach(forth)
         second.attach(back)
         for receiver, incoming, outgoing in ((second, back, forth), (first, forth, back)):

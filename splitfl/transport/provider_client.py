@@ -13,7 +13,7 @@ import grpc
 from splitfl.config.names import PROVIDER
 from splitfl.config.schema import Config, NodeConfig, Service, Tls
 from splitfl.core.errors import InputError, RunError
-from splitfl.transport import authority
+from splitfl.transport import authority, version
 from splitfl.transport.grpc_common import CALL_KEY, PROVIDER_SERVICE, Gateway, options
 from splitfl.transport.security import Identity, is_loopback
 from splitfl.wire import splitfl_pb2 as pb
@@ -37,7 +37,7 @@ class ProviderClient:
         self, service: Service, liveness: float = 30.0, patience: float = 0.0, stop: threading.Event | None = None
     ) -> None:
         """With `patience`, it tries for that many seconds to reach a service that does not answer, or until `stop`."""
-        self._stop = stop or threading.Event()
+        self._stop, self._is_same_version = stop or threading.Event(), False
         self._service, self._liveness, self._patience = service, liveness, patience
         if not (service.kit or is_loopback(service.address)):
             raise InputError(
@@ -57,7 +57,7 @@ class ProviderClient:
     def gateway(self, party: str, owners: Sequence[str]) -> Gateway:
         """The way to that backbone of the job."""
         call = pb.Call(job=self._service.job, session=self._service.session, owners=owners, party=party)
-        return Gateway(self._identity, ((CALL_KEY, call.SerializeToString()),))
+        return Gateway(self._identity, ((CALL_KEY, call.SerializeToString()), *version.METADATA))
 
     def submit(self, terms: Mapping[str, str], config: Config, backbones: Sequence[str]) -> pb.Job:
         """Starts the job, or starts it again with these terms."""
@@ -91,7 +91,8 @@ class ProviderClient:
         """One file of a backbone's checkpoint."""
         wanted = pb.Call(job=self._service.job, party=party, step=step, file=file)
         with self._channel() as channel:
-            for data in channel.unary_stream(f"/{PROVIDER_SERVICE}/Fetch")(wanted.SerializeToString()):
+            call = channel.unary_stream(f"/{PROVIDER_SERVICE}/Fetch")
+            for data in call(wanted.SerializeToString(), metadata=version.METADATA):
                 yield pb.Parcel.FromString(data).data
 
     def _ask(self, method: str, request: Any, answer: Any) -> Any:
@@ -100,7 +101,8 @@ class ProviderClient:
             try:
                 with self._channel() as channel:
                     call = channel.unary_unary(f"/{PROVIDER_SERVICE}/{method}")
-                    return answer.FromString(call(request.SerializeToString(), timeout=_CALL_SECONDS))
+                    data = call(request.SerializeToString(), timeout=_CALL_SECONDS, metadata=version.METADATA)
+                    return answer.FromString(data)
             except Unreachable as error:
                 if time.monotonic() - began >= self._patience or self._stop.is_set():
                     raise
@@ -108,11 +110,23 @@ class ProviderClient:
                     log.warning("Still trying: %s.", error)
                 time.sleep(_POLL_SECONDS)
 
+    def _check_version(self, channel: Any) -> None:
+        """With a request that changes nothing, before any other."""
+        if self._is_same_version:
+            return
+        call = channel.unary_unary(f"/{PROVIDER_SERVICE}/List")
+        _, answered = call.with_call(b"", timeout=_CALL_SECONDS, metadata=version.METADATA)
+        theirs = version.stated_in(answered.trailing_metadata())
+        if mismatch := version.mismatch("this splitfl", f"the provider at {self._service.address}", theirs):
+            raise InputError(mismatch)
+        self._is_same_version = True
+
     @contextmanager
     def _channel(self) -> Iterator[Any]:
         address = self._service.address
         try:
             with self._identity.channel(PROVIDER, address, options(self._liveness)) as channel:
+                self._check_version(channel)
                 yield channel
         except grpc.RpcError as error:
             if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.PERMISSION_DENIED):

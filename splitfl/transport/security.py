@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import serialization
 
 from splitfl.config.schema import Config, NodeConfig, Tls
 from splitfl.core.errors import InputError
-from splitfl.transport import expiry
+from splitfl.transport import expiry, version
 from splitfl.transport.authority import check_key_type
 from splitfl.transport.link import Trouble
 
@@ -90,6 +90,8 @@ class Identity:
         if error.code() == grpc.StatusCode.ABORTED:  # The provider's service is there, and the job's process not yet.
             return Trouble(f"{details:.400}", False)
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+            if mismatch := version.mismatch(f"this {self._name}", there, version.stated_in(error.trailing_metadata())):
+                return Trouble(mismatch, True, fatal=True)
             return Trouble(f"{there} refused this {self._name}: {details:.300}", True)
         if self._tls and "CERTIFICATE_VERIFY_FAILED" in details:
             if "expired" in details or "not yet valid" in details:

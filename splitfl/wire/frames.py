@@ -7,7 +7,6 @@ from google.protobuf.message import DecodeError
 from splitfl.core.errors import ProtocolError
 from splitfl.wire import splitfl_pb2 as pb
 
-PROTOCOL = 1
 CHUNK_BYTES = 1 << 20
 MAX_FRAME_BYTES = CHUNK_BYTES + 1024
 # The most micro-batches that one `Evaluate` asks for.

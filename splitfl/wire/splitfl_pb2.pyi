@@ -167,8 +167,8 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "role", "name", "instance", "features", "needs")
-    class NeedsEntry(_message.Message):
+    __slots__ = ("protocol", "role", "name", "instance", "topology")
+    class TopologyEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -179,15 +179,13 @@ class Hello(_message.Message):
     ROLE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
-    NEEDS_FIELD_NUMBER: _ClassVar[int]
+    TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     role: str
     name: str
     instance: int
-    features: _containers.RepeatedScalarFieldContainer[str]
-    needs: _containers.ScalarMap[str, str]
-    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., needs: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    topology: _containers.ScalarMap[str, str]
+    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[int] = ..., topology: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Abort(_message.Message):
     __slots__ = ("status", "reason")
@@ -415,7 +413,7 @@ class Decision(_message.Message):
     def __init__(self, apply: _Optional[bool] = ..., update: _Optional[int] = ..., lr: _Optional[float] = ..., clip_factors: _Optional[_Mapping[str, float]] = ..., rescale: _Optional[float] = ...) -> None: ...
 
 class Evaluate(_message.Message):
-    __slots__ = ("first", "count", "counts")
+    __slots__ = ("first", "counts")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -424,12 +422,10 @@ class Evaluate(_message.Message):
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     FIRST_FIELD_NUMBER: _ClassVar[int]
-    COUNT_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     first: int
-    count: int
     counts: _containers.ScalarMap[int, int]
-    def __init__(self, first: _Optional[int] = ..., count: _Optional[int] = ..., counts: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    def __init__(self, first: _Optional[int] = ..., counts: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("loss_sum", "tokens", "stop", "quality")
@@ -555,14 +551,10 @@ class Text(_message.Message):
     def __init__(self, text: _Optional[str] = ..., last: _Optional[bool] = ..., refusal: _Optional[str] = ..., text_id: _Optional[int] = ..., finish: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
 
 class Extend(_message.Message):
-    __slots__ = ("past", "count", "runs")
-    PAST_FIELD_NUMBER: _ClassVar[int]
-    COUNT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("runs",)
     RUNS_FIELD_NUMBER: _ClassVar[int]
-    past: int
-    count: int
     runs: _containers.RepeatedCompositeFieldContainer[Run]
-    def __init__(self, past: _Optional[int] = ..., count: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ...) -> None: ...
+    def __init__(self, runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ...) -> None: ...
 
 class Run(_message.Message):
     __slots__ = ("text_id", "past", "count")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitfl.checkpoint import manifest
-from splitfl.checkpoint.record import MAX_RECORD_BYTES
+from splitfl.checkpoint.record import FORMAT_VERSION, MAX_RECORD_BYTES
 from splitfl.core.errors import InputError, ProtocolError, SplitflError
 from splitfl.core.tensors import layout_of
 from splitfl.transport.memory import MemoryNetwork
@@ -115,7 +115,7 @@ def test_a_manifest_with_any_value_anywhere_is_sound_or_refused(read, key, value
     tree = MANIFEST | ({key: value} if key in MANIFEST else {"checkpoints": [COMMIT | {key: value}]})
     with suppress(InputError):
         found = read(json.dumps(tree).encode())
-        assert found.format_version == 1
+        assert found.format_version == FORMAT_VERSION
         assert all(type(commit.step) is int and commit.step >= 0 for commit in found.checkpoints)
 
 
@@ -152,7 +152,7 @@ class Tampering(MemoryNetwork):
         ("scheduler", "begin", lambda frame: setattr(frame.begin, "run_id", "../../etc")),
         ("scheduler", "begin", lambda frame: setattr(frame.begin, "restore", True)),
         ("scheduler", "decision", lambda frame: setattr(frame.decision, "lr", float("nan"))),
-        ("scheduler", "evaluate", lambda frame: setattr(frame.evaluate, "count", 2**31)),
+        ("scheduler", "evaluate", lambda frame: frame.evaluate.counts.update({0: 2**31})),
         ("scheduler", "train", lambda frame: setattr(frame, "step", 5)),
     ],
 )
