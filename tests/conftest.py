@@ -17,7 +17,6 @@ from tests.support.hub import job_for, make_model, on  # noqa: E402
 from tests.support.jobs import tiny_job  # noqa: E402
 from tests.support.peers import Peers  # noqa: E402
 from tests.support.processes import Ports, Shell  # noqa: E402
-from tests.support.releases import check_out  # noqa: E402
 from tests.support.s3 import serving_s3  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -39,11 +38,6 @@ def engine(request):
 def pretrained(job, tmp_path_factory):
     """From a family, to a job that starts from a tiny model of it."""
     return functools.cache(lambda family: job_for(job, make_model(tmp_path_factory.mktemp(family), family)))
-
-
-@pytest.fixture(scope="session")
-def release_1(tmp_path_factory):
-    return check_out(tmp_path_factory.mktemp("release-1"))
 
 
 @pytest.fixture

@@ -1,155 +1,105 @@
-"""Runs under any release, through its public names alone: python record.py make|use|surface FOLDER
+"""Records what a release does with stored runs, through its public names alone. It runs under any release:
 
-`make` wrote the runs in tests/fixtures/release-1 with commit f9f1615 on its path. `use` and `surface` wrote the two
-JSON files there, and the tests call both again to compare a release with them.
+    python record.py expected FIXTURES
+    python record.py surface FIXTURES
+
+Each folder of fixtures holds runs, their inputs, and in `jobs.json` the jobs that started them. The tests call the same
+functions, and compare today's figures with the recorded ones.
 """
 
-import gzip
-import hashlib
 import importlib
 import inspect
 import json
 import shutil
+import socket
+import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import yaml
+from safetensors.numpy import load_file
 
 import splitfl
 
-# Stands for the fixtures' folder in the paths that a run saved.
-PLACEHOLDER = "/release-1"
 STORED_STEPS, LAST_STEP = 4, 8
-
-TORCH = {f"parties.{role}.engine": "torch" for role in ("embedding", "backbone", "head")}
-COMMON = {"train.batch_size": 4, "train.micro_batches": 2, "train.keep_checkpoints": 1, "optimizer.warmup_steps": 2}
-IDS = {"data.train": "train.npy", "data.eval": "eval.npy", "data.seq_length": 16, "data.eod_id": 6}
-SMALL = {"model.vocab_size": 96, "model.hidden_size": 16, "model.num_layers": 3, "model.num_heads": 4}
-NOISE = {"privacy.activations": {"clip": 0.5, "noise": 0.05}, "privacy.gradients": {"clip": 0.1, "noise": 0.05}}
-JOBS = {
-    "mindspore": IDS | SMALL | {"model.hidden_size": 32, "model.num_layers": 2, "model.dropout": 0.1},
-    "ema": IDS | SMALL | TORCH | {"optimizer.ema_decay": 0.7, "parties.head.loss_scale.initial": 64},
-    "lora": IDS | TORCH | {"model.pretrained": "gpt2-tiny", "model.embedding_blocks": 1, "lora.rank": 2},
-    "own": TORCH | {"model.family": "mine:build", "data.train": "rows.npz", "data.eval": "rows.npz"},
-    "noise": IDS | SMALL | TORCH | NOISE | {"privacy.secret_init": True},
-    "chats": TORCH
-    | {"model.hidden_size": 16, "data.train": "chats", "data.eval": "chats", "data.seq_length": 48}
-    | {"data.tokenizer": "tokenizer/tokenizer.json"},
-}
-_PATHS = ("data.train", "data.eval", "data.tokenizer", "model.pretrained")
-
-MINE = """from torch import nn
+# Stands for the provider's address in what a run saved, as "/release-1" stands for the folder of that name.
+ADDRESS = "provider.invalid:1"
 
 
-class Head(nn.Linear):
-    def forward(self, hidden, labels):
-        scores = super().forward(hidden)
-        return {"loss": nn.functional.cross_entropy(scores, labels.long()), "scores": scores}
+def jobs_in(folder):
+    return json.loads((folder / "jobs.json").read_text())
 
 
-class Layer(nn.Sequential):
-    def forward(self, hidden):
-        return super().forward(hidden).tanh()
+def unpack(fixtures, folder, name):
+    """A copy of one run and of all the inputs, which can be worked in."""
 
+    def other_runs(parent, names):
+        return set(names) - {name} if Path(parent) == fixtures / "runs" else ()
 
-def build(role):
-    return Head(6, 3) if role == "head" else Layer(nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6))
-"""
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<go>{{ m.role }}\n{{ m.reasoning_content or '' }}{{ m.content }}<stop>\n"
-    "{% endfor %}{{ '<go>assistant\n' if add_generation_prompt }}"
-)
-ANSWER = {"role": "assistant", "reasoning_content": "Six times four. ", "content": "24"}
-CHATS = [
-    {"messages": [{"role": "user", "content": "Six boxes of four?"}, ANSWER]},
-    {"prompt": "The first van is ", "completion": "turquoise"},
-    {"text": "<s>This text opens with its own mark."},
-] * 4
-
-
-def job(name, folder, steps):
-    paths = {key: str(folder / value) for key, value in JOBS[name].items() if key in _PATHS}
-    return COMMON | JOBS[name] | paths | {"train.steps": steps}
-
-
-def make(folder):
-    import tokenizers
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    rng = np.random.default_rng(0)
-    for name, count in (("train", 420), ("eval", 84)):
-        ids = 10 + np.cumsum(rng.choice([1, 1, 1, 2], count)) % 40
-        np.save(folder / f"{name}.npy", np.where(rng.random(count) < 1 / 12, 6, ids).astype(np.int16))
-    hidden = rng.standard_normal((22, 6), np.float32)
-    np.savez(folder / "rows.npz", hidden=hidden, labels=hidden[:, :3].argmax(1))
-    (folder / "mine.py").write_text(MINE)
-
-    torch.manual_seed(0)
-    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 16, "vocab_size": 96}
-    settings = AutoConfig.for_model("gpt2", **sizes, bos_token_id=None, eos_token_id=None, initializer_range=0.15)
-    AutoModelForCausalLM.from_config(settings).save_pretrained(folder / "gpt2-tiny")
-
-    for name in ("chats", "tokenizer"):
-        (folder / name).mkdir()
-    lines = "".join(json.dumps(record) + "\n" for record in CHATS)
-    (folder / "chats" / "a.jsonl").write_text(lines)
-    (folder / "chats" / "b.jsonl.gz").write_bytes(gzip.compress(b'{"text": "Release 1 passed this by."}\n', mtime=0))
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([lines], 330, special_tokens=["<s>", "<go>", "<stop>"], show_progress=False)
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    tokenizer.save(str(folder / "tokenizer" / "tokenizer.json"), pretty=False)
-    named = {"bos_token": "<s>", "eos_token": "<stop>", "chat_template": TEMPLATE}
-    (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(named))
-
-    sys.path.append(str(folder))
-    for name in JOBS:
-        splitfl.train(job(name, folder, STORED_STEPS), out=folder / "runs" / name)
-    for pattern in ("runs/*/cache", "runs/*/tensorboard", "__pycache__"):
-        for path in folder.glob(pattern):
-            shutil.rmtree(path)
-    for path in folder.rglob(".lock"):
-        path.unlink()
-    _repoint(folder, str(folder), PLACEHOLDER)
-
-
-def unpack(fixtures, folder):
-    """A copy that can be worked in."""
-    shutil.copytree(fixtures, folder)
-    _repoint(folder, PLACEHOLDER, str(folder))
+    shutil.copytree(fixtures, folder, ignore=other_runs)
+    replace(folder, f"/{fixtures.name}", str(folder))
     return folder
 
 
-def _repoint(folder, old, new):
-    for path in [*folder.rglob("config.yaml"), *folder.rglob("origin.json")]:
-        path.write_text(path.read_text().replace(old, new))
+def replace(folder, old, new):
+    """In the files that hold paths and addresses. None of them has its hash committed."""
+    for name in ("config.yaml", "origin.json", "jobs.json", "policy.yaml"):
+        for path in folder.rglob(name):
+            path.write_text(path.read_text().replace(old, new))
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+@contextmanager
+def providing(folder, address):
+    """The provider's service on its stored folder. An owner waits until it listens."""
+    replace(folder, ADDRESS, address)
+    arguments = ["provider", "--listen", address, "--out", folder / "provider", "-c", folder / "policy.yaml"]
+    with subprocess.Popen([sys.executable, "-m", "splitfl", *arguments], stdout=subprocess.DEVNULL) as service:
+        try:
+            yield
+        finally:
+            service.terminate()
+
+
+def train(name, folder, steps):
+    job = jobs_in(folder)[name] | {"train.steps": steps}
+    return splitfl.train(job, out=folder / "runs" / name, processes="provider.address" in job)
 
 
 def use_run(name, folder):
-    """Opens, evaluates, exports and continues one stored run."""
-    from safetensors.numpy import load_file
-
-    run = splitfl.Run(folder / "runs" / name)
+    """Opens, evaluates, exports and continues one stored run. Where ends are private, it takes the last owner's."""
+    job = jobs_in(folder)[name]
+    owners = [key.split(".")[1] for key in job if key.startswith("owners.")]
+    run = splitfl.Run(folder / "runs" / name, owners[-1] if job.get("federation.ends") == "private" else None)
     found = {"stored": [line["loss"] for line in run.steps], "evaluation": run.evaluate()["loss"]}
-    run.export(folder / f"export-{name}")
-    exported = load_file(folder / f"export-{name}" / "model.safetensors")
+    run.export(folder / "export")
+    exported = load_file(folder / "export" / "model.safetensors")
     found["export"] = {key: float(np.square(array, dtype=float).sum()) for key, array in exported.items()}
-    splitfl.train(job(name, folder, LAST_STEP), out=run.path)
+    train(name, folder, LAST_STEP)
     found["continued"] = [line["loss"] for line in run.steps[STORED_STEPS:] + run.evaluations[-1:]]
-    weights = sorted(run.weights().items())
-    found["digest"] = hashlib.sha256(b"".join(array.tobytes() for _, array in weights)).hexdigest()
     return found
 
 
 def use(fixtures):
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.path.append(str(folder := unpack(fixtures, Path(scratch) / "copy")))
-        return {name: use_run(name, folder) for name in JOBS}
+    found = {}
+    sys.dont_write_bytecode = True
+    sys.path.append(str(fixtures))  # For the code of the user's own model.
+    for name, job in jobs_in(fixtures).items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = unpack(fixtures, Path(scratch) / "copy", name)
+            with providing(folder, free_address()) if "provider.address" in job else nullcontext():
+                found[name] = use_run(name, folder)
+    return found
 
 
-def surface(fixtures):
+def surface():
     """Each command's flags, each key's default, and each Python name's arguments."""
     import typer
 
@@ -187,5 +137,6 @@ def surface(fixtures):
 
 
 if __name__ == "__main__":
-    result = {"make": make, "use": use, "surface": surface}[sys.argv[1]](Path(sys.argv[2]).absolute())
-    print(json.dumps(result, indent=1))
+    kind, fixtures = sys.argv[1], Path(sys.argv[2]).absolute()
+    result = surface() if kind == "surface" else use(fixtures)
+    (fixtures / f"{kind}.json").write_text(json.dumps(result, indent=1) + "\n")

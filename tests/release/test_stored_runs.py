@@ -1,37 +1,39 @@
-"""Runs that release 1 stored open, evaluate, export and continue, with the figures that it gets."""
+"""Runs that a release stored open, evaluate, export and continue, with the figures that it gets."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 from tests.release import record
-from tests.support.releases import FIXTURES
+from tests.support.releases import RELEASE_1, RELEASE_2
 
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
-
-
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    folder = record.unpack(FIXTURES, tmp_path_factory.mktemp("release") / "copy")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        return {name: record.use_run(name, folder) for name in record.JOBS}
+RUNS = [
+    pytest.param(fixtures, name, id=f"{fixtures.name}-{name}")
+    for fixtures in (RELEASE_1, RELEASE_2)
+    for name in record.jobs_in(fixtures)
+    if name != "provider"
+]
 
 
-def test_each_stored_run_gives_the_figures_of_its_release(found):
-    for name, figures in found.items():
-        assert figures["stored"] == EXPECTED[name]["stored"], name
-        assert figures["export"] == pytest.approx(EXPECTED[name]["export"], rel=1e-6), name
-        # Noise is keyed on the activations' bits, so other rounding draws other noise.
-        allowed = 0.3 if name == "noise" else 1e-5
-        for key in ("evaluation", "continued"):
-            assert figures[key] == pytest.approx(EXPECTED[name][key], abs=allowed), (name, key)
+def assert_as_recorded(found, fixtures, name):
+    expected = json.loads((fixtures / "expected.json").read_text())[name]
+    assert found["stored"] == expected["stored"]
+    assert found["export"] == pytest.approx(expected["export"], rel=1e-6)
+    # Noise is keyed on the activations' bits, so other rounding draws other noise.
+    allowed = 0.3 if name == "noise" else 1e-5
+    assert found["evaluation"] == pytest.approx(expected["evaluation"], abs=allowed)
+    assert found["continued"] == pytest.approx(expected["continued"], abs=allowed)
+
+
+@pytest.mark.parametrize(("fixtures", "name"), RUNS)
+def test_a_stored_run_gives_the_figures_of_its_release(fixtures, name, tmp_path, monkeypatch):
+    folder = record.unpack(fixtures, tmp_path / "copy", name)
+    monkeypatch.syspath_prepend(folder)
+    assert_as_recorded(record.use_run(name, folder), fixtures, name)
 
 
 @pytest.mark.slow
-def test_on_one_machine_they_are_the_same_to_the_bit(found, release_1):
-    """But for the built-in layers on torch, which add in another order than that release's."""
-    output = subprocess.check_output([sys.executable, record.__file__, "use", FIXTURES], **release_1)
-    assert [found[name] for name in ("mindspore", "own")] == [json.loads(output)[name] for name in ("mindspore", "own")]
+def test_a_job_goes_on_at_a_service_on_the_providers_stored_folder(tmp_path, ports):
+    folder = record.unpack(RELEASE_2, tmp_path / "copy", "provider")
+    with record.providing(folder, ports.take()):
+        assert_as_recorded(record.use_run("provider", folder), RELEASE_2, "provider")

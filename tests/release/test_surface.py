@@ -1,18 +1,18 @@
-"""A program that was written against release 1 finds its commands, flags, keys and Python names."""
+"""A program that was written against the last release finds its commands, flags, keys and Python names."""
 
 import json
 
 import pytest
 
 from tests.release import record
-from tests.support.releases import FIXTURES
+from tests.support.releases import RELEASE_2
 
-PINNED = json.loads((FIXTURES / "surface.json").read_text())
+PINNED = json.loads((RELEASE_2 / "surface.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def today():
-    return record.surface(FIXTURES)
+    return record.surface()
 
 
 def test_every_flag_keeps_its_default_and_no_new_one_is_required(today):
