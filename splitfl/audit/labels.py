@@ -4,7 +4,6 @@ The attacks on gradients are those of Li et al. (arXiv 2102.08504). A figure is 
 With many classes it is the mean of each class's against the rest, and a number counts as above or below its median.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,9 +18,9 @@ from splitfl.core.tensors import LABEL_PREFIX, Lazy, Tensors, floating
 from splitfl.data.batches import batches_in
 from splitfl.engines.stage import MicroBatch, Stage, build_stage
 from splitfl.privacy.defences import Defences
-from splitfl.reporting.findings import FILE, LABELS_LOWER_BOUND
+from splitfl.reporting.findings import FILE, KIND, LABELS_LOWER_BOUND, write
 from splitfl.runs.stored import StoredRun
-from splitfl.storage import files
+from splitfl.storage import outputs
 from splitfl.tasks.quality import area_under_roc
 from splitfl.tasks.task import Task
 from splitfl.tasks.unsplit import load_tasks
@@ -39,6 +38,7 @@ def audit(stored: StoredRun) -> dict[str, Any]:
     config = override(stored.job(), {"train.steps": 1, "mirror": None, "model.pretrained": None})
     if not stored.topology.partners:
         raise InputError("this run has no partner that could read the labels")
+    outputs.guard(stored.run / FILE, KIND)
     tasks = load_tasks(config, stored.run, histories := stored.histories())
     for name, task in tasks.items():
         if key := task.dataset and first_difference(task.dataset.terms(), histories[name]):
@@ -70,7 +70,7 @@ def audit(stored: StoredRun) -> dict[str, Any]:
         },
         "note": LABELS_LOWER_BOUND,
     }
-    files.replace_text(stored.run / FILE, json.dumps(findings, indent=2) + "\n")
+    write(stored.run / FILE, findings)
     return findings
 
 

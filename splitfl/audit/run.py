@@ -1,7 +1,6 @@
 """Chooses the audit that fits a job, for a checkpoint or for a job that has not started."""
 
 import importlib.util
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.privacy.secret import Secret
-from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, LOWER_BOUND
+from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, KIND, LOWER_BOUND, write
 from splitfl.runs.stored import StoredRun, reading
-from splitfl.storage import files
+from splitfl.storage import outputs
 from splitfl.tasks.language import LanguageTask
 from splitfl.tasks.registry import load_task, task_type
 from splitfl.topology.graph import topology_of
@@ -36,6 +35,8 @@ def audit(
     stored = StoredRun(run, which, optional_sites=[PROVIDER], owner=owner)
     if (owners := stored.topology.row_owners)[1:]:
         raise InputError(f"an audit is of one owner's data; add --owner {' or '.join(owners):.400}")
+    path = (stored.head_folder if owners else run) / FILE
+    outputs.guard(path, KIND)
     job, (route,) = stored.job(), stored.topology.routes
     if task_type(job) is LanguageTask:
         public, weights = public_model or job.model.pretrained, stored.weights(averaged=False)
@@ -48,7 +49,7 @@ def audit(
     findings = _attack(
         Subject(config, run, weights, Store(stored.head_folder).data_terms(), stored.commit.step), effort
     )
-    files.replace_text((stored.head_folder if owners else run) / FILE, json.dumps(findings, indent=2) + "\n")
+    write(path, findings)
     return findings
 
 

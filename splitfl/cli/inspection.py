@@ -8,13 +8,12 @@ import typer
 from splitfl.audit import labels
 from splitfl.audit import run as auditing
 from splitfl.audit.subject import Effort
-from splitfl.cli.options import Run, Which, WhichOwner
+from splitfl.cli.options import Run, Which, WhichOwner, takes_stdout
 from splitfl.config.names import HEAD
-from splitfl.core.errors import InputError
 from splitfl.reporting import findings, page
 from splitfl.reporting.console import say
 from splitfl.runs.stored import StoredRun, open_manifest, records_folder
-from splitfl.storage import files
+from splitfl.storage import outputs
 
 app = typer.Typer()
 
@@ -48,7 +47,12 @@ def audit(
 @app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default report.html in the first run.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="By default RUN/report.html, or for several runs comparison.html in the first."
+        ),
+    ] = None,
     owner: WhichOwner = None,
     quote: Annotated[bool, typer.Option("--quote", help="Show the text that splitfl audit --quote has kept.")] = False,
 ) -> None:
@@ -58,12 +62,8 @@ def report(
         run / f"{open_manifest(run).topology.owner_named(owner)}-{HEAD}" if owner else records_folder(run)
         for run in runs
     ]
-    text, path = (
-        page.render(folders, runs if not owner else folders, quote),
-        out or (folders if owner else runs)[0] / page.FILE,
-    )
-    try:
-        files.replace_text(path, text.encode(errors="replace").decode())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    say(f"Wrote {path}")
+    name = page.COMPARISON_FILE if len(set(folders)) > 1 else page.FILE
+    path = out or (folders if owner else runs)[0] / name
+    is_piped = takes_stdout(path)
+    outputs.write(path, page.KIND, page.render(folders, runs if not owner else folders, quote))
+    say(f"Wrote {path}", error=is_piped)

@@ -7,7 +7,7 @@ import traceback
 
 from splitfl.cli.streams import Unfailing
 from splitfl.core.control import SITE_LOGGER
-from splitfl.core.errors import SplitflError
+from splitfl.core.errors import SplitflError, full_disk_as_error
 from splitfl.core.memory import keep_freed_memory
 
 
@@ -38,7 +38,8 @@ def main() -> None:
 
     status = 0
     try:
-        app(prog_name="splitfl")
+        with full_disk_as_error():
+            app(prog_name="splitfl")
     except SystemExit as exit_:
         status = int(exit_.code or 0)
     except SplitflError as error:

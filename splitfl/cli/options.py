@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from splitfl.storage import outputs
 from splitfl.transport.authority import MAX_DAYS
 
 
@@ -50,11 +51,16 @@ Kit = Annotated[
 Days = Annotated[int, typer.Option(min=1, max=MAX_DAYS, help="How long the certificates are valid.")]
 
 
-def _without_progress(as_json: bool) -> bool:
-    """Lines of progress would share the standard output with the JSON. Warnings go to the standard error."""
-    for handler in logging.getLogger("splitfl").handlers if as_json else ():
+def _without_progress(has_data: bool) -> bool:
+    """Lines of progress would share the standard output with the data. Warnings go to the standard error."""
+    for handler in logging.getLogger("splitfl").handlers if has_data else ():
         handler.setLevel(logging.WARNING)
-    return as_json
+    return has_data
+
+
+def takes_stdout(path: Path | None) -> bool:
+    """Whether that output is the standard output, which then carries nothing else."""
+    return _without_progress(path is not None and outputs.descriptor(path) == 1)
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one line of JSON.", callback=_without_progress)]

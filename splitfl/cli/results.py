@@ -17,6 +17,7 @@ from splitfl.cli.options import (
     Run,
     Which,
     WhichOwner,
+    takes_stdout,
 )
 from splitfl.cli.signals import stoppable
 from splitfl.config.names import BACKBONE, PARTY_ROLES, PROVIDER
@@ -122,13 +123,17 @@ def predict(
     """Write the model's prediction for each example to a CSV file."""
     if to:
         prediction.check_destination(to, data)
+    is_piped = takes_stdout(to)
     if live:
         rows = serving.predict(run, which, data, files or (), pairs or (), to)
     elif to:
         rows = local.predict(_open(run, which, owner, embedding, backbone, head), data, files or (), pairs or (), to)
     else:
         raise InputError("add --to FILE.csv, where the predictions go")
-    say("The labels' owner has its predictions." if rows is None else f"Wrote {rows:,} predictions to {to}")
+    if rows is None:
+        say("The labels' owner has its predictions.")
+    else:
+        say(f"Wrote {rows:,} predictions to {to}", error=is_piped)
 
 
 @app.command()

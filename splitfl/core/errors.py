@@ -1,7 +1,11 @@
 """Failures that a user is told about in one sentence. Any other exception is a bug and gets a traceback."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# A full disk, a quota, and a limit on the size of a file.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def reason(error: OSError) -> str:
@@ -41,6 +45,24 @@ class ProtocolError(RunError):
 
     def __init__(self, peer: str, what: str) -> None:
         super().__init__(f"the {peer} broke the protocol: it sent {what}", public=True)
+
+
+def write_error(path: object, error: OSError) -> SplitflError:
+    """A full disk passes, and a path that cannot be written is the user's mistake."""
+    if error.errno in _NO_ROOM:
+        return RunError(f"cannot write {path}: {reason(error)}; make room, and run the same command again")
+    return InputError(f"cannot write {path}: {reason(error)}")
+
+
+@contextmanager
+def full_disk_as_error() -> Iterator[None]:
+    """It is no bug, whichever write meets it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise write_error(error.filename or "a temporary file", error) from None
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import logging
 import re
 from collections import defaultdict
@@ -12,9 +13,10 @@ import numpy as np
 
 from splitfl.config.load import Settings
 from splitfl.config.schema import Config
-from splitfl.core.errors import InputError, reason
+from splitfl.core.errors import InputError
 from splitfl.core.tensors import Tensors
-from splitfl.storage import files
+from splitfl.data import discovery
+from splitfl.storage import outputs
 from splitfl.tasks.hub_language import HubLanguageTask
 from splitfl.tasks.labelled import LabelledTask
 from splitfl.tasks.language import LanguageTask
@@ -23,6 +25,11 @@ from splitfl.tasks.quality import Quality
 from splitfl.tasks.registry import task_type
 from splitfl.tasks.task import Task
 from splitfl.topology.graph import topology_of
+
+_HEADER = re.compile(rb"(id,)?prediction(,score)?\r\n")
+_KIND = outputs.Kind(
+    "a file that splitfl predict wrote", lambda path: bool(_HEADER.match(outputs.start_of(path))), "choose another --to"
+)
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +68,10 @@ class Predictions(Quality):
 
 
 def write_csv(path: Path, columns: dict[str, list[str]], order: Iterable[int]) -> None:
-    try:
-        files.make_folder(path.parent)
-        with files.replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerow(columns)
-            csv.writer(file).writerows([_as_text(one[row]) for one in columns.values()] for row in order)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {reason(error)}") from None
+    text = io.StringIO(newline="")
+    csv.writer(text).writerow(columns)
+    csv.writer(text).writerows([_as_text(one[row]) for one in columns.values()] for row in order)
+    outputs.write(path, _KIND, text.getvalue())
 
 
 def continues_texts(job: Config) -> bool:
@@ -84,8 +88,8 @@ def data_settings(job: Config, given: Sequence[str]) -> tuple[Settings, list[str
 
 
 def check_destination(path: Path, given: Sequence[str]) -> None:
-    if path.resolve() in {Path(part).resolve() for one in given for part in (one, one.partition("=")[2])}:
-        raise InputError(f"--to {path} would overwrite the data; choose another file")
+    patterns = [part for one in given for part in (one, one.partition("=")[2]) if part]
+    outputs.guard(path, _KIND, (file for pattern in patterns for file in discovery.matches(pattern)))
 
 
 def _with_owners(given: Sequence[str], owners: Sequence[str]) -> Iterator[tuple[str, str]]:

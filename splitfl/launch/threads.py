@@ -10,7 +10,7 @@ from typing import Any
 from splitfl.config.names import SCHEDULER
 from splitfl.config.schema import Config
 from splitfl.core.control import Control
-from splitfl.core.errors import PeerError, SplitflError, exits_as_errors
+from splitfl.core.errors import PeerError, SplitflError, exits_as_errors, full_disk_as_error
 from splitfl.launch.watchdog import TICK_SECONDS, Watchdog
 from splitfl.storage import files
 from splitfl.topology.graph import topology_of
@@ -67,7 +67,7 @@ class Threads:
             mailbox = Mailbox(endpoint, self._config, self._topology, self._abandoned)
             self._watchdog.watch(mailbox)
             try:
-                with exits_as_errors(f"the {name}"):
+                with exits_as_errors(f"the {name}"), full_disk_as_error():
                     return main(mailbox, cleanup)
             except Exception as error:
                 self._announce(mailbox, error)

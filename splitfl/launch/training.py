@@ -20,6 +20,7 @@ from splitfl.party.mirroring import open_mirror
 from splitfl.reporting import links
 from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
+from splitfl.runs.guard import guard_run
 from splitfl.scheduler.commits import CommitLog
 from splitfl.scheduler.loop import Scheduler
 from splitfl.tasks.registry import load_task
@@ -74,7 +75,8 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
 
 
 def prepare(config: Config, run: Path, names: Collection[str], control: Control, show: bool) -> bool:
-    """Warms up and audits, if the job asks for that. Returns False if it was stopped."""
+    """Checks the run's folder, and warms up and audits if the job asks for that. Returns False if it was stopped."""
+    guard_run(config, run, names)
 
     def train(local: Config, folder: Path) -> bool:
         summary = simulate(local, folder, control, Options(show))
@@ -109,7 +111,7 @@ def simulate(
 ) -> Summary | None:
     control, options = control or Control(), (options or Options())._replace(simulated=True)
     config = config.model_copy(update={"provider": None})
-    if not prepare(config, run, topology_of(config).parties, control, options.show):
+    if not prepare(config, run, topology_of(config).nodes, control, options.show):
         return None
 
     def advertised(mailbox: Mailbox, cleanup: ExitStack) -> Any:

@@ -1,8 +1,8 @@
 """Writes a trained model as a folder that transformers loads: merged, or as a peft adapter."""
 
 import json
-import shutil
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +18,11 @@ from splitfl.models.families import family_of, output_table
 from splitfl.models.hub_model import WEIGHTS, read_json
 from splitfl.models.resolve import architecture
 from splitfl.models.slices import LORA_A, LORA_B, is_adapter
-from splitfl.storage import files
+from splitfl.storage import files, outputs
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_SETTINGS = "adapter_config.json"
-# It marks a folder as an export, which a later export may replace.
+# It marks a folder as an export, which a later export of the same model may replace.
 _RECEIPT = "splitfl.json"
 # Beside the tokenizer in the head's folder. A continued run may name another model, but keeps its first one's weights.
 ORIGIN = "origin.json"
@@ -125,16 +125,40 @@ def _write(destination: Destination, texts: dict[str, str], name: str, tensors: 
         ORIGIN,
         *texts,
     }
-    ours = {*texts, name, *copies}
-    taken = sorted(path.name for path in folder.glob("*") if path.name in ours or path.suffix == ".safetensors")
-    if taken and not (_RECEIPT in taken and ours.issuperset(taken)):
-        raise InputError(f"{folder} already holds another model, or its {taken[0]}; choose an empty folder")
-    for file in ours:
+    names = [name, *sorted({*texts, *copies} - {_RECEIPT}), _RECEIPT]
+    _guard(folder, names, receipt)
+    for file in names:
         files.make_folder((folder / file).parent)
-    with files.replacing(folder / name) as draft:
-        write_tensors(draft, tensors)
+    # No file is replaced until all are on disk. The receipt goes first, so the same command can finish a part.
+    with ExitStack() as stack:
+        drafts = {file: stack.enter_context(files.replacing(folder / file)) for file in names}
+        write_tensors(drafts[name], tensors)
         for file, text in texts.items():
-            files.replace_text(folder / file, text)
+            drafts[file].write_text(text, encoding="utf-8")
         for file in copies:
-            shutil.copyfile(base / file, folder / file)
+            drafts[file].write_bytes((base / file).read_bytes())
+        for draft in filter(Path.is_file, drafts.values()):
+            files.sync(draft)
     return folder / name
+
+
+def _guard(folder: Path, names: Collection[str], receipt: dict[str, Any]) -> None:
+    """Other weights beside the new ones would be loaded in their place."""
+    is_same_model = _is_of_same_model(folder / _RECEIPT, receipt)
+    kind = outputs.Kind(
+        "a part of this model's own export",
+        lambda path: is_same_model and str(path.relative_to(folder)) in names,
+        "choose an empty folder, since this one already holds another model",
+    )
+    for path in [*(folder / name for name in names), *sorted(folder.glob("*.safetensors"))]:
+        outputs.guard(path, kind)
+
+
+def _is_of_same_model(path: Path, receipt: dict[str, Any]) -> bool:
+    """At any step. A receipt that names no owner fits every owner."""
+    try:
+        earlier = dict(read_json(path)) if path.is_file() else {}
+    except (ValueError, TypeError):
+        return False
+    owners = {earlier.get("owner"), receipt.get("owner")} - {None}
+    return earlier.get("run_id") == receipt["run_id"] and len(owners) < 2

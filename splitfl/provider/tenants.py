@@ -9,10 +9,10 @@ from splitfl.config.names import PROVIDER
 from splitfl.config.schema import Tls
 from splitfl.core.errors import InputError
 from splitfl.provider.policy import Policy
-from splitfl.storage import files
+from splitfl.storage import files, outputs
 from splitfl.transport import authority
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
-from splitfl.transport.provision import write_private
+from splitfl.transport.provision import CERTIFICATE_KIND, write_private
 
 
 class Tenants:
@@ -35,8 +35,8 @@ class Tenants:
         except ValueError:
             raise InputError(f"{request} is for {name!r:.60}, which cannot be a tenant's name") from None
         signed = self._authority().certify(key, name, [name], days)
-        files.make_folder((path := self._path(name)).parent)
-        files.replace_text(path, (signed[CERTIFICATE] + signed[CA_CERTIFICATE]).decode())
+        path = self._path(name)
+        outputs.write(path, CERTIFICATE_KIND, (signed[CERTIFICATE] + signed[CA_CERTIFICATE]).decode())
         return name, path
 
     def revoke(self, name: str) -> None:

@@ -1,14 +1,20 @@
 """`comparison.json`: by columns, the joint model beside the one that the labels' owner would have alone."""
 
+import re
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from splitfl.reporting.console import headline
 from splitfl.reporting.records import EvalRecord
-from splitfl.storage import files
+from splitfl.storage import outputs
 
 FILE = "comparison.json"
+KIND = outputs.Kind(
+    "a run's own file",
+    lambda path: bool(re.match(rb'\{"step":\d+,"owner":"[^"]*","joint":', outputs.start_of(path))),
+    "move it, or choose another --out",
+)
 
 
 class Comparison(BaseModel):
@@ -25,7 +31,7 @@ class Comparison(BaseModel):
 
 
 def write(run: Path, comparison: Comparison) -> None:
-    files.replace_text(run / FILE, comparison.model_dump_json(exclude_defaults=True) + "\n")
+    outputs.write(run / FILE, KIND, comparison.model_dump_json(exclude_defaults=True) + "\n")
 
 
 def read(run: Path, step: int) -> Comparison | None:

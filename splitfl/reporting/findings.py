@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from splitfl.core.errors import InputError
+from splitfl.storage import outputs
 
 FILE = "audit.json"
 # In the head's folder: which job was warmed up, and what the audit found before the run.
@@ -22,6 +23,21 @@ def read(path: Path) -> dict[str, Any] | None:
         return dict(json.loads(path.read_bytes())) if path.exists() else None
     except (ValueError, TypeError):
         raise InputError(f"{path} is damaged; delete it, and run the command that wrote it again") from None
+
+
+def write(path: Path, findings: dict[str, Any]) -> None:
+    outputs.write(path, KIND, json.dumps(findings, indent=2) + "\n")
+
+
+def _is_audit(path: Path) -> bool:
+    try:
+        keys = (read(path) or {}).keys()
+    except InputError:
+        return False
+    return "step" in keys and not keys.isdisjoint(("recovered", "tokens_recovered", "label_leak_auc"))
+
+
+KIND = outputs.Kind("a file that splitfl audit wrote", _is_audit, "move it")
 
 
 def recovered(findings: dict[str, Any]) -> float | None:

@@ -75,8 +75,16 @@ def read(run: Path) -> Iterator[StepRecord | EvalRecord]:
 
 
 def append(run: Path, record: StepRecord | EvalRecord) -> None:
-    with (run / FILE).open("a", encoding="utf-8") as file:
-        file.write(line(record) + "\n")
+    files.append(run / FILE, line(record).encode() + b"\n")
+
+
+def begins_as_ours(path: Path) -> bool:
+    """Other programs give their metrics the same name."""
+    try:
+        record_of(next(_lines(path)).fields)
+    except (StopIteration, ValidationError, KeyError, TypeError):
+        return False
+    return True
 
 
 def rewind(run: Path, step: int, evaluated: bool, keep_later: bool = False) -> int:

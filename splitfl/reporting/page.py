@@ -16,9 +16,19 @@ from splitfl.core.stopwatch import KINDS
 from splitfl.reporting import chart, comparison, findings, links, metrics, overview, recoveries
 from splitfl.reporting.console import figure, headline
 from splitfl.reporting.records import QUALITIES, EvalRecord, StepRecord
+from splitfl.storage import outputs
 from splitfl.topology.graph import topology_of
 
-FILE = "report.html"
+# The page of one run, and that of several.
+FILE, COMPARISON_FILE = "report.html", "comparison.html"
+
+
+def _is_page(path: Path) -> bool:
+    start = outputs.start_of(path)
+    return start.lstrip().startswith(b"<!doctype html>") and b"\n<title>splitfl: " in start
+
+
+KIND = outputs.Kind("a page that splitfl report wrote", _is_page, "choose another --out")
 
 
 class _Account:

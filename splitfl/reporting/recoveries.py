@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from splitfl.storage import files
+
 FILE = "recoveries.jsonl"
 
 
@@ -16,8 +18,7 @@ class Recovery(NamedTuple):
 
 
 def append(run: Path, recovery: Recovery) -> None:
-    with (run / FILE).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(recovery._asdict()) + "\n")
+    files.append(run / FILE, json.dumps(recovery._asdict()).encode() + b"\n")
 
 
 def read(run: Path) -> list[Recovery]:

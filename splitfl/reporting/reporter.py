@@ -11,7 +11,7 @@ from splitfl.checkpoint.manifest import Commit
 from splitfl.config.names import PROVIDER
 from splitfl.config.schema import Config
 from splitfl.core import prometheus
-from splitfl.core.errors import RunError, reason
+from splitfl.core.errors import write_error
 from splitfl.reporting import comparison, metrics, recoveries
 from splitfl.reporting.board import Board
 from splitfl.reporting.bottleneck import diagnose, straggler
@@ -19,8 +19,9 @@ from splitfl.reporting.comparison import Comparison
 from splitfl.reporting.console import Display, say
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary, perplexity
 from splitfl.reporting.trace import FILE as TRACE_FILE
+from splitfl.reporting.trace import KIND as TRACE_KIND
 from splitfl.reporting.trace import Trace
-from splitfl.storage import files
+from splitfl.storage import files, outputs
 from splitfl.topology.graph import Topology, topology_of
 from splitfl.wire import splitfl_pb2 as pb
 
@@ -32,6 +33,8 @@ class Reporter:
         # What the loss is a mean over. The scheduler sets it, once the parties have said what the model is.
         self.unit = "tokens"
         self._trace = Trace() if trace else None
+        if trace:
+            outputs.guard(run / TRACE_FILE, TRACE_KIND)
         self._recent: deque[StepRecord] = deque(maxlen=200)
         self._run = run
         self._show = show
@@ -151,4 +154,4 @@ class Reporter:
         try:
             yield
         except OSError as error:
-            raise RunError(f"cannot write the metrics of {self._run}: {reason(error)}") from None
+            raise write_error(f"the metrics of {self._run}", error) from None

@@ -6,12 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from splitfl.storage import files
+from splitfl.storage import outputs
 from splitfl.wire import splitfl_pb2 as pb
 
 FILE = "trace.json"
 # About 30 MB. Past it, tracing stops.
 MAX_EVENTS = 200_000
+_STARTS = (b'{"traceEvents": []}', b'{"traceEvents": [{"ph": "M", "name": "process_name", "pid": 1, "tid": 0,')
+KIND = outputs.Kind(
+    "a trace that splitfl wrote",
+    lambda path: outputs.start_of(path).startswith(_STARTS),
+    "move it, or leave out --trace",
+)
 
 
 class Trace:
@@ -44,7 +50,7 @@ class Trace:
             self._events.append({"name": span.name[:80], "cat": span.kind[:20]} | place | times)
 
     def write(self, run: Path) -> None:
-        files.replace_text(run / FILE, json.dumps({"traceEvents": self._events}))
+        outputs.write(run / FILE, KIND, json.dumps({"traceEvents": self._events}))
 
 
 def _label(kind: str, process: int, lane: int, name: str) -> dict[str, Any]:

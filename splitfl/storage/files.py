@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import stat
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,8 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, write_error
 
+LOCK = ".lock"
 # A run that was just stopped needs a moment to let go of its folder.
 _CLAIM_SECONDS = 2.0
 
@@ -24,17 +26,59 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe, a device or a socket."""
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write. After a crash at any moment, `path` is the old file or the whole new one."""
-    draft = path.with_name(f".{path.name}.draft")
+    """Yields a draft to write. After a crash at any moment, `path` is the old file or the whole new one.
+
+    A symbolic link is written through, a pipe or a device is written to, and a file keeps its mode and its owner.
+    """
+    if is_stream(path):
+        yield path
+        return
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.draft")
     try:
+        draft.unlink(missing_ok=True)
+        old = target.stat() if os.path.lexists(target) else None
+        if old:
+            draft.touch(0o600)
         yield draft
         sync(draft)
-        draft.replace(path)
-        sync(path.parent)
+        if old:
+            _copy_access(old, draft)
+        draft.replace(target)
+        sync(target.parent)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    """As far as this user and this file system allow."""
+    with suppress(OSError):
+        os.chown(path, -1, old.st_gid)
+        os.chown(path, old.st_uid, -1)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
+def append(path: Path, data: bytes) -> None:
+    """All of it or, if the disk is full, none. One process at a time may append."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -50,18 +94,18 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, mode: int = 0o777) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot create the folder {folder}: {error.strerror}") from None
+        raise write_error(f"the folder {folder}", error) from None
 
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Keeps other writers out of `folder`. Any thread may end the context. The kernel frees a dead holder's lock."""
     make_folder(folder)
-    lock = FileLock(folder / ".lock", thread_local=False)
+    lock = FileLock(folder / LOCK, thread_local=False)
     try:
         lock.acquire(timeout=_CLAIM_SECONDS)
     except Timeout:

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from splitfl.core.errors import InputError
 
 MAX_DAYS = 3650
+_CA_PREFIX = "splitfl CA "
 KEY, CERTIFICATE, CA_CERTIFICATE = "tls.key", "tls.crt", "ca.crt"
 _MAX_REQUEST_BYTES = 1 << 16
 _PEM = serialization.Encoding.PEM
@@ -25,7 +26,7 @@ class Authority:
 
     @classmethod
     def new(cls) -> "Authority":
-        key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"splitfl CA {secrets.token_hex(4)}")
+        key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"{_CA_PREFIX}{secrets.token_hex(4)}")
         signing_only = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         certificate = (
             _draft(name, name, key.public_key(), MAX_DAYS)
@@ -92,6 +93,21 @@ def read_request(path: Path) -> tuple[str, ec.EllipticCurvePublicKey]:
     except (ValueError, UnsupportedAlgorithm):
         pass
     raise InputError(f"{path} is not a signing request as splitfl request writes it")
+
+
+def is_own_request(path: Path) -> bool:
+    try:
+        return read_request(path)[0] == path.stem
+    except InputError:
+        return False
+
+
+def is_own_certificate(path: Path) -> bool:
+    try:
+        issuer = x509.load_pem_x509_certificate(path.read_bytes()).issuer
+    except ValueError:
+        return False
+    return issuer.rfc4514_string().startswith(f"CN={_CA_PREFIX}")
 
 
 def check_key_type(key: object, path: str) -> None:

@@ -11,14 +11,21 @@ import yaml
 from splitfl.config.load import Settings, load, read_file
 from splitfl.config.names import owner_of
 from splitfl.config.schema import Config
-from splitfl.core.errors import InputError
-from splitfl.storage import files
+from splitfl.core.errors import InputError, write_error
+from splitfl.storage import files, outputs
 from splitfl.topology.graph import Topology, topology_of
 from splitfl.transport import authority
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
 from splitfl.transport.security import host_and_port, is_loopback
 
 SITE_FILE = "site.yaml"
+_SITE_COMMENT = "'s site file. The paths under tls are relative to it.\n"
+_REMEDY = "move it, or choose another folder"
+_SITE_FILE_KIND = outputs.Kind(
+    "a site file that splitfl wrote", lambda path: _SITE_COMMENT.encode() in outputs.start_of(path), _REMEDY
+)
+_REQUEST_KIND = outputs.Kind("a request that splitfl wrote", authority.is_own_request, _REMEDY)
+CERTIFICATE_KIND = outputs.Kind("a certificate that splitfl issued", authority.is_own_certificate, _REMEDY)
 
 
 def provision(folder: Path, config: Config, days: int) -> list[str]:
@@ -37,8 +44,8 @@ def provision(folder: Path, config: Config, days: int) -> list[str]:
         site_file = _site_file(name, _site_settings(config, topology, name))
         write_private(folder / name, Authority.read(folder / "ca").issue(name, days) | {SITE_FILE: site_file})
     for site in sites:
-        (path := folder / f"{site}.yaml").touch(mode=0o600)
-        path.write_bytes(_site_file(site, _merged_settings(folder, topology.at_site(site))))
+        text = _site_file(site, _merged_settings(folder, topology.at_site(site)))
+        outputs.write(folder / f"{site}.yaml", _SITE_FILE_KIND, text.decode(), mode=0o600)
     return missing
 
 
@@ -47,8 +54,10 @@ def request(folder: Path, site: str) -> Path:
     if (folder / site).exists():
         raise InputError(f"{folder / site} exists already; remove it to make a new key, or send the same request again")
     key, text = authority.new_request(site)
+    files.make_folder(folder, mode=0o700)
+    # The key goes last, since it is never replaced, and is of no use without its request.
+    outputs.write(path := folder / f"{site}.csr", _REQUEST_KIND, text.decode())
     write_private(folder / site, {KEY: key})
-    (path := folder / f"{site}.csr").write_bytes(text)
     return path
 
 
@@ -61,12 +70,13 @@ def sign(folder: Path, request_path: Path, config: Config, days: int) -> str:
     if not (folder / "ca").exists():
         write_private(folder / "ca", Authority.new().files())
     kit = Authority.read(folder / "ca").certify(key, site, list(map(config.certificate_name, names)), days)
-    try:
-        (folder / site).mkdir(mode=0o700, exist_ok=True)
-        for file, data in (kit | {SITE_FILE: _site_file(site, parties)}).items():
-            files.replace_text(folder / site / file, data.decode())
-    except OSError as error:
-        raise InputError(f"cannot write {folder / site}: {error.strerror}") from None
+    kit[SITE_FILE] = _site_file(site, parties)
+    kinds = {CERTIFICATE: CERTIFICATE_KIND, CA_CERTIFICATE: CERTIFICATE_KIND, SITE_FILE: _SITE_FILE_KIND}
+    for file, kind in kinds.items():
+        outputs.guard(folder / site / file, kind)
+    files.make_folder(folder / site, mode=0o700)
+    for file, kind in kinds.items():
+        outputs.write(folder / site / file, kind, kit[file].decode())
     return site
 
 
@@ -108,7 +118,7 @@ def _merged_settings(folder: Path, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _site_file(title: str, parties: dict[str, Any]) -> bytes:
-    comment = f"# The {title}'s site file. The paths under tls are relative to it.\n"
+    comment = f"# The {title}{_SITE_COMMENT}"
     return (comment + yaml.safe_dump({"parties": parties}, sort_keys=False)).encode()
 
 
@@ -116,10 +126,13 @@ def write_private(folder: Path, contents: Mapping[str, bytes]) -> None:
     """The folder appears whole, and nobody but its owner can read it at any moment."""
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=".draft", dir=folder.parent))
-        for name, data in contents.items():
-            (draft / name).touch(mode=0o600)
-            (draft / name).write_bytes(data)
-        draft.rename(folder)
+        with tempfile.TemporaryDirectory(prefix=".draft", dir=folder.parent) as scratch:
+            draft = Path(scratch, folder.name)
+            draft.mkdir(mode=0o700)
+            for name, data in contents.items():
+                (draft / name).touch(mode=0o600)
+                (draft / name).write_bytes(data)
+                files.sync(draft / name)
+            draft.rename(folder)
     except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}") from None
+        raise write_error(folder, error) from None
