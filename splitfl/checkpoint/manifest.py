@@ -9,7 +9,8 @@ from typing import TypeVar
 from pydantic import Field, field_validator, model_validator
 
 from splitfl.checkpoint import migrations
-from splitfl.checkpoint.record import Damaged, Digest, Record, Step, Versioned, read_record
+from splitfl.checkpoint.lineage import Branch
+from splitfl.checkpoint.record import Damaged, Digest, Record, Step, Versioned, parse_record, read_record
 from splitfl.config import terms
 from splitfl.config.load import build
 from splitfl.config.names import owner_of
@@ -56,11 +57,13 @@ class Commit(Record):
 
     def without(self, owners: Collection[str]) -> "Commit":
         digests = {name: digest for name, digest in self.digests.items() if owner_of(name) not in owners}
-        return self.model_copy(update={"digests": digests})
+        earlier = {name: part for name, part in self.earlier.items() if owner_of(name) not in owners}
+        return self.model_copy(update={"digests": digests, "earlier": earlier})
 
 
 class Manifest(Versioned):
     run_id: str
+    branch: Branch
     job: dict[str, str]
     checkpoints: tuple[Commit, ...]
     # The last step is committed, and the scheduler is still telling the parties so.
@@ -93,7 +96,7 @@ class Manifest(Versioned):
 
     @classmethod
     def new(cls) -> "Manifest":
-        return cls(run_id=secrets.token_hex(8), job={}, checkpoints=())
+        return cls(run_id=secrets.token_hex(8), branch=Branch.new(), job={}, checkpoints=())
 
     @property
     def topology(self) -> Topology:
@@ -112,7 +115,7 @@ class Manifest(Versioned):
             for one in self.checkpoints
             if owner in one.owners
         ]
-        return self.model_copy(update={"checkpoints": tuple(commits), "rows": {}})
+        return self.model_copy(update={"checkpoints": tuple(commits), "rows": {}, "branch": Branch(id=self.branch.id)})
 
     def choose(self, which: str) -> Commit:
         """`which` is "last", "best" or a step."""
@@ -146,6 +149,13 @@ def read(run: Path, name: str = FILE) -> Manifest | None:
         return read_record(Manifest, run / name, migrations.manifest)
     except Damaged as damage:
         raise InputError(f"{damage}; restore it from a backup, or choose another --out") from None
+
+
+def parse(data: bytes, source: str) -> Manifest:
+    try:
+        return parse_record(Manifest, data, source, migrations.manifest)
+    except Damaged as damage:
+        raise InputError(f"{damage}; restore it from a backup") from None
 
 
 def write(run: Path, manifest: Manifest, name: str = FILE) -> None:

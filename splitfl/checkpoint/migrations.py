@@ -28,7 +28,7 @@ _IMPLIED: Settings = {
 
 def manifest(record: dict[str, Any]) -> dict[str, Any]:
     """From format 1 or 2."""
-    return record | {"job": _job_terms(record["job"])}
+    return record | {"job": _job_terms(record["job"]), "branch": {"id": record["run_id"]}}
 
 
 def provider_job(record: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,12 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from splitfl.checkpoint import manifest
+from splitfl.checkpoint import lineage, manifest
 from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import INDEX, Store
 from splitfl.core.errors import InputError, RunError
@@ -128,17 +129,34 @@ class ManifestMirror(_Mirror):
 
     def __init__(self, url: str, run: Path, companions: list[str], patience: float) -> None:
         super().__init__(url, run)
-        self._names = [*companions, manifest.FILE]
+        self._companions, self._patience = companions, patience
         self._current: tuple[manifest.Commit, ...] = ()
         if not (run / manifest.FILE).exists():
             self._patiently(self._fetch, patience)
 
-    def update(self, current: manifest.Manifest) -> None:
+    def claim(self, current: manifest.Manifest, newest: int, must_know: bool) -> set[str]:
+        """Refuses a mirror of another copy, or one that is past the step `newest`. Returns the branch that it holds.
+
+        Unless the folder `must_know` now, a store that cannot be read is asked again before it is first written to.
+        """
+        found: set[str] = set()
+
+        def check() -> None:
+            found.update(self._check(current, newest))
+
+        if must_know:
+            self._patiently(check, self._patience)
+        else:
+            with suppress(object_store.Unreachable, object_store.Refused), object_store.reaching():
+                check()
+        return found
+
+    def update(self, current: manifest.Manifest, newest: int) -> None:
         def copy() -> None:
-            if not self.copied and self._remote.exists(path := f"{self._root}/{manifest.FILE}"):
-                self._check_run(json.loads(self._remote.cat_file(path))["run_id"], current.run_id)
+            if not self.copied:
+                self._check(current, newest)
             self._make_folder(self._root)
-            for name in self._names[:-1]:
+            for name in self._companions:
                 self._writer().pipe_file(f"{self._root}/{name}", (self._folder / name).read_bytes())
             self._writer().pipe_file(f"{self._root}/{manifest.FILE}", current.model_dump_json(indent=2).encode())
             self.copied, self._current = {commit.step for commit in current.checkpoints}, current.checkpoints
@@ -146,21 +164,58 @@ class ManifestMirror(_Mirror):
         if current.checkpoints and self._current != current.checkpoints:
             self._submit(copy)
 
+    def _read(self) -> manifest.Manifest | None:
+        if not self._remote.exists(path := f"{self._root}/{manifest.FILE}"):
+            return None
+        return manifest.parse(self._remote.cat_file(path), f"{self._url}/{manifest.FILE}")
+
+    def _check(self, current: manifest.Manifest, newest: int) -> set[str]:
+        if not (theirs := self._read()):
+            return set()
+        self._check_run(theirs.run_id, current.run_id)
+        if current.branch.takeover or theirs.branch.id in current.branch.replaces:
+            return {theirs.branch.id}
+        if theirs.branch.id != current.branch.id:
+            raise InputError(
+                f"the mirror {self._url} belongs to another copy of this run's folder; give this one a mirror of its"
+                " own, or give that copy up with: splitfl restore RUN"
+            )
+        if (step := max((commit.step for commit in theirs.checkpoints), default=0)) > newest:
+            raise InputError(
+                f"this folder is an old copy: it ends at step {newest}, and the mirror {self._url} has step {step};"
+                " start with an empty folder to fetch that, or give up the later steps with: splitfl restore RUN"
+            )
+        return {theirs.branch.id}
+
     def _fetch(self) -> None:
-        if self._remote.exists(f"{self._root}/{manifest.FILE}"):
-            log.info("Fetching the run from %s", self._url)
-            for name in self._names:
-                with files.replacing(self._folder / name) as draft:
-                    self._remote.get_file(f"{self._root}/{name}", str(draft))
+        if not (found := self._read()):
+            return
+        log.info("Fetching the run from %s", self._url)
+        files.make_folder(self._folder)
+        for name in self._companions:
+            with files.replacing(self._folder / name) as draft:
+                self._remote.get_file(f"{self._root}/{name}", str(draft))
+        branch = found.branch.model_copy(update={"takeover": "fetched"})
+        manifest.write(self._folder, found.model_copy(update={"branch": branch}))
 
 
 class StoreMirror(_Mirror):
     """A party's folder. A checkpoint's index is written last and deleted first."""
 
-    def __init__(self, url: str, store: Store, local_only: Collection[str], patience: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        store: Store,
+        local_only: Collection[str],
+        patience: float,
+        outside: Mapping[str, Path] | None = None,
+    ) -> None:
+        """`outside` has the party's files that are not in its folder, by the names that they have in the mirror."""
         super().__init__(f"{url.rstrip('/')}/{store.folder.name}", store.folder)
-        self._store, self._local_only = store, local_only
+        self._store, self._local_only, self._outside = store, {*local_only, lineage.FILE}, outside or {}
         self._shared_copied = False
+        if not all(path.exists() for path in self._outside.values()):
+            self._patiently(self._fetch_outside, patience)
         if not store.held():
             self._patiently(self._fetch, patience)
 
@@ -186,13 +241,14 @@ class StoreMirror(_Mirror):
             self._check_run(json.loads(index)["progress"]["run_id"], run_id)
 
         def is_there(path: Path) -> bool:
-            return listed.get(str(path.relative_to(self._folder))) == path.stat().st_size
+            return listed.get(self._name_of(path)) == path.stat().st_size
 
         shared = [path for path in self._folder.glob("[!.]*") if not path.name.startswith("step-")]
-        for path in filter(Path.is_file, [inner for entry in shared for inner in [entry, *entry.rglob("[!.]*")]]):
-            name = str(path.relative_to(self._folder))
-            is_current = name in listed if self._shared_copied else indexes and is_there(path)
-            if name not in self._local_only and not is_current:
+        inside = [inner for entry in shared for inner in [entry, *entry.rglob("[!.]*")]]
+        paths = {self._name_of(path): path for path in inside} | self._outside
+        for name, path in paths.items():
+            is_current = name in listed if self._shared_copied else indexes and path.is_file() and is_there(path)
+            if path.is_file() and name not in self._local_only and not is_current:
                 self._put(path)
         self._shared_copied = True
         for step in sorted(keep, reverse=True):
@@ -204,7 +260,9 @@ class StoreMirror(_Mirror):
                 is_whole = False
             self.copied = self.copied | {step} if is_whole else self.copied - {step}
         kept = tuple(f"{self._store.path(step).name}/" for step in keep)
-        self._remove([name for name in listed if name.startswith("step-") and not name.startswith(kept)])
+        # As on the disk, a checkpoint stays until the run has passed it.
+        older = [name for name in listed if name.startswith("step-") and name < max(kept)]
+        self._remove([name for name in older if not name.startswith(kept)])
 
     def _copy_step(self, step: int, indexes: dict[str, bytes], is_there: Callable[[Path], bool]) -> bool:
         """Returns whether the store now has all of it."""
@@ -221,8 +279,12 @@ class StoreMirror(_Mirror):
             self._put(path)
         return True
 
+    def _name_of(self, path: Path) -> str:
+        outside = {place: name for name, place in self._outside.items()}
+        return outside.get(path) or str(path.relative_to(self._folder))
+
     def _put(self, path: Path) -> None:
-        target = f"{self._root}/{path.relative_to(self._folder)}"
+        target = f"{self._root}/{self._name_of(path)}"
         self._make_folder(target.rpartition("/")[0])
         if "file" in self._remote.protocol:  # The secret stays private.
             Path(target).touch(path.stat().st_mode)
@@ -232,8 +294,16 @@ class StoreMirror(_Mirror):
         for name in sorted(names, key=lambda name: not name.endswith(INDEX)):
             self._writer().rm_file(f"{self._root}/{name}")
 
+    def _fetch_outside(self) -> None:
+        for name, path in self._outside.items():
+            if not path.exists() and self._remote.exists(f"{self._root}/{name}"):
+                files.make_folder(path.parent)
+                with files.replacing(path) as draft:
+                    draft.touch(0o600)
+                    draft.write_bytes(self._remote.cat_file(f"{self._root}/{name}"))
+
     def _fetch(self) -> None:
-        listed, draft = self._listed(), self._folder / ".fetched"
+        listed, draft = self._listed().keys() - self._outside.keys(), self._folder / ".fetched"
         whole = {name.split("/")[0] for name in listed if name.endswith(f"/{INDEX}")}
         shutil.rmtree(draft, ignore_errors=True)
         for name in listed:
@@ -241,6 +311,10 @@ class StoreMirror(_Mirror):
                 (draft / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._remote.get_file(f"{self._root}/{name}", str(draft / name))
                 (draft / name).chmod(0o600)
+        if whole:
+            committed = max(Store(draft).steps(), default=0)
+            fetched = lineage.Lineage(place=lineage.Place.of(self._folder), committed=committed, fetched=True)
+            lineage.write(self._folder, fetched)
         for path in sorted(draft.glob("*"), key=lambda path: path.name.startswith("step-")):
             shutil.rmtree(self._folder / path.name, ignore_errors=True)
             path.replace(self._folder / path.name)

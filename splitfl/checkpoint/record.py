@@ -33,20 +33,25 @@ Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def read_record(kind: type[R], path: Path, migrate: Migration | None = None) -> R:
-    """`migrate` brings a record of an earlier format to today's."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_RECORD_BYTES + 1)
-        if len(data) > MAX_RECORD_BYTES:
-            raise Damaged(f"{path} is larger than the limit of {MAX_RECORD_BYTES:,} bytes")
+    except OSError as error:
+        raise Damaged(f"cannot read {path}: {error.strerror}") from None
+    return parse_record(kind, data, str(path), migrate)
+
+
+def parse_record(kind: type[R], data: bytes, source: str, migrate: Migration | None = None) -> R:
+    """`migrate` brings a record of an earlier format to today's."""
+    if len(data) > MAX_RECORD_BYTES:
+        raise Damaged(f"{source} is larger than the limit of {MAX_RECORD_BYTES:,} bytes")
+    try:
         record = json.loads(data)
         version = record["format_version"]
         if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(f"{path} is in format {version}, and this splitfl reads up to {FORMAT_VERSION}; upgrade")
+            raise InputError(f"{source} is in format {version}, and this splitfl reads up to {FORMAT_VERSION}; upgrade")
         if migrate and version in range(1, FORMAT_VERSION):
             data = json.dumps(migrate(record) | {"format_version": FORMAT_VERSION}).encode()
         return kind.model_validate_json(data)
-    except OSError as error:
-        raise Damaged(f"cannot read {path}: {error.strerror}") from None
     except (ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Damaged(f"{path} is damaged") from None
+        raise Damaged(f"{source} is damaged") from None

@@ -60,10 +60,15 @@ class Store:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
 
+    def steps(self) -> list[int]:
+        """Those that have a folder, sound or not."""
+        matches = (re.fullmatch(r"step-(\d{8,18})", path.name, re.ASCII) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
     def held(self) -> list[Held]:
         """The checkpoints with a sound index. Their tensors are verified when they are loaded."""
         found = []
-        for step in self._steps():
+        for step in self.steps():
             try:
                 found.append(Held(self.progress(step).run_id, step, self.digest(step)))
             except Damaged as damage:
@@ -73,7 +78,7 @@ class Store:
 
     def data_terms(self) -> dict[str, str] | None:
         """How the run reads its data, as its newest checkpoint says. None if it has none."""
-        for step in reversed(self._steps()):
+        for step in reversed(self.steps()):
             with suppress(Damaged):
                 return self.progress(step).data_terms
         return None
@@ -153,8 +158,9 @@ class Store:
         return self.digest(progress.step)
 
     def release(self, keep: Collection[int]) -> None:
-        for step in self._steps():
-            if step not in keep:
+        """A checkpoint that is newer than all of `keep` stays until the run has passed it."""
+        for step in self.steps():
+            if step not in keep and step < max(keep, default=0):
                 with files.excluding_pins(self.path(step) / INDEX) as free, suppress(OSError):
                     if free:
                         self._move_to_waste(self.path(step))
@@ -165,10 +171,6 @@ class Store:
         shutil.rmtree(self.folder / _WASTE, ignore_errors=True)
         with suppress(FileNotFoundError):
             folder.rename(self.folder / _WASTE)
-
-    def _steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d{8,18})", path.name, re.ASCII) for path in self.folder.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
 
     def _index(self, step: int) -> _Index:
         return read_record(_Index, self.path(step) / INDEX)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from splitfl import __version__
-from splitfl.cli import deployment, inspection, planning, provider, results, training
+from splitfl.cli import deployment, inspection, planning, provider, restoring, results, training
 from splitfl.reporting.console import say
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (planning, training, results, inspection, deployment, provider):
+for group in (planning, training, restoring, results, inspection, deployment, provider):
     app.add_typer(group.app)
 
 

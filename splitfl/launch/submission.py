@@ -5,13 +5,17 @@ import re
 import secrets
 import threading
 from collections.abc import Collection
+from contextlib import closing
 from pathlib import Path
 
-from splitfl.config.load import override
+from splitfl.checkpoint.store import writing
+from splitfl.config import saved
+from splitfl.config.load import override, read_file
 from splitfl.config.names import PROVIDER, SCHEDULER
 from splitfl.config.schema import Config
 from splitfl.config.terms import job_terms
 from splitfl.core.errors import InputError
+from splitfl.scheduler.commits import CommitLog
 from splitfl.storage import files
 from splitfl.topology.graph import topology_of
 from splitfl.transport.provider_client import ProviderClient, only_kit
@@ -28,22 +32,40 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
     The site that has the scheduler submits the job. Any other joins it.
     """
     assert config.provider
-    service, topology, path = config.provider, topology_of(config), run / FILE
+    service, topology = config.provider, topology_of(config)
     if topology.by_columns:
         raise InputError("by columns, the labels' owner runs the backbone itself; leave out --provider")
-    name = service.job or (path.read_text(encoding="utf-8").strip() if path.exists() else None)
+    files.make_folder(run)
+    run_id = _run_id(config, run) if SCHEDULER in names else ""
+    name = service.job or _remembered(run)
     if not (name or SCHEDULER in names):
         raise InputError("add --job with the name that the coordinator's splitfl launch has printed")
-    name = (
-        name
-        or f"{re.sub(r'[^a-z0-9]+', '-', run.resolve().name.lower()).strip('-') or 'job':.30}-{secrets.token_hex(3)}"
-    )
+    if not name:
+        stem = re.sub(r"[^a-z0-9]+", "-", run.resolve().name.lower()).strip("-") or "job"
+        _remember(run, name := f"{stem:.30}-{secrets.token_hex(3)}")
     kit = str(Path(service.kit).expanduser().absolute()) if service.kit else only_kit(service.address)
     client = ProviderClient.of(config := override(config, {"provider.job": name, "provider.kit": kit}), stop)
-    files.make_folder(run)
-    files.replace_text(path, name + "\n")
     if SCHEDULER in names:
-        job = client.submit(job_terms(config), config, topology.at_site(PROVIDER))
-        others = f" The other owners add --job {job.name}." * bool(topology.owners)
+        job = client.submit(job_terms(config), config, topology.at_site(PROVIDER), run_id)
+        others = f" The other owners add --job {job.name}." if topology.owners else ""
         log.info("The provider has taken the job %s.%s", job.name, others)
+    _remember(run, name)
     return override(config, {"provider.exports": client.await_start().exports})
+
+
+def _run_id(config: Config, run: Path) -> str:
+    """Empty for a run that has not begun. An empty folder gets its run from the mirror first."""
+    with closing(CommitLog(run, config)) as commits:
+        return commits.manifest.run_id if commits.manifest.job else ""
+
+
+def _remembered(run: Path) -> str | None:
+    """The job that the run last trained with or, if it has not begun, the one that it was given."""
+    if (run / saved.FILE).exists() and (name := read_file(run / saved.FILE).get("provider.job")):
+        return str(name)
+    return (run / FILE).read_text(encoding="utf-8").strip() if (run / FILE).exists() else None
+
+
+def _remember(run: Path, name: str) -> None:
+    with writing(run / FILE):
+        files.replace_text(run / FILE, name + "\n")

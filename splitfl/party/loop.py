@@ -8,6 +8,7 @@ from pathlib import Path
 
 from splitfl.alignment.aligner import Aligner, Shared
 from splitfl.alignment.relay import Parcels
+from splitfl.checkpoint import lineage
 from splitfl.config.names import SCHEDULER
 from splitfl.config.terms import first_difference, job_terms
 from splitfl.core import prometheus
@@ -30,6 +31,8 @@ from splitfl.tasks.task import BASE, Task
 from splitfl.transport.mailbox import Finished, Interrupted, Mailbox
 from splitfl.wire import frames
 from splitfl.wire import splitfl_pb2 as pb
+
+_ID = "[0-9a-f]{1,64}"
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +116,7 @@ class PartyLoop:
                     mailbox.send(SCHEDULER, step=state.step, saved=pb.Saved(digest=state.save()))
                     return_freed_memory()
                 case "release", False:
-                    self._release(set(frame.release.keep))
+                    self._release(frame.release)
                 case "generate", True:
                     text = generation.Pass(
                         self._task, self._stage, mailbox, self._defences, state.step, state.folder / BASE
@@ -190,7 +193,11 @@ class PartyLoop:
     def _scaled(self) -> ScaledStage:
         return ScaledStage(self._stage, self._state.cell.scale, self._mailbox.stopwatch)
 
-    def _release(self, keep: set[int]) -> None:
+    def _release(self, command: pb.Release) -> None:
+        if not re.fullmatch(_ID, command.branch) or max(command.keep, default=0) >= 2**63:
+            raise ProtocolError(SCHEDULER, "a branch or a step that is none")
+        keep = set(command.keep)
+        lineage.serve(self._state.folder, command.branch, max(keep, default=0))
         released = self._state.release(keep)
         if keep:
             self._mailbox.status.checkpoint = max(keep)
@@ -202,7 +209,8 @@ class PartyLoop:
         mailbox.await_links(invited=True)
         mailbox.quorum_id, mailbox.invitation = mailbox.invitation, 0
         held = [pb.Held(**part._asdict()) for part in state.held()]
-        mailbox.send(SCHEDULER, join=pb.Join(terms=job_terms(task.config, resolved=True), checkpoints=held))
+        terms = job_terms(task.config, resolved=True)
+        mailbox.send(SCHEDULER, join=pb.Join(terms=terms, checkpoints=held, lineage=_lineage_of(state.folder)))
 
         frame = mailbox.next_frame(SCHEDULER)
         begin = frames.expect(frame, SCHEDULER, "begin", frame.step if frame.begin.restore else 0).begin
@@ -211,7 +219,7 @@ class PartyLoop:
             source = begin.own_step if begin.HasField("own_step") else None
         if (source is not None or state.read_only) and not any(part.step == source for part in held):
             raise ProtocolError(SCHEDULER, f"step {frame.step} to begin from, which this party does not hold")
-        if not re.fullmatch("[0-9a-f]{1,64}", begin.run_id):
+        if not re.fullmatch(_ID, begin.run_id):
             raise ProtocolError(SCHEDULER, "a run id that is none")
         state.run_id = mailbox.status.run_id = begin.run_id
         mailbox.status.activity = frames.ACTIVITIES["begin"]
@@ -278,6 +286,12 @@ class PartyLoop:
                 public=True,
             )
         return theirs.private_seed
+
+
+def _lineage_of(folder: Path) -> pb.Lineage:
+    own = lineage.read(folder)
+    copied = not own.place.is_same(lineage.Place.of(folder))
+    return pb.Lineage(copied=copied, **own.model_dump(include={"branch", "committed", "restored", "fetched"}))
 
 
 def _publish(vote: pb.Vote, name: str) -> None:

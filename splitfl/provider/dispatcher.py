@@ -52,12 +52,15 @@ class Dispatcher:
         if not re.fullmatch(OWNER_NAME, name, re.ASCII):
             raise InputError("a job's name should be up to 40 letters, digits, - and _")
         config, needs = admission.admit(submission, self._policy, self._policy.tenant(tenant))
+        # The run gets its id once it has begun, and is then still the same job.
+        run_id, submission.run_id = submission.run_id, ""
         topology, text = topology_of(config), submission.SerializeToString(deterministic=True).hex()
         own = {"needs": needs, "backbones": list(topology.at_site(PROVIDER)), "owners": list(topology.owners)}
         job = Job.model_validate({"tenant": tenant, "name": name, "submission": text} | own)
         with self._lock:
             self._check_disk(job)
             if earlier := self._jobs.get(job.id):
+                self._check_same_run(earlier, job, run_id)
                 worker = self._workers.get((job.id, ""))
                 if worker and worker.links and earlier.submission != text:
                     raise InputError(f"the job {job.id} is running with other settings; stop it first")
@@ -184,6 +187,17 @@ class Dispatcher:
             raise InputError(f"the job {job.id} has no checkpoint yet")
         if not set(owners) <= set(job.owners):
             raise InputError(f"the job {job.id} has other owners")
+
+    def _check_same_run(self, earlier: Job, job: Job, run_id: str) -> None:
+        """A job that has checkpoints belongs to the run that made them."""
+        stores = [Store(earlier.folder(self._out) / name) for name in earlier.backbones]
+        held = {part.run_id for store in stores for part in store.held()}
+        if held - {run_id}:
+            raise InputError(f"the job {job.id} holds another run's checkpoints; choose another --job, or delete it")
+        if held and job.backbones != earlier.backbones:
+            raise InputError(
+                f"the job {job.id} was started with model.backbones = {len(earlier.backbones)}; restore that value"
+            )
 
     def _check_disk(self, job: Job) -> None:
         """An open job counts with all that it may come to hold."""

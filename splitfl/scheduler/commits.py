@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from splitfl.checkpoint import manifest
+from splitfl.checkpoint.lineage import Place
 from splitfl.checkpoint.manifest import Commit, Manifest, Part
 from splitfl.checkpoint.mirror import ManifestMirror
 from splitfl.config import saved
-from splitfl.config.names import owner_of
+from splitfl.config.names import SCHEDULER, owner_of
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms, check_continuation
-from splitfl.core.errors import InputError, RunError
+from splitfl.core.errors import InputError
 from splitfl.reporting import metrics
-from splitfl.scheduler.decisions import lacking
+from splitfl.scheduler.resumption import Joins, Resumption, check_branch, lacking
+from splitfl.storage import files
 from splitfl.topology.graph import topology_of
 from splitfl.wire import splitfl_pb2 as pb
 
@@ -22,17 +24,23 @@ log = logging.getLogger(__name__)
 
 class CommitLog:
     def __init__(self, run: Path, config: Config) -> None:
-        self._run, self._ends_are_common = run, topology_of(config).ends_are_common
+        """Fills an empty folder from the mirror, and refuses a mirror that belongs to another folder."""
+        self._run, self._topology = run, topology_of(config)
         companions = [metrics.FILE, saved.FILE]
         self._mirror = ManifestMirror(config.mirror, run, companions, config.timeouts.wait) if config.mirror else None
         # The newest step that is whole in every mirror. It is kept until a newer one is, so one always is.
         self._pinned: int | None = None
-        self.manifest = manifest.read(run) or Manifest.new()
+        stored = manifest.read(run) or Manifest.new()
+        files.make_folder(run / SCHEDULER)
+        self.manifest = stored.model_copy(update={"branch": stored.branch.at(Place.of(run / SCHEDULER))})
         # Checkpoints past the one that the run fell back to. A damaged file may come back, so the other parties keep
         # their sound parts until the run has passed that step again. They are no part of the manifest meanwhile.
         self.ahead: tuple[Commit, ...] = ()
         if (aside := manifest.read(run, manifest.SET_ASIDE_FILE)) and aside.run_id == self.manifest.run_id:
             self.ahead = tuple(commit for commit in aside.checkpoints if self.last and commit.step > self.last.step)
+        if self._mirror and stored.job:
+            has_forked = self.manifest.branch.id != stored.branch.id
+            self._replace(self._mirror.claim(self.manifest, self._newest, must_know=has_forked))
 
     @property
     def kept(self) -> tuple[Commit, ...]:
@@ -50,7 +58,7 @@ class CommitLog:
     @property
     def holders(self) -> set[str]:
         """The owners of which one must be there, since the others take the ends from it. None, if nobody need be."""
-        return self.last.owners if self.last and self._ends_are_common else set()
+        return self.last.owners if self.last and self._topology.ends_are_common else set()
 
     def steps_of(self, name: str) -> list[int]:
         """Those whose checkpoints that party must keep."""
@@ -59,60 +67,56 @@ class CommitLog:
 
     def left_behind(self, digests: Mapping[str, str]) -> dict[str, Part]:
         """For a checkpoint with those digests: where absent owners have their private ends."""
-        parts = self.last.parts if self.last and not self._ends_are_common else {}
+        parts = self.last.parts if self.last and not self._topology.ends_are_common else {}
         return {name: part for name, part in parts.items() if name not in digests}
 
-    def check(self, job: Terms, held: Mapping[str, Sequence[pb.Held]]) -> None:
-        """That the job and the parties' checkpoints are this run's."""
-        for name, parts in held.items():
-            if any(part.run_id != self.manifest.run_id for part in parts):
+    def check(self, job: Terms, joins: Joins) -> None:
+        """That the job and the parties' checkpoints are this run's, and this folder's."""
+        for name, join in joins.items():
+            if any(part.run_id != self.manifest.run_id for part in join.checkpoints):
                 raise InputError(
                     f"the {name} holds checkpoints that the scheduler's {manifest.FILE} does not know: they are"
                     " another run's, or that file is lost; check each process's --out",
                     public=True,
                 )
+            check_branch(self.manifest.branch, self._newest, name, join)
         if self.last:
             check_continuation(self.manifest.job, job)
 
-    def starting_point(self, held: Mapping[str, Sequence[pb.Held]]) -> Commit | None:
-        """The newest checkpoint that all hold, or None for a run that has committed none. Writes nothing.
+    def stale_owners(self, joins: Joins) -> dict[str, InputError]:
+        return self._resumption(self.last, joins).stale_owners() if self.last else {}
 
-        An owner that has lost its folder is taken out of it, if it can get the ends from the others.
-        """
+    def starting_point(self, joins: Joins) -> Commit | None:
+        """None for a run that has committed no checkpoint. Writes nothing."""
         if self.last is None:
             return None
-        present = set(filter(None, map(owner_of, held)))
-        if self.holders and not self.holders & present:
+        if self.holders and self.holders.isdisjoint(map(owner_of, joins)):
             raise InputError(
                 f"the ends of this run are with {', '.join(sorted(self.holders))}; keep one of them among the owners",
                 public=True,
             )
-        emptied = {owner for name in held if self._ends_are_common and not held[name] and (owner := owner_of(name))}
-        for commit in (one.without(emptied) for one in reversed(self.kept)):
-            if (not self.holders or commit.owners & present) and not lacking(commit, held):
-                if commit.step != (newest := self.kept[-1]).step:
-                    log.warning(
-                        "The %s has no sound checkpoint of step %d. All fall back to step %d.",
-                        " and the ".join(lacking(newest, held) or newest.digests.keys() - held.keys()),
-                        newest.step,
-                        commit.step,
-                    )
-                return commit
-        lost = [name for name in held if all(name in lacking(commit, held) for commit in self.manifest.checkpoints)]
-        lost = lost or lacking(self.last, held)
-        raise RunError(
-            f"the {' and the '.join(lost)} has lost its checkpoints of this run, and will"
-            " not be restarted from other weights; restore its folder (or empty it, if it has a mirror), or check"
-            " its --out",
-            public=True,
-        )
+        start, newest = self._resumption(self.last, joins).starting_point(), self.kept[-1]
+        if start.step != newest.step:
+            log.warning(
+                "The %s has no sound checkpoint of step %d. All fall back to step %d.",
+                " and the ".join(lacking(newest, joins) or newest.digests.keys() - joins.keys()),
+                newest.step,
+                start.step,
+            )
+        stored = next(commit for commit in self.kept if commit.step == start.step)
+        for owner in sorted({str(owner_of(name)) for name in lacking(stored, joins)}):
+            log.warning("The folder of %s lacks its last checkpoint, so it joins as an owner that is behind.", owner)
+        return start
 
-    def open(self, job: Terms, start: Commit | None, rows: Mapping[str, int]) -> None:
+    def open(self, job: Terms, start: Commit | None, rows: Mapping[str, int], joins: Joins) -> None:
         reached = (*(commit for commit in self.kept if commit.step < start.step), start) if start else ()
-        self.manifest, kept = self.manifest.model_copy(update={"job": dict(job)}), self.kept
+        self._replace({join.lineage.branch for join in joins.values()})
+        branch, kept = self.manifest.branch.model_copy(update={"takeover": None}), self.kept
+        opened = {"job": dict(job), "branch": branch, "finishing": False, "rows": self.manifest.rows | dict(rows)}
         if len(kept) > len(reached):
-            manifest.write(self._run, self.manifest.model_copy(update={"checkpoints": kept}), manifest.SET_ASIDE_FILE)
-        self._write(checkpoints=reached, finishing=False, rows=self.manifest.rows | dict(rows))
+            aside = self.manifest.model_copy(update=opened | {"checkpoints": kept})
+            manifest.write(self._run, aside, manifest.SET_ASIDE_FILE)
+        self._write(checkpoints=reached, **opened)
         self._set_aside(kept)
 
     def commit(self, commit: Commit, keep: int) -> None:
@@ -125,7 +129,7 @@ class CommitLog:
         steps = {commit.step for commit in self.manifest.checkpoints}
         whole = steps.difference(*(answer.pending for answer in answers))
         if self._mirror:
-            self._mirror.update(self.manifest)
+            self._mirror.update(self.manifest, self._newest)
             whole &= self._mirror.copied
         if self._mirror or any(answer.mirrors for answer in answers):
             # After a restart, the mirrors have not been listed yet. The oldest is the one that was pinned.
@@ -138,6 +142,18 @@ class CommitLog:
     def close(self) -> None:
         if self._mirror:
             self._mirror.close()
+
+    @property
+    def _newest(self) -> int:
+        return self.kept[-1].step if self.kept else 0
+
+    def _resumption(self, last: Commit, joins: Joins) -> Resumption:
+        return Resumption(self.kept, last, self.manifest.branch, self._topology, joins)
+
+    def _replace(self, branches: set[str]) -> None:
+        """In a takeover, those branches are given up for this one."""
+        if self.manifest.branch.takeover:
+            self.manifest = self.manifest.model_copy(update={"branch": self.manifest.branch.replacing(branches)})
 
     def _set_aside(self, commits: Sequence[Commit]) -> None:
         self.ahead = tuple(commit for commit in commits if self.last and commit.step > self.last.step)

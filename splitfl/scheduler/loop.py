@@ -170,7 +170,7 @@ class Scheduler:
         self._quorum.inform(
             self._step, lambda owner: pb.News(manifest=commits.manifest.seen_by(owner).model_dump_json())
         )
-        return commits.mirrored(self._quorum.release(self._step, commits.steps_of))
+        return commits.mirrored(self._quorum.release(self._step, commits.manifest.branch.id, commits.steps_of))
 
     def _await_mirrors(self) -> None:
         deadline = time.monotonic() + self._config.timeouts.wait
@@ -201,7 +201,8 @@ class Scheduler:
         joins = self._quorum.gather(self._commits.holders & set(self._quorum.topology.row_owners))
         self._quorum.admit(joins, self._common_job, self._commits.holders)
         job = self._common_job(joins)
-        start = self._commits.starting_point({name: join.checkpoints for name, join in joins.items()})
+        self._quorum.turn_away(self._commits.stale_owners(joins))
+        start = self._commits.starting_point(joins)
         last_step_of = functools.partial(metrics.last_step_of, self._run, start.step if start else 0)
         self._quorum.begin(self._commits.manifest.run_id, start, self._commits.manifest.rows, last_step_of)
         self._step, self._updates = (start.step, start.updates) if start else (0, 0)
@@ -210,7 +211,7 @@ class Scheduler:
         self._total = total_steps(self._config, max(rows))
         self._status.total_steps, self._unrecoverable = min(self._total, 2**63), 0
 
-        self._commits.open(job, start, self._quorum.rows_by_owner)
+        self._commits.open(job, start, self._quorum.rows_by_owner, joins)
         saved.save(resolved := override(self._config, model_settings(job)), self._run)
         self._reporter.unit = unit_of(resolved)
         self._reporter.began(
@@ -232,7 +233,7 @@ class Scheduler:
     def _common_job(self, joins: Mapping[str, pb.Join]) -> Terms:
         """Refuses parties that have another job, or belong to another run."""
         job = agree({SCHEDULER: self._terms} | {name: join.terms for name, join in joins.items()})
-        self._commits.check(job, {name: join.checkpoints for name, join in joins.items()})
+        self._commits.check(job, joins)
         return job
 
     def _finish(self) -> Summary:

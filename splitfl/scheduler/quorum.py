@@ -16,7 +16,8 @@ from splitfl.config.terms import agree
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.data.batches import batches_in
 from splitfl.scheduler.attendance import Attendance
-from splitfl.scheduler.decisions import lacking, shares
+from splitfl.scheduler.decisions import shares
+from splitfl.scheduler.resumption import lacking
 from splitfl.topology.graph import Topology
 from splitfl.transport.mailbox import Interrupted, Mailbox
 from splitfl.wire import splitfl_pb2 as pb
@@ -77,10 +78,16 @@ class Quorum:
                 accepted = more
             except InputError as error:
                 refused[owner] = error
-        if refused and len(self.heads) - len(refused) >= self._min_owners:
-            for owner, why in refused.items():
-                self._dismiss(owner, abort=pb.Abort(status=why.status, reason=str(why)))
-            raise Interrupted("; ".join(f"{owner} was turned away, because {why}" for owner, why in refused.items()))
+        self.turn_away(refused)
+
+    def turn_away(self, refused: Mapping[str, InputError]) -> None:
+        """Ends the quorum without those owners, unless too few would be left, counting those that may still come."""
+        left = len(self.topology.row_owners) - len(refused)
+        if not (refused and self._min_owners and left >= self._min_owners):
+            return
+        for owner, why in refused.items():
+            self._dismiss(owner, abort=pb.Abort(status=why.status, reason=str(why)))
+        raise Interrupted("; ".join(f"{owner} was turned away, because {why}" for owner, why in refused.items()))
 
     def begin(
         self,
@@ -112,8 +119,7 @@ class Quorum:
 
     def restore(self, run_id: str, commit: Commit, joins: dict[str, pb.Join]) -> None:
         """Brings parties that only read their checkpoints to `commit`."""
-        held = {name: join.checkpoints for name, join in joins.items()}
-        if absent := lacking(commit, held) or sorted(joins.keys() - commit.parts.keys()):
+        if absent := lacking(commit, joins) or sorted(joins.keys() - commit.parts.keys()):
             raise InputError(f"the {absent[0]} does not hold this run's checkpoint of step {commit.step}")
         agree({name: join.terms for name, join in joins.items()})
         self.begin(run_id, commit)
@@ -183,8 +189,8 @@ class Quorum:
                 raise ProtocolError(name, "a checkpoint digest that is none")
         return dict(stored) | digests
 
-    def release(self, step: int, steps_of: Callable[[str], list[int]]) -> list[pb.Released]:
-        questions = {name: pb.Release(keep=steps_of(name)) for name in self.topology.present}
+    def release(self, step: int, branch: str, steps_of: Callable[[str], list[int]]) -> list[pb.Released]:
+        questions = {name: pb.Release(keep=steps_of(name), branch=branch) for name in self.topology.present}
         return list(self._ask_each(step, "released", "release", questions).values())
 
     def inform(self, step: int, news_for: Callable[[str], pb.News]) -> None:

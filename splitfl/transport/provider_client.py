@@ -59,14 +59,19 @@ class ProviderClient:
         call = pb.Call(job=self._service.job, session=self._service.session, owners=owners, party=party)
         return Gateway(self._identity, ((CALL_KEY, call.SerializeToString()), *version.METADATA))
 
-    def submit(self, terms: Mapping[str, str], config: Config, backbones: Sequence[str]) -> pb.Job:
+    def submit(self, terms: Mapping[str, str], config: Config, backbones: Sequence[str], run_id: str = "") -> pb.Job:
         """Starts the job, or starts it again with these terms."""
         wishes = {name: config.party(name).model_dump_json(include=WISHES) for name in backbones}
         model = config.model.pretrained
         if model and (folder := Path(model).expanduser()).exists():
             model = str(folder.resolve())
         sent = pb.Submission(
-            job=self._service.job, terms=terms, model=model, revision=config.model.revision, wishes=wishes
+            job=self._service.job,
+            terms=terms,
+            model=model,
+            revision=config.model.revision,
+            wishes=wishes,
+            run_id=run_id,
         )
         return self._ask("Submit", sent, pb.Job)
 

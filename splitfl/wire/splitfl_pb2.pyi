@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Submission(_message.Message):
-    __slots__ = ("job", "terms", "model", "revision", "wishes")
+    __slots__ = ("job", "terms", "model", "revision", "wishes", "run_id")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,12 +27,14 @@ class Submission(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     WISHES_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
     job: str
     terms: _containers.ScalarMap[str, str]
     model: str
     revision: str
     wishes: _containers.ScalarMap[str, str]
-    def __init__(self, job: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., wishes: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    run_id: str
+    def __init__(self, job: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., wishes: _Optional[_Mapping[str, str]] = ..., run_id: _Optional[str] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("job", "session", "owners", "party", "step", "file")
@@ -212,7 +214,7 @@ class Held(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., step: _Optional[int] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("terms", "checkpoints")
+    __slots__ = ("terms", "checkpoints", "lineage")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -222,9 +224,25 @@ class Join(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     TERMS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     terms: _containers.ScalarMap[str, str]
     checkpoints: _containers.RepeatedCompositeFieldContainer[Held]
-    def __init__(self, terms: _Optional[_Mapping[str, str]] = ..., checkpoints: _Optional[_Iterable[_Union[Held, _Mapping]]] = ...) -> None: ...
+    lineage: Lineage
+    def __init__(self, terms: _Optional[_Mapping[str, str]] = ..., checkpoints: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
+
+class Lineage(_message.Message):
+    __slots__ = ("branch", "committed", "restored", "fetched", "copied")
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_FIELD_NUMBER: _ClassVar[int]
+    COPIED_FIELD_NUMBER: _ClassVar[int]
+    branch: str
+    committed: int
+    restored: bool
+    fetched: bool
+    copied: bool
+    def __init__(self, branch: _Optional[str] = ..., committed: _Optional[int] = ..., restored: _Optional[bool] = ..., fetched: _Optional[bool] = ..., copied: _Optional[bool] = ...) -> None: ...
 
 class Begin(_message.Message):
     __slots__ = ("run_id", "restore", "behind", "own_step", "updates", "evaluated", "share", "last_step")
@@ -453,10 +471,12 @@ class Saved(_message.Message):
     def __init__(self, digest: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("keep",)
+    __slots__ = ("keep", "branch")
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
     keep: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, keep: _Optional[_Iterable[int]] = ...) -> None: ...
+    branch: str
+    def __init__(self, keep: _Optional[_Iterable[int]] = ..., branch: _Optional[str] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ("mirrors", "pending")

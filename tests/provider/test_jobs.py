@@ -158,3 +158,16 @@ def test_a_job_runs_as_a_kubernetes_job_that_sees_its_own_folder_alone(job, tmp_
     mounts = created["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
     assert [one.get("subPath", one["mountPath"]) for one in mounts] == ["jobs/acme/job", "shared-weights", "/dev/shm"]
     assert run.losses == train(job | on("torch"), tmp_path / "solo").losses
+
+
+def test_neither_a_copy_nor_a_reused_name_takes_a_runs_job(job, tmp_path, ports):
+    settings = job | on("torch") | {"train.steps": 2, "train.keep_checkpoints": 1, "data.eval": None}
+    with Provider(tmp_path, ports).running() as provider:
+        run = provider.train("acme", settings, tmp_path / "run")
+        with pytest.raises(splitfl.InputError, match="acme/job holds another run's checkpoints"):
+            provider.train("acme", settings | {"model.backbones": 2}, tmp_path / "other")
+        with pytest.raises(splitfl.InputError, match=r"was started with model\.backbones = 1"):
+            provider.train("acme", settings | {"model.backbones": 2}, run.path)
+        with pytest.raises(splitfl.InputError, match="belong to another copy"):
+            provider.train("acme", settings | {"train.steps": 4}, shutil.copytree(run.path, tmp_path / "copy"))
+        assert_identical(splitfl.Run(run.path).weights(), train(settings, tmp_path / "solo").weights())
