@@ -68,9 +68,10 @@ def compare(model: Any, folder: Path, settings: dict[str, Any] | None = None) ->
     rows[0, 6] = EOD
     np.save(folder / "rows.npy", rows)
     job = {
-        "model": {"pretrained": folder / "model"},
+        "model": {"pretrained": folder / "model", "embedding_blocks": 0, "head_blocks": 0},
         "data": {"train": folder / "rows.npy", "tokenizer": "bytes", "seq_length": LENGTH, "eod_id": EOD},
-        "train": {"steps": 1, "batch_size": 2},
+        "data.eval_fraction": None,
+        "train": {"steps": 1, "batch_size": 2, "micro_batches": 1},
         "optimizer": {
             "type": "sgd",
             "lr": 1,

@@ -18,7 +18,7 @@ from benchmarks.soak import JOB
 from examples import customers
 from splitfl.config.load import build, flatten
 from splitfl.data.demo import DemoText
-from splitfl.launch.supervisor import reserve_port
+from splitfl.launch.ports import reserve_port
 from splitfl.reporting import metrics
 from splitfl.topology.graph import topology_of
 

@@ -26,6 +26,7 @@ def attempt(name: str, settings: dict[str, Any]) -> tuple[float, dict[str, Any]]
     data = tuning.wikitext().parent / "banking77"
     job = {"model.pretrained": MODEL, "model.task": "text-classification", "model.embedding_blocks": 2}
     job |= {"data.train": str(data / "train.csv"), "data.eval": str(data / "test.csv"), "data.labels": "category"}
+    job["data.seq_length"] = 32
     steps = {"train.steps": STEPS, "train.batch_size": 32, "train.eval_every": 0, "train.checkpoint_every": 0}
     rates = {"optimizer.lr": 4e-4, "optimizer.decay_steps": STEPS, "optimizer.warmup_steps": 30}
     with running.scratch() as folder:

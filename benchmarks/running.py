@@ -21,6 +21,18 @@ from splitfl.reporting.records import EvalRecord, StepRecord
 PARTIES = ("embedding", "backbone", "head")
 ROLES = ("scheduler", *PARTIES)
 T = TypeVar("T")
+# Beneath a benchmark's own settings for a pretrained model, so that what it measures is not fitted to its data.
+_UNFITTED: dict[str, Any] = {
+    "model.embedding_blocks": 0,
+    "model.head_blocks": 0,
+    "data.eval_fraction": None,
+    "train.micro_batches": 1,
+    "train.eval_every": 100,
+    "train.early_stopping": 0,
+    "optimizer.warmup_steps": 20,
+    "optimizer.decay_steps": 200_000,
+    **{f"parties.{role}.engine": "mindspore" for role in PARTIES},
+}
 
 
 class Outcome(NamedTuple):
@@ -48,6 +60,8 @@ def scratch() -> Iterator[Path]:
 
 
 def start(run: Path, settings: dict[str, Any], *options: str, command: str = "launch") -> psutil.Popen:
+    if settings.get("model.pretrained"):
+        settings = _UNFITTED | settings
     pairs = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
     with run.with_suffix(".log").open("a") as log:
         arguments = [sys.executable, "-m", "splitfl", command, f"--out={run}", *pairs, *options]

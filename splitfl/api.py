@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from splitfl.config.load import build, read_file, read_mapping
+from splitfl.config.load import read_file, read_mapping
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, PeerError, RunError
 from splitfl.inference import local
 from splitfl.launch import supervisor, training
 from splitfl.party import texts
+from splitfl.planning.settling import settle
 from splitfl.reporting import metrics
 from splitfl.runs.stored import StoredRun, open_manifest, records_folder
 
@@ -24,8 +25,10 @@ def train(*job: PathLike | Mapping[str, Any], out: PathLike, processes: bool = F
     """Trains, or continues, the run in `out`. Each part of `job` is a file or a dict, and the later wins.
 
     With `processes` it is `splitfl launch`, and otherwise `splitfl simulate`, which then prints nothing.
+    Either way, the backbones of a job with a `provider` run there.
     """
-    config = build(*(read_mapping(part) if isinstance(part, Mapping) else read_file(Path(part)) for part in job))
+    layers = [read_mapping(part) if isinstance(part, Mapping) else read_file(Path(part)) for part in job]
+    config = settle(layers, Path(out))
     with _plain_errors():
         if processes:
             supervisor.launch(config, Path(out), Control())

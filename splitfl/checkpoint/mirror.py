@@ -3,10 +3,11 @@
 import json
 import logging
 import shutil
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,26 @@ class _Mirror:
     def _check_run(self, theirs: str, ours: str) -> None:
         if theirs != ours:
             raise InputError(f"the mirror {self._url} holds another run; give this one a folder of its own")
+
+
+class _Peek(_Mirror):
+    def fetch(self, name: str, proof: str, patience: float) -> bool:
+        """That one file, if the mirror has it and a file that matches `proof`."""
+
+        def copy() -> None:
+            if self._remote.exists(f"{self._root}/{name}") and self._remote.glob(f"{self._root}/{proof}"):
+                self._remote.get_file(f"{self._root}/{name}", str(self._folder / name))
+
+        self._patiently(copy, patience)
+        return (self._folder / name).exists()
+
+
+@contextmanager
+def peeking(url: str, party: str | None, name: str, patience: float) -> Iterator[Path | None]:
+    """A temporary folder with that file of the party's, or of the scheduler's. None if it has no checkpoint there."""
+    place, proof = (f"{url.rstrip('/')}/{party}", f"step-*/{INDEX}") if party else (url, manifest.FILE)
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder) if _Peek(place, Path(folder)).fetch(name, proof, patience) else None
 
 
 class ManifestMirror(_Mirror):
@@ -245,7 +266,7 @@ class StoreMirror(_Mirror):
 
         shared = [path for path in self._folder.glob("[!.]*") if not path.name.startswith("step-")]
         inside = [inner for entry in shared for inner in [entry, *entry.rglob("[!.]*")]]
-        paths = {self._name_of(path): path for path in inside} | self._outside
+        paths = {self._name_of(path): path for path in inside} | dict(self._outside)
         for name, path in paths.items():
             is_current = name in listed if self._shared_copied else indexes and path.is_file() and is_there(path)
             if path.is_file() and name not in self._local_only and not is_current:

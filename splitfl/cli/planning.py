@@ -9,12 +9,15 @@ import psutil
 import typer
 
 from splitfl.cli.options import AsJson, Files, Out, Pairs, WhichOwner, run_folder
-from splitfl.config.load import load, read_pair
+from splitfl.config.load import read_layers, read_pair
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import parse_size
 from splitfl.planning import estimate, plan, preview, starter
+from splitfl.planning.fitting import IMAGE_TASKS
+from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import say
 from splitfl.storage import files as storage
+from splitfl.topology.graph import topology_of
 from splitfl.transport.slow_link import LinkSpec
 
 app = typer.Typer()
@@ -43,11 +46,7 @@ def init(
         storage.replace_text(out, text)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
-    rows = (
-        "images"
-        if config.model.task in ("image-classification", "detection")
-        else f"rows of {config.data.seq_length} tokens"
-    )
+    rows = "images" if config.model.task in IMAGE_TASKS else f"rows of {config.data.seq_length} tokens"
     say(f"Wrote {out}: {config.train.steps} steps of {config.train.batch_size} {rows}.")
     say(f"  splitfl data -c {shlex.quote(str(out))}      # shows what will be trained on")
     say(f"  splitfl launch -c {shlex.quote(str(out))}    # trains")
@@ -71,7 +70,7 @@ def plan_job(
         room = parse_size(memory) if memory else psutil.virtual_memory().total
     except ValueError:
         raise InputError(f"--memory {memory:.80} should be a size, such as 16GiB") from None
-    job = estimate.resolved(load(files or (), pairs or ()))
+    job = estimate.resolved(settle(read_layers(files, pairs), None, needs_data=False))
     found = plan.facts(job, room, LinkSpec.parse(link) if link else None, tflops and tflops * 1e12)
     say(json.dumps(found) if as_json else plan.describe(found))
 
@@ -86,7 +85,10 @@ def data(
     owner: WhichOwner = None,
 ) -> None:
     """Show what a job will train on: its size, what is dropped, and a few examples with the counted tokens marked."""
-    found = preview.facts(load(files or (), pairs or ()), run_folder(out, files), examples, owner)
+    layers, run = read_layers(files, pairs), run_folder(out, files)
+    topology = topology_of(draft(layers))
+    names = topology.at_site(topology.owner_named(owner)) if owner else None
+    found = preview.facts(settle(layers, run, names, needs_data=False), run, examples, owner)
     say(json.dumps(found) if as_json else preview.describe(found))
     for warning in found["warnings"]:
         say(warning, error=True)

@@ -12,7 +12,7 @@ import typer
 from splitfl.cli.failure import failure
 from splitfl.cli.options import Files, Kit, Out, Pairs, PartyName, Ranks, WhichParty, run_folder
 from splitfl.cli.signals import stoppable
-from splitfl.config.load import load, override
+from splitfl.config.load import read_layers
 from splitfl.config.names import SCHEDULER
 from splitfl.core import prometheus
 from splitfl.core.control import SITE_LOGGER
@@ -21,6 +21,8 @@ from splitfl.launch import ranks, training, tuning
 from splitfl.launch import supervisor as launcher
 from splitfl.launch import verify as verifier
 from splitfl.launch.child import Tether
+from splitfl.planning import starter
+from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import describe_summary, say
 from splitfl.reporting.records import Summary
 from splitfl.topology.graph import topology_of
@@ -45,8 +47,13 @@ MustFinish = Annotated[
 @app.command()
 def simulate(files: Files = None, pairs: Pairs = None, out: Out = None, trace: Trace = False) -> None:
     """Run the whole job in one process."""
-    config, options = load(files or (), pairs or ()), training.Options(show=True, trace=trace)
-    with prometheus.serving(config.parties.scheduler.metrics, "parties.scheduler.metrics"):
+    config, options = (
+        settle(read_layers(files, pairs), run_folder(out, files)),
+        training.Options(show=True, trace=trace),
+    )
+    # With a provider, the scheduler's links are gRPC's, which serve its metrics.
+    metrics = None if config.provider else config.parties.scheduler.metrics
+    with prometheus.serving(metrics, "parties.scheduler.metrics"):
         _conclude(training.simulate(config, run_folder(out, files), stoppable(), options))
 
 
@@ -77,14 +84,29 @@ def launch(
     kit: Kit = None,
     job: Annotated[str | None, typer.Option(metavar="NAME", help="The job's name at the provider.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Pick micro-batches and threads by a short trial.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --data: fine-tune this model, as splitfl init would.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A file, a folder or a glob to train on. Repeatable.")
+    ] = None,
+    held_out: Annotated[
+        list[str] | None, typer.Option("--eval", metavar="FILE", help="By default, a share of --data is held out.")
+    ] = None,
 ) -> None:
     """Run the job's processes on this machine, over gRPC, and restart any that dies."""
     spec = None if link is None else LinkSpec.parse(link)
-    config, run = load(files or (), pairs or ()), run_folder(out, files)
+    layers, run = read_layers(files, pairs), run_folder(out, files)
+    if model and data:
+        layers = starter.with_lora(*layers, starter.sources(model, data, held_out))
+        run = run if out or files else starter.RUN
+    elif model or data or held_out:
+        raise InputError("--model and --data go together; in a job, they are model.pretrained and data.train")
     if service := {key: str(value) for key, value in {"address": provider, "kit": kit, "job": job}.items() if value}:
-        config = override(config, {f"provider.{key}": value for key, value in service.items()})
+        layers.append({f"provider.{key}": value for key, value in service.items()})
     if tune and sites:
         raise InputError("--tune runs the whole job on this machine, so it cannot go with --site")
+    config = settle(layers, run, launcher.names_at(draft(layers), sites or ()))
     control = stoppable()
     trial = functools.partial(launcher.launch, control=control, link=spec)
     chosen = tuning.tuned(config, run, trial) if tune else config
@@ -128,7 +150,7 @@ def verify(
     tolerance: Annotated[float | None, typer.Option(min=0, help="By default 1e-4, or more for 16-bit types.")] = None,
 ) -> None:
     """Train the job for a few steps, split and unsplit, and fail if the two differ."""
-    config = load(files or (), pairs or ())
+    config = settle(read_layers(files, pairs), None)
     logging.getLogger("splitfl.reporting").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="splitfl-verify-", ignore_cleanup_errors=True) as scratch:
         comparison = verifier.compare(config, steps, Path(scratch))
@@ -162,16 +184,17 @@ def _run_node(
     trace: bool = False,
     rank_count: int | None = None,
 ) -> None:
-    control = stoppable(tethered=descriptor is not None)
     tether = None if descriptor is None else Tether(descriptor)
     if tether:
         failure.outlet = tether.report
-    config = tether.brief.config if tether else load(files or (), pairs or ())
+    layers = [] if tether else read_layers(files, pairs)
+    config = tether.brief.config if tether else draft(layers)
     topology, neighbours = topology_of(config), tether.brief.neighbours if tether else ()
     name = SCHEDULER if role == SCHEDULER else topology.find(role, name).name
     if not tether:
-        ranks.spread(config, name, rank_count, control)
-        config = ranks.with_launchers_engine(config, name)
+        config = settle([*layers, ranks.launchers_engine(config, name)], run_folder(out, files), [name])
+    control = stoppable(tethered=tether is not None)
+    ranks.spread(config, name, rank_count, control)
     # Where the scheduler shares this output, it tells of the run for all.
     speaks = name == SCHEDULER or SCHEDULER not in neighbours
     if speaks and neighbours != topology.nodes:

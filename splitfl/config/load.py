@@ -45,21 +45,33 @@ _OPEN = (
     "data.image_processor",
     *(f"{section}.{key}" for section in ("data", _ANY_OWNER) for key in ("columns", "types")),
 )
+_PENDING = "origins.pending"
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
 def load(files: Sequence[Path] = (), pairs: Sequence[str] = (), base: Iterable[Settings] = ()) -> Config:
     """The later layer wins, key by key: `base`, then the files, then the pairs."""
-    return build(*base, *map(read_file, files), *map(read_pair, pairs))
+    return build(*base, *read_layers(files, pairs))
+
+
+def read_layers(files: Sequence[Path] | None, pairs: Sequence[str] | None) -> list[Settings]:
+    return [*map(read_file, files or ()), *map(read_pair, pairs or ())]
 
 
 def build(*layers: Settings) -> Config:
     tree: dict[str, Any] = {}
+    pending: list[str] = []
     family = next((layer["model.family"] for layer in reversed(layers) if "model.family" in layer), None)
     for layer in (*[tabular.DEFAULTS] * (str(family).strip().lower() == TABULAR), *layers):
         displaced = {rival: None for key, rival in _RIVALS.items() if layer.get(key) is not None and rival not in layer}
         for key, value in (displaced | layer).items():
             _assign(tree, key, value)
+        # A key that a later layer sets is no longer left to another process.
+        if pending and _PENDING not in layer:
+            pending = [key for key in pending if key not in displaced | layer]
+            _assign(tree, _PENDING, pending)
+        elif isinstance(layer.get(_PENDING), list):
+            pending = list(map(str, layer[_PENDING]))
     section: tuple[str, ...] = ()
     try:
         config = Config.model_validate(tree)
@@ -73,7 +85,7 @@ def build(*layers: Settings) -> Config:
 
 def load_over(stored: Settings, files: Sequence[Path], pairs: Sequence[str]) -> Config:
     """The user's settings over a run's. One for a role also replaces what the run has for each party of that role."""
-    layers = [*map(read_file, files), *map(read_pair, pairs)]
+    layers = read_layers(files, pairs)
     given = {key for layer in layers for key in layer}
     return build(
         {key: value for key, value in stored.items() if _listed_as(key) == key or _listed_as(key) not in given}, *layers

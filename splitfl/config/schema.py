@@ -1,4 +1,4 @@
-"""Every configuration key, with its type and default. The defaults are the demo job."""
+"""Every configuration key, with its type and default. The defaults are the demo job; see also `planning.settling`."""
 
 import re
 from typing import Annotated, Any, Literal, get_args
@@ -437,6 +437,17 @@ class Service(Section):
     session: str | None = None
 
 
+class Origins(Section):
+    """Where a job's values come from. splitfl sets it."""
+
+    # The keys that the user set. A continued run keeps the values of all others.
+    given: list[str] | None = None
+    # Those of them that were just `true`, which splitfl spelled out.
+    shorthands: list[str] = []
+    # Unset keys whose values this process leaves to another one.
+    pending: list[str] = []
+
+
 class Config(Section):
     seed: Whole = 0
     model: Model = Model()
@@ -452,6 +463,7 @@ class Config(Section):
     timeouts: Timeouts = Timeouts()
     mirror: str | None = None
     provider: Service | None = None
+    origins: Origins = Origins()
 
     @model_validator(mode="after")
     def _check(self) -> "Config":

@@ -1,10 +1,10 @@
 """What processes must agree on, as configuration key to JSON text."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from splitfl.config.load import KEYS, Settings, flatten
+from splitfl.config.load import KEYS, Settings, flatten, override
 from splitfl.config.schema import DEFAULT_STEPS, Config, Model
 from splitfl.core.errors import InputError
 
@@ -50,7 +50,7 @@ _OWNER_ONLY = {
 }
 # What concerns one site alone, and so is not compared.
 _LOCAL: dict[str, Any] = {
-    **dict.fromkeys(("parties", "timeouts", "mirror", "owners", "provider"), True),
+    **dict.fromkeys(("parties", "timeouts", "mirror", "owners", "provider", "origins"), True),
     "data": _OWNER_ONLY,
     "model": {"added_tokens", "classes"},
     "train": {"early_stopping"},
@@ -62,7 +62,10 @@ _TOPOLOGY = ("model.backbones", "owners", "federation.")
 
 
 def job_terms(config: Config, resolved: bool = False) -> Terms:
-    """Paths, and all of `parties`, are local to a site. An unset key of the model is a term once it is `resolved`."""
+    """Paths, and all of `parties`, are local to a site. An unset key of the model is a term once it is `resolved`.
+
+    A key that this process leaves to another is none of its terms.
+    """
     settings = flatten(config.model_dump(mode="json", exclude=_LOCAL))
     if config.by_columns:
         settings |= {"owners": _shares_of_columns(config), "data.eval_fraction": config.data.eval_fraction}
@@ -80,6 +83,7 @@ def job_terms(config: Config, resolved: bool = False) -> Terms:
     return {
         key: json.dumps(value, sort_keys=True)
         for key, value in settings.items()
+        if key not in config.origins.pending
         if value is not None or not key.startswith("model.") or (resolved and key not in _FROM_THE_DATA)
     }
 
@@ -95,6 +99,12 @@ def _shares_of_columns(config: Config) -> dict[str, dict[str, list[str]]]:
 def topology_terms(terms: Mapping[str, str]) -> Terms:
     """Those that settle which processes the job has."""
     return {key: value for key, value in terms.items() if key.startswith(_TOPOLOGY)}
+
+
+def adopted(config: Config, theirs: Mapping[str, str], keys: Collection[str]) -> Config:
+    """With their values for those of `keys` that it has left to another process."""
+    wanted = [key for key in keys if key in config.origins.pending and key in theirs]
+    return override(config, settings_in({key: theirs[key] for key in wanted}))
 
 
 def model_settings(job: Mapping[str, str]) -> Settings:

@@ -52,7 +52,7 @@ def serve_party(
     config = override(reading(job, folder := run / party.name), {"timeouts.wait": FOR_EVER})
     check_mask(_config(folder, (), ()), config)
     ranks.spread(config, party.name, rank_count, control)
-    config = ranks.with_launchers_engine(config, party.name)
+    config = override(config, ranks.launchers_engine(config, party.name))
 
     def main(mailbox: Mailbox, cleanup: ExitStack) -> object:
         loop = read_only_party(config, folder, None, mailbox, control, world)

@@ -16,7 +16,7 @@ from splitfl.core.errors import RunError
 from splitfl.engines.ranks.world import World
 from splitfl.inference.prediction import Predictions
 from splitfl.launch import ranks
-from splitfl.launch.supervisor import reserve_port
+from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
 from splitfl.party.checkpointer import Checkpointer
 from splitfl.party.loop import PartyLoop

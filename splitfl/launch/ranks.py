@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from splitfl.config.load import override
+from splitfl.config import defaults
+from splitfl.config.load import Settings, override
 from splitfl.config.names import BACKBONE, role_of
 from splitfl.config.schema import Config
-from splitfl.config.terms import Terms, first_difference, job_terms, model_settings
+from splitfl.config.terms import Terms, adopted, first_difference, job_terms, model_settings
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.tensors import Tensors
@@ -34,16 +35,16 @@ def spread(config: Config, name: str, count: int | None, control: Control) -> No
         raise SystemExit(rank_launcher.run(config.party(name).engine, count, sys.argv[1:], control))
 
 
-def with_launchers_engine(config: Config, name: str) -> Config:
+def launchers_engine(config: Config, name: str) -> Settings:
     """A launcher implies its engine."""
     if not (engine := launching_engine()):
-        return config
+        return {}
     if role_of(name) != BACKBONE:
         raise InputError(f"only a backbone runs on several ranks; start the {name} without {LAUNCHERS[engine]}")
     local, key = config.party(name), f"parties.{name}.engine"
     if local.engine != engine and "engine" in local.model_fields_set:
         raise InputError(f"{key} is {local.engine}; start it with {LAUNCHERS[local.engine]}, or set it to {engine}")
-    return override(config, {key: engine})
+    return {key: engine}
 
 
 @contextmanager
@@ -89,7 +90,7 @@ class _Follower:
 
     def _resolved(self, terms: Terms) -> Config:
         """Rank 0 has read the pretrained model's sizes, so no other needs its files. It cannot name code to import."""
-        config = self._config
+        config = adopted(self._config, terms, defaults.SHAPE)
         resolved = override(config, model_settings(terms) | {"model.pretrained": None})
         foreign = resolved.model.is_own and resolved.model.family != config.model.family
         if key := "model.family" if foreign else first_difference(terms, _terms(config, self._name)):

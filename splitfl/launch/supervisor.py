@@ -2,9 +2,7 @@
 
 import logging
 import signal
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
@@ -17,6 +15,8 @@ from splitfl.core.control import Control
 from splitfl.core.errors import InputError, PeerError, RunError, SplitflError
 from splitfl.launch import submission, training
 from splitfl.launch.child import Brief, Child
+from splitfl.launch.ports import private_addresses
+from splitfl.launch.ports import reserve_port as reserve_port
 from splitfl.topology.graph import Topology, topology_of
 from splitfl.transport.slow_link import LinkSpec, slow_link
 
@@ -38,14 +38,12 @@ def launch(
 ) -> bool:
     """Returns whether the run reached its last step."""
     topology = topology_of(config)
-    names = tuple(
-        name for name in topology.nodes if not sites or any(name in topology.at_site(site.lower()) for site in sites)
-    )
+    names = names_at(config, sites)
     if link and sites:
         raise InputError("--link stands for the network between the sites, so it cannot go with --site")
     if link and config.provider:
         raise InputError("--link stands for the network to a provider on this machine, so it cannot go with --provider")
-    if not (names := tuple(name for name in names if not (config.provider and topology.site_of(name) == PROVIDER))):
+    if not names:
         raise InputError("the provider's service starts the backbones itself; leave out --site provider")
     if not training.prepare(config, run, names, control, show=True):
         return False
@@ -53,9 +51,7 @@ def launch(
         config = submission.submit(config, run, names, control.stop) if config.provider else config
         if control.stop.is_set():
             return False
-        # A process that only its neighbours dial needs no address that anyone knows.
-        private = [name for name in names if (callers := topology.callers_of(name)) and set(callers) <= set(names)]
-        ports = {f"parties.{name}.address": reserve_port(stack) for name in private if not config.node(name).address}
+        ports = private_addresses(config, names, stack)
         relays = _relays(override(config, ports), topology, link, stack) if link else {}
 
         def start(name: str) -> Child:
@@ -69,6 +65,14 @@ def launch(
             stack.callback(lambda name: children[name].end(), name)
         _supervise(children, start, control, max_restarts, config.timeouts.liveness)
         return any(child.completed for child in children.values())
+
+
+def names_at(config: Config, sites: Collection[str]) -> tuple[str, ...]:
+    """The processes of those sites, or of all, but for any that the provider's service starts."""
+    topology = topology_of(config)
+    wanted = {name for site in sites for name in topology.at_site(site.lower())} or set(topology.nodes)
+    hosted = topology.at_site(PROVIDER) if config.provider and not topology.by_columns else ()
+    return tuple(name for name in topology.nodes if name in wanted and name not in hosted)
 
 
 def _supervise(
@@ -129,14 +133,3 @@ def _relays(config: Config, topology: Topology, link: LinkSpec, stack: ExitStack
             addresses = stack.enter_context(slow_link(link, *map(config.bound_address, remote)))
             found[site] = {f"parties.{peer}.address": one for peer, one in zip(remote, addresses, strict=True)}
     return found
-
-
-def reserve_port(stack: ExitStack) -> str:
-    holder = stack.enter_context(socket.socket())
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    address = f"127.0.0.1:{holder.getsockname()[1]}"
-    # Linux lets a child listen on a port that is held like this, and gives it to nobody else meanwhile.
-    if sys.platform != "linux":
-        holder.close()
-    return address

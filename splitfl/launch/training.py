@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from splitfl.checkpoint.store import Store
-from splitfl.config import saved
+from splitfl.config import defaults, saved
+from splitfl.config.load import override
 from splitfl.config.names import PROVIDER, SCHEDULER
 from splitfl.config.schema import Config
+from splitfl.config.terms import adopted
 from splitfl.core.control import Control
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
-from splitfl.launch import cores, preflight, ranks
+from splitfl.launch import cores, preflight, ranks, submission
+from splitfl.launch.ports import private_addresses
 from splitfl.launch.threads import Main, OnFailure, Threads
 from splitfl.party.checkpointer import Checkpointer
 from splitfl.party.loop import PartyLoop
@@ -20,6 +23,7 @@ from splitfl.party.mirroring import open_mirror
 from splitfl.reporting import links
 from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
+from splitfl.runs import kept
 from splitfl.runs.guard import guard_run
 from splitfl.scheduler.commits import CommitLog
 from splitfl.scheduler.loop import Scheduler
@@ -29,6 +33,7 @@ from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Finished, Mailbox
 from splitfl.transport.memory import MemoryNetwork
+from splitfl.wire import splitfl_pb2 as pb
 
 
 class Options(NamedTuple):
@@ -53,12 +58,19 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         commits = CommitLog(run, config)
         cleanup.callback(commits.close)
         with Reporter(run, chosen.show, chosen.trace) as reporter:
-            return Scheduler(config, run, commits, mailbox, control, reporter).run()
+            earlier = kept.settings(config, run, [SCHEDULER]) if config.origins.pending else {}
+            return Scheduler(config, run, commits, mailbox, control, reporter, earlier).run()
 
     def take_part(mailbox: Mailbox, cleanup: ExitStack) -> Finished:
         if mirror := open_mirror(config, folder := run / name):
             cleanup.callback(mirror.close)
         task = load_task(config, name, run, Store(folder).data_terms())
+        if set(config.origins.pending) & set(defaults.SHAPE):
+            try:
+                task = load_task(_as_invited(config, mailbox), name, run)
+            except Finished as finished:
+                mailbox.send(SCHEDULER, bye=pb.Empty())
+                return finished
         protection = {} if task.party.site == PROVIDER else links.of(chosen.wired, config, name)
 
         def build_stage() -> Stage:
@@ -72,6 +84,16 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         return PartyLoop(task, build_stage, state, mailbox, control, run, advises).run()
 
     return schedule if name == SCHEDULER else take_part
+
+
+def _as_invited(config: Config, mailbox: Mailbox) -> Config:
+    """A backbone sees no data, so it waits to hear how the job was fitted to it.
+
+    A scheduler that sees none either says nothing, and the values that follow from the model alone stand.
+    """
+    mailbox.await_links(invited=True)
+    config = adopted(config, mailbox.invited_shape, defaults.SHAPE)
+    return override(config, {"origins.pending": [key for key in config.origins.pending if key not in defaults.SHAPE]})
 
 
 def prepare(config: Config, run: Path, names: Collection[str], control: Control, show: bool) -> bool:
@@ -109,15 +131,31 @@ def simulate(
     options: Options | None = None,
     network: Network | None = None,
 ) -> Summary | None:
+    """The backbones of a job with a `provider` run there, and all links are then gRPC's."""
     control, options = control or Control(), (options or Options())._replace(simulated=True)
-    config = config.model_copy(update={"provider": None})
     if not prepare(config, run, topology_of(config).nodes, control, options.show):
         return None
+    if not config.provider:
+        return _as_threads(config, run, topology_of(config).parties, control, options, network or MemoryNetwork())
+    topology = topology_of(config)
+    names = [name for name in topology.nodes if topology.site_of(name) != PROVIDER]
+    with control.deferring_interrupt(), ExitStack() as stack:
+        config = submission.submit(config, run, names, control.stop)
+        if control.stop.is_set():
+            return None
+        wired = override(config, private_addresses(config, names, stack))
+        parties = [name for name in names if name != SCHEDULER]
+        return _as_threads(config, run, parties, control, options._replace(wired=wired), GrpcNetwork(wired))
+
+
+def _as_threads(
+    config: Config, run: Path, parties: Collection[str], control: Control, options: Options, network: Network
+) -> Summary | None:
 
     def advertised(mailbox: Mailbox, cleanup: ExitStack) -> Any:
         cleanup.enter_context(saved.advertising(None, run / SCHEDULER / saved.LIVE_FILE))
         return main_of(SCHEDULER, config, run, control, options)(mailbox, cleanup)
 
-    mains = {name: main_of(name, config, run, Control(), options) for name in topology_of(config).parties}
-    results = Threads(config, control, network or MemoryNetwork()).run({SCHEDULER: advertised} | mains, run)
+    mains = {name: main_of(name, config, run, Control(), options) for name in parties}
+    results = Threads(config, control, network).run({SCHEDULER: advertised} | mains, run)
     return results[SCHEDULER] if results else None

@@ -58,9 +58,11 @@ def default_tolerance(config: Config) -> float:
 
 @exits_as_errors("the model")
 def compare(config: Config, steps: int, scratch: Path) -> Comparison:
-    """Without dropout and defences, which are random, and without a warm-up, in which little would move."""
+    """On this machine, without dropout and defences, which are random, or a warm-up, in which little would move."""
     plain = {
         "mirror": None,
+        "provider": None,
+        "train.early_stopping": 0,
         **{f"parties.{name}.seed": config.party_seed(name) for name in topology_of(config).partners},
         "optimizer.ema_decay": 0,
         "model.dropout": 0,
@@ -75,6 +77,8 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
         config.model_copy(update={"privacy": Privacy(labels=config.privacy.labels, mask=config.privacy.mask)}),
         plain | ({"data.eval": None} if config.data.train or config.owners else {}),
     )
+    if "optimizer.decay_steps" in config.origins.pending:  # The unsplit model has no scheduler to choose it.
+        config = override(config, {"optimizer.decay_steps": steps})
     host = next(name for name, party in topology_of(config).parties.items() if not party.reads)
     model = Unsplit(tasks := load_tasks(in_fp32(config, host), scratch), host)
     simulate(config, scratch)

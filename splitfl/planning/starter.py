@@ -1,35 +1,20 @@
 """`splitfl init`: a commented job that fits a pretrained model and some data."""
 
-import importlib.util
 import json
 import math
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from splitfl.config.load import Settings, build, override
-from splitfl.config.names import PARTY_ROLES
-from splitfl.config.schema import TRANSFORMERS, Config
+from splitfl.config import defaults
+from splitfl.config.load import Settings, build
+from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
-from splitfl.data import preview
-from splitfl.data.corpus import Corpus
-from splitfl.data.feed import Feed
-from splitfl.data.labelled.dataset import Labelled
-from splitfl.data.labelled.texts import Texts
-from splitfl.models import auto
-from splitfl.models.resolve import architecture, open_pretrained, resolve
-from splitfl.models.slices import block_count
-from splitfl.planning import hub_sizes
-from splitfl.tasks.registry import open_dataset
-from splitfl.tasks.task import Dataset
+from splitfl.planning import settling
+from splitfl.planning.fitting import Fitting
 from splitfl.topology.graph import topology_of
 
-_LONGEST_EXAMPLE, _TEXT_LENGTH, _SHORTEST = 4096, 512, 64
-_IMAGE_TOKENS, _LEAST_ROOM = 512, 128
-_EPOCHS, _MAX_EPOCHS, _MIN_STEPS = 3, 10, 30
-_MAX_HELD_OUT_ROWS, _MICRO_BATCH_TOKENS, _SAMPLED_ROWS = 256, 1024, 1000
+# Where `splitfl launch` trains the job that `splitfl init` writes by default.
+RUN = Path("runs", "job")
 
 _COMMENTS = {
     "model.embedding_blocks": "blocks that stay at the owner, before the provider's",
@@ -50,124 +35,43 @@ class Starter(NamedTuple):
     config: Config
 
 
+def sources(model: str, train: list[str], held_out: list[str] | None) -> Settings:
+    return {"model.pretrained": model, "data.train": train} | ({"data.eval": held_out} if held_out else {})
+
+
+def with_lora(*layers: Settings) -> list[Settings]:
+    """The one choice of `init` that an unset key of a job does not share."""
+    config = settling.draft(layers)
+    if config.model.is_own or config.model.is_tabular:
+        raise InputError("--model is for pretrained models; docs/own-models.md has a job for your own")
+    if any("lora.rank" in layer for layer in layers):
+        return list(layers)
+    return [{"lora.rank": Fitting(config, (), (), None).lora_rank()}, *layers]
+
+
 def write_job(model: str, train: list[str], held_out: list[str] | None, given: Settings) -> Starter:
     """`given` are settings of the user's, which the job keeps and is fitted around."""
-    sources: Settings = {
-        "model.pretrained": model,
-        "data.train": train,
-        **({"data.eval": held_out} if held_out else {}),
-    }
-    # The batch's size is not settled yet.
-    config = build(sources, {"train.batch_size": given.get("train.micro_batches", 1)}, given)
-    if config.train.steps == 0:
+    if given.get("train.steps") == 0:
         raise InputError("splitfl init writes a job that trains; add --set train.steps=0 when you run it")
-    if config.model.is_own:
-        raise InputError("splitfl init is for pretrained models; docs/own-models.md has a job for your own")
-    described = auto.described(config)
-    blocks, positions, adapts = _shape(described)
-    longest = given.get("data.seq_length") or min(_LONGEST_EXAMPLE, positions or _LONGEST_EXAMPLE)
-    with tempfile.TemporaryDirectory() as cache:
-        probe = override(config, {"data.seq_length": longest, "data.cache_dir": cache, "data.eval_fraction": None})
-        reader = next(party for party in topology_of(probe).parties.values() if party.reads)
-        dataset = open_dataset(
-            override(probe, {"train.batch_size": 1, "train.micro_batches": 1}), reader, Path(cache), None
-        )
-        length, rows, examples = _measured(dataset, longest if "data.seq_length" in given else None)
-    if not config.data.eval and (examples or rows) < 2:
+    layers = with_lora(sources(model, train, held_out), given)
+    config = settling.draft(layers)
+    stated = settling.stated_in(layers)
+    topology = topology_of(config)
+    fitting = Fitting(config, stated, [topology.parties[topology.routes[0].last]], None)
+    if not (config.data.eval or fitting.size.can_be_split):
         raise InputError(
             f"{', '.join(train)} is too little to hold any of it out; add more, or name held-out data with --eval"
         )
-    fraction = (
-        0.0
-        if config.data.eval
-        else config.data.eval_fraction or max(0.001, round(min(0.1, _MAX_HELD_OUT_ROWS / rows), 3))
-    )
-    kept = int(blocks >= 4)
-    settings = {
-        "model.pretrained": model,
-        "model.embedding_blocks": kept,
-        "model.head_blocks": kept,
-        "lora.rank": 16 * adapts,
-    }
-    settings |= (
-        sources
-        | ({"data.eval_fraction": fraction} if fraction else {})
-        | ({"data.seq_length": length} if length else {})
-    )
-    settings |= {"model.task": described.model.task} if described.model.task else {}
-    settings |= _training(
-        max(1, math.ceil(rows * (1 - fraction)) - isinstance(dataset, Labelled)),
-        length or _IMAGE_TOKENS,
-        config,
-        {"lora.rank": 16 * adapts} | given,
-    )
-    engine = "torch" if importlib.util.find_spec("transformers") and importlib.util.find_spec("peft") else "mindspore"
-    settings |= {f"parties.{role}.engine": engine for role in PARTY_ROLES}
-    settings |= {key: value for key, value in given.items() if key != "train.epochs"}
+    settings = {key: value for layer in layers for key, value in layer.items() if key != "train.epochs"}
+    chosen = settling.fitted(config, fitting, topology.nodes, {})
+    if config.train.epochs:
+        size = chosen.get("train.batch_size", config.train.batch_size)
+        steps = math.ceil(config.train.epochs * math.ceil(fitting.training_rows() / size))
+        chosen |= {"train.steps": steps} | defaults.schedule(steps, bool(config.train.eval_every), {})
+    if fitting.described.model.task:
+        chosen["model.task"] = fitting.described.model.task
+    settings = {"model.pretrained": model} | chosen | settling.engines(config, stated) | settings
     return Starter(_commented(settings), build(settings))
-
-
-def _shape(described: Config) -> tuple[int, int, bool]:
-    """The model's blocks; the most tokens that it takes, or 0; and whether it has matrices for LoRA."""
-    if described.model.family == TRANSFORMERS:
-        return hub_sizes.outline(described)
-    pretrained = open_pretrained(described, [], True)
-    shape = architecture(resolve(override(described, {"data.seq_length": 1}), pretrained, None))
-    return block_count(shape), shape.max_positions, True
-
-
-def _measured(dataset: Dataset, length: int | None) -> tuple[int | None, int, int]:
-    """The rows' length, unless they are images; their number; and that of the examples, unless it is running text."""
-    if isinstance(dataset, Feed):
-        fitted = [corpus for key, corpus in dataset.corpora.items() if key == "data.train" or corpus.contents.examples]
-        length, corpus = length or max(map(_length, fitted)), dataset.corpora["data.train"]
-        return length, _rows(corpus, length), corpus.contents.examples
-    if isinstance(dataset, Texts):
-        # A row is padded only to its micro-batch's longest, so room for later inputs costs nothing.
-        longest = max(max(len(one.ids), len(one.labels)) for rows in dataset.encoded.values() for one in rows)
-        length = length or max(_LEAST_ROOM, -(-longest // _SHORTEST) * _SHORTEST)
-    return length, dataset.rows("data.train"), dataset.rows("data.train")
-
-
-def _length(corpus: Corpus) -> int:
-    """Examples must fit whole. Text can be cut anywhere, so a little of it gets shorter rows and more steps."""
-    contents = corpus.contents
-    if contents.examples:
-        wanted = -(-contents.longest_example // _SHORTEST) * _SHORTEST
-    else:
-        wanted = min(_TEXT_LENGTH, 2 ** round(math.log2(max(_SHORTEST, contents.tokens / 128))))
-    return min(wanted, corpus.seq_length)
-
-
-def _rows(corpus: Corpus, length: int) -> int:
-    """About how many there will be at that length."""
-    contents = corpus.contents
-    tokens = contents.rows * corpus.seq_length - contents.padding
-    if not contents.examples:
-        return math.ceil(tokens / length)
-    sizes = np.array([len(ids) for ids in preview.documents(corpus, -(-contents.rows // _SAMPLED_ROWS))])
-    rows = filled = 0
-    for size in np.minimum(sizes, length + 1):
-        rows, filled = (rows, filled + size) if rows and filled + size <= length + 1 else (rows + 1, size)
-    return math.ceil(rows * tokens / sizes.sum())
-
-
-def _training(rows: int, length: int, config: Config, given: Settings) -> Settings:
-    size = config.train.batch_size if "train.batch_size" in given else 8 if rows >= 256 else min(4, rows)
-    size = max(size, config.train.micro_batches)
-    epoch = math.ceil(rows / size)
-    steps = config.train.steps or math.ceil((config.train.epochs or 0) * epoch)
-    steps = steps or min(max(_EPOCHS * epoch, _MIN_STEPS), _MAX_EPOCHS * epoch)
-    return {
-        "train.steps": steps,
-        "train.batch_size": size,
-        "train.micro_batches": min(size, max(2, math.ceil(size * length / _MICRO_BATCH_TOKENS))),
-        "train.eval_every": min(math.ceil(steps / 8), 500),
-        "train.early_stopping": 3,
-        "optimizer.lr": 3e-4 if given.get("lora.rank", 16) else 2e-5,
-        "optimizer.warmup_steps": min(steps // 10, 100),
-        "optimizer.decay_steps": steps,
-    }
 
 
 def _commented(settings: Settings) -> str:

@@ -7,13 +7,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from splitfl.config import defaults
 from splitfl.config.load import Settings, build, override
-from splitfl.config.names import PROVIDER
+from splitfl.config.names import BACKBONE, PROVIDER
 from splitfl.config.schema import TRANSFORMERS, Config
 from splitfl.config.terms import job_terms, settings_in
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
-from splitfl.planning import plan
+from splitfl.planning import plan, settling
 from splitfl.planning.estimate import estimate, resolved
 from splitfl.provider.policy import ANY_MODEL, Policy, Tenant
 from splitfl.topology.graph import topology_of
@@ -67,7 +68,8 @@ def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
     terms = dict(submission.terms)
     settings = settings_in(terms) | {"model.pretrained": "set" if submission.model else None}
     # The terms of a job hold no path, address or secret. So whatever else was sent makes the two differ.
-    own = job_terms(config := build(settings))
+    pending = [key for key in defaults.SCHEDULE if key not in terms and submission.model]
+    own = job_terms(config := build(settings, {"origins.pending": pending}))
     if odd := sorted(key for key in own.keys() | terms.keys() if own.get(key) != terms.get(key)):
         raise InputError(f"{odd[0]:.80} is not for a job to set")
     if config.by_columns:
@@ -83,7 +85,19 @@ def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
     forced |= {"engine": "torch"} if policy.runner.kind == "torchrun" else {}
     for name in topology_of(config).at_site(PROVIDER):
         local |= {f"parties.{name}.{key}": value for key, value in (_wishes(submission, name) | forced).items()}
-    return override(config, local)
+    return _with_engines(override(config, local), local)
+
+
+def _with_engines(config: Config, stated: Settings) -> Config:
+    """An engine that nobody asks for is the backbone's to choose, since its folder may have kept one."""
+    backbones = topology_of(config).at_site(PROVIDER)
+    unset = [f"parties.{name}.engine" for name in backbones if f"parties.{name}.engine" not in stated]
+    if not unset:
+        return config
+    likely = override(config, settling.engines(config, stated))
+    return override(
+        likely, {"origins.pending": sorted({*config.origins.pending, *unset, f"parties.{BACKBONE}.engine"})}
+    )
 
 
 def _wishes(submission: pb.Submission, name: str) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from splitfl.checkpoint.manifest import Commit
 from splitfl.config import saved
-from splitfl.config.load import override
-from splitfl.config.names import SCHEDULER
+from splitfl.config.load import Settings, override
+from splitfl.config.names import PROVIDER, SCHEDULER
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms, agree, first_difference, job_terms, model_settings
 from splitfl.core import prometheus
@@ -18,6 +18,7 @@ from splitfl.core.errors import RunError
 from splitfl.reporting import comparison, metrics
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary
 from splitfl.reporting.reporter import Reporter
+from splitfl.scheduler import length
 from splitfl.scheduler.commits import CommitLog
 from splitfl.scheduler.decisions import (
     decide,
@@ -43,9 +44,17 @@ log = logging.getLogger(__name__)
 
 class Scheduler:
     def __init__(
-        self, config: Config, run: Path, commits: CommitLog, mailbox: Mailbox, control: Control, reporter: Reporter
+        self,
+        config: Config,
+        run: Path,
+        commits: CommitLog,
+        mailbox: Mailbox,
+        control: Control,
+        reporter: Reporter,
+        kept: Settings | None = None,
     ) -> None:
-        self._config = config
+        """`kept` are the run's earlier values of the keys that `config` leaves pending."""
+        self._config, self._kept = config, kept or {}
         self._terms = job_terms(config)
         self._run = run
         self._control = control
@@ -208,6 +217,8 @@ class Scheduler:
         self._step, self._updates = (start.step, start.updates) if start else (0, 0)
         absent = sorted(self._quorum.topology.absent)
         rows = [self._quorum.train_rows, *(self._commits.manifest.rows.get(owner, 0) for owner in absent)]
+        if self._config.origins.pending:
+            job = self._settle(joins, max(rows))
         self._total = total_steps(self._config, max(rows))
         self._status.total_steps, self._unrecoverable = min(self._total, 2**63), 0
 
@@ -229,6 +240,14 @@ class Scheduler:
         if self._config.train.early_stopping and not (self._quorum.evaluates and self._config.train.eval_every):
             log.warning("train.early_stopping has no effect without held-out data and train.eval_every.")
         self._release()
+
+    def _settle(self, joins: Mapping[str, pb.Join], rows: int) -> Terms:
+        """Chooses what the job leaves to the data, and returns the job with it. A provider has no say in that."""
+        site_of = self._quorum.topology.site_of
+        stated = agree({name: join.terms for name, join in joins.items() if site_of(name) != PROVIDER})
+        self._config = length.settled(self._config, stated, rows, self._quorum.evaluates, self._kept)
+        self._terms = job_terms(self._config)
+        return self._common_job(joins)
 
     def _common_job(self, joins: Mapping[str, pb.Join]) -> Terms:
         """Refuses parties that have another job, or belong to another run."""

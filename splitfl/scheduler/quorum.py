@@ -10,9 +10,10 @@ from typing import Any
 from splitfl.aggregation import relay
 from splitfl.alignment.relay import pass_on
 from splitfl.checkpoint.manifest import Commit
+from splitfl.config import defaults
 from splitfl.config.names import SCHEDULER, owner_of
 from splitfl.config.schema import Config
-from splitfl.config.terms import agree
+from splitfl.config.terms import agree, job_terms
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.data.batches import batches_in
 from splitfl.scheduler.attendance import Attendance
@@ -31,6 +32,7 @@ class Quorum:
         """`stop` is set when a party asks for that. With `only`, that owner alone takes part."""
         self._mailbox, self._stop = mailbox, stop
         self.attendance, self._min_owners = Attendance(mailbox, config, only), config.federation.min_owners
+        self._shape = {key: value for key, value in job_terms(config).items() if key in defaults.SHAPE}
         # What each party said once it was ready.
         self.ready: dict[str, pb.Ready] = {}
         # The owners that were asked to stop, and that the others can do without.
@@ -62,7 +64,7 @@ class Quorum:
         """Opens a quorum. Its id is random, so a restarted scheduler needs no memory of the last."""
         self._mailbox.go_without(absent := self.attendance.await_owners(one_of))
         self._mailbox.quorum_id, self.leaving = 1 + secrets.randbits(63), set()
-        return self._ask(0, "join", invite=pb.Invite(absent=sorted(absent)))
+        return self._ask(0, "join", invite=pb.Invite(absent=sorted(absent), shape=self._shape))
 
     def admit(
         self, joins: dict[str, pb.Join], check: Callable[[dict[str, pb.Join]], object], holders: Collection[str]

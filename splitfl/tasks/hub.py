@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from splitfl.config import advice
 from splitfl.config.load import override
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms
@@ -114,7 +113,7 @@ class HubTask(Task):
     def warnings(self, partner_has_seed: bool) -> list[str]:
         if self.party.reads != "labels":
             return []
-        return [*filter(None, [exposure.general_warning(self.config)]), *advice.demo_defaults(self.config)]
+        return list(filter(None, [exposure.general_warning(self.config)]))
 
     @staticmethod
     def unsplit(plan: Plan, parts: Sequence[Plan]) -> Plan:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from splitfl.config import advice
 from splitfl.config.load import Settings, override
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms
@@ -124,7 +123,7 @@ class LanguageTask(Task):
                 f"The tokenizer has {len(self.model.added_tokens)} added tokens, whose rows are not trained because of"
                 " train.frozen; take the embedding and the head out of it."
             )
-        return found + advice.demo_defaults(self.config)
+        return found
 
     @staticmethod
     def unsplit(plan: Plan, parts: Sequence[Plan]) -> Plan:

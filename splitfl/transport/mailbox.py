@@ -69,6 +69,8 @@ class Mailbox:
         # Zero between quorums.
         self.quorum_id = 0
         self.invitation = 0
+        # What the last invitation said of the job's shape.
+        self.invited_shape: dict[str, str] = {}
         # Peers whose absence is no news.
         self.expected_absent: set[str] = set()
         self.idle_activity = "waiting for its peers"
@@ -329,7 +331,7 @@ class Mailbox:
         elif body == "finish" and peer == SCHEDULER:
             raise Finished(frame.step, frame.finish.early)
         elif body == "invite" and peer == SCHEDULER:
-            self.invitation = frame.quorum_id
+            self.invitation, self.invited_shape = frame.quorum_id, dict(frame.invite.shape)
             absent = set(frame.invite.absent)
             present = set(self.topology.row_owners) - absent
             is_enough = self._min_owners and len(present) >= self._min_owners and absent < set(self.topology.row_owners)

@@ -61,7 +61,10 @@ class ProviderClient:
 
     def submit(self, terms: Mapping[str, str], config: Config, backbones: Sequence[str], run_id: str = "") -> pb.Job:
         """Starts the job, or starts it again with these terms."""
-        wishes = {name: config.party(name).model_dump_json(include=WISHES) for name in backbones}
+        wishes = {}
+        for name in backbones:
+            unset = {key for key in WISHES if f"parties.{name}.{key}" in config.origins.pending}
+            wishes[name] = config.party(name).model_dump_json(include=WISHES - unset)
         model = config.model.pretrained
         if model and (folder := Path(model).expanduser()).exists():
             model = str(folder.resolve())

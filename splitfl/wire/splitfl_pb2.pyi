@@ -198,10 +198,19 @@ class Abort(_message.Message):
     def __init__(self, status: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Invite(_message.Message):
-    __slots__ = ("absent",)
+    __slots__ = ("absent", "shape")
+    class ShapeEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ABSENT_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
     absent: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, absent: _Optional[_Iterable[str]] = ...) -> None: ...
+    shape: _containers.ScalarMap[str, str]
+    def __init__(self, absent: _Optional[_Iterable[str]] = ..., shape: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Held(_message.Message):
     __slots__ = ("run_id", "step", "digest")

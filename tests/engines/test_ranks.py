@@ -16,7 +16,7 @@ from splitfl.core.errors import InputError
 from splitfl.engines.ranks.rows import Shares
 from splitfl.engines.ranks.world import is_from_a_collective
 from splitfl.engines.stage import MicroBatch
-from splitfl.launch.ranks import with_launchers_engine
+from splitfl.launch.ranks import launchers_engine
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of
 from splitfl.transport.grpc_network import GrpcNetwork
@@ -234,8 +234,8 @@ def test_every_row_counts_once(rows, ranks):
 
 def test_a_launcher_implies_its_engine_and_is_for_the_backbone_alone(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    assert with_launchers_engine(build({}), "backbone").parties.backbone.engine == "torch"
+    assert launchers_engine(build({}), "backbone") == {"parties.backbone.engine": "torch"}
     with pytest.raises(InputError, match="start it with msrun, or set it to torch"):
-        with_launchers_engine(build(on("mindspore")), "backbone")
+        launchers_engine(build(on("mindspore")), "backbone")
     with pytest.raises(InputError, match="start the head without torchrun"):
-        with_launchers_engine(build({}), "head")
+        launchers_engine(build({}), "head")

@@ -10,7 +10,7 @@ from splitfl.cli.commands import app
 from splitfl.config.load import load
 from splitfl.core.errors import InputError
 from tests.support.hub import make_model
-from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, make_tokenizer, write_records
+from tests.support.text import TEMPLATES, VOCAB, make_tokenizer, write_records
 
 
 def command(*arguments):
@@ -36,7 +36,6 @@ def test_init_writes_a_job_that_fits_the_data_and_learns_without_a_warning(model
     assert not [
         record for record in caplog.records if record.levelname == "WARNING" and record.name != "splitfl.party.loop"
     ]
-    assert "demo" not in caplog.text
     with pytest.raises(InputError, match="exists already"):
         command("init", "--model", model, "--data", data, "--out", job)
 
@@ -60,9 +59,3 @@ def test_data_marks_what_the_loss_counts_and_counts_what_is_cut(tmp_path):
         assert line in result.stdout
     assert "1+1=⟦2\\x1b\\x00⟧" in result.stdout
     assert "a.jsonl, line 3" in result.stderr
-
-
-def test_the_demos_defaults_get_a_warning_with_a_pretrained_model(model, tmp_path, caplog):
-    job = {"model.pretrained": model, "data.train": FIELD_INPUTS / "folder", "train.steps": 2, "train.batch_size": 1}
-    splitfl.train(job | {f"parties.{role}.engine": "torch" for role in ("embedding", "backbone", "head")}, out=tmp_path)
-    assert all(words in caplog.text for words in ("optimizer.lr is 0.003", "data.seq_length is 32", "splitfl init"))

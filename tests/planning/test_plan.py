@@ -40,6 +40,7 @@ def test_the_bytes_and_the_checkpoints_are_those_of_the_run(job, tmp_path, chang
 def test_a_large_model_is_planned_from_its_config_alone_and_the_advice_makes_it_fit(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     settings = {"model.pretrained": str(tmp_path), "data.seq_length": 1024, "train.batch_size": 8}
+    settings["train.micro_batches"] = 1
     found = plan(tmp_path, settings, "--memory=24GiB", "--link=100mbit,20ms", "--tflops=100")
     assert sum(found["parameters"].values()) == 8_030_261_248 and found["limited_by"].startswith("the link")
     assert found["seconds_per_step"] > 8 * found["bytes_per_step"] / 1e8 > 0.7 * found["seconds_per_step"]

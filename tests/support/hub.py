@@ -57,9 +57,10 @@ def make_model(folder, family, **changes):
 
 
 def job_for(job, folder):
-    """No id ends a document, as none does in transformers."""
+    """No id ends a document, as none does in transformers. What would be fitted to the model is as in `job`."""
     sizeless = {key: value for key, value in job.items() if not key.startswith("model.")}
-    return sizeless | {"model.pretrained": str(folder), "data.eod_id": None, "data.shuffle": False}
+    stated = on("mindspore") | {"train.micro_batches": 1}
+    return stated | sizeless | {"model.pretrained": str(folder), "data.eod_id": None, "data.shuffle": False}
 
 
 def load_model(folder):

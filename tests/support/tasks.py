@@ -56,6 +56,7 @@ def make_job(folder, task):
     _preprocessor(task).save_pretrained(folder / "model")
     kept = {key: value for key, value in TINY.items() if key.startswith(("train.", "optimizer.", "timeouts."))}
     data = {f"data.{key}": str(write_data(folder / key, task, count)) for key, count in (("train", 12), ("eval", 6))}
+    kept["train.micro_batches"] = 1
     return kept | data | {"model.pretrained": str(folder / "model"), "data.shuffle": False, "train.steps": 3}
 
 

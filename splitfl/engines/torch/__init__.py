@@ -41,8 +41,12 @@ def join_group(name: str, local: PartyConfig, patience: float) -> Group:
     return TorchGroup(local, patience)
 
 
+def is_installed() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers", "peft")))
+
+
 def require(subject: str) -> None:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers", "peft"))):
+    if not is_installed():
         raise InputError(f"{subject} is not installed; run: pip install 'splitfl[torch]'")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 

@@ -1,0 +1,191 @@
+"""The settings that suit a pretrained model and some data. `init` writes them, and a job that lacks them takes them."""
+
+import functools
+import math
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from splitfl.config import defaults
+from splitfl.config.load import Settings, override
+from splitfl.config.schema import TRANSFORMERS, Config
+from splitfl.data import discovery, preview
+from splitfl.data.corpus import Corpus
+from splitfl.data.feed import Feed
+from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.labelled.texts import Texts
+from splitfl.models import auto
+from splitfl.models.resolve import architecture, open_pretrained, resolve
+from splitfl.models.slices import block_count
+from splitfl.planning import hub_sizes
+from splitfl.tasks.registry import open_dataset
+from splitfl.tasks.task import Dataset, reading_as
+from splitfl.topology.graph import Party
+
+IMAGE_TASKS = ("image-classification", "detection")
+
+_LONGEST_EXAMPLE, _TEXT_LENGTH, _SHORTEST = 4096, 512, 64
+_IMAGE_TOKENS, _LEAST_ROOM, _SAMPLED_ROWS = 512, 128, 1000
+_LORA_RANK = 16
+# For data that is not seen.
+_USUAL_BATCH_SIZE = 4
+
+
+class Outline(NamedTuple):
+    blocks: int
+    # The most tokens that it takes, or 0.
+    positions: int
+    # Whether it has matrices for LoRA.
+    adapts: bool
+
+
+class Size(NamedTuple):
+    """Of the training data, with what will be held out of it."""
+
+    # Of a row, unless it is an image.
+    length: int | None
+    rows: int
+    # Zero for running text.
+    examples: int
+    is_labelled: bool
+
+    @property
+    def can_be_split(self) -> bool:
+        return (self.examples or self.rows) >= 2
+
+
+class Fitting:
+    """Each method gives values for keys that are not `stated`. The model and the data are read only if one needs it."""
+
+    def __init__(self, config: Config, stated: Collection[str], readers: Sequence[Party], run: Path | None) -> None:
+        """`readers` has a party for each set of training data that is here. The `run` keeps what is downloaded."""
+        self._config, self._stated, self._readers, self._run = config, stated, readers, run
+
+    @functools.cached_property
+    def described(self) -> Config:
+        return auto.described(self._config)
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        if self.described.model.family == TRANSFORMERS:
+            return Outline(*hub_sizes.outline(self.described))
+        pretrained = open_pretrained(self.described, [], True)
+        shape = architecture(resolve(override(self.described, {"data.seq_length": 1}), pretrained, None))
+        return Outline(block_count(shape), shape.max_positions, True)
+
+    @functools.cached_property
+    def size(self) -> Size:
+        """Of the reader that has the most."""
+        return max(map(self._measure, self._readers), key=lambda size: size.rows)
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self._readers)
+
+    def lora_rank(self) -> int:
+        return _LORA_RANK if self.outline.adapts else 0
+
+    def optimizer(self) -> Settings:
+        """What needs neither the model nor the data."""
+        return self.unset({"optimizer.lr": 3e-4 if self._config.lora.rank else 2e-5})
+
+    def hold_out(self) -> Settings:
+        config = self._config
+        has_own = any(config.as_read_by(reader.owner).data.eval for reader in self._readers)
+        if "data.eval_fraction" in self._stated or has_own or not (self.has_data and self.size.can_be_split):
+            return {}
+        return {"data.eval_fraction": defaults.eval_fraction(self.size.rows)}
+
+    def shape(self, sees_data: bool) -> Settings:
+        """Unless it `sees_data`, from the model alone, so that every site comes to the same values."""
+        config, found = self._config, self._cuts()
+        length = config.data.seq_length
+        if "data.seq_length" not in self._stated and self.described.model.task not in IMAGE_TASKS:
+            usual = min(_TEXT_LENGTH, self.outline.positions or _TEXT_LENGTH)
+            found["data.seq_length"] = length = (self.size.length or usual) if sees_data else usual
+        size = config.train.batch_size
+        if "train.batch_size" not in self._stated:
+            size = defaults.batch_size(self.training_rows()) if sees_data else _USUAL_BATCH_SIZE
+            found["train.batch_size"] = size = max(size, config.train.micro_batches)
+        if "train.micro_batches" not in self._stated:
+            tokens = _IMAGE_TOKENS if self.described.model.task in IMAGE_TASKS else length
+            found["train.micro_batches"] = defaults.micro_batches(size, tokens)
+        return found
+
+    def training_rows(self) -> int:
+        """About how many are left once some are held out."""
+        fraction = self.hold_out().get("data.eval_fraction", self._config.data.eval_fraction) or 0
+        return max(1, math.ceil(self.size.rows * (1 - fraction)) - self.size.is_labelled)
+
+    def unset(self, settings: Settings) -> Settings:
+        return {key: value for key, value in settings.items() if key not in self._stated}
+
+    def _cuts(self) -> Settings:
+        """A block at each end stays with the owner, if the backbones can spare it."""
+        model = self._config.model
+        if not (keys := self.unset(dict.fromkeys(("model.embedding_blocks", "model.head_blocks")))):
+            return {}
+        left = self.outline.blocks - model.embedding_blocks - model.head_blocks - len(keys)
+        return dict.fromkeys(keys, int(left >= max(2, model.backbones)))
+
+    def _measure(self, reader: Party) -> Size:
+        config = self._config
+        length = config.data.seq_length if "data.seq_length" in self._stated else None
+        longest = length or min(_LONGEST_EXAMPLE, self.outline.positions or _LONGEST_EXAMPLE)
+        with tempfile.TemporaryDirectory() as cache:
+            probe: Settings = {"data.seq_length": longest, "data.cache_dir": cache, "data.eval_fraction": None}
+            probe |= {"train.steps": 1, "train.batch_size": 1, "train.micro_batches": 1}
+            # The run's own table must not learn of anything but what the run reads, in the order that it does.
+            probe |= {"privacy.mask.table": None} if config.privacy.mask else {}
+            dataset = open_dataset(override(config, probe | self._downloaded(reader)), reader, Path(cache), None)
+            return _measured(dataset, length)
+
+    def _downloaded(self, reader: Party) -> Settings:
+        """The reader's files as they lie in the run's cache, where training finds them again."""
+        found: Settings = {}
+        with reading_as(self._config, reader) as own:
+            for key in ("train", "eval"):
+                is_owners = reader.owner and not getattr(self._config.data, key)
+                if self._run and getattr(own.data, key):
+                    section = f"owners.{reader.owner}" if is_owners else "data"
+                    found[f"{section}.{key}"] = discovery.patterns(own, self._run, f"data.{key}")
+        return found
+
+
+def _measured(dataset: Dataset, length: int | None) -> Size:
+    if isinstance(dataset, Feed):
+        fitted = [corpus for key, corpus in dataset.corpora.items() if key == "data.train" or corpus.contents.examples]
+        length, corpus = length or max(map(_length, fitted)), dataset.corpora["data.train"]
+        return Size(length, _rows(corpus, length), corpus.contents.examples, False)
+    if isinstance(dataset, Texts):
+        # A row is padded only to its micro-batch's longest, so room for later inputs costs nothing.
+        longest = max(max(len(one.ids), len(one.labels)) for rows in dataset.encoded.values() for one in rows)
+        length = length or max(_LEAST_ROOM, -(-longest // _SHORTEST) * _SHORTEST)
+    rows = dataset.rows("data.train")
+    return Size(length, rows, rows, isinstance(dataset, Labelled))
+
+
+def _length(corpus: Corpus) -> int:
+    """Examples must fit whole. Text can be cut anywhere, so a little of it gets shorter rows and more steps."""
+    contents = corpus.contents
+    if contents.examples:
+        wanted = -(-contents.longest_example // _SHORTEST) * _SHORTEST
+    else:
+        wanted = min(_TEXT_LENGTH, 2 ** round(math.log2(max(_SHORTEST, contents.tokens / 128))))
+    return min(wanted, corpus.seq_length)
+
+
+def _rows(corpus: Corpus, length: int) -> int:
+    """About how many there will be at that length."""
+    contents = corpus.contents
+    tokens = contents.rows * corpus.seq_length - contents.padding
+    if not contents.examples:
+        return math.ceil(tokens / length)
+    sizes = np.array([len(ids) for ids in preview.documents(corpus, -(-contents.rows // _SAMPLED_ROWS))])
+    rows = filled = 0
+    for size in np.minimum(sizes, length + 1):
+        rows, filled = (rows, filled + size) if rows and filled + size <= length + 1 else (rows + 1, size)
+    return math.ceil(rows * tokens / sizes.sum())

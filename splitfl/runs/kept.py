@@ -1,0 +1,114 @@
+"""What a run has resolved at its first start, which it keeps whatever the defaults have become since."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from splitfl.checkpoint import manifest, migrations, mirror
+from splitfl.checkpoint.store import Store
+from splitfl.config import saved
+from splitfl.config.load import Settings, build, settings_of
+from splitfl.config.names import SCHEDULER
+from splitfl.config.schema import Config
+from splitfl.core.errors import InputError
+from splitfl.topology.graph import topology_of
+
+# These say where a job runs, and with whom. They are only ever what the command says.
+_NEVER_KEPT = ("owners", "parties", "timeouts", "mirror", "provider", "origins")
+# The scheduler has the last word on these. On all others it is a party that reads the data.
+_SCHEDULERS = ("train", "optimizer")
+# Any other key that is None by default is filled in from the model's files, which are read at every start.
+_FITTED = ("train.steps", "data.eval_fraction")
+
+log = logging.getLogger(__name__)
+
+
+def can_be_kept(key: str) -> bool:
+    return key.split(".")[0] not in _NEVER_KEPT or key.endswith(".engine")
+
+
+def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
+    """For the keys that neither `config` nor the run's last start was given. Nothing, if the run is new.
+
+    `names` are the processes that are about to start.
+    """
+    topology, found = topology_of(config), _saved(config, run, names)
+    if not found:
+        return {}
+    parties = [name for name in found if name != SCHEDULER]
+    ends = [name for name in parties if topology.parties[name].reads]
+    kept = _unset(config, found[(ends or list(found))[-1]])
+    if SCHEDULER in found:
+        kept = {key: value for key, value in kept.items() if key.split(".")[0] not in _SCHEDULERS}
+        theirs = _unset(config, found[SCHEDULER])
+        kept |= {key: value for key, value in theirs.items() if key.split(".")[0] in _SCHEDULERS}
+    for name in set(parties) & set(names):
+        kept |= _engine(config, found[name], name)
+    return kept
+
+
+def _saved(config: Config, run: Path, names: Collection[str]) -> dict[str, Config]:
+    """By process, from the folders that have a checkpoint.
+
+    Those of `names`, here or else in the mirror. If none of them has run before, those of their neighbours.
+    """
+    found = {name: _on_disk(run, name) or _in_mirror(config, name) for name in names}
+    if not any(found.values()):
+        found = {name: _on_disk(run, name) for name in topology_of(config).nodes}
+    return {name: one for name, one in found.items() if one}
+
+
+def _read(folder: Path) -> Config | None:
+    """Each process has a copy, so one that is damaged is passed over. It is written again."""
+    try:
+        return build(migrations.saved_settings(folder))
+    except InputError as error:
+        log.warning("The run's own %s is passed over: %s", saved.FILE, error)
+        return None
+
+
+def _on_disk(run: Path, name: str) -> Config | None:
+    if name == SCHEDULER:
+        folder, record = run, manifest.read(run)
+        has_begun = bool(record and record.checkpoints)
+    else:
+        folder, has_begun = run / name, bool(Store(run / name).held())
+    return _read(folder) if has_begun and (folder / saved.FILE).exists() else None
+
+
+def _in_mirror(config: Config, name: str) -> Config | None:
+    if not config.mirror:
+        return None
+    with mirror.peeking(config.mirror, None if name == SCHEDULER else name, saved.FILE, config.timeouts.wait) as folder:
+        return _read(folder) if folder else None
+
+
+def _unset(config: Config, earlier: Config) -> Settings:
+    now, before = settings_of(config), earlier.origins
+    given = {*(config.origins.given or ()), *(before.given or ()), *before.pending}
+    given -= set(config.origins.shorthands) & set(before.shorthands)
+    kept = {}
+    for key, value in settings_of(earlier).items():
+        if key.split(".")[0] in _NEVER_KEPT or key in given or _has_section(given, key):
+            continue
+        if key not in now:  # It belongs to a section that is now off, or it is one that was off.
+            if _has_section(now, key):
+                kept[key] = value
+        elif now[key] is not None or value is None or key in _FITTED:
+            kept[key] = value
+    if config.data.eval:
+        kept.pop("data.eval_fraction", None)
+    return kept
+
+
+def _has_section(keys: Collection[str], section: str) -> bool:
+    return any(key.startswith(f"{section}.") for key in keys)
+
+
+def _engine(config: Config, earlier: Config, name: str) -> Settings:
+    """Another device may need another engine."""
+    keys = {f"parties.{name}.engine", f"parties.{topology_of(config).role_of(name)}.engine"}
+    given = {*(config.origins.given or ()), *(earlier.origins.given or ())}
+    if keys & given or config.party(name).device != earlier.party(name).device:
+        return {}
+    return {f"parties.{name}.engine": earlier.party(name).engine}
