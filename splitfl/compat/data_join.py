@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -158,8 +159,16 @@ def _read(given: Path | list[Path], key: str, schema: Mapping[str, str]) -> tupl
 def _write(folder: Path, schema: Mapping[str, str], rows: Sequence[dict[str, Any]], terms: _Terms) -> None:
     """In place of an earlier join's files, whose rows would no longer match the other side's."""
     folder.mkdir(parents=True, exist_ok=True)
-    for path in (path for path in list(folder.iterdir()) if _OUTPUT.fullmatch(path.name)):
-        path.unlink()
+    # A part of the files, as a full disk leaves it, would pass for a whole join.
+    with tempfile.TemporaryDirectory(prefix=".draft", dir=folder) as draft:
+        _write_shards(Path(draft), schema, rows, terms)
+        for path in (path for path in list(folder.iterdir()) if _OUTPUT.fullmatch(path.name)):
+            path.unlink()
+        for path in list(Path(draft).iterdir()):
+            path.rename(folder / path.name)
+
+
+def _write_shards(folder: Path, schema: Mapping[str, str], rows: Sequence[dict[str, Any]], terms: _Terms) -> None:
     count = min(len(rows), terms.bucket_num * terms.shard_num)
     for number in range(count):
         bucket, shard = divmod(number, terms.shard_num)

@@ -1,6 +1,7 @@
 """Failures that a user is told about in one sentence. Any other exception is a bug and gets a traceback."""
 
 import errno
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -60,9 +61,22 @@ def full_disk_as_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise write_error(error.filename or "a temporary file", error) from None
+        if error.errno in _NO_ROOM:
+            raise write_error(error.filename or "a temporary file", error) from None
+        if isinstance(error, FileNotFoundError) and not _has_temporary_folder():
+            raise RunError(
+                "cannot write a temporary file; make room, or set TMPDIR to a folder that has some"
+            ) from None
+        raise
+
+
+def _has_temporary_folder() -> bool:
+    """Python reports that all are full as a file that is not found."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 @contextmanager

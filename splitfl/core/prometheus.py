@@ -1,7 +1,8 @@
 """This process's Prometheus metrics, and the port that serves them. docs/monitoring.md lists them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from wsgiref.simple_server import WSGIRequestHandler
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, start_http_server
 
@@ -50,6 +51,19 @@ REQUESTS = Histogram(
 GENERATED_TOKENS = _counter("generated_tokens", "Tokens in the texts that were finished.", "model")
 
 
+class _Handler(WSGIRequestHandler):
+    """The library's own waits for ever for the rest of a request, on a thread each."""
+
+    timeout = 20
+
+    def handle(self) -> None:
+        with suppress(TimeoutError, ConnectionError):
+            super().handle()
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
 @contextmanager
 def serving(address: str | None, key: str) -> Iterator[None]:
     """`key` is the setting that gave the address."""
@@ -63,6 +77,7 @@ def serving(address: str | None, key: str) -> Iterator[None]:
         raise InputError(f"{key} should be HOST:PORT, such as 127.0.0.1:9400, not {address:.80}") from None
     except OSError as error:
         raise InputError(f"cannot serve metrics on {address:.80}: {reason(error)}; change {key}") from None
+    server.RequestHandlerClass = _Handler
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ from splitfl.config.load import override
 from splitfl.config.schema import Config, NodeConfig
 from splitfl.core.errors import InputError, SplitflError, reason
 from splitfl.inference.batcher import Batcher
+from splitfl.inference.deadline import DeadlineProtocol
 from splitfl.inference.openai_api import application
 from splitfl.inference.serving import FOR_EVER
 from splitfl.inference.session import with_parties
@@ -37,7 +38,9 @@ def serve(
             log.info("Serving the model %s at http://%s/v1. Ctrl-C stops it.", model, address)
 
     batcher = Batcher(stop, on_ready)
-    options = uvicorn.Config(application(batcher, model, api_key), log_config=None, limit_concurrency=_MAX_CONNECTIONS)
+    options = uvicorn.Config(
+        application(batcher, model, api_key), http=DeadlineProtocol, log_config=None, limit_concurrency=_MAX_CONNECTIONS
+    )
     with _bound(address, api_key) as listener:
         server = uvicorn.Server(options)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

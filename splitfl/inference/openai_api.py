@@ -19,7 +19,7 @@ from starlette.routing import Route
 from splitfl.core import prometheus
 from splitfl.inference.batcher import Batcher, Busy, Unavailable
 from splitfl.party.generation import MAX_TEXTS
-from splitfl.party.texts import MAX_PROMPT_BYTES
+from splitfl.party.texts import FAILED, MAX_PROMPT_BYTES
 from splitfl.transport.security import is_loopback
 from splitfl.wire import splitfl_pb2 as pb
 
@@ -143,7 +143,7 @@ class _Api:
         try:
             while piece := await queue.get():
                 if piece.refusal:
-                    raise HTTPException(400, piece.refusal)
+                    raise HTTPException(503 if piece.finish == FAILED else 400, piece.refusal)
                 if await request.is_disconnected():
                     raise HTTPException(499, "the client has hung up")
                 if piece.last:

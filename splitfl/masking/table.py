@@ -7,16 +7,17 @@ import hashlib
 import hmac
 import itertools
 import json
+import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
 
 from filelock import FileLock
 
 from splitfl.core import seeds
-from splitfl.core.errors import InputError, reason
+from splitfl.core.errors import InputError, full_disk_as_error, reason
 from splitfl.masking import forms
 from splitfl.masking.detectors import Found
 from splitfl.masking.phrases import Phrases, bare
@@ -33,6 +34,9 @@ class Table:
         self.values: dict[str, str] = {}
         # By the letters and digits of a stand-in or of a value: the identity that it belongs to.
         self._holders: dict[str, str] = {}
+        self._transaction: ExitStack | None = None
+        # The lines of the open transaction. None until it has taken the lock.
+        self._unwritten: list[bytes] | None = None
         if not path.exists():
             if not may_create:
                 raise InputError(f"{path} is missing; this run's stand-ins follow from it, so restore it from a backup")
@@ -47,16 +51,52 @@ class Table:
         """Gives each a stand-in, unless it has one."""
         if all(value in self.stand_ins for value in values):
             return
-        with self._locked(), self.path.open("ab") as file:
-            self.refresh()
-            file.truncate(self._read_bytes)  # A crash may have left a part of a line.
+        with self.transaction():
+            lines = self._begin()
             for value, found in values.items():
                 self._holders.setdefault(bare(value), forms.identity(value, found))
             for value, found in values.items():
                 if value not in self.stand_ins:
                     row = [found.kind, forms.identity(value, found), value, self._choose(value, found)]
-                    self._read_bytes += file.write(json.dumps(row).encode() + b"\n")
+                    lines.append(json.dumps(row).encode() + b"\n")
                     self._enter(*row[1:])
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """What is added within it is written at its end. After any error, the table is as it was, here and on disk."""
+        if self._transaction is not None:
+            yield
+            return
+        try:
+            with ExitStack() as self._transaction:
+                yield
+        finally:
+            self._transaction = self._unwritten = None
+
+    def _begin(self) -> list[bytes]:
+        """A transaction takes the lock only once it has something to add."""
+        assert self._transaction is not None
+        if self._unwritten is None:
+            self._unwritten = self._transaction.enter_context(self._adding())
+        return self._unwritten
+
+    @contextmanager
+    def _adding(self) -> Iterator[list[bytes]]:
+        with self._locked():
+            self.refresh()
+            sizes = [(entries, len(entries)) for entries in (self.stand_ins, self.values, self._holders)]
+            lines: list[bytes] = []
+            try:
+                yield lines
+                data = b"".join(lines)
+                os.truncate(self.path, self._read_bytes)  # A crash may have left a part of a line.
+                files.append(self.path, data)
+                self._read_bytes += len(data)
+            except BaseException:
+                for entries, size in sizes:
+                    while len(entries) > size:
+                        entries.popitem()
+                raise
 
     def sync(self) -> None:
         with self._using():
@@ -70,7 +110,8 @@ class Table:
                 if not self._read_bytes:
                     self._open(file.readline())
                 for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
-                    self._enter(*json.loads(line)[1:])
+                    # After a failed write, an earlier release left a part of a line and zeros before the next one.
+                    self._enter(*json.loads(line.rpartition(b"\0")[2])[1:])
                     self._read_bytes += len(line)
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise InputError(
@@ -118,6 +159,7 @@ class Table:
     @contextmanager
     def _using(self) -> Iterator[None]:
         try:
-            yield
+            with full_disk_as_error():
+                yield
         except OSError as error:
             raise InputError(f"cannot use {self.path} (privacy.mask.table): {reason(error)}") from None

@@ -1,6 +1,7 @@
 """Generating text. The head leads: it picks each text's next token, and sends them round through the other parties."""
 
 import functools
+import logging
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from splitfl.config.names import SCHEDULER
-from splitfl.core.errors import InputError, ProtocolError
+from splitfl.core.errors import InputError, ProtocolError, RunError
 from splitfl.core.tensors import HIDDEN, IDS, ROWS, Layout, Tensors, TensorType
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Stage
-from splitfl.party.texts import MAX_CACHED_TOKENS, Text, Vocabulary
+from splitfl.party.texts import FAILED, MAX_CACHED_TOKENS, Text, Vocabulary
 from splitfl.privacy.defences import Defences
 from splitfl.tasks.task import Task
 from splitfl.topology.graph import Edge
@@ -26,6 +27,8 @@ MAX_TEXTS = 32
 # The tokens that several texts together may have in the parties' caches.
 CACHE_BUDGET = 1 << 14
 _IDS = "ids"
+
+log = logging.getLogger(__name__)
 
 
 class Pass:
@@ -70,6 +73,12 @@ class Pass:
                 self._texts[request.text_id] = Text(request, self._open_vocabulary())
         except InputError as error:  # The asker's mistake is no reason to stop serving.
             self._tell(pb.Text(last=True, refusal=str(error), text_id=request.text_id))
+        except RunError as error:  # Nor is a full disk.
+            if not request.text_id:
+                raise
+            log.warning("A request has failed: %s.", error)
+            refusal = "the server cannot write to its disk; try again later"
+            self._tell(pb.Text(last=True, refusal=refusal, finish=FAILED, text_id=request.text_id))
 
     def _advance(self) -> None:
         """One round. The texts that wait for one token go first, so a long prompt does not hold them up."""

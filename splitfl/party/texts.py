@@ -19,6 +19,8 @@ from splitfl.wire import splitfl_pb2 as pb
 MAX_PROMPT_BYTES = 1 << 19
 # The most tokens that a party keeps the keys and values of, in all its texts together.
 MAX_CACHED_TOKENS = 1 << 17
+# The `finish` of a refusal that is no fault of the request.
+FAILED = "failed"
 
 
 def request(
@@ -67,6 +69,34 @@ class Vocabulary:
         self.ends = export_text.end_ids(base, data.eod_id, self.encoder.template.end_of_turn)
         self.size, self.positions = model.vocab_size, min(model.max_positions or MAX_CACHED_TOKENS, MAX_CACHED_TOKENS)
         self.is_pretrained = (base / hub_config.FILE).exists()
+        self._unmasked = Encoder(self.encoder.tokenizer, data, data.eod_id)
+
+    def prompt(self, request: pb.Generate) -> list[int]:
+        """Its ids. A prompt that is refused leaves no stand-in in the table."""
+        if not self.encoder.masker:
+            return self._checked(self._encoded(request, self.encoder), request)
+        # Masking is slow, and all the other texts wait for it. So the prompt must fit as it was written too.
+        self._check_length(self._encoded(request, self._unmasked), request)
+        with self.encoder.masker.table.transaction():
+            return self._checked(self._encoded(request, self.encoder), request)
+
+    def _encoded(self, request: pb.Generate, encoder: Encoder) -> list[int]:
+        messages = [{"role": message.role, "content": message.content} for message in request.messages]
+        if request.chat:
+            messages.append({"role": "user", "content": request.prompt})
+        return (encoder.chat_prompt(messages) if messages else encoder.prompt(request.prompt)) or self.ends[:1]
+
+    def _checked(self, prompt: list[int], request: pb.Generate) -> list[int]:
+        if not prompt or max(prompt) >= self.size:
+            raise InputError("the prompt is empty, or holds a token that is outside the model's vocabulary")
+        self._check_length(prompt, request)
+        return prompt
+
+    def _check_length(self, prompt: list[int], request: pb.Generate) -> None:
+        # A model that was trained from nothing on short rows goes by the end of a prompt, as it does of a text.
+        limit = min(request.max_context, self.positions) if self.is_pretrained else request.max_context
+        if limit and len(prompt) >= limit:
+            raise InputError(f"the prompt has {len(prompt):,} tokens, and the limit is {limit - 1:,}")
 
 
 class Text:
@@ -74,18 +104,10 @@ class Text:
         if not (0 <= request.temperature < math.inf and 0 < request.top_p <= 1):
             raise InputError("the temperature should be 0 or more, and top-p above 0 and at most 1")
         self._request, self._vocabulary, encoder = request, vocabulary, vocabulary.encoder
-        messages = [{"role": message.role, "content": message.content} for message in request.messages]
-        messages += [{"role": "user", "content": request.prompt}] * request.chat
-        prompt = (encoder.chat_prompt(messages) if messages else encoder.prompt(request.prompt)) or vocabulary.ends[:1]
-        if not prompt or max(prompt) >= vocabulary.size:
-            raise InputError("the prompt is empty, or holds a token that is outside the model's vocabulary")
+        prompt = vocabulary.prompt(request)
         self._max_tokens, self._prompt_tokens, self._added = request.max_tokens, len(prompt), 0
-        if room := request.max_context:
-            # A model that was trained from nothing on short rows goes by the end of a prompt, as it does of a text.
-            limit = min(room, vocabulary.positions) if vocabulary.is_pretrained else room
-            if len(prompt) >= limit:
-                raise InputError(f"the prompt has {len(prompt):,} tokens, and the limit is {limit - 1:,}")
-            self._max_tokens = min(self._max_tokens, room - len(prompt))
+        if request.max_context:
+            self._max_tokens = min(self._max_tokens, request.max_context - len(prompt))
         self._stream, self._held = _Stream(encoder.tokenizer, prompt), ""
         self._unrestored = ""
         # The tokens that the model goes by. It has kept the keys and values of the first `past`.

@@ -13,11 +13,13 @@ from google.protobuf.message import DecodeError
 from pydantic import BaseModel
 
 from splitfl.checkpoint import migrations
+from splitfl.core.errors import reason
 from splitfl.provider.admission import Needs
 from splitfl.storage import files
 from splitfl.wire import splitfl_pb2 as pb
 
 _FILE = "job.json"
+_DELETED = "deleted"
 State = Literal["open", "ended", "stopped", "failed", "deleted"]
 
 log = logging.getLogger(__name__)
@@ -49,15 +51,22 @@ class Job(BaseModel):
         return out / "jobs" / self.tenant / self.name
 
     def save(self, out: Path) -> None:
-        files.make_folder(self.folder(out))
+        self.folder(out).mkdir(parents=True, exist_ok=True)
         files.replace_text(self.folder(out) / _FILE, self.model_dump_json(indent=2))
 
     def delete(self, out: Path) -> None:
-        """All but what it has used."""
-        files.make_folder(out / "deleted")
-        used = self.model_copy(update={"submission": "", "state": "deleted"}).model_dump_json()
-        files.replace_text(out / "deleted" / f"{secrets.token_hex(8)}.json", used)
-        shutil.rmtree(self.folder(out), ignore_errors=True)
+        """All but what it has used. The disk may be full, so the checkpoints go first, and the record is moved."""
+        folder, kept = self.folder(out), out / _DELETED / f"{secrets.token_hex(8)}.json"
+        for path in list(folder.glob("*/")):
+            shutil.rmtree(path, ignore_errors=True)
+        kept.parent.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):
+            (folder / _FILE).rename(kept)
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            files.replace_text(kept, self.model_copy(update={"submission": "", "state": "deleted"}).model_dump_json())
+        except OSError as error:
+            log.warning("Cannot write %s: %s. It has the job's usage as it was last saved.", kept, reason(error))
 
     def disk(self, out: Path) -> int:
         total = 0
@@ -72,9 +81,12 @@ class Job(BaseModel):
 
 
 def kept_in(out: Path, with_deleted: bool = False) -> Iterator[Job]:
-    for path in sorted([*out.glob(f"jobs/*/*/{_FILE}"), *(out.glob("deleted/*.json") if with_deleted else ())]):
+    for path in sorted([*out.glob(f"jobs/*/*/{_FILE}"), *(out.glob(f"{_DELETED}/*.json") if with_deleted else ())]):
         try:
-            yield Job.model_validate(migrations.provider_job(json.loads(path.read_bytes())))
+            job = Job.model_validate(migrations.provider_job(json.loads(path.read_bytes())))
+            if path.name != _FILE:  # On a full disk, it was only moved.
+                job.state = "deleted"
+            yield job
         except (OSError, ValueError, KeyError, TypeError, DecodeError):
             log.warning(
                 "%s is damaged. Its checkpoints are kept, and the job goes on once it is submitted again.", path

@@ -87,7 +87,11 @@ class LocalRunner:
                         start_new_session=True,
                     )
                 )
-        files.replace_text(task.folder / _PIDS, json.dumps([[one.pid, one.create_time()] for one in started]))
+        try:
+            files.replace_text(task.folder / _PIDS, json.dumps([[one.pid, one.create_time()] for one in started]))
+        except OSError:  # Nobody would know of them, and they would keep the job's folders locked.
+            _Processes(started).kill()
+            raise
         return _Processes(started)
 
     def clear(self) -> None:

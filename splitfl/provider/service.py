@@ -16,7 +16,7 @@ from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import INDEX, Store
 from splitfl.config.names import PROVIDER, SCHEDULER, owner_of, role_of
 from splitfl.config.schema import NodeConfig
-from splitfl.core.errors import InputError, ProtocolError, RunError
+from splitfl.core.errors import InputError, ProtocolError, RunError, reason
 from splitfl.provider.dispatcher import Closed, Dispatcher
 from splitfl.provider.jobs import Job
 from splitfl.provider.kubernetes import KubernetesRunner
@@ -134,6 +134,9 @@ class _Service:
         except (InputError, ProtocolError, DecodeError) as error:
             self._warn_once(f"Refused {tenant or 'a caller'}: {error}.")
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"{error!s:.1000}")
+        except OSError as error:
+            self._warn_once(f"Cannot write {error.filename}: {reason(error)}.")
+            context.abort(grpc.StatusCode.ABORTED, f"it cannot write to its disk: {reason(error)}")
         except RunError as error:  # The hub is down, so the model cannot be sized.
             context.abort(grpc.StatusCode.ABORTED, f"{error!s:.1000}")
         finally:

@@ -12,7 +12,7 @@ from splitfl.config import saved, terms
 from splitfl.config.load import Settings, build, load, load_over, override, read_file, settings_of, with_owners
 from splitfl.config.names import HEAD, PROVIDER, owner_of
 from splitfl.config.schema import Config
-from splitfl.core.errors import InputError, RunError, reason
+from splitfl.core.errors import InputError, RunError, write_error
 from splitfl.core.tensors import Lazy
 from splitfl.data import tokenizer
 from splitfl.models.export import Destination
@@ -167,11 +167,15 @@ class StoredRun:
     def export(self, folder: Path, adapter: bool = False) -> Path:
         """Returns the file that holds the weights."""
         job, receipt = self.as_one_model().job(), {"run_id": self.manifest.run_id, "step": self.commit.step}
+        if self.manifest.topology.row_owners[1:] and job.federation.ends != "shared":
+            receipt["owner"] = self.topology.row_owners[0]
+        if job.model.pretrained and Path(job.model.pretrained).resolve() == folder.resolve():
+            raise InputError(f"{folder} is this run's model.pretrained; choose an empty folder")
         destination = Destination(folder, self.head_folder / BASE, receipt)
         try:
             return task_type(job).export(destination, job, self.weights(frozen=not adapter), adapter, self.histories())
         except OSError as error:
-            raise RunError(f"cannot export the model to {folder}: {reason(error)}") from None
+            raise write_error(f"the model to {folder}", error) from None
 
     def _fetched(self, frozen: bool) -> dict[str, Path]:
         """The folders of the backbones that are at the provider's service."""

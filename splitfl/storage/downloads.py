@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from splitfl.core import seeds
-from splitfl.core.errors import InputError, RunError
+from splitfl.core.errors import InputError, RunError, full_disk_as_error
 from splitfl.storage import files
 from splitfl.storage.failures import is_permanent
 from splitfl.storage.object_store import Refused, Unreachable, open_store, reaching
@@ -39,7 +39,7 @@ def _copies(url: str, cache: Path, key: str) -> list[str]:
     files.make_folder(folder := cache / seeds.digest(url).hex()[:32])
     with FileLock(folder / ".lock"):
         try:
-            with reaching():
+            with reaching(), full_disk_as_error():
                 if not _refresh(url, folder, key):
                     raise InputError(f"{key}: no data file matches {url}")
         except Refused as error:
@@ -65,12 +65,7 @@ def _refresh(url: str, folder: Path, key: str) -> bool:
         version, note = _version(store.info(name)), copy.with_name(f".{copy.name}.version")
         if not (version and copy.exists() and note.exists() and note.read_text() == version):
             copy.parent.mkdir(parents=True, exist_ok=True)
-            store.get_file(name, str(draft := folder / ".draft"))
-            if not (copy.exists() and filecmp.cmp(draft, copy, shallow=False)):  # A new date would tokenise it again.
-                (folder / _LISTING).unlink(missing_ok=True)  # Old and new files now lie side by side.
-                files.sync(draft)
-                draft.replace(copy)
-            draft.unlink(missing_ok=True)
+            _fetch(store, name, copy, folder)
             note.write_text(version)
     listing = [path] if is_folder else [name for name in sorted(found) if name not in indexes]
     files.replace_text(folder / _LISTING, json.dumps([str(_relative(name)) for name in listing]))
@@ -78,6 +73,18 @@ def _refresh(url: str, folder: Path, key: str) -> bool:
         if stale.is_file():
             stale.unlink()
     return True
+
+
+def _fetch(store: Any, name: str, copy: Path, folder: Path) -> None:
+    draft = folder / ".draft"
+    try:
+        store.get_file(name, str(draft))
+        if not (copy.exists() and filecmp.cmp(draft, copy, shallow=False)):  # A new date would tokenise it again.
+            (folder / _LISTING).unlink(missing_ok=True)  # Old and new files now lie side by side.
+            files.sync(draft)
+            draft.replace(copy)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _has_index(store: Any, name: str, folder: Path) -> bool:

@@ -75,7 +75,8 @@ def append(path: Path, data: bytes) -> None:
     try:
         with path.open("ab") as file:
             file.write(data)
-    except OSError:
+    except OSError as error:
+        error.filename = str(path)
         with suppress(OSError):
             os.truncate(path, size)
         raise

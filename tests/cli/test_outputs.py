@@ -118,7 +118,7 @@ def test_an_export_does_not_replace_the_model_that_its_run_began_from(job):
     splitfl.train(job, on("torch"), {"train.steps": 0}, out="first").export("base")
     data = {key: value for key, value in job.items() if not key.startswith("model.")}
     splitfl.train(data, on("torch"), {"train.steps": 1, "model.pretrained": "base"}, out="tuned")
-    assert_refused("export", "tuned", "base")
+    assert_refused("export", "tuned", "base", match="model.pretrained")
 
 
 @pytest.mark.parametrize(

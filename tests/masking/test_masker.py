@@ -182,3 +182,18 @@ def test_a_model_finds_names(tmp_path):
 @pytest.mark.parametrize("card", ["4352 5223 4866 4", "3017 5420 3557 49"])
 def test_a_card_whose_last_group_is_short_is_found(card):
     assert Detector(Mask()).find(f"({card} 24 hours a day") == [Found(1, 1 + len(card), "card")]
+
+
+def test_a_table_with_the_hole_that_a_full_disk_left_opens_with_all_its_whole_lines(tmp_path):
+    masked = masker_in(tmp_path).mask(TEXT)
+    header, first, *rest = (tmp_path / TABLE).read_bytes().splitlines(keepends=True)
+    (tmp_path / TABLE).write_bytes(b"".join([header, first, b'["email", "lo', bytes(40), *rest]))
+    assert masker_in(tmp_path).restore(masked) == TEXT
+
+
+def test_a_table_with_zeros_over_a_part_of_a_line_is_damaged(tmp_path):
+    masker_in(tmp_path).mask(TEXT)
+    header, first, *rest = (tmp_path / TABLE).read_bytes().splitlines(keepends=True)
+    (tmp_path / TABLE).write_bytes(b"".join([header, bytes(10), first[10:], *rest]))
+    with pytest.raises(InputError, match="is damaged"):
+        masker_in(tmp_path)

@@ -72,7 +72,12 @@ class Texts(Labelled):
         return self.inputs(key, places, step) | {LABELS: self._labels(key, places)}
 
     def save(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
+        try:
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:
+            if type(error) is not Exception:
+                raise
+            raise OSError(str(error)) from None  # tokenizers has no class of its own for a write that fails.
 
     def terms(self) -> Terms:
         return super().terms() | {"data.tokenizer": self._vocabulary}
