@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 import openai
 import pytest
+import yaml
 
 import splitfl
 from splitfl.config.load import build
@@ -130,7 +131,7 @@ def test_a_masked_run_continues_to_the_bit_from_its_mirror_on_an_empty_disk(tmp_
     ours = train(job | {"mirror": f"file://{tmp_path}/mirror"}, tmp_path / "second")
     assert_same_run(ours, train(job, tmp_path / "whole"))
     assert f"went to file://{tmp_path}/mirror, with the real identifiers" in render([ours.path])
-    assert "mask" not in (ours.path / "backbone" / "config.yaml").read_text().replace(str(tmp_path), "")
+    assert yaml.safe_load((ours.path / "backbone" / "config.yaml").read_text())["privacy"]["mask"] is None
 
 
 def test_token_ids_cannot_be_masked(job, tmp_path):
