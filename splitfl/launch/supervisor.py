@@ -16,7 +16,6 @@ from splitfl.core.errors import InputError, PeerError, RunError, SplitflError
 from splitfl.launch import submission, training
 from splitfl.launch.child import Brief, Child
 from splitfl.launch.ports import private_addresses
-from splitfl.launch.ports import reserve_port as reserve_port
 from splitfl.topology.graph import Topology, topology_of
 from splitfl.transport.slow_link import LinkSpec, slow_link
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from splitfl.config import defaults
 from splitfl.config.load import Settings, override
-from splitfl.config.schema import TRANSFORMERS, Config
-from splitfl.data import discovery, preview
+from splitfl.config.schema import CAUSAL_LM, TRANSFORMERS, Config
+from splitfl.data import discovery, preview, sources
 from splitfl.data.corpus import Corpus
 from splitfl.data.feed import Feed
 from splitfl.data.labelled.dataset import Labelled
@@ -132,26 +132,38 @@ class Fitting:
         return dict.fromkeys(keys, int(left >= max(2, model.backbones)))
 
     def _measure(self, reader: Party) -> Size:
-        config = self._config
-        length = config.data.seq_length if "data.seq_length" in self._stated else None
-        longest = length or min(_LONGEST_EXAMPLE, self.outline.positions or _LONGEST_EXAMPLE)
         with tempfile.TemporaryDirectory() as cache:
+            config = override(self._config, self._downloaded(reader, self._run or Path(cache)))
+            length = config.data.seq_length if "data.seq_length" in self._stated else self._cut_length(config, reader)
+            longest = length or min(_LONGEST_EXAMPLE, self.outline.positions or _LONGEST_EXAMPLE)
             probe: Settings = {"data.seq_length": longest, "data.cache_dir": cache, "data.eval_fraction": None}
             probe |= {"train.steps": 1, "train.batch_size": 1, "train.micro_batches": 1}
             # The run's own table must not learn of anything but what the run reads, in the order that it does.
             probe |= {"privacy.mask.table": None} if config.privacy.mask else {}
-            dataset = open_dataset(override(config, probe | self._downloaded(reader)), reader, Path(cache), None)
+            dataset = open_dataset(override(config, probe), reader, Path(cache), None)
             return _measured(dataset, length)
 
-    def _downloaded(self, reader: Party) -> Settings:
+    def _cut_length(self, config: Config, reader: Party) -> int | None:
+        """Ids that were cut into rows beforehand leave no choice of length."""
+        if self.described.model.task not in (None, CAUSAL_LM):
+            return None
+        with reading_as(config, reader) as own:
+            for key, patterns in (("data.train", own.data.train), ("data.eval", own.data.eval)):
+                for source in sources.find(patterns, key)[0] if patterns else ():
+                    block = None if source.is_text else next(source.id_blocks(), None)
+                    if block is not None and block.ndim == 2 and block.shape[1] > 1:
+                        return int(block.shape[1]) - 1
+        return None
+
+    def _downloaded(self, reader: Party, run: Path) -> Settings:
         """The reader's files as they lie in the run's cache, where training finds them again."""
         found: Settings = {}
         with reading_as(self._config, reader) as own:
             for key in ("train", "eval"):
                 is_owners = reader.owner and not getattr(self._config.data, key)
-                if self._run and getattr(own.data, key):
+                if getattr(own.data, key):
                     section = f"owners.{reader.owner}" if is_owners else "data"
-                    found[f"{section}.{key}"] = discovery.patterns(own, self._run, f"data.{key}")
+                    found[f"{section}.{key}"] = discovery.patterns(own, run, f"data.{key}")
         return found
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
-from splitfl.launch.supervisor import reserve_port
+from splitfl.launch.ports import reserve_port
 from splitfl.storage import files
 
 LOG = "output.log"

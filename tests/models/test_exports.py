@@ -17,6 +17,7 @@ from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, feed_of, make_tok
 CHAT = FIELD_INPUTS / "chat.jsonl"
 JOB = {"data.seq_length": 64, "train.batch_size": 2, "train.steps": 3, "train.eval_every": 0, **on("torch")}
 JOB |= {"optimizer.lr": 1e-2, "optimizer.warmup_steps": 0, "train.checkpoint_every": 0}
+JOB |= {"data.eval_fraction": None, "optimizer.decay_steps": 200_000, "train.micro_batches": 1}
 
 
 def base_model(folder, family, template=TEMPLATES["chatml"]):

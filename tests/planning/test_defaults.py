@@ -5,6 +5,7 @@ import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import yaml
 
@@ -95,6 +96,11 @@ def test_stated_keys_stay_and_the_others_fit_around_them(bare):
     config = settle([bare, stated], None)
     assert (config.optimizer.lr, config.train.batch_size, config.train.early_stopping) == (3e-4, 32, 0)
     assert (config.data.eval_fraction, config.model.embedding_blocks, config.model.head_blocks) == (None, 0, 0)
+
+
+def test_ids_that_come_in_rows_give_their_length(bare, tmp_path):
+    np.save(tmp_path / "rows.npy", np.full((20, 34), 7))
+    assert settle([bare, {"data.train": str(tmp_path / "rows.npy")}], None).data.seq_length == 33
 
 
 def test_a_job_without_a_pretrained_model_is_the_demo():
