@@ -53,6 +53,15 @@ class _Mirror:
             raise object_store.Unreachable("the process is ending")
         return self._remote
 
+    @contextmanager
+    def _replacing(self, path: str) -> Iterator[str]:
+        """Yields where to write. An object store replaces a file in one step, and a disk needs a draft for that."""
+        if "file" in self._remote.protocol:
+            with files.replacing(Path(path)) as draft:
+                yield str(draft)
+        else:
+            yield path
+
     def _patiently(self, task: Callable[[], None], patience: float) -> None:
         """A process with an empty folder must know whether the store has its run before it starts a new one."""
         deadline, told = time.monotonic() + patience, False
@@ -178,12 +187,16 @@ class ManifestMirror(_Mirror):
                 self._check(current, newest)
             self._make_folder(self._root)
             for name in self._companions:
-                self._writer().pipe_file(f"{self._root}/{name}", (self._folder / name).read_bytes())
-            self._writer().pipe_file(f"{self._root}/{manifest.FILE}", current.model_dump_json(indent=2).encode())
+                self._write(name, (self._folder / name).read_bytes())
+            self._write(manifest.FILE, current.model_dump_json(indent=2).encode())
             self.copied, self._current = {commit.step for commit in current.checkpoints}, current.checkpoints
 
         if current.checkpoints and self._current != current.checkpoints:
             self._submit(copy)
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._replacing(f"{self._root}/{name}") as draft:
+            self._writer().pipe_file(draft, data)
 
     def _read(self) -> manifest.Manifest | None:
         if not self._remote.exists(path := f"{self._root}/{manifest.FILE}"):
@@ -307,9 +320,10 @@ class StoreMirror(_Mirror):
     def _put(self, path: Path) -> None:
         target = f"{self._root}/{self._name_of(path)}"
         self._make_folder(target.rpartition("/")[0])
-        if "file" in self._remote.protocol:  # The secret stays private.
-            Path(target).touch(path.stat().st_mode)
-        self._writer().put_file(str(path), target)
+        with self._replacing(target) as draft:
+            if "file" in self._remote.protocol:  # The secret stays private.
+                Path(draft).touch(path.stat().st_mode)
+            self._writer().put_file(str(path), draft)
 
     def _remove(self, names: list[str]) -> None:
         for name in sorted(names, key=lambda name: not name.endswith(INDEX)):

@@ -45,6 +45,8 @@ class Dispatcher:
         self._workers = {(job.id, ""): Worker(job, "", ()) for job in self._jobs.values() if job.has_a_place}
         # Why each has failed, the latest last.
         self._failed_sessions: dict[str, str] = {}
+        # The jobs whose records on disk are out of date.
+        self._unsaved: set[str] = set()
         self._ticked = self._saved = time.monotonic()
 
     def submit(self, tenant: str, submission: pb.Submission) -> pb.Job:
@@ -68,9 +70,9 @@ class Dispatcher:
                 job.has_a_place = bool(worker and worker.links)
                 if worker and not worker.links:
                     self._end(worker)
-                for worker in self._of(earlier):
-                    worker.job = job
             job.save(self._out)
+            for worker in self._of(job):
+                worker.job = job
             self._jobs[job.id] = job
             log.info("%s: submitted.", job.id)
             return self._describe(job)
@@ -120,8 +122,9 @@ class Dispatcher:
         with self._lock:
             for worker in self._of(job):
                 self._end(worker)
-            self._jobs.pop(job.id, None)
             job.delete(self._out)
+            self._jobs.pop(job.id, None)
+            self._unsaved.discard(job.id)
             log.info("%s: deleted.", job.id)
 
     def tick(self, tenants: Collection[str]) -> None:
@@ -140,9 +143,11 @@ class Dispatcher:
                     else:
                         self._start_if_there_is_room(worker, now)
                     if saves:
-                        worker.job.save(self._out)
+                        self._save(worker.job)
                 except Exception as error:  # One job's trouble must not end the service.
                     log.warning("%s: %s", worker.job.id, error)
+            if saves:
+                self._save_again()
             if int(now) != int(before):
                 self._publish(tenants)
 
@@ -151,7 +156,24 @@ class Dispatcher:
         with self._lock:
             for worker in self._workers.values():
                 worker.end()
-                worker.job.save(self._out)
+                self._save(worker.job)
+            self._save_again()
+
+    def _save(self, job: Job) -> None:
+        """A job goes on, stops or ends on a full disk too. Its record follows once there is room."""
+        if job.id not in self._jobs:  # It has been deleted meanwhile.
+            return
+        try:
+            job.save(self._out)
+            self._unsaved.discard(job.id)
+        except OSError as error:
+            if job.id not in self._unsaved:
+                log.warning("%s: cannot write its record: %s. The service keeps trying.", job.id, error.strerror)
+            self._unsaved.add(job.id)
+
+    def _save_again(self) -> None:
+        for name in list(self._unsaved):
+            self._save(self._jobs[name])
 
     def _describe(self, job: Job, session: str = "") -> pb.Job:
         return job.as_told(self._out, *self._state(job, session), bool(self._policy.tenant(job.tenant).export))
@@ -227,7 +249,7 @@ class Dispatcher:
             config = admission.job_of(submission, self._policy, self._policy.tenant(job.tenant))
             worker.start(config, self._runner, self._out, free[: job.needs.devices])
             job.has_a_place |= not worker.session
-            job.save(self._out)
+            self._save(job)
             log.info("%s: %s.", job.id, "serving a session" if worker.session else "started")
         except InputError as error:
             self._fail(worker, str(error))
@@ -287,14 +309,14 @@ class Dispatcher:
 
     def _close(self, job: Job, state: State, reason: str = "") -> None:
         job.state, job.reason = state, reason
-        job.save(self._out)
+        self._save(job)
         log.info("%s: %s.", job.id, f"{state}: {reason}" if reason else state)
 
     def _end(self, worker: Worker) -> None:
         worker.end()
         self._workers.pop((worker.job.id, worker.session), None)
         worker.job.has_a_place &= bool(worker.session)
-        worker.job.save(self._out)
+        self._save(worker.job)
 
 
 class Closed(InputError):

@@ -8,15 +8,18 @@ import grpc
 import pytest
 
 from splitfl.config.load import build
+from splitfl.config.schema import Service
 from splitfl.config.terms import job_terms
-from splitfl.core.errors import InputError
-from splitfl.provider import policy, service
+from splitfl.core.errors import InputError, RunError
+from splitfl.provider import jobs, policy, service
 from splitfl.provider.tenants import Tenants
 from splitfl.transport import handshake, provision
 from splitfl.transport.grpc_common import SERVICE, options
+from splitfl.transport.provider_client import ProviderClient
 from splitfl.wire import frames
 from splitfl.wire import splitfl_pb2 as pb
 from tests.support.commands import command
+from tests.support.full_disk import FullDisk
 from tests.support.processes import Ports, until
 from tests.support.service import Provider
 
@@ -217,3 +220,39 @@ def test_a_port_that_others_reach_needs_tenants_and_a_policy_names_its_mistakes(
     path.write_text("limits: {memroy: 1}")
     with pytest.raises(InputError, match=r"limits\.memroy: is no key"):
         policy.read(path)
+
+
+def with_a_checkpoint(provider):
+    """A running job, and a file of its checkpoint."""
+    client = submit(provider)
+    until(lambda: state(client).state == "running")
+    weights = provider.out / "jobs" / "acme" / "one" / "backbone" / "step-00000001" / "weights.safetensors"
+    weights.parent.mkdir(parents=True)
+    weights.write_bytes(bytes(1000))
+    return client, weights
+
+
+def test_deleting_a_job_needs_no_room_and_keeps_its_usage(provider):
+    submit(provider, job="earlier").delete()
+    client, _ = with_a_checkpoint(provider)
+    with FullDisk(provider.out).mounted():
+        client.delete()
+    assert client.jobs() == [] and not (provider.out / "jobs" / "acme" / "one").exists()
+    assert {job.name: job.state for job in jobs.kept_in(provider.out, True)} == {"earlier": "deleted", "one": "deleted"}
+
+
+def test_a_deletion_that_a_full_disk_interrupts_frees_the_checkpoints_and_can_be_repeated(provider):
+    client, weights = with_a_checkpoint(provider)
+    with FullDisk(provider.out).mounted(), pytest.raises(RunError, match="No space left on device"):
+        ProviderClient(Service(**provider.settings("acme", "one"))).delete()
+    assert not weights.exists()
+    client.delete()
+    assert client.jobs() == [] and [job.state for job in jobs.kept_in(provider.out, True)] == ["deleted"]
+
+
+def test_a_job_stops_on_a_full_disk_and_its_record_follows(provider, started, monkeypatch):
+    monkeypatch.setattr("splitfl.provider.dispatcher._SAVE_SECONDS", 0.0)
+    client, _ = with_a_checkpoint(provider)
+    with FullDisk(provider.out).mounted():
+        assert client.stop().state == "stopped" and started[0].ended
+    until(lambda: [job.state for job in jobs.kept_in(provider.out)] == ["stopped"])

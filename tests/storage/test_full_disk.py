@@ -3,11 +3,14 @@
 import itertools
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import splitfl
+from splitfl.checkpoint import manifest
+from splitfl.checkpoint.mirror import ManifestMirror
 from splitfl.core.control import Control
 from splitfl.core.errors import RunError, full_disk_as_error
 from splitfl.masking import TABLE
@@ -17,6 +20,7 @@ from tests.support.commands import command
 from tests.support.full_disk import FullDisk
 from tests.support.hub import on
 from tests.support.jobs import Run, assert_same_run, snapshot, train, write_job
+from tests.support.processes import until
 
 
 @pytest.fixture(autouse=True)
@@ -139,3 +143,14 @@ def test_a_download_that_finds_no_room_is_not_taken_for_an_outage(tmp_path, monk
         assert "new text" in command("data", "-c", "job.yaml", "--out", "run")
 
     assert len(list(each_failure(start, tmp_path, monkeypatch, show))) > 1
+
+
+def test_a_mirror_on_a_full_disk_keeps_the_run_that_it_had(job, tmp_path):
+    settings = job | on("torch") | {"mirror": f"file://{tmp_path}/mirror", "train.steps": 1}
+    train(settings, tmp_path / "run")
+    before = snapshot(tmp_path / "mirror")
+    disk = FullDisk(tmp_path / "mirror", lambda _, place: place[0] == "write")
+    with disk.mounted(), closing(ManifestMirror(settings["mirror"], tmp_path / "run", ["metrics.jsonl"], 1)) as mirror:
+        mirror.update(manifest.read(tmp_path / "run"), 1)
+        until(lambda: disk.is_cut, 20)
+    assert snapshot(tmp_path / "mirror") == before
