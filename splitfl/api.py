@@ -10,7 +10,7 @@ import numpy as np
 
 from splitfl.config.load import read_file, read_mapping
 from splitfl.core.control import Control
-from splitfl.core.errors import InputError, PeerError, RunError
+from splitfl.core.errors import InputError, PeerError, RunError, full_disk_as_error
 from splitfl.inference import local
 from splitfl.launch import supervisor, training
 from splitfl.party import texts
@@ -28,8 +28,8 @@ def train(*job: PathLike | Mapping[str, Any], out: PathLike, processes: bool = F
     Either way, the backbones of a job with a `provider` run there.
     """
     layers = [read_mapping(part) if isinstance(part, Mapping) else read_file(Path(part)) for part in job]
-    config = settle(layers, Path(out))
     with _plain_errors():
+        config = settle(layers, Path(out))
         if processes:
             supervisor.launch(config, Path(out), Control())
         else:
@@ -98,6 +98,7 @@ class Run:
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
-        yield
+        with full_disk_as_error():
+            yield
     except PeerError as error:
         raise (InputError if error.status == InputError.status else RunError)(str(error)) from None

@@ -8,7 +8,7 @@ from typing import Annotated
 import psutil
 import typer
 
-from splitfl.cli.options import AsJson, Files, Out, Pairs, WhichOwner, run_folder
+from splitfl.cli.options import AsJson, Files, Out, Pairs, WhichOwner, run_folder, takes_stdout
 from splitfl.config.load import read_layers, read_pair
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import parse_size
@@ -16,11 +16,14 @@ from splitfl.planning import estimate, plan, preview, starter
 from splitfl.planning.fitting import IMAGE_TASKS
 from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import say
-from splitfl.storage import files as storage
+from splitfl.storage import outputs
 from splitfl.topology.graph import topology_of
 from splitfl.transport.slow_link import LinkSpec
 
 app = typer.Typer()
+
+# People edit a job, so not even the one that an earlier init wrote is replaced.
+_JOB = outputs.Kind("empty", lambda _: False, "choose another with --out")
 
 
 @app.command()
@@ -36,16 +39,14 @@ def init(
     pairs: Pairs = None,
 ) -> None:
     """Write a commented job that fits a pretrained model and your data."""
-    if out.exists():
-        raise InputError(f"{out} exists already; choose another with --out")
+    outputs.guard(out, _JOB)
+    is_piped = takes_stdout(out)
     text, config = starter.write_job(
         model, data, held_out, {k: v for pair in pairs or () for k, v in read_pair(pair).items()}
     )
-    try:
-        storage.make_folder(out.parent)
-        storage.replace_text(out, text)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    outputs.write(out, _JOB, text)
+    if is_piped:
+        return
     rows = "images" if config.model.task in IMAGE_TASKS else f"rows of {config.data.seq_length} tokens"
     say(f"Wrote {out}: {config.train.steps} steps of {config.train.batch_size} {rows}.")
     say(f"  splitfl data -c {shlex.quote(str(out))}      # shows what will be trained on")
