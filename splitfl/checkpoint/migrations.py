@@ -4,14 +4,26 @@ A record is migrated in memory, and reaches the disk in today's format when it i
 `state.json` is never written again, because its hash is committed, perhaps at another site.
 """
 
+import glob
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from splitfl.checkpoint.record import Damaged, Versioned, read_record
 from splitfl.config import saved
-from splitfl.config.load import Settings, read_file
+from splitfl.config.load import Settings, build, read_file
+from splitfl.config.schema import Config, Data
+from splitfl.config.terms import Terms
+from splitfl.core.errors import InputError
+from splitfl.storage import files
 from splitfl.wire import splitfl_pb2 as pb
+
+# In the folder of a party whose checkpoints have an earlier reader's rows: the terms that today's reader gives instead.
+ROWS_FILE = "rows.json"
+# Terms of a language model's data. The first release wrote neither.
+_READER, _TODAYS_READER = "the way of reading", "2"
+NO_ADDED_TOKENS = "no rows for added tokens"
 
 # Formats 1 and 2 left these keys out of a job while they had these values.
 _IMPLIED: Settings = {
@@ -57,3 +69,145 @@ def _job_terms(terms: Mapping[str, str]) -> dict[str, str]:
     if terms.get("federation.by") == '"columns"':
         implied["data.eval_fraction"] = "null"
     return implied | dict(terms)
+
+
+def findings(found: dict[str, Any]) -> dict[str, Any]:
+    """An audit's file. Those of the first release are all of text."""
+    if "tokens_recovered" not in found:
+        return found
+    return {"recovered": found["tokens_recovered"], "unit": "tokens"} | found
+
+
+class Reading(NamedTuple):
+    """What today's reader made a language model's training or held-out rows from."""
+
+    files: list[Path]
+    # What else lies in their folders.
+    unread: list[Path]
+    is_text: bool
+    has_examples: bool
+    has_own_marks: bool
+    tokenizer: Path | None
+    tokenizer_eod_id: int | None
+    has_extended_tokenizer: bool
+
+
+def has_first_rows(terms: Mapping[str, str]) -> bool:
+    """Whether they are a language model's, on the rows that the first release made."""
+    return "data.eod_id" in terms and _READER not in terms
+
+
+def lasting_terms(stored: Mapping[str, str]) -> Terms:
+    """What a language model's checkpoints say from now on. The first release gave added tokens no rows to train."""
+    if NO_ADDED_TOKENS in stored or has_first_rows(stored):
+        return {_READER: _TODAYS_READER, NO_ADDED_TOKENS: "true"}
+    return {_READER: _TODAYS_READER}
+
+
+def data_terms(stored: Terms, folder: Path) -> Terms:
+    """A checkpoint's terms as today's reader would have written them, as far as the party's `folder` tells."""
+    if "data.train (row ids)" in stored:
+        return {"data.eval_fraction": "0"} | stored
+    if has_first_rows(stored) and (folder / ROWS_FILE).exists():
+        try:
+            return stored | read_record(_Rows, folder / ROWS_FILE).terms
+        except Damaged as damage:
+            raise InputError(f"{damage}; delete it, and start the same command again") from None
+    return stored
+
+
+def corrections(stored: Terms, today: Terms, readings: Mapping[str, Reading], config: Config, folder: Path) -> Terms:
+    """Those of `today`'s terms that differ from the `stored` ones because the reader has been corrected since.
+
+    The stored hash is of rows that no reader here can make again. So a difference counts as the reader's only if the
+    files hold something that a correction concerns, and nothing else shows that the user has changed them.
+    """
+    differing = {key: value for key, value in today.items() if stored.get(key, value) != value}
+    if not (differing and readings and (folder / saved.FILE).exists()):
+        return {}
+    before, first = build(saved_settings(folder)).data, next(iter(readings.values()))
+    tokenizer = first.tokenizer
+    if _has_other_keys(before, config.data) or _has_other_tokenizer(before, tokenizer, folder):
+        return {}
+    found = {}
+    if tokenizer and differing.get("data.eod_id") == str(first.tokenizer_eod_id) and _end_token_was_missed(tokenizer):
+        found["data.eod_id"] = differing["data.eod_id"]
+    for key in differing.keys() & readings.keys():
+        name = key.removeprefix("data.")
+        is_same_data = stored[key] != "none" and not _are_other_files(getattr(before, name), getattr(config.data, name))
+        if is_same_data and ("data.eod_id" in found or _is_read_differently(readings[key])):
+            found[key] = differing[key]
+    return found
+
+
+def keep_corrections(terms: Terms, folder: Path) -> None:
+    """From then on, the checkpoints that were there stand for the rows with those terms, and for no others."""
+    record = _Rows(terms=terms | {_READER: _TODAYS_READER})
+    files.replace_text(folder / ROWS_FILE, record.model_dump_json(indent=2))
+
+
+class _Rows(Versioned):
+    terms: dict[str, str]
+
+
+def _is_read_differently(reading: Reading) -> bool:
+    """The first release read only these formats in a folder, but in all of its subfolders."""
+    formats = ".txt", ".jsonl", ".npy"
+    if any(path.suffix.lower() not in formats and not Path(f"{path}.db").exists() for path in reading.files):
+        return True
+    if any(path.is_dir() for path in reading.unread):
+        return True
+    return reading.has_examples or reading.has_own_marks or (reading.is_text and reading.has_extended_tokenizer)
+
+
+def _has_other_keys(before: Data, now: Data) -> bool:
+    keys = "eval_fraction", "columns", "chat_template_kwargs"
+    if any(getattr(before, key) != getattr(now, key) for key in keys):
+        return True
+    return bool(before.chat_template) != bool(now.chat_template)
+
+
+def _has_other_tokenizer(before: Data, tokenizer: Path | None, folder: Path) -> bool:
+    """The head's folder has a copy of the run's."""
+    if (before.tokenizer in (None, "bytes")) != (tokenizer is None):
+        return True
+    if tokenizer is None:
+        return False
+    companions = "tokenizer_config.json", "chat_template.jinja"
+    ours = {"tokenizer.json": tokenizer} | {name: tokenizer.with_name(name) for name in companions}
+    pairs = [(path, folder / "base" / name) for name, path in ours.items()]
+    return any(path.exists() and copy.exists() and files.sha256(path) != files.sha256(copy) for path, copy in pairs)
+
+
+def _are_other_files(before: list[str] | None, now: list[str] | None) -> bool:
+    """Files that were copied can be compared with the originals. Those that were moved must keep their names."""
+    if len(before or ()) != len(now or ()):
+        return True
+    for old, new in zip(before or (), now or (), strict=True):
+        there, here = _files_of(old), _files_of(new)
+        if "://" in old + new:
+            differ = old != new
+        elif there:
+            differ = there != here and list(map(files.sha256, there)) != list(map(files.sha256, here))
+        else:
+            differ = Path(old).name != Path(new).absolute().name
+        if differ:
+            return True
+    return False
+
+
+def _files_of(pattern: str) -> list[Path]:
+    given = Path(pattern).expanduser()
+    matches = [given] if given.exists() else map(Path, sorted(glob.glob(str(given), recursive=True)))  # noqa: PTH207
+    paths = [path for match in matches for path in (match, *sorted(match.rglob("[!.]*")))]
+    return [path.resolve() for path in paths if path.is_file()]
+
+
+def _end_token_was_missed(tokenizer: Path) -> bool:
+    """The first release did not look for its name in special_tokens_map.json."""
+
+    def names_it(path: Path) -> bool:
+        return path.exists() and "eos_token" in json.loads(path.read_text(encoding="utf-8-sig") or "{}")
+
+    settings, tokens = tokenizer.with_name("tokenizer_config.json"), tokenizer.with_name("special_tokens_map.json")
+    return names_it(tokens) and not names_it(settings)

@@ -18,7 +18,7 @@ from splitfl.data.sources import Source
 from splitfl.data.writer import Contents, CorpusWriter
 from splitfl.storage import files
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 
 log = logging.getLogger(__name__)
 

@@ -66,7 +66,7 @@ def in_folder(folder: Path, key: str, wanted: Callable[[Path], bool]) -> tuple[l
 
 
 def every_file(folder: Path) -> list[Path]:
-    """All but those whose own name is hidden, as release 1 listed them."""
+    """All but those whose own name is hidden."""
     return [path for path in sorted(folder.rglob("[!.]*")) if path.is_file()]
 
 

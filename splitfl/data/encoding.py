@@ -9,16 +9,14 @@ import numpy as np
 
 from splitfl.config.schema import Data
 from splitfl.core import seeds
-from splitfl.data import release_1
 from splitfl.data.chat_template import ChatTemplate
 from splitfl.data.records import Chat, Message, Pair
-from splitfl.data.release_1 import OldChat
 from splitfl.data.tokenizer import PART_CHARACTERS, Piece, Tokenizer, in_parts
 
 if TYPE_CHECKING:
     from splitfl.masking.masker import Masker
 
-Example = Pair | Chat | OldChat
+Example = Pair | Chat
 # An example's ids, and whether the loss counts each.
 Encoded = tuple[np.ndarray, np.ndarray]
 # Is told something about an example, and its place.
@@ -32,14 +30,13 @@ class Encoder:
         data: Data,
         eod_id: int | None,
         day: date | None = None,
-        as_release_1: bool = False,
         masker: "Masker | None" = None,
     ) -> None:
-        self.tokenizer, self.eod_id, self.as_release_1, self.masker = tokenizer, eod_id, as_release_1, masker
+        self.tokenizer, self.eod_id, self.masker = tokenizer, eod_id, masker
         self.template = ChatTemplate(tokenizer, data.chat_template_kwargs, day)
         chats = tokenizer.chat_templates, data.chat_template_kwargs, self.template.uses_the_date and day
         mask = [masker.identity] if masker else []
-        self.identity = seeds.digest(tokenizer.identity, eod_id, as_release_1, *chats, *mask).hex()
+        self.identity = seeds.digest(tokenizer.identity, eod_id, *chats, *mask).hex()
 
     def masked(self, document: Any) -> Any:
         """A text, a long text in parts or an example, with stand-ins for its identifiers."""
@@ -54,21 +51,22 @@ class Encoder:
             return self.masker.mask_parts(document)
         return self.masker.mask(document) if len(document) <= PART_CHARACTERS else self.masked(in_parts(document))
 
-    def texts(self, pieces: Sequence[Piece]) -> list[Sequence[int]]:
-        """With the tokens that open and end a document."""
-        encoded = self.tokenizer.encode(pieces)
-        return [
-            self._framed(ids, not piece.before, not piece.after) for piece, ids in zip(pieces, encoded, strict=True)
-        ]
+    def texts(self, pieces: Sequence[Piece]) -> tuple[list[Sequence[int]], int]:
+        """With the tokens that open and end a document. Also counts the pieces that held such a token already."""
+        found, marked = [], 0
+        opening, ending = len(self.tokenizer.prefix), int(self.eod_id is not None)
+        for piece, ids in zip(pieces, self.tokenizer.encode(pieces), strict=True):
+            found.append(self._framed(ids, not piece.before, not piece.after))
+            marks = (0 if piece.before else opening) + (0 if piece.after else ending)
+            if len(found[-1]) < len(ids) + marks:
+                marked += 1
+        return found, marked
 
     def examples(self, examples: Sequence[Example], on_note: OnNote) -> list[Encoded]:
         found: list[Encoded] = []
         for kind, run in itertools.groupby(examples, type):
             batch: list = list(run)
-            if kind is OldChat or (kind is Pair and self.as_release_1):
-                found += [release_1.encode(example, self.tokenizer, self.eod_id) for example in batch]
-            else:
-                found += self._pairs(batch, on_note) if kind is Pair else self._chats(batch, on_note)
+            found += self._pairs(batch, on_note) if kind is Pair else self._chats(batch, on_note)
         return found
 
     def prompt(self, text: str) -> list[int]:
@@ -118,7 +116,7 @@ class Encoder:
 
     def _framed(self, ids: Sequence[int], opens: bool, ends: bool) -> Sequence[int]:
         """A text may hold either mark itself, and then gets no second one."""
-        prefix, eod_id, doubles = self.tokenizer.prefix, self.eod_id, self.as_release_1
-        before = prefix if opens and prefix and (doubles or ids[: len(prefix)] != prefix) else []
-        after = [eod_id] if ends and eod_id is not None and (doubles or not ids or ids[-1] != eod_id) else []
+        prefix, eod_id = self.tokenizer.prefix, self.eod_id
+        before = prefix if opens and prefix and ids[: len(prefix)] != prefix else []
+        after = [eod_id] if ends and eod_id is not None and (not ids or ids[-1] != eod_id) else []
         return [*before, *ids, *after] if before or after else ids

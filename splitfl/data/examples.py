@@ -19,7 +19,6 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, WEIGHTS, Tensors
 from splitfl.data import discovery, holdout, ids
 from splitfl.data.batches import rows_of_step, rows_of_whole_batch
-from splitfl.data.history import NEWER_READING, is_from_release_1
 from splitfl.data.images import Images, list_images
 from splitfl.data.labels import Labels
 from splitfl.topology.graph import Party
@@ -69,7 +68,7 @@ class Examples:
         self.warnings: list[str] = []
         self._predicts = predicts
         self._kept, self._needs_no_labels = Labels.kept_in(history), predicts and self._what == "labels"
-        self._as_release_1, keys = is_from_release_1(history), discovery.keys_to_read(config, has_demo=False)
+        self._history, keys = history or {}, discovery.keys_to_read(config, has_demo=False)
         self._pieces = {key: self._read(discovery.patterns(config, run, key), key) for key in keys}
         # Each key's rows, as their places among those of its files.
         self._usable = {key: self._ordered_rows(key) for key in keys}
@@ -95,9 +94,7 @@ class Examples:
             self._pieces["data.eval"], whole["data.eval"] = self._pieces["data.train"], whole["data.train"]
         if "data.train" in whole and not self.rows("data.train"):
             raise InputError(f"data.train has fewer rows than train.batch_size ({config.train.batch_size})")
-        self._terms = {"data.eval (row ids)": "none"} | (
-            {} if self._as_release_1 else NEWER_READING | {"data.eval_fraction": str(config.data.eval_fraction or 0)}
-        )
+        self._terms = {"data.eval (row ids)": "none", "data.eval_fraction": str(config.data.eval_fraction or 0)}
         for key, rows in whole.items():
             names = [ids.normalised([id_]) if shared else id_ for id_ in self._ids(key, rows)]
             self._terms[f"{key} (row ids)"] = _digest(repr(names).encode())
@@ -204,12 +201,18 @@ class Examples:
             named = ", ".join(self._config.data.labels)
             raise InputError(f"{key} holds no {self._what} for the {self._name}; the labels are {named} (data.labels)")
         counts = Counter(id_ for piece in pieces if piece.named for id_ in piece.ids)
-        if (repeated := [id_ for id_, count in counts.items() if count > 1]) and not self._as_release_1:
+        repeated = [id_ for id_, count in counts.items() if count > 1]
+        if repeated and not self._has_begun_with(key, pieces):
             raise InputError(
                 f"{key}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
                 f' give each row an id of its own in "{IDS}"'
             )
         return pieces
+
+    def _has_begun_with(self, key: str, pieces: list[_Piece]) -> bool:
+        """A run that has checkpoints could not mend its ids without changing its data."""
+        names = [id_ for piece in pieces for id_ in piece.ids]
+        return self._history.get(f"{key} (row ids)") == _digest(repr(names).encode())
 
     def _folder(self, folder: Path) -> _Piece:
         """An image's id is its file's name, and its class is the subfolder that it is in."""

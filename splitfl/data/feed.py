@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from splitfl.checkpoint import migrations
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms
 from splitfl.core.errors import InputError
@@ -13,12 +14,14 @@ from splitfl.data.batches import Batch, rows_of_step
 from splitfl.data.corpus import Corpus, open_corpus
 from splitfl.data.demo import DemoText
 from splitfl.data.encoding import Encoder
-from splitfl.data.history import DAY, NEWER_READING, is_from_release_1
 from splitfl.data.sources import Source
 from splitfl.data.tokenizer import BYTES, FILE, TEMPLATE, TOOL_TEMPLATE, SubwordTokenizer, open_tokenizer
 
 if TYPE_CHECKING:
     from splitfl.masking.masker import Masker
+
+# Among a run's terms: the date that its chat template is given.
+DAY = "date for the chat template"
 
 
 class Base(NamedTuple):
@@ -45,16 +48,18 @@ class Feed:
                 f"data.columns has the key {unknown[0]:.80}; its keys are splitfl's names"
                 f" ({', '.join(sorted(records.MAPPABLE))}), and its values are yours"
             )
-        self.as_release_1 = is_from_release_1(history)
+        self._lasting = migrations.lasting_terms(history or {})
         self._day = date.fromisoformat(history[DAY]) if history and DAY in history else date.today()
         # What the user should know of what is not read, or is cut or dropped.
         self.warnings: list[str] = []
+        # By key: the files that are read, and what else lies in their folders.
+        self._files: dict[str, tuple[list[Path], list[Path]]] = {}
         found = {key: self._find(key, run, demo_name) for key in discovery.keys_to_read(config, not demo_name)}
         has_text = any(source.is_text for group in found.values() for source in group)
         self.tokenizer_name = data.tokenizer or (base and base.tokenizer) or None
         if has_text and base and not self.tokenizer_name:
             raise InputError(f"{config.model.pretrained} has no {FILE}; set data.tokenizer to the one that it needs")
-        self.tokenizer = open_tokenizer(self.tokenizer_name or BYTES, data.chat_template, self.as_release_1)
+        self.tokenizer = open_tokenizer(self.tokenizer_name or BYTES, data.chat_template)
         self.tokenizer_name = self.tokenizer_name or (BYTES if has_text else None)
         candidates = (data.eod_id, self.tokenizer.eod_id if self.tokenizer_name else None, base and base.eod_id)
         self.eod_id = next((id_ for id_ in candidates if isinstance(id_, int)), None)
@@ -62,7 +67,7 @@ class Feed:
             self.warnings.append(
                 "The tokenizer has no end-of-document token, so documents run together. Set data.eod_id."
             )
-        self.encoder = Encoder(self.tokenizer, data, self.eod_id, self._day, self.as_release_1, masker)
+        self.encoder = Encoder(self.tokenizer, data, self.eod_id, self._day, masker)
         self.corpora: dict[str, Corpus] = {}
         for key, group in found.items():
             held_out = (data.eval_fraction or 0.0) if key == "data.train" else 0.0
@@ -85,9 +90,16 @@ class Feed:
                     f" vocabulary (model.vocab_size is {size}); check data.tokenizer, or raise model.vocab_size"
                 )
 
+    @property
+    def vocab_size(self) -> int:
+        """For a model that starts from scratch."""
+        if migrations.NO_ADDED_TOKENS in self._lasting and isinstance(self.tokenizer, SubwordTokenizer):
+            return self.tokenizer.vocab_size - self.tokenizer.listed_tokens
+        return self.tokenizer.vocab_size
+
     def added_tokens(self, rows: int) -> list[int]:
         """The ids of the tokenizer's added tokens that a pretrained model, whose table has `rows`, has not learnt."""
-        if self.as_release_1 or not self.tokenizer_name:
+        if migrations.NO_ADDED_TOKENS in self._lasting or not self.tokenizer_name:
             return []
         theirs = self._base and self._base.tokenizer
         own = SubwordTokenizer(Path(theirs)) if theirs and theirs != self.tokenizer_name else None
@@ -120,9 +132,24 @@ class Feed:
         """What the two readers of the data must agree on. It stays on the owner's side."""
         digests = {key: corpus.contents.digest for key, corpus in self.corpora.items()}
         day = {DAY: self._day.isoformat()} if self.has_chats and self.encoder.template.uses_the_date else {}
-        reading = {} if self.as_release_1 else NEWER_READING
         mask = self.masker.terms() if self.masker else {}
-        return mask | {"data.eod_id": str(self.eod_id), "data.eval": "none"} | digests | reading | day
+        return mask | {"data.eod_id": str(self.eod_id), "data.eval": "none"} | digests | self._lasting | day
+
+    def readings(self) -> dict[str, migrations.Reading]:
+        """By key: what its rows were made from."""
+        subword = self.tokenizer if isinstance(self.tokenizer, SubwordTokenizer) else None
+        return {
+            key: migrations.Reading(
+                *self._files.get(key, ([], [])),
+                is_text=bool(corpus.contents.documents),
+                has_examples=bool(corpus.contents.examples),
+                has_own_marks=bool(corpus.contents.marked),
+                tokenizer=subword.path if subword else None,
+                tokenizer_eod_id=self.tokenizer.eod_id,
+                has_extended_tokenizer=bool(subword and subword.listed_tokens),
+            )
+            for key, corpus in self.corpora.items()
+        }
 
     def common_terms(self) -> Terms:
         return {"data.tokenizer": self.tokenizer.identity, "data.eod_id": str(self.eod_id)}
@@ -144,9 +171,9 @@ class Feed:
     def _find(self, key: str, run: Path, demo_name: str | None) -> list[Source]:
         if not getattr(self._config.data, key.removeprefix("data.")):
             return [DemoText(key == "data.eval", demo_name)]
-        found, unread = sources.find(patterns := discovery.patterns(self._config, run, key), key, self.as_release_1)
-        why = ". Release 1 started this run, and they would change its data." * self.as_release_1
-        self.warnings += [warning + why for warning in discovery.describe_unread(key, unread)]
+        found, unread = sources.find(patterns := discovery.patterns(self._config, run, key), key)
+        self._files[key] = [Path(source.name) for source in found], unread
+        self.warnings += discovery.describe_unread(key, unread)
         given = set(map(Path, patterns))
         self.warnings += discovery.describe_suspects(
             key, (path for one in found if (path := Path(one.name)) not in given)

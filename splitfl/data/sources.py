@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.data import discovery, records, release_1, tables, unpacking
+from splitfl.data import discovery, records, tables, unpacking
 from splitfl.data.encoding import Example
 from splitfl.data.tables import NoSuchColumns, Table
 from splitfl.data.tokenizer import PART_CHARACTERS
@@ -17,6 +17,8 @@ from splitfl.data.tokenizer import PART_CHARACTERS
 _BLOCK_IDS = 1 << 20
 _TEXT_SUFFIXES = (".txt", *tables.TEXT_SUFFIXES)
 _ID_SUFFIXES = (".npy", ".mindrecord")
+# In a folder, a file of these formats may hold settings or statistics.
+_MAYBE_NO_DATA = {*tables.TEXT_SUFFIXES, *tables.BINARY_SUFFIXES} - {".jsonl"}
 # NumPy reads a header with `ast`, which fails in Python 3.11.5 to 3.11.7 if two threads use it at once. Under
 # `simulate`, each owner is a thread.
 _NPY_HEADER = threading.Lock()
@@ -29,7 +31,6 @@ class Reading(NamedTuple):
     """How to read records, and whom to tell about it."""
 
     columns: Mapping[str, str]
-    as_release_1: bool
     on_note: Callable[[str], None]
     on_progress: unpacking.OnProgress | None = None
 
@@ -106,8 +107,8 @@ class File:
         try:
             for value, unit, number, _ in table.records():
                 fields = records.fields_of(value, reading.columns, place := f"{name}, {unit} {number}")
-                document: Document | None = release_1.document(fields, place) if reading.as_release_1 else None
-                yield (document := records.document(fields, place) if document is None else document)
+                document = records.document(fields, place)
+                yield document
                 if note := records.passed_over(fields, document):
                     reading.on_note(f"{name}: {note}")
                 found, unseen = True, unseen and unseen - fields.keys()
@@ -120,14 +121,14 @@ class File:
             reading.on_note(f"not read: {error}{advice}")
 
 
-def find(patterns: list[str], key: str, as_release_1: bool = False) -> tuple[list[Source], list[Path]]:
+def find(patterns: list[str], key: str) -> tuple[list[Source], list[Path]]:
     """Each pattern's files in name order and each file once, and the files in their folders that are not read."""
     found: dict[Path, Source] = {}
     unread: list[Path] = []
     for pattern in patterns:
         count = len(unread)
         if in_folder := (folder := Path(pattern).expanduser()).is_dir():
-            paths, others = _in_folder(folder, key, as_release_1)
+            paths, others = discovery.in_folder(folder, key, lambda path: bool(_format(path)))
         else:
             matched = discovery.matches(pattern)
             paths, others = [p for p in matched if p.is_file()], [p for p in matched if not p.is_file()]
@@ -141,17 +142,8 @@ def find(patterns: list[str], key: str, as_release_1: bool = False) -> tuple[lis
             if not (format_ := _format(path)):
                 known = ", ".join([*_TEXT_SUFFIXES, *tables.BINARY_SUFFIXES, *_ID_SUFFIXES])
                 raise InputError(f"{key}: {path} is in none of the formats {known}; text may also be in .gz or .zst")
-            found.setdefault(path.resolve(), File(path, format_, in_folder and format_ not in release_1.SUFFIXES))
+            found.setdefault(path.resolve(), File(path, format_, in_folder and format_ in _MAYBE_NO_DATA))
     return list(found.values()), [path for path in unread if path.resolve() not in found]
-
-
-def _in_folder(folder: Path, key: str, as_release_1: bool) -> tuple[list[Path], list[Path]]:
-    if as_release_1:
-        paths = discovery.every_file(folder)
-        read = [path for path in paths if _format(path) in release_1.SUFFIXES and not unpacking.is_compressed(path)]
-        if read:
-            return read, sorted(set(paths) - set(read))
-    return discovery.in_folder(folder, key, lambda path: bool(_format(path)))
 
 
 def _is_index(path: Path) -> bool:

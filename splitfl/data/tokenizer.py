@@ -109,23 +109,20 @@ class ByteTokenizer:
 
 
 class SubwordTokenizer:
-    def __init__(self, path: Path, as_release_1: bool = False) -> None:
-        """That release read no token from any file but `path`, and no token's name from special_tokens_map.json."""
+    def __init__(self, path: Path) -> None:
         import tokenizers
 
-        self._path = path
+        self.path = path
 
         def read(name: str) -> str:
             return (path.parent / name).read_text(encoding="utf-8-sig") if (path.parent / name).exists() else ""
 
         try:
             self._inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-            settings: dict[str, Any] = json.loads(read(SETTINGS) or "{}")
-            if not as_release_1:
-                settings = json.loads(read(_TOKEN_MAP) or "{}") | settings
-                listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-                new = [token for _, token in listed if self._inner.token_to_id(token["content"]) is None]
-                self._inner.add_tokens([tokenizers.AddedToken(**token) for token in new])
+            settings: dict[str, Any] = json.loads(read(_TOKEN_MAP) or "{}") | json.loads(read(SETTINGS) or "{}")
+            listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+            new = [token for _, token in listed if self._inner.token_to_id(token["content"]) is None]
+            self._inner.add_tokens([tokenizers.AddedToken(**token) for token in new])
             stated = None if read(TEMPLATE) else settings.get("chat_template")
             templates = {one["name"]: one["template"] for one in stated} if isinstance(stated, list) else {}
             templates["default"] = read(TEMPLATE) or (stated if isinstance(stated, str) else templates.get("default"))
@@ -137,6 +134,8 @@ class SubwordTokenizer:
             }
         except Exception as error:  # tokenizers raises plain Exception.
             raise InputError(f"data.tokenizer: cannot read {path}: {error}") from None
+        # How many tokens its settings list that `path` lacks. They take the last ids.
+        self.listed_tokens = len(new)
         self._inner.no_truncation()
         self._inner.no_padding()
         self.chat_templates: dict[str, str] = {name: text for name, text in templates.items() if text}
@@ -145,10 +144,9 @@ class SubwordTokenizer:
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.eod_id: int | None = None
         if ends := [token for token in (self.named_tokens.get("eos_token"), *_END_TOKENS) if token in vocabulary]:
-            if ends[0] == _END_TOKENS[0] and not (as_release_1 or {"bos_token", "eos_token"} & named.keys()):
-                self.named_tokens["bos_token"] = _END_TOKENS[
-                    0
-                ]  # GPT-2's files leave both to its class in transformers.
+            if ends[0] == _END_TOKENS[0] and not {"bos_token", "eos_token"} & named.keys():
+                # GPT-2's files leave both to its class in transformers.
+                self.named_tokens["bos_token"] = _END_TOKENS[0]
             self.named_tokens["eos_token"], self.eod_id = str(ends[0]), vocabulary[ends[0]]
         added = self._inner.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {id_: token.content for id_, token in added.items()}
@@ -195,19 +193,19 @@ class SubwordTokenizer:
         return self._inner.id_to_token(id_)
 
     def save(self, folder: Path) -> None:
-        shutil.copyfile(self._path, folder / FILE)
+        shutil.copyfile(self.path, folder / FILE)
         for name in FILES[1:]:
-            if (self._path.parent / name).exists():
+            if (self.path.parent / name).exists():
                 (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(self._path.parent / name, folder / name)
+                shutil.copyfile(self.path.parent / name, folder / name)
 
 
-def open_tokenizer(name: str, template: str | None = None, as_release_1: bool = False) -> Tokenizer:
+def open_tokenizer(name: str, template: str | None = None) -> Tokenizer:
     """`template` is a file that holds a chat template, to use in place of the tokenizer's own."""
     path, tokenizer = Path(name).expanduser(), ByteTokenizer()
     if name.lower() != BYTES and not path.is_file() and path.suffix.lower() != ".json":
         path = hub.folder(name, FILES, "data.tokenizer") / FILE
-    found: Tokenizer = tokenizer if name.lower() == BYTES else SubwordTokenizer(path, as_release_1)
+    found: Tokenizer = tokenizer if name.lower() == BYTES else SubwordTokenizer(path)
     if template:
         try:
             found.chat_templates = {"default": Path(template).expanduser().read_text(encoding="utf-8-sig")}

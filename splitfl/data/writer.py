@@ -14,7 +14,6 @@ from splitfl.data import progress
 from splitfl.data.encoding import Encoder
 from splitfl.data.holdout import is_held_out
 from splitfl.data.records import Chat
-from splitfl.data.release_1 import OldChat
 from splitfl.data.rows import ID, START, Packer, counted, padding
 from splitfl.data.sources import Reading, Source
 from splitfl.data.tokenizer import PART_CHARACTERS, Piece, in_parts, pieces_of
@@ -40,6 +39,8 @@ class Contents:
     dropped: int = 0
     # Texts of white space alone.
     empty: int = 0
+    # Texts that open or end with the tokenizer's mark for that, and so get no second one.
+    marked: int = 0
     # What the user should know about some examples, to how many they are and the first one's place.
     example_notes: dict[str, list[Any]] = field(default_factory=dict)
     file_notes: list[str] = field(default_factory=list)
@@ -112,14 +113,14 @@ class CorpusWriter:
 
     def _add_documents(self, on_progress: Callable[[int], None]) -> None:
         notes, has_records = self._parts[0].contents.note_file, self._source.has_records
-        reading = Reading(self._data.columns or {}, self._encoder.as_release_1, notes, on_progress)
+        reading = Reading(self._data.columns or {}, notes, on_progress)
         for document in map(self._encoder.masked, self._source.documents(reading)):
             side = int(has_records and self._held_out > 0 and is_held_out(next(self._records), self._held_out))
             contents = self._parts[side].contents
             if isinstance(document, tuple):
                 contents.documents += 1
                 contents.examples += 1
-                contents.chats += isinstance(document, Chat | OldChat)
+                contents.chats += isinstance(document, Chat)
                 self._queue(side, document, len(repr(document)))
                 continue
             pieces = _pieces(document)
@@ -129,9 +130,6 @@ class CorpusWriter:
                     self._queue(side, piece, len(piece.body))
             else:
                 contents.empty += 1
-                if self._encoder.as_release_1:  # There, even an empty text ended a row of examples.
-                    self._encode_batch()
-                    self._packers[0].add_ids(np.empty(0, ID))
         self._encode_batch()
 
     def _queue(self, side: int, item: Any, characters: int) -> None:
@@ -148,7 +146,9 @@ class CorpusWriter:
             if not (items := [item for own, item in batch if own == side]):
                 continue
             if type(items[0]) is Piece:
-                ids = np.fromiter(itertools.chain.from_iterable(self._encoder.texts(items)), ID)
+                texts, marked = self._encoder.texts(items)
+                part.contents.marked += marked
+                ids = np.fromiter(itertools.chain.from_iterable(texts), ID)
                 (packer if self._source.has_records else self._by_rows).add_ids(self._checked(ids))
             else:
                 self._add_examples(items, packer, part.contents)

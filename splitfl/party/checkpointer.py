@@ -4,15 +4,16 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from splitfl.checkpoint import shared_weights
+from splitfl.checkpoint import migrations, shared_weights
 from splitfl.checkpoint.mirror import StoreMirror
 from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import Held, Progress, Store, writing
 from splitfl.config import saved
 from splitfl.config.load import override
-from splitfl.config.terms import first_difference
+from splitfl.config.terms import Terms, first_difference
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
+from splitfl.data.feed import Feed
 from splitfl.engines.stage import HubPlan, LanguagePlan, Stage, frozen_type
 from splitfl.party.loss_scale import LossScaleCell
 from splitfl.privacy.secret import Secret
@@ -47,6 +48,8 @@ class Checkpointer:
         self._damaged: set[int] = set()
         self._frozen_digest: str | None = None
         self._stored: Progress | None = None
+        # Of a checkpoint whose rows an earlier reader made: the terms that today's changes.
+        self._corrections: Terms | None = None
 
     def attach(self, stage: Stage) -> None:
         """`start` or `restore` comes next."""
@@ -62,22 +65,11 @@ class Checkpointer:
         self._frozen_digest = self._stored = None
 
     def restore(self, step: int) -> None:
-        dataset, store = self._task.dataset, self._store
+        store = self._store
         try:
             pin = store.pin(step)  # Another process may be training in this folder.
             progress = store.progress(step)
-            # Rows are held out by their places, so in changed files an evaluation would score training rows.
-            data = self._task.config.as_read_by(self._task.party.owner).data
-            must_match = not self.read_only or (data.eval_fraction and not data.eval)
-            if dataset and must_match and (key := first_difference(dataset.terms(), progress.data_terms)):
-                remedy = (
-                    ", or name other held-out files" if self.read_only else " to continue it, or choose another --out"
-                )
-                other = ", or another tokenizer" * bool(self._task.text_model)
-                raise InputError(
-                    f"this run was started with another {key}{other}; restore that{remedy}",
-                    public=True,
-                )
+            self._check_data(progress)
             if self.secret and self.secret.fingerprint != progress.secret:
                 raise InputError(f"the secret in {store.folder} is not this run's; restore it from a backup")
             if not (self.read_only and progress == self._stored):
@@ -119,6 +111,7 @@ class Checkpointer:
         return digest
 
     def release(self, keep: set[int]) -> pb.Released:
+        self._keep_corrections()
         self._store.release(keep)
         links.record(self.folder, self._protection)  # A quorum's first release comes before its first step.
         config = self._task.config
@@ -129,6 +122,38 @@ class Checkpointer:
             return pb.Released()
         self._mirror.update(keep, self.run_id)
         return pb.Released(mirrors=True, pending=keep - self._mirror.copied)
+
+    def _check_data(self, progress: Progress) -> None:
+        dataset, config = self._task.dataset, self._task.config
+        data = config.as_read_by(self._task.party.owner).data
+        # Rows are held out by their places, so in changed files an evaluation would score training rows.
+        must_match = not self.read_only or (data.eval_fraction and not data.eval)
+        if not (dataset and must_match):
+            return
+        today, stored = dataset.terms(), migrations.data_terms(progress.data_terms, self.folder)
+        if isinstance(dataset, Feed) and migrations.has_first_rows(stored) and not self.read_only:
+            self._corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder)
+            stored = stored | self._corrections
+        if key := first_difference(today, stored):
+            remedy = ", or name other held-out files" if self.read_only else " to continue it, or choose another --out"
+            other = ", or another tokenizer" if self._task.text_model else ""
+            raise InputError(f"this run was started with another {key}{other}; restore that{remedy}", public=True)
+
+    def _keep_corrections(self) -> None:
+        """Only once every party is ready, so that a start which one of them refuses leaves no trace."""
+        if self._corrections is None:
+            return
+        with writing(self.folder / migrations.ROWS_FILE):
+            migrations.keep_corrections(self._corrections, self.folder)
+        if self._corrections and self._task.party.reads == "labels":  # Both ends read the same rows.
+            keys = " and ".join(sorted(self._corrections.keys() - {"data.eod_id"})) or "data.train"
+            log.warning(
+                "This splitfl corrects how the files of %s become rows. The run goes on from its weights at step"
+                " %d with the corrected rows, so its losses from here on are not comparable with the earlier ones.",
+                keys,
+                self.step,
+            )
+        self._corrections = None
 
     def _sharing(self, weights: Lazy) -> Lazy:
         """Under `shared_weights`, the frozen ones of a language model come from files that other jobs map too."""

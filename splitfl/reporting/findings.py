@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from splitfl.checkpoint import migrations
 from splitfl.core.errors import InputError
 from splitfl.storage import outputs
 
@@ -20,7 +21,7 @@ LABELS_LOWER_BOUND = "This is a lower bound: a partner with better attacks or mo
 
 def read(path: Path) -> dict[str, Any] | None:
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else None
+        return migrations.findings(dict(json.loads(path.read_bytes()))) if path.exists() else None
     except (ValueError, TypeError):
         raise InputError(f"{path} is damaged; delete it, and run the command that wrote it again") from None
 
@@ -34,15 +35,10 @@ def _is_audit(path: Path) -> bool:
         keys = (read(path) or {}).keys()
     except InputError:
         return False
-    return "step" in keys and not keys.isdisjoint(("recovered", "tokens_recovered", "label_leak_auc"))
+    return "step" in keys and not keys.isdisjoint(("recovered", "label_leak_auc"))
 
 
 KIND = outputs.Kind("a file that splitfl audit wrote", _is_audit, "move it")
-
-
-def recovered(findings: dict[str, Any]) -> float | None:
-    """The strongest attack's share. Release 1 knew tokens alone."""
-    return findings.get("recovered", findings.get("tokens_recovered"))
 
 
 def worst_secrets(findings: dict[str, Any]) -> float:

@@ -47,7 +47,7 @@ def read(folder: Path) -> dict[str, str]:
 
 def record(folder: Path, links: Mapping[str, str]) -> None:
     known = read(folder)
-    # Release 1 kept no such record.
+    # Of checkpoints that have no record beside them, nothing is known.
     earlier = dict.fromkeys(links, UNKNOWN) if links and not known and Store(folder).data_terms() is not None else known
     if (merged := weakest(earlier, links)) != known:
         with writing(folder / FILE):

@@ -72,7 +72,7 @@ class _Writer:
         self._site, model = self._topology.site_of(head), config.model
         is_image = model.task in ("image-classification", "detection")
         self._data = "images" if is_image else "records" if model.is_own or model.is_tabular else "text"
-        self._share = findings.recovered(self._audit)
+        self._share = self._audit.get("recovered")
         self._other = "a partner" if config.by_columns else "the provider"
 
     def verdict(self) -> tuple[str, str]:

@@ -139,7 +139,6 @@ def render(runs: Sequence[Path], audited: Sequence[Path] = (), quote: bool = Fal
             kinds=KINDS,
             figure=figure,
             headline=headline,
-            recovered=findings.recovered,
             quote=quote,
         )
     except (TemplateError, TypeError, ValueError, KeyError) as error:

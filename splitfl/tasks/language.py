@@ -43,7 +43,7 @@ class LanguageTask(Task):
         self.dataset = self._feed = feed = (
             open_feed(config, self.party, run, pretrained, history) if run and reads else None
         )
-        config = resolve(config, pretrained, feed.tokenizer.vocab_size if feed else None)
+        config = resolve(config, pretrained, feed.vocab_size if feed else None)
         if feed:
             found: Settings = {"data.eod_id": feed.eod_id, "data.tokenizer": feed.tokenizer_name}
             if pretrained and config.model.added_tokens is None:

@@ -141,7 +141,7 @@ def test_the_commands_audit_and_report_and_markup_stays_text(runs, shell):
     assert "demo" not in output and "public text" in output
     assert MARKUP[:32] not in Parsed(render(runs)).text
     shell.run("report", *runs, "--quote")
-    page = Parsed((runs[0] / "report.html").read_text())
+    page = Parsed((runs[0] / "comparison.html").read_text())
     assert not {"script", "img"} & set(page.tags) and page.tags.count("svg") == 6
     for words in (MARKUP[:32], "<b>run", "Skipped steps", "the scheduler was started again", "embedding to backbone"):
         assert words in page.text

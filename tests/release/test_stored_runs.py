@@ -11,7 +11,7 @@ RUNS = [
     pytest.param(fixtures, name, id=f"{fixtures.name}-{name}")
     for fixtures in (RELEASE_1, RELEASE_2)
     for name in record.jobs_in(fixtures)
-    if name != "provider"
+    if name not in ("provider", "chats")  # Today's reader corrects the latter's rows: see test_corrected_rows.py.
 ]
 
 
