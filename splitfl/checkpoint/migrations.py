@@ -37,6 +37,78 @@ _IMPLIED: Settings = {
     "federation.min_owners": None,
 }
 
+# And these, which are no terms, while they had their defaults.
+_UNSAID = (
+    *("data.augment", "data.eval_fraction", "train.early_stopping"),
+    *("privacy.mask", "privacy.warmup_steps", "privacy.max_recovered"),
+)
+# The defaults of those releases that were not None. They stay as they are here, whatever today's become.
+_DEFAULTS: Settings = {
+    "seed": 0,
+    "model.dropout": 0.0,
+    "model.embedding_blocks": 0,
+    "model.head_blocks": 0,
+    "model.backbones": 1,
+    "lora.rank": 0,
+    "lora.parties": ["backbone", "embedding", "head"],
+    "data.seq_length": 32,
+    "data.eod_reset": True,
+    "data.shuffle": True,
+    "data.labels": ["labels"],
+    "federation.by": "rows",
+    "federation.ends": "shared",
+    "federation.average_every": 10,
+    "train.batch_size": 16,
+    "train.micro_batches": 1,
+    "train.eval_every": 100,
+    "train.checkpoint_every": 100,
+    "train.keep_checkpoints": 3,
+    "train.frozen": [],
+    "train.early_stopping": 0,
+    "optimizer.type": "adamw",
+    "optimizer.lr": 0.003,
+    "optimizer.end_lr": 0.0,
+    "optimizer.schedule": "cosine",
+    "optimizer.warmup_steps": 20,
+    "optimizer.decay_steps": 200000,
+    "optimizer.power": 1.0,
+    "optimizer.step_size": 1000,
+    "optimizer.gamma": 0.1,
+    "optimizer.momentum": 0.9,
+    "optimizer.nesterov": False,
+    "optimizer.ema_decay": 0.0,
+    "optimizer.betas": [0.9, 0.95],
+    "optimizer.eps": 1e-08,
+    "optimizer.decay_final_norm": False,
+    "optimizer.bias_correction": True,
+    "optimizer.clip_norm": 1.0,
+    "optimizer.clip_scope": "model",
+    "wire.activations": "raw",
+    "wire.gradients": "raw",
+    "privacy.mask.detect": ["card", "email", "iban", "phone"],
+    "privacy.mask.patterns": [],
+    "privacy.mask.regions": ["US", "GB"],
+    "privacy.mask.model": "dslim/bert-base-NER",
+    "privacy.narrow.penalty": 0.3,
+    "privacy.warmup_steps": 0,
+    "privacy.activations.noise": 0.0,
+    "privacy.gradients.noise": 0.0,
+    "privacy.secret_init": False,
+    "privacy.labels": False,
+}
+_TABULAR_DEFAULTS: Settings = {
+    "model.hidden_size": 64,
+    "model.num_layers": 1,
+    "train.batch_size": 4096,
+    "train.checkpoint_every": 500,
+    "optimizer.lr": 0.007,
+    "optimizer.schedule": "constant",
+    "optimizer.warmup_steps": 10,
+    "optimizer.ema_decay": 0.9,
+    "optimizer.weight_decay": 1.5,
+    "optimizer.clip_norm": None,
+}
+
 
 def manifest(record: dict[str, Any]) -> dict[str, Any]:
     """From format 1 or 2."""
@@ -55,7 +127,17 @@ def provider_job(record: dict[str, Any]) -> dict[str, Any]:
 def saved_settings(folder: Path) -> Settings:
     """The `config.yaml` of a run's or a party's folder, with what its release left unsaid."""
     settings = read_file(folder / saved.FILE)
-    return settings | {key: value for key, value in _IMPLIED.items() if not _has(settings, key)}
+    if settings.get("origins.given") is not None:
+        return settings
+    is_tabular = settings.get("model.family") == "tabular"
+    usual = _DEFAULTS | _TABULAR_DEFAULTS if is_tabular else _DEFAULTS
+    unsaid = _IMPLIED | {key: usual.get(key) for key in _UNSAID}
+    settings |= {key: value for key, value in unsaid.items() if not _has(settings, key)}
+    # Those releases did not record what the user had set. A value that was their default counts as unset.
+    usual = usual | {key: "mindspore" for key in settings if key.endswith(".engine")}
+    given = [key for key, value in settings.items() if value != usual.get(key)]
+    shorthands = ["data.augment"] if settings["data.augment"] == ["crop", "flip", "color"] else []
+    return settings | {"origins.given": given, "origins.shorthands": shorthands}
 
 
 def _has(settings: Settings, key: str) -> bool:

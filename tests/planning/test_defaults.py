@@ -229,6 +229,11 @@ def test_a_run_of_an_earlier_release_keeps_the_defaults_of_that_release(names):
     assert (config.model.head_blocks, config.data.eval_fraction, config.train.early_stopping) == (0, None, 0)
 
 
+def test_what_was_set_for_a_run_of_an_earlier_release_does_not_come_back():
+    config = settle([], ROOT / "tests" / "fixtures" / "release-1" / "runs" / "lora")
+    assert (config.lora.rank, config.train.micro_batches, config.party("head").engine) == (0, 1, "mindspore")
+
+
 def test_a_provider_without_the_data_trains_the_job_that_the_owner_fitted(bare, trained, tmp_path):
     away = bare | {"data.train": "elsewhere.jsonl"}
     sites = {("scheduler", "embedding", "head"): bare, ("backbone",): away}
