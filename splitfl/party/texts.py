@@ -21,6 +21,8 @@ MAX_PROMPT_BYTES = 1 << 19
 MAX_CACHED_TOKENS = 1 << 17
 # The `finish` of a refusal that is no fault of the request.
 FAILED = "failed"
+# How much of a long prompt is tokenised first, and how many more tokens the cut through its last word may give.
+_START_CHARACTERS, _CUT_TOKENS = 1 << 15, 256
 
 
 def request(
@@ -73,6 +75,7 @@ class Vocabulary:
 
     def prompt(self, request: pb.Generate) -> list[int]:
         """Its ids. A prompt that is refused leaves no stand-in in the table."""
+        self._check_start(request)
         if not self.encoder.masker:
             return self._checked(self._encoded(request, self.encoder), request)
         # Masking is slow, and all the other texts wait for it. So the prompt must fit as it was written too.
@@ -81,9 +84,7 @@ class Vocabulary:
             return self._checked(self._encoded(request, self.encoder), request)
 
     def _encoded(self, request: pb.Generate, encoder: Encoder) -> list[int]:
-        messages = [{"role": message.role, "content": message.content} for message in request.messages]
-        if request.chat:
-            messages.append({"role": "user", "content": request.prompt})
+        messages = _messages(request)
         return (encoder.chat_prompt(messages) if messages else encoder.prompt(request.prompt)) or self.ends[:1]
 
     def _checked(self, prompt: list[int], request: pb.Generate) -> list[int]:
@@ -93,10 +94,30 @@ class Vocabulary:
         return prompt
 
     def _check_length(self, prompt: list[int], request: pb.Generate) -> None:
-        # A model that was trained from nothing on short rows goes by the end of a prompt, as it does of a text.
-        limit = min(request.max_context, self.positions) if self.is_pretrained else request.max_context
+        limit = self._limit(request)
         if limit and len(prompt) >= limit:
             raise InputError(f"the prompt has {len(prompt):,} tokens, and the limit is {limit - 1:,}")
+
+    def _check_start(self, request: pb.Generate) -> None:
+        """Even tokenising all of a huge prompt would keep the other texts waiting."""
+        limit = self._limit(request)
+        if not limit or request.ByteSize() <= _START_CHARACTERS:
+            return
+        messages = _messages(request)
+        text = self._unmasked.template.prompt(messages) if messages else request.prompt
+        if len(self._unmasked.prompt(text[:_START_CHARACTERS])) >= limit + _CUT_TOKENS:
+            raise InputError(f"the prompt has more than {limit:,} tokens, and the limit is {limit - 1:,}")
+
+    def _limit(self, request: pb.Generate) -> int:
+        """A model that was trained from nothing on short rows goes by the end of a prompt, as it does of a text."""
+        return min(request.max_context, self.positions) if self.is_pretrained else request.max_context
+
+
+def _messages(request: pb.Generate) -> list[dict[str, Any]]:
+    messages = [{"role": message.role, "content": message.content} for message in request.messages]
+    if request.chat:
+        messages.append({"role": "user", "content": request.prompt})
+    return messages
 
 
 class Text:

@@ -59,10 +59,11 @@ def addresses(count):
     return " ".join(f"u{number}@a.org" for number in range(count))
 
 
-def test_a_prompt_that_is_too_long_is_refused_without_being_masked(address, table, monkeypatch):
+@pytest.mark.parametrize("count", [1000, 20_000])
+def test_a_prompt_that_is_too_long_is_refused_without_being_masked(address, table, monkeypatch, count):
     before, searched = table.read_bytes(), []
     monkeypatch.setattr(Detector, "find", lambda _, text: searched.append(text) or [])
-    assert ask(address, addresses(20_000)) == 400
+    assert ask(address, addresses(count)) == 400
     assert not searched and table.read_bytes() == before
 
 
