@@ -34,6 +34,10 @@ Files = Annotated[
 Pairs = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, over all files. Repeatable.")
 ]
+Trust = Annotated[
+    list[str] | None,
+    typer.Option("--trust", metavar="SITE", help="A site that may read what this one sends it. Repeatable."),
+]
 Out = Annotated[
     Path | None,
     typer.Option(metavar="RUN", help="The run's folder. By default runs/NAME, after the first file, or runs/demo."),

@@ -90,6 +90,6 @@ def data(
     topology = topology_of(draft(layers))
     names = topology.at_site(topology.owner_named(owner)) if owner else None
     found = preview.facts(settle(layers, run, names, needs_data=False), run, examples, owner)
-    say(json.dumps(found) if as_json else preview.describe(found))
+    say(json.dumps(found) if as_json else f"{preview.describe(found)}\n\n{preview.describe_readable(found)}")
     for warning in found["warnings"]:
         say(warning, error=True)

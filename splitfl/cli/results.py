@@ -15,11 +15,13 @@ from splitfl.cli.options import (
     PartyRole,
     Ranks,
     Run,
+    Trust,
     Which,
     WhichOwner,
     takes_stdout,
 )
 from splitfl.cli.signals import stoppable
+from splitfl.config.load import trusting
 from splitfl.config.names import BACKBONE, PARTY_ROLES, PROVIDER
 from splitfl.config.schema import Config
 from splitfl.core import prometheus
@@ -50,10 +52,12 @@ def evaluate(
     backbone: Elsewhere = None,
     head: Elsewhere = None,
     owner: WhichOwner = None,
+    trust: Trust = None,
 ) -> None:
     """Evaluate a checkpoint on the run's held-out data, or on --set data.eval=FILE."""
+    pairs = trusting(pairs, trust)
     stored = _open(run, which, owner, embedding, backbone, head)
-    record = local.evaluate(stored, stored.config(files or (), pairs or ()))
+    record = local.evaluate(stored, stored.config(files or (), pairs))
     say(metrics.line(record) if as_json else describe_evaluation(record))
 
 
@@ -83,7 +87,9 @@ def generate(
     top_k: Annotated[int, typer.Option(min=0, metavar="K", help="Sample among the K likeliest.")] = 0,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among the likeliest that add up to this.")] = 1.0,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the samples.")] = 0,
-    live: Annotated[bool, typer.Option("--live", help="Ask the parties that run splitfl serve.")] = False,
+    live: Annotated[
+        bool, typer.Option("--live", help="Ask the parties that run splitfl serve at other places.")
+    ] = False,
     which: Which = "last",
     files: Files = None,
     pairs: Pairs = None,
@@ -91,18 +97,20 @@ def generate(
     backbone: Elsewhere = None,
     head: Elsewhere = None,
     owner: WhichOwner = None,
+    trust: Trust = None,
 ) -> None:
     """Print the text that the model adds to a prompt, as it comes."""
+    pairs = trusting(pairs, trust)
     request = texts.request(prompt, chat, max_tokens, temperature, top_k, top_p, seed)
 
     def show(piece: str) -> None:
         say(piece, end="")
 
     if live:
-        serving.generate(run, which, files or (), pairs or (), request, show, owner)
+        serving.generate(run, which, files or (), pairs, request, show, owner)
     else:
         stored = _open(run, which, owner, embedding, backbone, head).as_one_model()
-        local.generate(stored, stored.config(files or (), pairs or ()), request, show)
+        local.generate(stored, stored.config(files or (), pairs), request, show)
     say("")
 
 
@@ -119,15 +127,17 @@ def predict(
     backbone: Elsewhere = None,
     head: Elsewhere = None,
     owner: WhichOwner = None,
+    trust: Trust = None,
 ) -> None:
     """Write the model's prediction for each example to a CSV file."""
+    pairs = trusting(pairs, trust)
     if to:
         prediction.check_destination(to, data)
     is_piped = takes_stdout(to)
     if live:
-        rows = serving.predict(run, which, data, files or (), pairs or (), to)
+        rows = serving.predict(run, which, data, files or (), pairs, to)
     elif to:
-        rows = local.predict(_open(run, which, owner, embedding, backbone, head), data, files or (), pairs or (), to)
+        rows = local.predict(_open(run, which, owner, embedding, backbone, head), data, files or (), pairs, to)
     else:
         raise InputError("add --to FILE.csv, where the predictions go")
     if rows is None:
@@ -150,8 +160,10 @@ def serve(
     owner: WhichOwner = None,
     count: Ranks = None,
     metrics: Metrics = None,
+    trust: Trust = None,
 ) -> None:
     """Offer the model to applications, or one party's checkpoints to the other sites, until stopped."""
+    pairs = trusting(pairs, trust)
     if bool(role) == bool(address):
         raise InputError("give --http HOST:PORT at the owner, or --role for one party")
     if count and not role:
@@ -160,13 +172,13 @@ def serve(
     if role:
         # Of several ranks, the one that has the links serves them.
         own = [f"parties.{name or role.value}.metrics={metrics}"] * bool(metrics)
-        serving.serve_party(role.value, name, run, files or (), [*(pairs or ()), *own], control, count)
+        serving.serve_party(role.value, name, run, files or (), [*pairs, *own], control, count)
         return
     from splitfl.inference import http  # Only this command needs a web server.
 
     def open_run() -> tuple[StoredRun, Config]:
         stored = StoredRun(run, which, {BACKBONE: backbone or ()}, [PROVIDER], owner).as_one_model()
-        return stored, stored.config(files or (), pairs or ())
+        return stored, stored.config(files or (), pairs)
 
     with prometheus.serving(metrics, "--metrics"):
         http.serve(open_run, str(address), api_key, control.stop)

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from splitfl.cli.failure import failure
-from splitfl.cli.options import Files, Kit, Out, Pairs, PartyName, Ranks, WhichParty, run_folder
+from splitfl.cli.options import Files, Kit, Out, Pairs, PartyName, Ranks, Trust, WhichParty, run_folder
 from splitfl.cli.signals import stoppable
-from splitfl.config.load import read_layers
+from splitfl.config.load import read_layers, trusting
 from splitfl.config.names import SCHEDULER
 from splitfl.core import prometheus
 from splitfl.core.control import SITE_LOGGER
@@ -45,10 +45,12 @@ MustFinish = Annotated[
 
 
 @app.command()
-def simulate(files: Files = None, pairs: Pairs = None, out: Out = None, trace: Trace = False) -> None:
+def simulate(
+    files: Files = None, pairs: Pairs = None, out: Out = None, trace: Trace = False, trust: Trust = None
+) -> None:
     """Run the whole job in one process."""
     config, options = (
-        settle(read_layers(files, pairs), run_folder(out, files)),
+        settle(read_layers(files, trusting(pairs, trust)), run_folder(out, files)),
         training.Options(show=True, trace=trace),
     )
     # With a provider, the scheduler's links are gRPC's, which serve its metrics.
@@ -93,10 +95,11 @@ def launch(
     held_out: Annotated[
         list[str] | None, typer.Option("--eval", metavar="FILE", help="By default, a share of --data is held out.")
     ] = None,
+    trust: Trust = None,
 ) -> None:
     """Run the job's processes on this machine, over gRPC, and restart any that dies."""
     spec = None if link is None else LinkSpec.parse(link)
-    layers, run = read_layers(files, pairs), run_folder(out, files)
+    layers, run = read_layers(files, trusting(pairs, trust)), run_folder(out, files)
     if model and data:
         layers = starter.with_lora(*layers, starter.sources(model, data, held_out))
         run = run if out or files else starter.RUN
@@ -121,10 +124,11 @@ def scheduler(
     out: Out = None,
     must_finish: MustFinish = False,
     trace: Trace = False,
+    trust: Trust = None,
     tether: Tethered = None,
 ) -> None:
     """Run the scheduler of a deployment."""
-    _run_node(SCHEDULER, None, files, pairs, out, must_finish, tether, trace)
+    _run_node(SCHEDULER, None, files, trusting(pairs, trust), out, must_finish, tether, trace)
 
 
 @app.command()
@@ -136,10 +140,11 @@ def party(
     out: Out = None,
     must_finish: MustFinish = False,
     count: Ranks = None,
+    trust: Trust = None,
     tether: Tethered = None,
 ) -> None:
     """Run one party of a deployment."""
-    _run_node(role.value, name, files, pairs, out, must_finish, tether, rank_count=count)
+    _run_node(role.value, name, files, trusting(pairs, trust), out, must_finish, tether, rank_count=count)
 
 
 @app.command()

@@ -45,8 +45,17 @@ _OPEN = (
     "data.image_processor",
     *(f"{section}.{key}" for section in ("data", _ANY_OWNER) for key in ("columns", "types")),
 )
-_PENDING = "origins.pending"
+_PENDING, _TRUST = "origins.pending", "privacy.trust"
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+
+class _AlsoTrusted(list[str]):
+    """Sites that a layer adds to those that the earlier layers trust."""
+
+
+def trusting(pairs: Sequence[str] | None, sites: Sequence[str] | None) -> list[str]:
+    """The `--set` pairs, followed by those that stand for `--trust`."""
+    return [*(pairs or ()), *(f"{_TRUST}+={site}" for site in sites or ())]
 
 
 def load(files: Sequence[Path] = (), pairs: Sequence[str] = (), base: Iterable[Settings] = ()) -> Config:
@@ -136,6 +145,8 @@ def read_pair(pair: str) -> Settings:
     key, equals, text = pair.partition("=")
     if not equals:
         raise InputError(f"--set {pair} has no value; write --set key=value")
+    if key == f"{_TRUST}+":
+        return {_TRUST: _AlsoTrusted(text.split(","))}
     # In YAML a leading * is an alias and # starts a comment. On a command line they belong to a path.
     value = text if text.startswith("*") or "#" in text else yaml_text.parse(text, f"--set {key}")
     return _known(flatten({key: value}), "--set")
@@ -205,7 +216,10 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}
         tree = tree[section]
-    if _listed_as(key) in _SECTIONS and (value == {} or (value is None and _listed_as(key) == _ANY_OWNER)):
+    if isinstance(value, _AlsoTrusted):
+        earlier = tree.get(name) or []
+        tree[name] = [*earlier, *value] if isinstance(earlier, list) else [earlier, *value]
+    elif _listed_as(key) in _SECTIONS and (value == {} or (value is None and _listed_as(key) == _ANY_OWNER)):
         tree[name] = tree.get(name) or {}
     elif _listed_as(key) in _SECTIONS and value is None:
         if name in _OPTIONAL_SECTIONS:  # Any other was just left empty.

@@ -92,6 +92,11 @@ ColumnTypes = dict[str, Annotated[Literal["number", "category", "ignore"], AnyCa
 Address = Annotated[str, AfterValidator(_address)]
 Codec = Annotated[str, AnyCase, AfterValidator(_codec)]
 OwnerName = Annotated[str, AfterValidator(_owner_name)]
+SiteNames = Annotated[
+    list[Annotated[str, AnyCase]],
+    BeforeValidator(lambda value: [] if value is None else _listed(value)),
+    AfterValidator(lambda names: sorted(set(names))),
+]
 PartyNames = Annotated[
     list[Annotated[str, AnyCase, AfterValidator(_party_name)]],
     BeforeValidator(_listed),
@@ -338,6 +343,7 @@ class MaxRecovered(Section):
 
 
 class Privacy(Section):
+    trust: SiteNames = []
     mask: Annotated[Mask | None, BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)] = None
     narrow: Annotated[Narrow | None, _short_for("width")] = None
     warmup_steps: Whole = 0

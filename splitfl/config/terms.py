@@ -54,7 +54,7 @@ _LOCAL: dict[str, Any] = {
     "data": _OWNER_ONLY,
     "model": {"added_tokens", "classes"},
     "train": {"early_stopping"},
-    "privacy": {"mask", "warmup_steps", "max_recovered"},
+    "privacy": {"trust", "mask", "warmup_steps", "max_recovered"},
 }
 # The backbone has no data, so it may never learn these.
 _FROM_THE_DATA = {"model.vocab_size", "model.max_positions", "model.task", "model.hub_config"}

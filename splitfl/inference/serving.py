@@ -8,7 +8,7 @@ from pathlib import Path
 
 from splitfl.checkpoint.manifest import Commit
 from splitfl.config import saved
-from splitfl.config.load import load_over, override, read_file
+from splitfl.config.load import Settings, load_over, override, read_file
 from splitfl.config.names import OWNER, PROVIDER, SCHEDULER, owner_of
 from splitfl.config.schema import Config
 from splitfl.core.control import Control
@@ -16,9 +16,10 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.inference import prediction
 from splitfl.inference.prediction import Predictions
 from splitfl.inference.session import read_only_party
-from splitfl.launch import ranks
+from splitfl.launch import consent, ranks
+from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
-from splitfl.runs.stored import check_mask, open_manifest, reading
+from splitfl.runs.stored import check_mask, open_manifest, reading, records_folder
 from splitfl.scheduler.quorum import Quorum
 from splitfl.topology.graph import topology_of
 from splitfl.transport.grpc_network import GrpcNetwork
@@ -51,6 +52,7 @@ def serve_party(
     party = topology_of(job := _config(folder, files, pairs)).find(role, name)
     config = override(reading(job, folder := run / party.name), {"timeouts.wait": FOR_EVER})
     check_mask(_config(folder, (), ()), config)
+    consent.require(config, [party.name], "serving")
     ranks.spread(config, party.name, rank_count, control)
     config = override(config, ranks.launchers_engine(config, party.name))
 
@@ -63,7 +65,7 @@ def serve_party(
         return loop.run()
 
     with ranks.leading(config, party.name, control) as world:
-        Threads(config, control, GrpcNetwork(config)).run({party.name: main})
+        Threads(config, control, GrpcNetwork(config, serves=True)).run({party.name: main})
 
 
 def generate(
@@ -76,11 +78,17 @@ def generate(
     owner: str | None = None,
 ) -> None:
     """Takes the scheduler's place, and leaves without a word, so that the parties go on serving."""
-    open_manifest(run).choose(which)
+    open_manifest(run, owner).choose(which)
+    if (folder := records_folder(run, owner)) != run:
+        if owner and owner.lower() != owner_of(folder.name):
+            raise InputError(f"{run} has no folder of {owner:.80}; each owner generates at its own site")
+        _generate_at_an_owner(run, folder, which, _config(folder, files, pairs), request, show)
+        return
     topology = topology_of(config := _config(run, files, pairs))
     if topology.row_owners[1:] and not owner:
         raise InputError(f"add --owner {' or '.join(topology.row_owners):.400}: the one whose parties are to answer")
     only = owner and topology.owner_named(owner)
+    consent.require(config, [SCHEDULER], "inference")
     with GrpcNetwork(config)(SCHEDULER, topology) as endpoint:
         quorum = Quorum(Mailbox(endpoint, config, topology), config, threading.Event(), only)
         try:
@@ -88,6 +96,43 @@ def generate(
                 show(piece)
         except Interrupted as why:
             raise RunError(str(why)) from None
+
+
+def _generate_at_an_owner(
+    run: Path, head: Path, which: str, job: Config, request: pb.Generate, show: Callable[[str], None]
+) -> None:
+    """One of many owners runs its own ends and a scheduler of its own, so that the coordinator sees no text."""
+    if job.provider:
+        raise InputError("this run's backbone is at the provider's service, which needs no --live; leave that out")
+    config, owner = reading(job, head), str(owner_of(head.name))
+    check_mask(_config(head, (), ()), config)
+    ends = topology_of(config).at_site(owner)
+    consent.require(config, ends, "inference")
+
+    def take_part(mailbox: Mailbox, _: ExitStack) -> object:
+        return read_only_party(config, run / mailbox.name, None, mailbox, Control()).run()
+
+    def schedule(mailbox: Mailbox, _: ExitStack) -> None:
+        quorum = Quorum(mailbox, config, threading.Event(), owner)
+        try:
+            step = _restore(quorum, head, which).step
+            for piece in quorum.generate(step, request):
+                show(piece)
+        except Interrupted as why:
+            raise RunError(str(why)) from None
+        quorum.dismiss(ends, step)
+
+    with ExitStack() as stack:
+        local = [SCHEDULER, *ends]
+        wiring: Settings = {f"parties.{name}.{key}": None for name in local for key in ("listen", "health", "metrics")}
+        wiring |= {f"parties.{name}.address": reserve_port(stack) for name in local}
+        # The scheduler shows the head's certificate, which a serving backbone takes for a scheduler's.
+        wiring[f"parties.{SCHEDULER}.tls"] = config.party(head.name).model_dump()["tls"]
+        wiring[f"parties.{SCHEDULER}.certificate_name"] = config.node(head.name).tls and config.certificate_name(
+            head.name
+        )
+        mains: dict[str, Main] = {SCHEDULER: schedule, **dict.fromkeys(ends, take_part)}
+        Threads(config, Control(), GrpcNetwork(override(config, wiring))).run(mains)
 
 
 def predict(
@@ -124,6 +169,7 @@ def predict(
         quorum.dismiss([name for name in quorum.topology.present if topology.site_of(name) != PROVIDER], step)
 
     mains |= dict.fromkeys(names, take_part) | ({SCHEDULER: schedule} if has_head else {})
+    consent.require(config, mains, "inference")
     Threads(config, Control(), GrpcNetwork(config)).run(mains)
     return predictions.write(path) if path else None
 

@@ -15,7 +15,7 @@ from splitfl.core.control import Control
 from splitfl.core.errors import RunError
 from splitfl.engines.ranks.world import World
 from splitfl.inference.prediction import Predictions
-from splitfl.launch import ranks
+from splitfl.launch import consent, ranks
 from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
 from splitfl.party.checkpointer import Checkpointer
@@ -91,8 +91,9 @@ def with_parties(
 def _network(stored: StoredRun, config: Config, stack: ExitStack, stop: threading.Event) -> Network:
     if not stored.remote:
         return MemoryNetwork()
-    # On ports of their own, so that any number of sessions can run beside the training.
     local = [SCHEDULER, *stored.folders]
+    consent.require(config, local, "inference")
+    # On ports of their own, so that any number of sessions can run beside the training.
     wired = override(
         config, {f"parties.{name}.{key}": None for name in local for key in ("listen", "health", "metrics")}
     )

@@ -43,14 +43,21 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
     if not name:
         stem = re.sub(r"[^a-z0-9]+", "-", run.resolve().name.lower()).strip("-") or "job"
         _remember(run, name := f"{stem:.30}-{secrets.token_hex(3)}")
-    kit = str(Path(service.kit).expanduser().absolute()) if service.kit else only_kit(service.address)
-    client = ProviderClient.of(config := override(config, {"provider.job": name, "provider.kit": kit}), stop)
+    client = ProviderClient.of(config := override(with_kit(config), {"provider.job": name}), stop)
     if SCHEDULER in names:
         job = client.submit(job_terms(config), config, topology.at_site(PROVIDER), run_id)
         others = f" The other owners add --job {job.name}." if topology.owners else ""
         log.info("The provider has taken the job %s.%s", job.name, others)
     _remember(run, name)
     return override(config, {"provider.exports": client.await_start().exports})
+
+
+def with_kit(config: Config) -> Config:
+    """With the kit that is shown to the provider's service, if the job has a service."""
+    if not (service := config.provider):
+        return config
+    kit = str(Path(service.kit).expanduser().absolute()) if service.kit else only_kit(service.address)
+    return override(config, {"provider.kit": kit})
 
 
 def _run_id(config: Config, run: Path) -> str:

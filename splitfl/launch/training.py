@@ -14,7 +14,7 @@ from splitfl.config.terms import adopted
 from splitfl.core.control import Control
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
-from splitfl.launch import cores, preflight, ranks, submission
+from splitfl.launch import consent, cores, preflight, ranks, submission
 from splitfl.launch.ports import private_addresses
 from splitfl.launch.threads import Main, OnFailure, Threads
 from splitfl.party.checkpointer import Checkpointer
@@ -97,7 +97,9 @@ def _as_invited(config: Config, mailbox: Mailbox) -> Config:
 
 
 def prepare(config: Config, run: Path, names: Collection[str], control: Control, show: bool) -> bool:
-    """Checks the run's folder, and warms up and audits if the job asks for that. Returns False if it was stopped."""
+    """All that comes before the first link of the processes `names`. Returns False if it was stopped."""
+    consent.require(submission.with_kit(config), names)
+    consent.forewarn(config, names)
     guard_run(config, run, names)
 
     def train(local: Config, folder: Path) -> bool:
@@ -133,12 +135,12 @@ def simulate(
 ) -> Summary | None:
     """The backbones of a job with a `provider` run there, and all links are then gRPC's."""
     control, options = control or Control(), (options or Options())._replace(simulated=True)
-    if not prepare(config, run, topology_of(config).nodes, control, options.show):
+    topology = topology_of(config)
+    names = [name for name in topology.nodes if not (config.provider and topology.site_of(name) == PROVIDER)]
+    if not prepare(config, run, names, control, options.show):
         return None
     if not config.provider:
-        return _as_threads(config, run, topology_of(config).parties, control, options, network or MemoryNetwork())
-    topology = topology_of(config)
-    names = [name for name in topology.nodes if topology.site_of(name) != PROVIDER]
+        return _as_threads(config, run, topology.parties, control, options, network or MemoryNetwork())
     with control.deferring_interrupt(), ExitStack() as stack:
         config = submission.submit(config, run, names, control.stop)
         if control.stop.is_set():

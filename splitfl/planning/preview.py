@@ -8,6 +8,7 @@ from splitfl.checkpoint.store import Store
 from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.data.preview import CLOSE, OPEN
+from splitfl.privacy import exposure
 from splitfl.tasks.registry import open_dataset
 from splitfl.tasks.task import in_owners_keys
 from splitfl.topology.graph import topology_of
@@ -44,7 +45,29 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
                 earlier = own.get(key := key.removeprefix("data."), {}).get("columns", [])
                 own[key] = figures | ({"columns": earlier + figures["columns"]} if earlier else {})
             warnings += [in_owners_keys(warning, party) for warning in dataset.warnings]
-    return found.get(None, {"owners": found}) | {"warnings": list(dict.fromkeys(warnings))}
+    exposed = exposure.exposures(config, sites=[topology.owner_named(owner)] if owner else None)
+    return found.get(None, {"owners": found}) | {
+        "readable": [_readable(one, config) for one in exposed],
+        "warnings": list(dict.fromkeys(warnings)),
+    }
+
+
+def _readable(one: exposure.Exposure, config: Config) -> dict[str, Any]:
+    known = {"owner": one.owner, "reader": one.reader, "what": one.what}
+    return known | {"description": one.describe(), "trusted": one.is_trusted_in(config)}
+
+
+def describe_readable(found: dict[str, Any]) -> str:
+    lines = []
+    for one in found["readable"]:
+        verdict = "the job trusts it" if one["trusted"] else f"between sites, that needs --trust {one['reader']}"
+        lines.append(f"  {one['description']}; {verdict}")
+    return "\n".join(
+        [
+            "Who could read what:",
+            *(lines or ["  nothing beyond privacy.max_recovered, which an audit must meet before anything is sent"]),
+        ]
+    )
 
 
 def _masked(tally: dict[str, dict[str, Any]]) -> list[str]:

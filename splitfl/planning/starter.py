@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.planning import settling
 from splitfl.planning.fitting import Fitting
+from splitfl.privacy import exposure
 from splitfl.topology.graph import topology_of
 
 # Where `splitfl launch` trains the job that `splitfl init` writes by default.
@@ -71,7 +73,22 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
     if fitting.described.model.task:
         chosen["model.task"] = fitting.described.model.task
     settings = {"model.pretrained": model} | chosen | settling.engines(config, stated) | settings
-    return Starter(_commented(settings), build(settings))
+    config = build(settings)
+    has_section = any(key.startswith("privacy.") for key in settings)
+    return Starter(_commented(settings) + _choice_of_trust(config, has_section), config)
+
+
+def _choice_of_trust(config: Config, has_section: bool) -> str:
+    """A comment, since only the user can make that choice. A section that is written twice would be refused."""
+    if not (found := exposure.untrusted(config)):
+        return ""
+    readers = ", ".join(dict.fromkeys(one.reader for one in found))
+    if has_section:
+        action, line = "add this line under privacy", f"#   trust: [{readers}]"
+    else:
+        action, line = "remove the # from the next line", f"# privacy: {{trust: [{readers}]}}"
+    text = f"Between sites, this job is refused, because {found[0].describe()}. To allow that, {action}."
+    return textwrap.fill(text, 118, initial_indent="# ", subsequent_indent="# ") + f"\n{line}\n"
 
 
 def _commented(settings: Settings) -> str:

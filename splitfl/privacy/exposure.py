@@ -1,43 +1,101 @@
-"""Whether a job's text is plainly readable, as far as its config shows."""
+"""Who could read what. The refusal of a job, `splitfl data`, `init` and the report all take it from here."""
 
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from splitfl.config.names import COORDINATOR, OWNER, PROVIDER
 from splitfl.config.schema import Config
-from splitfl.models.families import FAMILIES
-from splitfl.models.slices import is_left_out
 from splitfl.privacy import narrow
+from splitfl.topology.graph import Topology, topology_of
+
+# A party that is `serving` answers whichever scheduler comes. In `inference`, a command asks its own questions.
+Use = Literal["training", "inference", "serving"]
+# With fewer owners in a sum, each can subtract its own share and is left with another's.
+MIN_OWNERS_IN_A_SUM = 3
 
 
-def warning(config: Config, private_seed: bool) -> str | None:
-    """`private_seed`: the party that holds the embedding table has a seed of its own."""
-    model, privacy = config.model, config.privacy
-    if not config.data.train or privacy.max_recovered:
-        return None
-    made_here = not model.pretrained or is_left_out(FAMILIES[str(model.family)].embedding_table, model.leave_out)
-    if made_here and (privacy.secret_init or private_seed):
-        return None
-    source = "the pretrained model" if model.pretrained else "the job's seed"
-    if not (privacy.embedding_dp or (privacy.activations and privacy.activations.noise)):
-        how = "by inverting the first blocks" if model.embedding_blocks else "by a look-up in the embedding table"
-        remedy = "privacy.activations and privacy.gradients" + ("" if model.pretrained else ", or privacy.secret_init")
-    elif not (privacy.gradients and privacy.gradients.noise):
-        how, remedy = "from the head's gradients", "privacy.gradients"
+class Exposure(NamedTuple):
+    """The site `reader` could read `what` of the site `owner`."""
+
+    owner: str
+    reader: str
+    what: Literal["text", "images", "rows", "data", "labels", "columns", "gradients", "weights", "prompts and answers"]
+    # It completes "the reader could read the owner's text ...".
+    how: str
+    # What would prevent it, other than trust. Each is an instruction.
+    remedies: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        return f"{site_name(self.reader)} could read {site_name(self.owner)}'s {self.what} {self.how}"
+
+    def is_trusted_in(self, config: Config) -> bool:
+        return self.reader in config.privacy.trust
+
+
+def exposures(config: Config, use: Use = "training", sites: Collection[str] | None = None) -> list[Exposure]:
+    """Of those `sites`, or of all. A mask, clipping or noise that no audit has measured removes nothing from it."""
+    topology = topology_of(config)
+    if topology.by_columns:
+        found = _between_partners(config, topology, use)
     else:
-        return None
-    advice = f"To make that harder, set {remedy}" if privacy.mask else "privacy.mask keeps identifiers out of it"
-    return (
-        f"Privacy: the provider can read this text{', but for what is masked,' * bool(privacy.mask)} {how}, since it"
-        f" has {source}. {advice}; splitfl audit RUN measures what is left."
-    )
+        found = _to_the_provider(config, topology) + _between_owners(config, topology, use)
+    return [one for one in found if sites is None or one.owner in sites]
 
 
-def general_warning(config: Config) -> str | None:
-    """For a model that transformers builds."""
-    privacy, is_text = config.privacy, config.model.task not in ("image-classification", "detection")
-    if privacy.narrow or privacy.max_recovered or privacy.embedding_dp or privacy.activations:
-        return None
-    remedies = ["privacy.mask"] * (is_text and not privacy.mask) + ["privacy.narrow"] * narrow.applies(config)
-    return (
-        f"Privacy: the provider can work {'this text' if is_text else 'these images'} out from what it is sent"
-        + ", but for what is masked" * bool(privacy.mask)
-        + f"; {' and '.join(remedies)} can hide a part" * bool(remedies)
-        + ". splitfl audit RUN measures it."
-    )
+def untrusted(config: Config, use: Use = "training", sites: Collection[str] | None = None) -> list[Exposure]:
+    return [one for one in exposures(config, use, sites) if not one.is_trusted_in(config)]
+
+
+def has_small_sums(config: Config) -> bool:
+    """Whether the owners may take a sum that is too small to hide one's share from another."""
+    return (config.federation.min_owners or len(config.owners or ())) < MIN_OWNERS_IN_A_SUM
+
+
+def site_name(site: str) -> str:
+    return f"the {site}" if site in (PROVIDER, COORDINATOR, OWNER) else site
+
+
+def _to_the_provider(config: Config, topology: Topology) -> list[Exposure]:
+    """Under `privacy.max_recovered.data`, no link opens until the audit has met that limit."""
+    limits = config.privacy.max_recovered
+    if limits and limits.data is not None:
+        return []
+    defence = "send a narrow cut (privacy.narrow), and " if narrow.applies(config) and not config.privacy.narrow else ""
+    remedy = f"{defence}set a limit that splitfl's audit meets first, such as privacy.max_recovered: 0.2"
+    how = "from what the backbone is sent" + (", but for what is masked" if config.privacy.mask else "")
+    owners = [topology.site_of(route.last) for route in topology.routes]
+    return [Exposure(owner, PROVIDER, _kind_of_data(config), how, (remedy,)) for owner in owners]
+
+
+def _between_owners(config: Config, topology: Topology, use: Use) -> list[Exposure]:
+    owners, federation = topology.row_owners, config.federation
+    if use == "serving":
+        remedy = "run splitfl generate --live at this site, which needs no coordinator and no splitfl serve here"
+        how = "since it passes them on"
+        return [Exposure(owner, COORDINATOR, "prompts and answers", how, (remedy,)) for owner in owners]
+    if use != "training" or not (topology.ends_are_common and has_small_sums(config)):
+        return []
+    what: Literal["gradients", "weights"] = "gradients" if federation.ends == "shared" else "weights"
+    more = "set federation.min_owners to 3 or more" if len(owners) >= MIN_OWNERS_IN_A_SUM else "bring in a third owner"
+    remedies = more, "keep each owner's ends to itself, with federation.ends: private"
+    how = "from a sum of two, by subtracting its own share"
+    return [Exposure(owner, other, what, how, remedies) for owner in owners for other in owners if other != owner]
+
+
+def _between_partners(config: Config, topology: Topology, use: Use) -> list[Exposure]:
+    holder, partners = topology.scheduler_site, [topology.site_of(name) for name in topology.partners]
+    found = [Exposure(partner, holder, "columns", "from the activations that it is sent") for partner in partners]
+    if use == "training" and not config.privacy.labels:
+        remedies = ("send partners no gradients, with privacy.labels: true",)
+        found += [Exposure(holder, partner, "labels", "from the gradients", remedies) for partner in partners]
+    return found
+
+
+def _kind_of_data(config: Config) -> Literal["text", "images", "rows", "data"]:
+    """Until a pretrained model has been read, its task may be unknown."""
+    model = config.model
+    if model.is_tabular:
+        return "rows"
+    if model.task in ("image-classification", "detection"):
+        return "images"
+    return "data" if model.is_own or (model.pretrained and not (model.task or model.family)) else "text"

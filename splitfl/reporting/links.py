@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from splitfl.checkpoint.store import Store, writing
-from splitfl.config.names import PROVIDER
 from splitfl.config.schema import Config
 from splitfl.reporting import findings
 from splitfl.storage import files
 from splitfl.topology.graph import topology_of
-from splitfl.transport.security import is_loopback
+from splitfl.transport.protection import LOOPBACK, PLAINTEXT, TLS, protection_of
 
 FILE = "links.json"
+UNKNOWN, MEMORY = "unknown", "memory"
 # From the weakest.
-KINDS = PLAINTEXT, UNKNOWN, LOOPBACK, TLS, MEMORY = "plaintext", "unknown", "loopback", "tls", "memory"
+KINDS = PLAINTEXT, UNKNOWN, LOOPBACK, TLS, MEMORY
 
 
 def of(config: Config | None, job: Config, name: str) -> dict[str, str]:
@@ -23,13 +23,7 @@ def of(config: Config | None, job: Config, name: str) -> dict[str, str]:
     for peer in topology.peers(name):
         if (site := topology.site_of(peer)) == topology.site_of(name):
             continue
-        if not config:
-            kind = MEMORY
-        elif config.provider and site == PROVIDER:
-            kind = TLS if config.provider.kit else LOOPBACK
-        else:
-            address = config.address(peer) if peer in topology.dialled_by(name) else config.bound_address(name)
-            kind = TLS if config.node(name).tls else LOOPBACK if is_loopback(address) else PLAINTEXT
+        kind = protection_of(config, topology, name, peer) if config else MEMORY
         found = weakest(found, {site: kind})
     return found
 

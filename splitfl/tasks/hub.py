@@ -19,7 +19,7 @@ from splitfl.models.auto import Recipe
 from splitfl.models.hub_model import HubModel
 from splitfl.models.own import refuse_other_keys
 from splitfl.models.spec import Part
-from splitfl.privacy import exposure, narrow
+from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
 from splitfl.tasks import hub_export, hub_slices
 from splitfl.tasks.lookup import Lookup
@@ -109,11 +109,6 @@ class HubTask(Task):
     def data_warnings(self) -> list[str]:
         """Both ends read the same data, so one speaks for both."""
         return super().data_warnings() if self.party.reads == "labels" else []
-
-    def warnings(self, partner_has_seed: bool) -> list[str]:
-        if self.party.reads != "labels":
-            return []
-        return list(filter(None, [exposure.general_warning(self.config)]))
 
     @staticmethod
     def unsplit(plan: Plan, parts: Sequence[Plan]) -> Plan:

@@ -20,7 +20,7 @@ from splitfl.models import export, slices
 from splitfl.models.families import family_of, output_table
 from splitfl.models.resolve import architecture, open_pretrained, resolve
 from splitfl.models.spec import Part, Pretrained
-from splitfl.privacy import exposure, narrow
+from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.lookup import Lookup
 from splitfl.tasks.task import Task, TextModel, check_left_out, open_masker, reading_as
@@ -115,7 +115,7 @@ class LanguageTask(Task):
         if family_of(self.model).embedding_table not in self.plan.parameters:
             return []
         name, own_seed = self.party.name, self.plan.local.seed is not None
-        found = [text] if (text := exposure.warning(self.config.as_read_by(self.party.owner), own_seed)) else []
+        found = []
         if self.model.tie_embeddings and partner_has_seed and not own_seed:
             found.append(f"The {name} holds the embedding table. Set parties.{name}.seed, or the provider knows it.")
         if self.model.added_tokens and not self._trains_table:

@@ -36,6 +36,8 @@ class Node(NamedTuple):
     observers: tuple[str, ...] = ()
     gateways: Mapping[str, Gateway] = {}
     metrics: str | None = None
+    # Besides the scheduler's own, the processes whose certificates a scheduler may show.
+    may_schedule: tuple[str, ...] = ()
 
 
 def ping_interval(liveness: float) -> float:

@@ -26,8 +26,9 @@ _STATUS_SECONDS = 10.0
 
 
 class GrpcNetwork:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, serves: bool = False) -> None:
+        """A backbone that `serves` its checkpoints, and so changes nothing, takes a scheduler from any owner."""
+        self._config, self._serves = config, serves
 
     def __call__(self, name: str, topology: Topology) -> AbstractContextManager[Endpoint]:
         config, callers = self._config, topology.callers_of(name)
@@ -44,6 +45,7 @@ class GrpcNetwork:
         dialled |= dict.fromkeys(hosted, config.provider.address) if config.provider else {}
         hello = handshake.hello(name, topology.role_of(name), topology_terms(job_terms(config)))
         address, identity = config.bound_address(name) if callers else "", Identity.of(config, name)
+        takes_any_scheduler = self._serves and topology.site_of(name) == PROVIDER and bool(topology.row_owners)
         local, liveness = config.node(name), config.timeouts.liveness
         return connected(
             Node(
@@ -57,6 +59,7 @@ class GrpcNetwork:
                 topology.nodes,
                 gateways,
                 local.metrics,
+                tuple(route.last for route in topology.routes) if takes_any_scheduler else (),
             )
         )
 

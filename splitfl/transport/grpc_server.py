@@ -11,6 +11,7 @@ from typing import NoReturn
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from splitfl.config.names import SCHEDULER
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.transport import handshake, version
 from splitfl.transport.grpc_common import SERVICE, Node, options, ping_interval
@@ -56,7 +57,8 @@ class Listener:
             self._refuse(context, "a caller", str(error))
         except grpc.RpcError:
             return
-        if objection := self._identity.objection(context, [link.peer]):
+        holders = [link.peer, *self._node.may_schedule] if link.peer == SCHEDULER else [link.peer]
+        if objection := self._identity.objection(context, holders):
             self._refuse(context, f"a would-be {link.peer}", objection)
         if not self._endpoint.admit(link, patience=liveness + 2 * ping_interval(liveness)):
             self._refuse(context, f"a second {link.peer}", f"another {link.peer} is connected, and is alive")

@@ -106,6 +106,7 @@ def prepare(shell, settings):
     for folder in ("data", "run", "empty"):
         (site / folder).mkdir()
     copies = {key: Path(shutil.copy(settings[key], site / "data")) for key in ("data.train", "data.eval")}
+    settings = settings | {"privacy.trust": "provider"}
     write_job(site / "job.yaml", settings | {key: str(path.relative_to(site)) for key, path in copies.items()})
     shell.run(*PROVISION.split())
     return site

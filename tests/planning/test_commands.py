@@ -33,9 +33,7 @@ def test_init_writes_a_job_that_fits_the_data_and_learns_without_a_warning(model
     assert [found["train"][key] for key in ("documents", "truncated", "dropped")] == [18, 0, 0]
     first, *_, last = splitfl.train(job, out=tmp_path / "run").evaluations
     assert last["loss"] < first["loss"] and first["tokens"] == found["eval"]["counted"]
-    assert not [
-        record for record in caplog.records if record.levelname == "WARNING" and record.name != "splitfl.party.loop"
-    ]
+    assert {record.name for record in caplog.records if record.levelname == "WARNING"} == {"splitfl.launch.consent"}
     with pytest.raises(InputError, match="exists already"):
         command("init", "--model", model, "--data", data, "--out", job)
 

@@ -26,7 +26,7 @@ from tests.support import tasks
 from tests.support.commands import command
 from tests.support.hub import make_model, on
 from tests.support.jobs import PARTIES, ROOT, Run, write_job
-from tests.support.service import Provider
+from tests.support.service import TRUSTING, Provider
 from tests.support.text import TEMPLATES, VOCAB, make_tokenizer, write_records
 
 
@@ -258,7 +258,7 @@ def test_owners_with_other_data_and_a_coordinator_without_the_model_agree(bare, 
 
 def test_train_without_processes_runs_the_backbone_at_the_provider(bare, trained, tmp_path, ports):
     with Provider(tmp_path, ports, models=[bare["model.pretrained"]]).running() as provider:
-        ours = splitfl.train(bare | {"provider": provider.settings("acme", "job")}, out=tmp_path / "run")
+        ours = splitfl.train(bare | TRUSTING | {"provider": provider.settings("acme", "job")}, out=tmp_path / "run")
     assert [step["loss"] for step in ours.steps] == pytest.approx(Run(trained).losses, abs=1e-5)
     assert not (tmp_path / "run" / "backbone").exists()
     (theirs,) = provider.out.rglob("backbone/config.yaml")

@@ -12,7 +12,6 @@ from splitfl.config.load import build
 from splitfl.core.errors import InputError
 from splitfl.inference.local import evaluate
 from splitfl.privacy.defences import Defences
-from splitfl.privacy.exposure import warning
 from splitfl.privacy.secret import Secret
 from splitfl.runs.stored import StoredRun
 from tests.support.hub import on
@@ -123,18 +122,6 @@ def test_a_lost_secret_and_a_dropped_defence_are_refused(job, tmp_path):
     (tmp_path / "head" / "secret").unlink()
     with pytest.raises(InputError, match="this run's noise follows from it"):
         train(job | DEFENDED, tmp_path)
-
-
-def test_a_readable_job_is_warned_of_once(job, tmp_path, caplog):
-    train(job | on("torch") | {"train.steps": 1}, tmp_path)
-    assert caplog.text.count("the provider can read this text by a look-up") == 1 and "privacy.mask" in caplog.text
-    assert "head's gradients" in warning(build(job, {"privacy.embedding_dp.eps": 1}), False)
-    for more in (GAUSSIAN, {"privacy.secret_init": True}, {"data.train": None}):
-        assert warning(build(job, more), False) is None
-    assert warning(build(job), private_seed=True) is None
-    tuned = job | {"model.pretrained": "gpt2", "model.family": "gpt2", "privacy.secret_init": True}
-    assert "the pretrained model" in warning(build(tuned, {"model.leave_out": "transformer.ln_f"}), False)
-    assert warning(build(tuned, {"model.leave_out": "transformer.wte"}), False) is None
 
 
 def test_an_empty_section_turns_on_a_defence_that_an_earlier_layer_left_off():

@@ -21,6 +21,8 @@ from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.provider_client import ProviderClient
 from tests.support.jobs import Run
 
+TRUSTING = {"privacy.trust": "provider"}
+
 
 class Provider:
     def __init__(self, folder, ports, tenants=("acme", "globex"), **rules):
@@ -50,7 +52,7 @@ class Provider:
 
     def train(self, tenant, settings, run, job="job", sites=None, ports=None):
         """`ports` are those that several sites must agree on."""
-        topology = topology_of(config := build(settings, {"provider": self.settings(tenant, job)}))
+        topology = topology_of(config := build(TRUSTING, settings, {"provider": self.settings(tenant, job)}))
         names = [name for site in sites or set(topology.sites) - {"provider"} for name in topology.at_site(site)]
         config = submission.submit(config, run, names, threading.Event())
         wired = override(config, {f"parties.{name}.address": self._ports.take() for name in names} | (ports or {}))

@@ -1,0 +1,58 @@
+"""Refuses to start processes that would send another site something readable, unless their job trusts that site."""
+
+import logging
+from collections.abc import Collection, Sequence
+
+from splitfl.config.names import SCHEDULER
+from splitfl.config.schema import Config
+from splitfl.core.errors import InputError
+from splitfl.privacy.exposure import Exposure, Use, site_name, untrusted
+from splitfl.topology.graph import Topology, topology_of
+from splitfl.transport.protection import LOOPBACK, protection_of
+
+_MAX_NAMED = 4
+
+log = logging.getLogger(__name__)
+
+
+def require(config: Config, names: Collection[str], use: Use = "training") -> None:
+    """`names` are the processes that this command starts. Call it before any of them opens a link."""
+    topology = topology_of(config)
+    sites = {topology.site_of(name) for name in names}
+    if found := [one for one in untrusted(config, use, sites) if _leaves(one, config, topology, names)]:
+        raise InputError(_refusal(found))
+
+
+def forewarn(config: Config, names: Collection[str]) -> None:
+    """A job that is tried on one machine tells what it would need between sites. The demo has no data to lose."""
+    topology = topology_of(config)
+    found = untrusted(config, "training", {topology.site_of(name) for name in names})
+    if found and (config.data.train or config.owners):
+        log.warning("Privacy: %s. Between sites, this job is refused without privacy.trust.", _risks(found[:1]))
+
+
+def _leaves(exposure: Exposure, config: Config, topology: Topology, names: Collection[str]) -> bool:
+    """Whether it reaches a process that this command does not start, over a link that is more than plain loopback."""
+    readers = set(topology.at_site(exposure.reader)).difference(names)
+    senders = set(topology.at_site(exposure.owner)).intersection(names)
+    if readers and exposure.reader in topology.row_owners:  # Owners have no link to each other. The scheduler relays.
+        senders, readers = ({SCHEDULER}, readers) if SCHEDULER in names else (senders, {SCHEDULER})
+    links = [(name, peer) for name in senders for peer in readers.intersection(topology.peers(name))]
+    return any(protection_of(config, topology, name, peer) != LOOPBACK for name, peer in links)
+
+
+def _risks(found: Sequence[Exposure]) -> str:
+    risks = [one.describe() for one in found[:_MAX_NAMED]]
+    if len(found) > _MAX_NAMED:
+        risks.append(f"and there are {len(found) - _MAX_NAMED} more such cases")
+    return "; ".join(risks)
+
+
+def _refusal(found: Sequence[Exposure]) -> str:
+    readers = list(dict.fromkeys(one.reader for one in found))
+    flags = " ".join(f"--trust {reader}" for reader in readers)
+    whom = site_name(readers[0]) if len(readers) == 1 else "those sites"
+    ways = [f"if {whom} may read that, add {flags}, or privacy.trust: [{', '.join(readers)}] in the job"]
+    ways += dict.fromkeys(remedy for one in found for remedy in one.remedies)
+    listed = "".join(f"\n  - {way}" for way in ways)
+    return f"nothing was sent, because {_risks(found)}. To go on:{listed}"
