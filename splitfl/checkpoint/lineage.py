@@ -11,6 +11,7 @@ from typing import Literal
 
 from splitfl.checkpoint.record import Damaged, Digest, Record, Step, Versioned, read_record
 from splitfl.checkpoint.store import Store, writing
+from splitfl.config.names import SCHEDULER
 from splitfl.core import seeds
 from splitfl.storage import files
 
@@ -73,6 +74,9 @@ class Lineage(Versioned):
     restored: bool = False
     # It was filled from its mirror, which may have lacked the newest checkpoints.
     fetched: bool = False
+    # The step that the folder was at when it had no record. The scheduler that came then may have been a copy, and the
+    # original would need this checkpoint, so it is kept until `splitfl restore` is run here.
+    inherited: tuple[Step, ...] = ()
 
 
 def read(folder: Path) -> Lineage:
@@ -90,6 +94,11 @@ def write(folder: Path, lineage: Lineage) -> None:
 
 def serve(folder: Path, branch: str, committed: int) -> None:
     """Call it before any checkpoint is deleted on that branch's orders."""
-    lineage = Lineage(place=Place.of(folder), branch=branch, committed=committed)
-    if lineage != read(folder):
+    before = read(folder)
+    inherited = before.inherited
+    is_beside_scheduler = (folder.parent / SCHEDULER).exists()
+    if not (before.branch or before.restored or before.fetched or is_beside_scheduler):
+        inherited = tuple(step for step in Store(folder).steps() if step == committed)
+    lineage = Lineage(place=Place.of(folder), branch=branch, committed=committed, inherited=inherited)
+    if lineage != before:
         write(folder, lineage)

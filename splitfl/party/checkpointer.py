@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from splitfl.checkpoint import migrations, shared_weights
+from splitfl.checkpoint import lineage, migrations, shared_weights
 from splitfl.checkpoint.mirror import StoreMirror
 from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import Held, Progress, Store, writing
@@ -112,7 +112,7 @@ class Checkpointer:
 
     def release(self, keep: set[int]) -> pb.Released:
         self._keep_corrections()
-        self._store.release(keep)
+        self._store.release(keep | set(lineage.read(self.folder).inherited))
         links.record(self.folder, self._protection)  # A quorum's first release comes before its first step.
         config = self._task.config
         # A backbone's folder may be handed on, and a mask's patterns can be secret.

@@ -88,6 +88,25 @@ def test_a_copy_of_the_owners_folder_is_refused_until_it_is_asked_to_take_over(s
     assert Run(copy["owner"]).committed == steps_in(folders["provider"] / "backbone") == [4, 6]
 
 
+def test_a_copy_that_cannot_be_told_from_its_original_leaves_it_a_way_to_go_on(settings, tmp_path):
+    folders = folders_in(tmp_path, settings)
+    start(settings, folders, 4)
+    for record in tmp_path.glob("*/*/lineage.json"):  # Earlier releases wrote neither these nor the branch.
+        record.unlink()
+    path = folders["owner"] / "manifest.json"
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"branch": {"id": stored["run_id"]}}))
+    copy = folders | {"owner": shutil.copytree(folders["owner"], tmp_path / "copy")}
+    assert not start(settings, copy, 10)
+    assert steps_in(folders["provider"] / "backbone") == [4, 8, 10]
+    assert steps_in(copy["owner"] / "head") == [8, 10]
+
+    assert "splitfl restore RUN" in str(start(settings, folders, 6)["owner"])
+    command("restore", folders["owner"])
+    assert not start(settings, folders, 6)
+    assert Run(folders["owner"]).losses == Run(copy["owner"]).losses[:6]
+
+
 def test_a_renamed_folder_goes_on_and_a_copy_of_every_site_is_a_run_of_its_own(settings, tmp_path):
     folders = folders_in(tmp_path, settings)
     start(settings, folders, 2)
