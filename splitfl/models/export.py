@@ -35,6 +35,8 @@ class Destination(NamedTuple):
     base: Path
     # Says which checkpoint the export is of.
     receipt: dict[str, Any]
+    # The branches of the run that were given up for the receipt's.
+    replaces: Collection[str]
 
 
 def origin(config: Config) -> dict[str, str | None]:
@@ -118,7 +120,7 @@ def as_json(record: dict[str, Any]) -> str:
 
 def _write(destination: Destination, texts: dict[str, str], name: str, tensors: Lazy) -> Path:
     """`texts` are files by name. The other files of the base are copied."""
-    folder, base, receipt = destination
+    folder, base, receipt, _ = destination
     texts = texts | {_RECEIPT: as_json(receipt)}
     copies = {str(path.relative_to(base)) for path in base.rglob("[!.]*") if path.is_file()} - {
         hub_config.FILE,
@@ -126,7 +128,7 @@ def _write(destination: Destination, texts: dict[str, str], name: str, tensors: 
         *texts,
     }
     names = [name, *sorted({*texts, *copies} - {_RECEIPT}), _RECEIPT]
-    _guard(folder, names, receipt)
+    _guard(destination, names)
     for file in names:
         files.make_folder((folder / file).parent)
     # No file is replaced until all are on disk. The receipt goes first, so the same command can finish a part.
@@ -142,9 +144,9 @@ def _write(destination: Destination, texts: dict[str, str], name: str, tensors: 
     return folder / name
 
 
-def _guard(folder: Path, names: Collection[str], receipt: dict[str, Any]) -> None:
+def _guard(destination: Destination, names: Collection[str]) -> None:
     """Other weights beside the new ones would be loaded in their place."""
-    is_same_model = _is_of_same_model(folder / _RECEIPT, receipt)
+    folder, is_same_model = destination.folder, _holds_same_model(destination)
     kind = outputs.Kind(
         "a part of this model's own export",
         lambda path: is_same_model and str(path.relative_to(folder)) in names,
@@ -154,11 +156,13 @@ def _guard(folder: Path, names: Collection[str], receipt: dict[str, Any]) -> Non
         outputs.guard(path, kind)
 
 
-def _is_of_same_model(path: Path, receipt: dict[str, Any]) -> bool:
-    """At any step. A receipt that names no owner fits every owner."""
+def _holds_same_model(destination: Destination) -> bool:
+    """At any step. A receipt that names no owner fits every owner. A copy that went its own way is another model."""
+    path, receipt = destination.folder / _RECEIPT, destination.receipt
     try:
         earlier = dict(read_json(path)) if path.is_file() else {}
     except (ValueError, TypeError):
         return False
     owners = {earlier.get("owner"), receipt.get("owner")} - {None}
-    return earlier.get("run_id") == receipt["run_id"] and len(owners) < 2
+    is_same_branch = earlier.get("branch") in (None, receipt["branch"], *destination.replaces)
+    return earlier.get("run_id") == receipt["run_id"] and is_same_branch and len(owners) < 2

@@ -166,12 +166,13 @@ class StoredRun:
 
     def export(self, folder: Path, adapter: bool = False) -> Path:
         """Returns the file that holds the weights."""
-        job, receipt = self.as_one_model().job(), {"run_id": self.manifest.run_id, "step": self.commit.step}
+        job, branch = self.as_one_model().job(), self.manifest.branch
+        receipt = {"run_id": self.manifest.run_id, "branch": branch.id, "step": self.commit.step}
         if self.manifest.topology.row_owners[1:] and job.federation.ends != "shared":
             receipt["owner"] = self.topology.row_owners[0]
         if job.model.pretrained and Path(job.model.pretrained).resolve() == folder.resolve():
             raise InputError(f"{folder} is this run's model.pretrained; choose an empty folder")
-        destination = Destination(folder, self.head_folder / BASE, receipt)
+        destination = Destination(folder, self.head_folder / BASE, receipt, branch.replaces)
         try:
             return task_type(job).export(destination, job, self.weights(frozen=not adapter), adapter, self.histories())
         except OSError as error:

@@ -114,6 +114,20 @@ def test_an_export_does_not_replace_another_runs():
         splitfl.Run("run").export("model")
 
 
+def test_a_copy_that_went_its_own_way_does_not_replace_its_originals_export():
+    command("export", "run", "model")
+    shutil.copytree("run", "fork")
+    command("simulate", "-c", "config.yaml", "--set", "train.steps=2", "--out", "fork")
+    assert_refused("export", "fork", "model")
+
+
+def test_a_run_that_was_restored_still_replaces_its_own_export():
+    command("export", "run", "model")
+    command("restore", "run")
+    command("simulate", "-c", "config.yaml", "--set", "train.steps=2", "--out", "run")
+    assert "step 2" in command("export", "run", "model")
+
+
 def test_an_export_does_not_replace_the_model_that_its_run_began_from(job):
     splitfl.train(job, on("torch"), {"train.steps": 0}, out="first").export("base")
     data = {key: value for key, value in job.items() if not key.startswith("model.")}
