@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -30,10 +31,13 @@ class SecureGroup:
         in_the_open = functools.partial(self._all_gather, functools.partial(relay.sums, mailbox))
         self._masks = Masks(members, mailbox.name, mailbox.quorum_id, signer, in_the_open)
 
-    def add_up(self, tensors: Tensors, shapes: dict[str, tuple[int, ...]], factor: float) -> Tensors:
+    def add_up(
+        self, tensors: Tensors, shapes: dict[str, tuple[int, ...]], factor: float, reader: str | None = None
+    ) -> Tensors:
         """The sum of each member's `tensors` times its `factor`. A tensor that no member has is left out.
 
         All of `shapes` is sent in full, so that the traffic does not show which rows of a table a member has touched.
+        With a `reader`, that member alone gets the sum. It adds a one-time pad to its share, and takes it off again.
         """
         sizes = [int(np.prod(shape)) for shape in shapes.values()]
         starts = list(itertools.accumulate((-(-size // BLOCK) * BLOCK for size in sizes), initial=0))
@@ -48,9 +52,17 @@ class SecureGroup:
         opening = _whole(self._sums, np.concatenate([present, fixed_point.magnitudes(blocks, factor)]))
         units = fixed_point.units(opening[len(shapes) :])
         parts = list(zip(relay.pieces_of(blocks, _PIECE_BLOCKS), relay.pieces_of(units, _PIECE_BLOCKS), strict=True))
-        totals = self._sums(fixed_point.encode(part, factor, unit) for part, unit in parts)
-        for (part, unit), total in zip(parts, totals, strict=True):
-            part[...] = fixed_point.decode(total, unit)
+        is_reader = reader == self._mailbox.name
+        pads = [
+            np.frombuffer(secrets.token_bytes(part.nbytes), WORD) if is_reader else WORD.type(0) for part, _ in parts
+        ]
+        totals = self._sums(
+            fixed_point.encode(part, factor, unit) + pad for (part, unit), pad in zip(parts, pads, strict=True)
+        )
+        for (part, unit), pad, total in zip(parts, pads, totals, strict=True):
+            part[...] = fixed_point.decode(total - pad, unit)
+        if reader and not is_reader:
+            return {}
         return {name: views[name] for name, holders in zip(shapes, opening, strict=False) if holders}
 
     def all_gather(self, note: bytes) -> list[bytes]:

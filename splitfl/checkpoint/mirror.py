@@ -187,7 +187,8 @@ class ManifestMirror(_Mirror):
                 self._check(current, newest)
             self._make_folder(self._root)
             for name in self._companions:
-                self._write(name, (self._folder / name).read_bytes())
+                if (self._folder / name).exists():
+                    self._write(name, (self._folder / name).read_bytes())
             self._write(manifest.FILE, current.model_dump_json(indent=2).encode())
             self.copied, self._current = {commit.step for commit in current.checkpoints}, current.checkpoints
 
@@ -227,8 +228,9 @@ class ManifestMirror(_Mirror):
         log.info("Fetching the run from %s", self._url)
         files.make_folder(self._folder)
         for name in self._companions:
-            with files.replacing(self._folder / name) as draft:
-                self._remote.get_file(f"{self._root}/{name}", str(draft))
+            if self._remote.exists(f"{self._root}/{name}"):
+                with files.replacing(self._folder / name) as draft:
+                    self._remote.get_file(f"{self._root}/{name}", str(draft))
         branch = found.branch.model_copy(update={"takeover": "fetched"})
         manifest.write(self._folder, found.model_copy(update={"branch": branch}))
 

@@ -35,12 +35,12 @@ class Flow:
         self._task, self._mailbox, self._defences = task, mailbox, defences
         self._step_seconds = math.inf
 
-    def train(self, step: int, stage: ScaledStage) -> pb.Vote:
+    def train(self, step: int, batch: int, stage: ScaledStage) -> pb.Vote:
         """The vote has what a head knows of the loss."""
         task, began = self._task, time.monotonic()
         count = task.config.train.micro_batches
         order = schedule.training(self._mailbox.topology, task.party.name, count, self._in_flight(), task.returns_rows)
-        score = (work := _Pass(task, self._mailbox, self._defences, stage, step, None)).run(order)
+        score = (work := _Pass(task, self._mailbox, self._defences, stage, step, batch=batch)).run(order)
         self._step_seconds = time.monotonic() - began
         return pb.Vote(score=score, loss_weight=score.tokens / work.loss_divisor if task.topology.row_owners else 0)
 
@@ -48,7 +48,7 @@ class Flow:
         task = self._task
         in_flight = task.config.wire.in_flight or 2 * MIN_IN_FLIGHT
         order = schedule.evaluation(self._mailbox.topology, task.party.name, batches, in_flight)
-        return _Pass(task, self._mailbox, self._defences, stage, step, quality).run(order)
+        return _Pass(task, self._mailbox, self._defences, stage, step, quality=quality).run(order)
 
     def _in_flight(self) -> int:
         """Where a route starts, this is the window that the link needs. Elsewhere it only bounds memory."""
@@ -62,10 +62,17 @@ class Flow:
 
 
 class _Pass:
-    """One training step or, given a `quality` to add to, one range of an evaluation."""
+    """One training step on that `batch` or, given a `quality` to add to, one range of an evaluation."""
 
     def __init__(
-        self, task: Task, mailbox: Mailbox, defences: Defences, stage: ScaledStage, step: int, quality: Quality | None
+        self,
+        task: Task,
+        mailbox: Mailbox,
+        defences: Defences,
+        stage: ScaledStage,
+        step: int,
+        batch: int = 0,
+        quality: Quality | None = None,
     ) -> None:
         self._task, self._mailbox, self._defences, self._stage, self._step = task, mailbox, defences, stage, step
         self._quality, self._training = quality, quality is None
@@ -74,7 +81,7 @@ class _Pass:
         train = task.config.train
         self._rows = [range(part.start, part.stop) for part in micro_batches(train.batch_size, train.micro_batches)]
         self._score = pb.Score()
-        self._training_batch = task.dataset.training_batch(step) if task.dataset and self._training else None
+        self._training_batch = task.dataset.training_batch(batch) if task.dataset and self._training else None
         self._inputs: Inputs | None = None
         # The routes along which the gradients were asked for.
         self._asked = set(self._route_numbers if task.asks_for_gradients else ())

@@ -132,7 +132,9 @@ class PartyLoop:
         mailbox, state, dataset = self._mailbox, self._state, self._task.dataset
         if dataset and not dataset.rows("data.train"):
             raise ProtocolError(SCHEDULER, "a training step for a job that has none")
-        vote = self._flow.train(step, stage := self._scaled())
+        if not step <= command.batch < 2**63:
+            raise ProtocolError(SCHEDULER, f"batch {command.batch} for step {step}")
+        vote = self._flow.train(step, command.batch, stage := self._scaled())
         vote.score.stop = self._control.stop.is_set()
         squared_norms, scale = stage.squared_norms(self._task.party.clip_group), state.cell.scale
         if self._replica and self._replica.adds_gradients:

@@ -46,21 +46,23 @@ class Replica:
             raise ProtocolError("scheduler", "a quorum in which no owner holds the checkpoint")
         if self.adds_gradients:
             self._copy_state(current[0], adopt=party.owner in begin.behind)
-        else:  # One owner's own weights would show its share.
-            self.average(begin.share, adopt=party.owner in begin.behind)
+            return
+        # One owner's own weights would show its share. And of two owners, each could read the other's from their mean.
+        for newcomer in (name for name in self._group.members if name not in current):
+            self.average(begin.share, reader=newcomer)
 
     def add_gradients(self, scale: float, sound: bool) -> None:
         """Replaces them by the sum of all copies' unscaled gradients. A copy that is not `sound` adds nothing."""
         own = self._stage.gradients()
         self._stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None))
 
-    def average(self, share: float, adopt: bool = True) -> None:
-        """`share` is this copy's weight in the mean."""
+    def average(self, share: float, reader: str | None = None) -> None:
+        """`share` is this copy's weight in the mean. All copies take the mean, or only the `reader`."""
         if not 0 <= share <= 1:
             raise ProtocolError("scheduler", f"a share of {share} in an average")
         weights, _ = self._stage.state()
-        mean = self._add_up({name: weights[name] for name in self.averaged}, self.averaged, share, weights)
-        if adopt:
+        mean = self._add_up({name: weights[name] for name in self.averaged}, self.averaged, share, weights, reader)
+        if reader in (None, self._task.party.name):
             self._stage.assign(mean)
 
     def _compare_terms(self, current: Sequence[str]) -> None:
@@ -74,12 +76,14 @@ class Replica:
                     raise Interrupted(f"the {other} has another model than the other owners")
                 raise InputError(f"the {name} and the {other} differ on {key}", public=True)
 
-    def _add_up(self, own: Tensors, names: Sequence[str], factor: float, others: Lazy | None) -> Tensors:
+    def _add_up(
+        self, own: Tensors, names: Sequence[str], factor: float, others: Lazy | None, reader: str | None = None
+    ) -> Tensors:
         """Of a table, only the rows that are trained are sent. The rest come from `others`, or are zero."""
         rows = {name: list(self._parameters[name].rows) for name in names if self._parameters[name].rows}
         shapes = {name: self._parameters[name].shape for name in names}
         sent = shapes | {name: (len(rows[name]), *shapes[name][1:]) for name in rows}
-        found = self._group.add_up({name: own[name][rows.get(name, ...)] for name in own}, sent, factor)
+        found = self._group.add_up({name: own[name][rows.get(name, ...)] for name in own}, sent, factor, reader)
         for name in rows.keys() & found.keys():
             table = others[name].copy() if others else np.zeros(shapes[name], np.float32)
             table[rows[name]], found[name] = found[name], table

@@ -10,6 +10,7 @@ from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.models.export import ORIGIN
 from splitfl.reporting import comparison, links, metrics, recoveries
+from splitfl.scheduler import sums
 from splitfl.storage import files, outputs
 from splitfl.tasks.task import BASE
 from splitfl.topology.graph import topology_of
@@ -40,6 +41,7 @@ def _guard_records(run: Path) -> None:
     # Without either, it is a copy that the user has made a job of. A mirror gives the metrics back first.
     has_begun = has_manifest or (run / metrics.FILE).exists()
     _guard(run / saved.FILE, lambda path: has_begun and _is_saved_job(path))
+    _guard(run / sums.FILE, lambda _: has_begun)
     _guard(run / recoveries.FILE, lambda _: has_manifest or bool(recoveries.read(run)))
 
 

@@ -14,6 +14,7 @@ from splitfl.config.schema import Config
 from splitfl.config.terms import Terms, check_continuation
 from splitfl.core.errors import InputError
 from splitfl.reporting import metrics
+from splitfl.scheduler import sums
 from splitfl.scheduler.resumption import Joins, Resumption, check_branch, lacking
 from splitfl.storage import files
 from splitfl.topology.graph import topology_of
@@ -26,7 +27,7 @@ class CommitLog:
     def __init__(self, run: Path, config: Config) -> None:
         """Fills an empty folder from the mirror, and refuses a mirror that belongs to another folder."""
         self._run, self._topology = run, topology_of(config)
-        companions = [metrics.FILE, saved.FILE]
+        companions = [metrics.FILE, saved.FILE, sums.FILE]
         self._mirror = ManifestMirror(config.mirror, run, companions, config.timeouts.wait) if config.mirror else None
         # The newest step that is whole in every mirror. It is kept until a newer one is, so one always is.
         self._pinned: int | None = None

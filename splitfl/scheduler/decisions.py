@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from splitfl.checkpoint.manifest import Commit
 from splitfl.config import tabular
 from splitfl.config.schema import DEFAULT_STEPS, Config, Optimizer
 from splitfl.data.batches import batches_in
@@ -110,13 +109,3 @@ def total_steps(config: Config, rows: int) -> int:
 
 def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def lacking(commit: Commit, held: Mapping[str, Sequence[pb.Held]]) -> list[str]:
-    """The parties that have a part in `commit`, and do not hold it."""
-    parts = commit.parts
-    return [
-        name
-        for name, own in held.items()
-        if name in parts and not any((one.step, one.digest) == (parts[name].step, parts[name].digest) for one in own)
-    ]

@@ -15,6 +15,7 @@ from splitfl.config.terms import Terms, agree, first_difference, job_terms, mode
 from splitfl.core import prometheus
 from splitfl.core.control import Control
 from splitfl.core.errors import RunError
+from splitfl.privacy.exposure import has_small_sums
 from splitfl.reporting import comparison, metrics
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary
 from splitfl.reporting.reporter import Reporter
@@ -30,6 +31,7 @@ from splitfl.scheduler.decisions import (
     weigh,
 )
 from splitfl.scheduler.quorum import Quorum
+from splitfl.scheduler.sums import SumLog
 from splitfl.tasks.registry import unit_of
 from splitfl.transport.mailbox import Interrupted, Mailbox
 from splitfl.wire import splitfl_pb2 as pb
@@ -62,6 +64,8 @@ class Scheduler:
         self._quorum = Quorum(mailbox, config, control.stop)
         self._status = mailbox.status
         self._commits = commits
+        has_sums = mailbox.topology.row_owners and mailbox.topology.ends_are_common
+        self._sums = SumLog(run, commits.manifest.run_id) if has_sums else None
         self._step = self._updates = self._total = self._unrecoverable = 0
         self._publish()
 
@@ -140,7 +144,8 @@ class Scheduler:
 
     def _take_step(self, step: int) -> None:
         began = time.perf_counter()
-        votes = self._quorum.train(step, self._total, self._reporter.tracing)
+        batch = self._sums.take_batch(step) if self._sums else step
+        votes = self._quorum.train(step, batch, self._total, self._reporter.tracing)
         topology, federation = self._quorum.topology, self._config.federation
         weighed, rescales = weigh(topology, federation.ends, votes)
         decision, norm = decide(weighed, topology.clip_groups, self._config.optimizer, self._updates)
@@ -212,6 +217,8 @@ class Scheduler:
         job = self._common_job(joins)
         self._quorum.turn_away(self._commits.stale_owners(joins))
         start = self._commits.starting_point(joins)
+        if self._sums:
+            self._resume_sums(self._sums, start)
         last_step_of = functools.partial(metrics.last_step_of, self._run, start.step if start else 0)
         self._quorum.begin(self._commits.manifest.run_id, start, self._commits.manifest.rows, last_step_of)
         self._step, self._updates = (start.step, start.updates) if start else (0, 0)
@@ -240,6 +247,15 @@ class Scheduler:
         if self._config.train.early_stopping and not (self._quorum.evaluates and self._config.train.eval_every):
             log.warning("train.early_stopping has no effect without held-out data and train.eval_every.")
         self._release()
+
+    def _resume_sums(self, sums: SumLog, start: Commit | None) -> None:
+        present = [owner for owner in self._quorum.heads.values() if owner]
+        if start and self._config.federation.ends == "averaged":
+            refused = sums.give_mean(start, present, has_small_sums(self._config))
+            self._quorum.turn_away(refused)
+            if refused:
+                raise next(iter(refused.values()))
+        sums.resume(start.step if start else 0, present)
 
     def _settle(self, joins: Mapping[str, pb.Join], rows: int) -> Terms:
         """Chooses what the job leaves to the data, and returns the job with it. A provider has no say in that."""

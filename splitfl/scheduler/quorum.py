@@ -126,9 +126,9 @@ class Quorum:
         agree({name: join.terms for name, join in joins.items()})
         self.begin(run_id, commit)
 
-    def train(self, step: int, total_steps: int, trace: bool) -> dict[str, pb.Vote]:
+    def train(self, step: int, batch: int, total_steps: int, trace: bool) -> dict[str, pb.Vote]:
         votes: dict[str, pb.Vote] = self._ask(
-            step, "vote", train=pb.Train(trace=trace, total_steps=min(total_steps, 2**63))
+            step, "vote", train=pb.Train(batch=batch, trace=trace, total_steps=min(total_steps, 2**63))
         )
         groups, senders = set(self.topology.clip_groups), {SCHEDULER, *votes}
         for name, vote in votes.items():

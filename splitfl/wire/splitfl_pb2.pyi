@@ -354,12 +354,14 @@ class Ready(_message.Message):
     def __init__(self, parameters: _Optional[int] = ..., train_rows: _Optional[int] = ..., eval_rows: _Optional[int] = ..., trained: _Optional[int] = ..., averages: _Optional[bool] = ...) -> None: ...
 
 class Train(_message.Message):
-    __slots__ = ("trace", "total_steps")
+    __slots__ = ("trace", "total_steps", "batch")
     TRACE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     trace: bool
     total_steps: int
-    def __init__(self, trace: _Optional[bool] = ..., total_steps: _Optional[int] = ...) -> None: ...
+    batch: int
+    def __init__(self, trace: _Optional[bool] = ..., total_steps: _Optional[int] = ..., batch: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("kind", "name", "lane", "start", "seconds")

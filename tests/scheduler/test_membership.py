@@ -57,12 +57,13 @@ def arrive(sites, owner):
     return lambda scheduler: (sites.start(owner), until(scheduler._quorum.attendance.arrivals))
 
 
-def assert_pooled(run, settings, first):
-    """Each step is the plain model's on the rows of those that took part."""
-    steps, pooled = len(run.losses), Unsplit(first)
-    own = {owner: batches(settings, owner, steps) for owner in OWNERS}
+def assert_pooled(run, settings, first, numbers=None):
+    """Each step is the plain model's on the rows of those that took part. `numbers` are the steps' batches."""
+    numbers, pooled = numbers or run.column("step"), Unsplit(first)
+    own = {owner: batches(settings, owner, max(numbers)) for owner in OWNERS}
     together = [
-        [row for owner in present for row in own[owner][step]] for step, present in enumerate(run.column("owners"))
+        [row for owner in present for row in own[owner][number - 1]]
+        for number, present in zip(numbers, run.column("owners"), strict=True)
     ]
     assert run.losses == pytest.approx(pooled.train(together, lr=3e-3, warmup=2, decay_steps=30)[0], abs=1e-5)
     for owner in run.column("owners")[-1]:
@@ -106,7 +107,8 @@ def test_the_others_go_on_from_the_last_checkpoint_when_an_owner_dies_for_good(s
     sites.futures = [future for name, future in zip(sites.controls, sites.futures, strict=True) if name != "east-head"]
     run = sites.wait()
     assert took_part(run) == ["ens", "ens", "ns", "ns", "ns", "ns"]
-    assert_pooled(run, settings, first)
+    # The batches 3 and 4 were begun with east. Summed again without it, they would give its share away.
+    assert_pooled(run, settings, first, [1, 2, 5, 6, 7, 8])
     with pytest.raises(splitfl.InputError, match="east has no part in the checkpoint of step 6"):
         splitfl.Run(tmp_path, "east").weights()
     assert_identical(model_of(train(settings, tmp_path), "east"), model_of(run, "north"))
