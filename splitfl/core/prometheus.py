@@ -1,5 +1,7 @@
 """This process's Prometheus metrics, and the port that serves them. docs/monitoring.md lists them."""
 
+import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from wsgiref.simple_server import WSGIRequestHandler
@@ -7,6 +9,9 @@ from wsgiref.simple_server import WSGIRequestHandler
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, start_http_server
 
 from splitfl.core.errors import InputError, reason
+
+# From the opening of a connection to the end of its answer.
+REQUEST_SECONDS = 20.0
 
 # Not the library's own, which belongs to a script that imports splitfl.
 REGISTRY = CollectorRegistry()
@@ -54,11 +59,20 @@ GENERATED_TOKENS = _counter("generated_tokens", "Tokens in the texts that were f
 class _Handler(WSGIRequestHandler):
     """The library's own waits for ever for the rest of a request, on a thread each."""
 
-    timeout = 20
-
     def handle(self) -> None:
-        with suppress(TimeoutError, ConnectionError):
-            super().handle()
+        # The socket's own timeout would start again with each byte.
+        timer = threading.Timer(REQUEST_SECONDS, self._cut_off)
+        timer.daemon = True
+        timer.start()
+        try:
+            with suppress(ConnectionError):
+                super().handle()
+        finally:
+            timer.cancel()
+
+    def _cut_off(self) -> None:
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
 
     def log_message(self, *_: object) -> None:
         pass

@@ -1,6 +1,9 @@
 """What each long-lived process tells Prometheus, against its own files."""
 
 import re
+import select
+import socket
+from contextlib import suppress
 
 import pytest
 
@@ -37,6 +40,24 @@ def test_each_process_of_a_run_serves_its_own_figures(job, shell, ports, tmp_pat
 def test_a_busy_port_is_named(ports):
     with prometheus.serving(address := ports.take(), "--metrics"), pytest.raises(InputError, match="change --metrics"):
         prometheus.serving(address, "--metrics").__enter__()
+
+
+@pytest.mark.parametrize("more", [b"", b"x"], ids=["silent", "trickling"])
+def test_a_half_sent_request_is_cut_off(ports, monkeypatch, capsys, more):
+    with prometheus.serving(address := ports.take(), "--metrics"):
+        host, port = address.split(":")
+        with monkeypatch.context() as patch, socket.create_connection((host, int(port))) as client:
+            patch.setattr(prometheus, "REQUEST_SECONDS", 0.2)
+            client.sendall(b"GET /metrics HTTP/1.1\r\nX-Unfinished: ")
+            for _ in range(1000):
+                if select.select([client], [], [], 0.01)[0]:
+                    break
+                with suppress(ConnectionError):
+                    client.send(more)
+            else:
+                pytest.fail("the connection is still open")
+        assert scrape(address)["process_resident_memory_bytes"] > 0
+    assert "Traceback" not in capsys.readouterr().err
 
 
 def test_the_manual_lists_every_metric():
