@@ -29,6 +29,7 @@ class Base(NamedTuple):
 
     tokenizer: str | None
     eod_id: int | None
+    vocab_size: int | None = None
 
 
 class Feed:
@@ -59,7 +60,7 @@ class Feed:
         self.tokenizer_name = data.tokenizer or (base and base.tokenizer) or None
         if has_text and base and not self.tokenizer_name:
             raise InputError(f"{config.model.pretrained} has no {FILE}; set data.tokenizer to the one that it needs")
-        self.tokenizer = open_tokenizer(self.tokenizer_name or BYTES, data.chat_template)
+        self.tokenizer = open_tokenizer(self.tokenizer_name or BYTES, data.chat_template, self._fixed_rows())
         self.tokenizer_name = self.tokenizer_name or (BYTES if has_text else None)
         candidates = (data.eod_id, self.tokenizer.eod_id if self.tokenizer_name else None, base and base.eod_id)
         self.eod_id = next((id_ for id_ in candidates if isinstance(id_, int)), None)
@@ -93,8 +94,6 @@ class Feed:
     @property
     def vocab_size(self) -> int:
         """For a model that starts from scratch."""
-        if migrations.NO_ADDED_TOKENS in self._lasting and isinstance(self.tokenizer, SubwordTokenizer):
-            return self.tokenizer.vocab_size - self.tokenizer.listed_tokens
         return self.tokenizer.vocab_size
 
     def added_tokens(self, rows: int) -> list[int]:
@@ -167,6 +166,12 @@ class Feed:
 
     def batch(self, key: str, indices: list[int], size: int) -> Batch:
         return Batch.from_rows(self.corpora[key].read(indices, size), self._config.data.eod_reset)
+
+    def _fixed_rows(self) -> int | None:
+        """Of an embedding table that cannot grow for added tokens. Zero if it has only those of tokenizer.json."""
+        if migrations.NO_ADDED_TOKENS not in self._lasting:
+            return None
+        return self._config.model.vocab_size or (self._base and self._base.vocab_size) or 0
 
     def _find(self, key: str, run: Path, demo_name: str | None) -> list[Source]:
         if not getattr(self._config.data, key.removeprefix("data.")):

@@ -109,7 +109,8 @@ class ByteTokenizer:
 
 
 class SubwordTokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rows: int | None = None) -> None:
+        """A token that only the settings list stays plain text, if it would be past a model's table of `rows`."""
         import tokenizers
 
         self.path = path
@@ -122,6 +123,8 @@ class SubwordTokenizer:
             settings: dict[str, Any] = json.loads(read(_TOKEN_MAP) or "{}") | json.loads(read(SETTINGS) or "{}")
             listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
             new = [token for _, token in listed if self._inner.token_to_id(token["content"]) is None]
+            if rows is not None:
+                new = new[: max(0, rows - self._inner.get_vocab_size())]
             self._inner.add_tokens([tokenizers.AddedToken(**token) for token in new])
             stated = None if read(TEMPLATE) else settings.get("chat_template")
             templates = {one["name"]: one["template"] for one in stated} if isinstance(stated, list) else {}
@@ -200,12 +203,15 @@ class SubwordTokenizer:
                 shutil.copyfile(self.path.parent / name, folder / name)
 
 
-def open_tokenizer(name: str, template: str | None = None) -> Tokenizer:
-    """`template` is a file that holds a chat template, to use in place of the tokenizer's own."""
+def open_tokenizer(name: str, template: str | None = None, rows: int | None = None) -> Tokenizer:
+    """`template` is a file that holds a chat template, to use in place of the tokenizer's own.
+
+    See `SubwordTokenizer` for `rows`.
+    """
     path, tokenizer = Path(name).expanduser(), ByteTokenizer()
     if name.lower() != BYTES and not path.is_file() and path.suffix.lower() != ".json":
         path = hub.folder(name, FILES, "data.tokenizer") / FILE
-    found: Tokenizer = tokenizer if name.lower() == BYTES else SubwordTokenizer(path)
+    found: Tokenizer = tokenizer if name.lower() == BYTES else SubwordTokenizer(path, rows)
     if template:
         try:
             found.chat_templates = {"default": Path(template).expanduser().read_text(encoding="utf-8-sig")}

@@ -67,7 +67,8 @@ class Vocabulary:
             from splitfl.masking.masker import Masker  # Its libraries take a moment to import.
 
             masker = Masker(config.privacy.mask, base.parent, may_create=False)
-        self.encoder = Encoder(open_tokenizer(data.tokenizer, data.chat_template), data, data.eod_id, masker=masker)
+        tokenizer = open_tokenizer(data.tokenizer, data.chat_template, model.vocab_size)
+        self.encoder = Encoder(tokenizer, data, data.eod_id, masker=masker)
         self.ends = export_text.end_ids(base, data.eod_id, self.encoder.template.end_of_turn)
         self.size, self.positions = model.vocab_size, min(model.max_positions or MAX_CACHED_TOKENS, MAX_CACHED_TOKENS)
         self.is_pretrained = (base / hub_config.FILE).exists()

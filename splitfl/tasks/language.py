@@ -161,6 +161,6 @@ def open_feed(config: Config, party: Party, run: Path, pretrained: Pretrained | 
     base = None
     if pretrained:
         own = pretrained.folder / tokenizer.FILE
-        base = Base(str(own) if own.exists() else None, pretrained.eod_id)
+        base = Base(str(own) if own.exists() else None, pretrained.eod_id, pretrained.stated.get("vocab_size"))
     with reading_as(config, party) as job:
         return Feed(job, run, base, history, masker=open_masker(config, party, run, history))

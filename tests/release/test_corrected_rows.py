@@ -153,6 +153,30 @@ def test_tokens_that_only_the_settings_list_do_not_widen_its_table(folder):
     assert len(go_on(folder, 5).steps) == 5
 
 
+def test_a_listed_token_that_its_table_has_no_row_for_stays_text(folder):
+    path = folder / "tokenizer" / "tokenizer_config.json"
+    listed = {"added_tokens_decoder": {"330": {"content": "assist", "special": True}}}
+    for one in (path, folder / "runs" / "chats" / "head" / "base" / path.name):
+        one.write_text(json.dumps(json.loads(one.read_text()) | listed))
+    run = go_on(folder, 5)
+    assert len(run.steps) == 5
+    assert run.evaluate()["loss"] == pytest.approx(run.evaluations[-1]["loss"])
+    assert isinstance(run.generate("assist", max_tokens=1), str)
+
+
+@pytest.mark.parametrize("spare_rows", [0, 1, 2])
+def test_a_pretrained_table_of_such_a_run_takes_the_listed_tokens_that_it_has_rows_for(tmp_path, spare_rows):
+    path = make_tokenizer(tmp_path / "tokenizer") / "tokenizer_config.json"
+    config = build({"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": "Plain <a> and <b>."}]))})
+    base = Base(str(path.with_name("tokenizer.json")), None)
+    size = Feed(config, tmp_path, base).vocab_size
+    listed = {str(size): {"content": "<a>"}, str(size + 1): {"content": "<b>"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
+    feed = Feed(config, tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_TERMS)
+    feed.check_vocabulary(size + spare_rows)
+    assert feed.vocab_size == size + spare_rows
+
+
 def test_the_report_shows_an_audit_of_that_release(folder):
     found = {"step": 4, "tokens": 80, "tokens_recovered": 0.625, "strongest": "look-up", "blind_guess": 0.1}
     found |= {"attacks": {"look-up": 0.625}, "samples": [], "epsilons": {}, "delta": 1e-5, "note": ""}
