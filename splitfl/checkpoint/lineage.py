@@ -87,6 +87,11 @@ def read(folder: Path) -> Lineage:
         return Lineage(place=Place.of(folder), committed=max(Store(folder).steps(), default=0))
 
 
+def is_copy(folder: Path) -> bool:
+    """Whether it last served a run at another place."""
+    return not read(folder).place.is_same(Place.of(folder))
+
+
 def write(folder: Path, lineage: Lineage) -> None:
     with writing(folder / FILE):
         files.replace_text(folder / FILE, lineage.model_dump_json(indent=2))

@@ -254,11 +254,21 @@ class StoreMirror(_Mirror):
             self._patiently(self._fetch_outside, patience)
         if not store.held():
             self._patiently(self._fetch, patience)
+        elif lineage.is_copy(store.folder):
+            self._patiently(self._check_unused, patience)
 
     def update(self, keep: set[int], run_id: str) -> None:
         self.copied &= keep
         if keep:
             self._submit(lambda: self._copy(keep, run_id))
+
+    def _check_unused(self) -> None:
+        """A scheduler at another site, or with another mirror, cannot tell that this one is the original's."""
+        if any(name.endswith(f"/{INDEX}") for name in self._listed()):
+            raise InputError(
+                f"the mirror {self._url} belongs to another copy of this run's folder; give this one a mirror of its"
+                " own, or give that copy up with: splitfl restore RUN"
+            )
 
     def _listed(self) -> dict[str, int]:
         """Each file's size."""

@@ -37,11 +37,12 @@ def folders_in(folder, settings):
     return {site: folder / site for site in topology_of(build(settings)).sites}
 
 
-def start(settings, folders, steps):
+def start(settings, folders, steps, mirrors=None):
     """Runs each site in its own folder. Returns, by site, the error with which it ended."""
-    config, network = build(settings, {"train.steps": steps}), MemoryNetwork()
+    network = MemoryNetwork()
 
     def run(site):
+        config = build(settings, {"train.steps": steps, "mirror": (mirrors or {}).get(site)})
         mains = {name: main_of(name, config, folders[site], Control()) for name in topology_of(config).at_site(site)}
         try:
             Threads(config, Control(), network).run(mains, folders[site])
@@ -184,6 +185,21 @@ def test_a_copy_or_a_backup_leaves_the_originals_mirror_alone(settings, tmp_path
     assert snapshot(tmp_path / "mirror") == before
     command("restore", run)
     assert train(mirrored, run).committed[-1] == Run(tmp_path / "mirror").committed[-1] == 8
+
+
+def test_a_copy_of_every_site_leaves_alone_a_mirror_that_only_the_provider_has(settings, tmp_path):
+    folders, mirrors = folders_in(tmp_path, settings), {"provider": str(tmp_path / "mirror")}
+    assert not start(settings, folders, 2, mirrors)
+    before = snapshot(tmp_path / "mirror")
+    fork = {site: shutil.copytree(folder, tmp_path / "fork" / site) for site, folder in folders.items()}
+    assert "belongs to another copy" in str(start(settings | {"timeouts.wait": 1}, fork, 8, mirrors).get("provider"))
+    assert not start(settings, fork, 8, {"provider": str(tmp_path / "its-own")})
+    assert snapshot(tmp_path / "mirror") == before
+
+    moved = folders | {"provider": shutil.copytree(folders["provider"], tmp_path / "moved")}
+    command("restore", moved["provider"])
+    assert not start(settings, moved, 4, mirrors)
+    assert steps_in(tmp_path / "mirror" / "backbone") == [2, 4]
 
 
 def named_by(scheduler):
