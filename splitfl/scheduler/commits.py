@@ -31,6 +31,8 @@ class CommitLog:
         self._mirror = ManifestMirror(config.mirror, run, companions, config.timeouts.wait) if config.mirror else None
         # The newest step that is whole in every mirror. It is kept until a newer one is, so one always is.
         self._pinned: int | None = None
+        # Older steps of which a party, such as an owner that was behind, has no part to copy to its mirror.
+        self._incomplete: set[int] = set()
         stored = manifest.read(run) or Manifest.new()
         files.make_folder(run / SCHEDULER)
         self.manifest = stored.model_copy(update={"branch": stored.branch.at(Place.of(run / SCHEDULER))})
@@ -119,6 +121,7 @@ class CommitLog:
             manifest.write(self._run, aside, manifest.SET_ASIDE_FILE)
         self._write(checkpoints=reached, **opened)
         self._set_aside(kept)
+        self._incomplete = {commit.step for commit in reached if lacking(commit, joins)}
 
     def commit(self, commit: Commit, keep: int) -> None:
         earlier = [other for other in self.manifest.checkpoints if other.step < commit.step]
@@ -135,7 +138,7 @@ class CommitLog:
         if self._mirror or any(answer.mirrors for answer in answers):
             # After a restart, the mirrors have not been listed yet. The oldest is the one that was pinned.
             self._pinned = max(whole, default=min(steps, default=None) if self._pinned is None else self._pinned)
-        return whole == steps
+        return steps - whole <= self._incomplete
 
     def set_finishing(self, finishing: bool) -> None:
         self._write(finishing=finishing)

@@ -150,6 +150,19 @@ def test_an_owners_old_backup_is_behind_and_nobody_else_loses_a_step(owners, tmp
     assert_close(east, north, 1e-6)
 
 
+@pytest.mark.slow
+def test_a_run_does_not_wait_to_mirror_the_checkpoints_that_an_old_backup_lacks(owners, tmp_path, caplog):
+    settings, mirror = owners | {"train.keep_checkpoints": 3, "timeouts.wait": 20}, tmp_path / "mirror"
+    folders = folders_in(tmp_path, settings)
+    assert not start(settings, folders, 2)
+    backup = shutil.copytree(folders["east"], tmp_path / "backup")
+    assert not start(settings, folders, 6)
+    put_back(backup, folders["east"])
+    assert not start(settings, folders, 7, {"east": str(mirror)})
+    assert "mirror still lacks" not in caplog.text
+    assert steps_in(mirror / "east-head")[-2:] == [6, 7]
+
+
 @pytest.mark.parametrize("is_lost", [False, True], ids=["old", "lost"])
 def test_an_owner_without_its_private_ends_is_turned_away_until_it_asks_to_go_on(owners, tmp_path, is_lost):
     settings = owners | {"federation.ends": "private", "federation.min_owners": 2}
