@@ -102,7 +102,8 @@ class Scheduler:
             evaluation = self._evaluate() if due and not (stored and stored.evaluated) else None
             if step < self._total and is_out_of_patience(self._reporter.eval_losses, train.early_stopping):
                 log.info(
-                    "Stopping early: %d evaluations in a row were no better (train.early_stopping).",
+                    "Stopping early: %d evaluations in a row were no better (train.early_stopping)."
+                    " To train on, add --set train.early_stopping=0.",
                     train.early_stopping,
                 )
                 self._total = step
