@@ -70,6 +70,8 @@ class Manifest(Versioned):
     finishing: bool = False
     # By owner: its training rows when it last took part.
     rows: dict[str, Step] = Field(default={}, exclude_if=operator.not_)
+    # Evaluations before this step were of held-out rows that have been corrected since.
+    comparable_from: Step = Field(default=0, exclude_if=operator.not_)
 
     @field_validator("checkpoints")
     @classmethod
@@ -124,21 +126,26 @@ class Manifest(Versioned):
         if not self.checkpoints:
             raise InputError("this run has no checkpoint yet")
         named["last"] = self.checkpoints[-1]
-        if lowest := best(self.checkpoints):
+        if lowest := best(self.checkpoints, self.comparable_from):
             named["best"] = lowest
         if which.lower() not in named:
             raise InputError(f"this run has no checkpoint '{which}'; it keeps the steps {steps}")
         return named[which.lower()]
 
 
-def best(checkpoints: Sequence[Commit]) -> Commit | None:
-    scored = [(commit.eval_loss, index) for index, commit in enumerate(checkpoints) if commit.eval_loss is not None]
-    return checkpoints[min(scored)[1]] if scored else None
+def best(checkpoints: Sequence[Commit], comparable_from: int = 0) -> Commit | None:
+    """One from before the step `comparable_from` is the best only while no later one has been evaluated."""
+    scored = [commit for commit in checkpoints if commit.eval_loss is not None]
+    return min(scored, key=lambda commit: (commit.step < comparable_from, commit.eval_loss), default=None)
 
 
-def retained(checkpoints: Sequence[Commit], keep: int, pinned: int | None) -> tuple[Commit, ...]:
-    """The last `keep` regular checkpoints, the best, and that of the step `pinned`."""
-    kept = [*[commit for commit in checkpoints if commit.regular][-keep:], best(checkpoints)]
+def retained(
+    checkpoints: Sequence[Commit], keep: int, pinned: int | None, comparable_from: int = 0
+) -> tuple[Commit, ...]:
+    """The last `keep` regular checkpoints, that of the step `pinned`, and the best on each set of held-out rows."""
+    kept: list[Commit | None] = [*[commit for commit in checkpoints if commit.regular][-keep:]]
+    kept.append(best(checkpoints, comparable_from))
+    kept.append(best([commit for commit in checkpoints if commit.step < comparable_from]))
     return tuple(commit for commit in checkpoints if commit in kept or commit.step == pinned)
 
 

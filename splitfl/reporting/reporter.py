@@ -40,7 +40,9 @@ class Reporter:
         self._show = show
         self._outlets: list[Board | Display] = []
         self._introduced = False
-        # Of the run's evaluations so far.
+        # Evaluations before this step were of other rows. The scheduler sets it too.
+        self.comparable_from = 0
+        # Of the run's evaluations since.
         self.eval_losses: list[float | None] = []
         # Why the last quorum ended.
         self.interruption = "the scheduler was started again"
@@ -67,7 +69,11 @@ class Reporter:
             reached = metrics.rewind(self._run, step, bool(start and start.evaluated), keep_later=fell_back)
             if step < total and (reached or self._introduced):
                 recoveries.append(self._run, recoveries.Recovery(reached, step, self.interruption))
-            self.eval_losses = [line.get("loss") for line in metrics.read_fields(self._run, "eval")]
+            self.eval_losses = [
+                record.loss
+                for record in metrics.read(self._run)
+                if isinstance(record, EvalRecord) and record.step >= self.comparable_from
+            ]
             self._outlets.append(Board(self._run, step + 1 if start else 0))
         if not self._introduced:
             self._introduced = True
@@ -139,7 +145,8 @@ class Reporter:
             summary.next_command = "serve" if is_hosted and self.unit == "tokens" else "report"
         summary.trace = self._run / TRACE_FILE if self._trace and self._recent else None
         for record in metrics.read(self._run):
-            summary.add(record)
+            if isinstance(record, StepRecord) or record.step >= self.comparable_from:
+                summary.add(record)
         if best:
             summary.best_step, summary.best_ppl = best.step, perplexity(best.eval_loss)
         return summary

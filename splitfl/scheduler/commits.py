@@ -56,12 +56,19 @@ class CommitLog:
 
     @property
     def best(self) -> Commit | None:
-        return manifest.best(self.manifest.checkpoints)
+        return manifest.best(self.manifest.checkpoints, self.manifest.comparable_from)
 
     @property
     def holders(self) -> set[str]:
         """The owners of which one must be there, since the others take the ends from it. None, if nobody need be."""
         return self.last.owners if self.last and self._topology.ends_are_common else set()
+
+    def would_be_best(self, loss: float) -> bool:
+        """For a held-out loss that has just been measured."""
+        best = self.best
+        if best is None or best.eval_loss is None or best.step < self.manifest.comparable_from:
+            return True
+        return loss < best.eval_loss
 
     def steps_of(self, name: str) -> list[int]:
         """Those whose checkpoints that party must keep."""
@@ -111,11 +118,16 @@ class CommitLog:
             log.warning("The folder of %s lacks its last checkpoint, so it joins as an owner that is behind.", owner)
         return start
 
-    def open(self, job: Terms, start: Commit | None, rows: Mapping[str, int], joins: Joins) -> None:
+    def open(
+        self, job: Terms, start: Commit | None, rows: Mapping[str, int], joins: Joins, has_new_eval_rows: bool
+    ) -> None:
         reached = (*(commit for commit in self.kept if commit.step < start.step), start) if start else ()
         self._replace({join.lineage.branch for join in joins.values()})
         branch, kept = self.manifest.branch.model_copy(update={"takeover": None}), self.kept
         opened = {"job": dict(job), "branch": branch, "finishing": False, "rows": self.manifest.rows | dict(rows)}
+        unevaluated = start.step + start.evaluated if start else 0
+        if has_new_eval_rows or unevaluated < self.manifest.comparable_from:
+            opened["comparable_from"] = unevaluated
         if len(kept) > len(reached):
             aside = self.manifest.model_copy(update=opened | {"checkpoints": kept})
             manifest.write(self._run, aside, manifest.SET_ASIDE_FILE)
@@ -125,7 +137,8 @@ class CommitLog:
 
     def commit(self, commit: Commit, keep: int) -> None:
         earlier = [other for other in self.manifest.checkpoints if other.step < commit.step]
-        self._write(checkpoints=manifest.retained([*earlier, commit], keep, self._pinned))
+        kept = manifest.retained([*earlier, commit], keep, self._pinned, self.manifest.comparable_from)
+        self._write(checkpoints=kept)
         self._set_aside(self.ahead)
 
     def mirrored(self, answers: Sequence[pb.Released]) -> bool:

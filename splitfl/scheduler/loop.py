@@ -159,8 +159,8 @@ class Scheduler:
         self._watch_overflows(votes, decision)
 
     def _checkpoint(self, stored: Commit | None, regular: bool, evaluation: EvalRecord | None) -> None:
-        best, loss = self._commits.best, evaluation.loss if evaluation else None
-        is_best = loss is not None and (best is None or best.eval_loss is None or loss < best.eval_loss)
+        loss = evaluation.loss if evaluation else None
+        is_best = loss is not None and self._commits.would_be_best(loss)
         has_newcomers = stored and not stored.digests.keys() >= self._quorum.topology.present.keys()
         if not (regular or is_best or (stored and evaluation) or has_newcomers):
             return
@@ -230,7 +230,9 @@ class Scheduler:
         self._total = total_steps(self._config, max(rows))
         self._status.total_steps, self._unrecoverable = min(self._total, 2**63), 0
 
-        self._commits.open(job, start, self._quorum.rows_by_owner, joins)
+        has_new_eval_rows = any(self._quorum.ready[head].has_new_eval_rows for head in self._quorum.heads)
+        self._commits.open(job, start, self._quorum.rows_by_owner, joins, has_new_eval_rows)
+        self._reporter.comparable_from = self._commits.manifest.comparable_from
         saved.save(resolved := override(self._config, model_settings(job)), self._run)
         self._reporter.unit = unit_of(resolved)
         self._reporter.began(

@@ -340,18 +340,20 @@ class Comparison(_message.Message):
     def __init__(self, alone: _Optional[_Union[Score, _Mapping]] = ..., alone_roc: _Optional[_Iterable[float]] = ..., joint_roc: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("parameters", "train_rows", "eval_rows", "trained", "averages")
+    __slots__ = ("parameters", "train_rows", "eval_rows", "trained", "averages", "has_new_eval_rows")
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     TRAIN_ROWS_FIELD_NUMBER: _ClassVar[int]
     EVAL_ROWS_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FIELD_NUMBER: _ClassVar[int]
     AVERAGES_FIELD_NUMBER: _ClassVar[int]
+    HAS_NEW_EVAL_ROWS_FIELD_NUMBER: _ClassVar[int]
     parameters: int
     train_rows: int
     eval_rows: int
     trained: int
     averages: bool
-    def __init__(self, parameters: _Optional[int] = ..., train_rows: _Optional[int] = ..., eval_rows: _Optional[int] = ..., trained: _Optional[int] = ..., averages: _Optional[bool] = ...) -> None: ...
+    has_new_eval_rows: bool
+    def __init__(self, parameters: _Optional[int] = ..., train_rows: _Optional[int] = ..., eval_rows: _Optional[int] = ..., trained: _Optional[int] = ..., averages: _Optional[bool] = ..., has_new_eval_rows: _Optional[bool] = ...) -> None: ...
 
 class Train(_message.Message):
     __slots__ = ("trace", "total_steps", "batch")
