@@ -1,4 +1,4 @@
-"""Chooses the audit that fits a job, for a checkpoint or for a job that has not started."""
+"""Chooses the audit that fits a job, for `splitfl audit` and for the gate."""
 
 import importlib.util
 import logging
@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from splitfl.audit.subject import Effort, Subject
+from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import Store
 from splitfl.config.load import override
 from splitfl.config.names import PROVIDER
 from splitfl.config.schema import Config
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, RunError
 from splitfl.core.tensors import Lazy
 from splitfl.privacy.secret import Secret
 from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, KIND, LOWER_BOUND, write
+from splitfl.reporting.gate_record import defences_of
 from splitfl.runs.stored import StoredRun, reading
 from splitfl.storage import outputs
 from splitfl.tasks.language import LanguageTask
@@ -46,20 +48,34 @@ def audit(
         public, weights = None, stored.weights(averaged=False, parties=(route.names[0], route.last))
     config = override(reading(job, stored.head_folder), {"model.pretrained": public, "train.steps": 1})
     config = override(config, {"privacy.warmup_steps": 0})
-    findings = _attack(
-        Subject(config, run, weights, Store(stored.head_folder).data_terms(), stored.commit.step), effort
-    )
+    step, history = stored.commit.step, Store(stored.head_folder).data_terms()
+    findings = _attack(Subject(config, run, weights, history, step, step), effort) | {"defences": defences_of(job)}
     write(path, findings)
     return findings
 
 
-def audit_in_advance(config: Config, run: Path) -> dict[str, Any]:
-    """Of one owner's job, with the weights that it will start from, and all the epochs that it will send."""
+def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings: int) -> dict[str, Any]:
+    """Of one owner's job, with its weights after `step`, and all that it will have sent after `planned` steps."""
     (route,), weights = topology_of(config).routes, Lazy.of({})
     history = Store(run / route.last).data_terms()
     for name in (route.names[0], route.last):
-        weights |= (task := load_task(config, name, run, history)).first_weights(Secret())
-    return _attack(Subject(override(task.config, {"privacy.warmup_steps": 0}), run, weights, history, None), Effort())
+        task = load_task(config, name, run, history)
+        weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())
+    if step and task_type(config) is LanguageTask:
+        run_id = Store(run / route.last).progress(step).run_id
+        for backbone in (Store(run / name) for name in route.names[1:-1]):
+            if any((part.run_id, part.step) == (run_id, step) for part in backbone.held()):
+                weights |= _stored_weights(backbone, step)
+    job = override(task.config, {"privacy.warmup_steps": 0})
+    found = _attack(Subject(job, run, weights, history, step, planned, sendings), Effort())
+    return found | {"defences": defences_of(config)}
+
+
+def _stored_weights(store: Store, step: int) -> Lazy:
+    try:
+        return store.weights(step) | store.frozen(step)
+    except Damaged as damage:
+        raise RunError(f"{damage}; the same command goes on from an earlier checkpoint") from None
 
 
 def _attack(subject: Subject, effort: Effort) -> dict[str, Any]:
@@ -69,6 +85,6 @@ def _attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     try:
         found = (language if is_built_in else examples).attack(subject, effort)
     except examples.NoAttack as what:
-        return {"step": subject.step or 0, "recovered": None, "note": f"splitfl has no attack on {what}."}
+        return {"step": subject.step, "recovered": None, "note": f"splitfl has no attack on {what}."}
     note = LOWER_BOUND if is_built_in else GIVEN_THE_LAYERS
-    return {"step": subject.step or 0, **found, "delta": budget.DELTA, "note": note}
+    return {"step": subject.step, **found, "delta": budget.DELTA, "note": note}

@@ -9,7 +9,6 @@ from splitfl.config.schema import Config, Federation
 from splitfl.config.terms import Terms
 from splitfl.core.tensors import Lazy
 from splitfl.data.batches import batches_in
-from splitfl.scheduler.decisions import total_steps
 from splitfl.topology.graph import topology_of
 
 
@@ -29,13 +28,15 @@ class Subject(NamedTuple):
     # The owner's, and the backbones' as far as they are known.
     weights: Lazy
     history: Terms | None
-    # None before the run, which then counts as complete.
-    step: int | None
+    # Of the weights.
+    step: int
+    # How many steps the provider has watched, and the fewest times that it has seen a row.
+    steps_sent: int
+    sendings: int = 1
 
     def epochs(self, rows: int) -> int:
         """How often the provider sees each of that many training rows."""
-        steps = total_steps(self.config, rows) if self.step is None else self.step
-        return max(1, math.ceil(steps / batches_in(rows, self.config.train.batch_size)))
+        return max(self.sendings, math.ceil(self.steps_sent / batches_in(rows, self.config.train.batch_size)))
 
 
 def on_this_cpu(config: Config, **local: object) -> Config:

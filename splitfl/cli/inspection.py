@@ -9,11 +9,12 @@ from splitfl.audit import labels
 from splitfl.audit import run as auditing
 from splitfl.audit.subject import Effort
 from splitfl.cli.options import Run, Which, WhichOwner, takes_stdout
-from splitfl.config.names import HEAD
-from splitfl.reporting import findings, page
+from splitfl.core.errors import InputError
+from splitfl.reporting import findings, page, site
 from splitfl.reporting.console import say
 from splitfl.runs.stored import StoredRun, open_manifest, records_folder
 from splitfl.storage import outputs
+from splitfl.topology.graph import topology_of
 
 app = typer.Typer()
 
@@ -58,12 +59,19 @@ def report(
 ) -> None:
     """Write one self-contained HTML page."""
     # An audit may quote an owner's text, so it stays in that owner's folder, and out of the page that all may see.
-    folders = [
-        run / f"{open_manifest(run).topology.owner_named(owner)}-{HEAD}" if owner else records_folder(run)
-        for run in runs
-    ]
-    name = page.COMPARISON_FILE if len(set(folders)) > 1 else page.FILE
-    path = out or (folders if owner else runs)[0] / name
+    folders, places = zip(*(_report_folders(run, owner) for run in runs), strict=True)
+    path = out or places[0] / (page.COMPARISON_FILE if len(set(folders)) > 1 else page.FILE)
     is_piped = takes_stdout(path)
-    outputs.write(path, page.KIND, page.render(folders, runs if not owner else folders, quote))
+    outputs.write(path, page.KIND, page.render(folders, quote, owner))
     say(f"Wrote {path}", error=is_piped)
+
+
+def _report_folders(run: Path, owner: str | None) -> tuple[Path, Path]:
+    """Where the run's metrics are, and where its page goes."""
+    if not owner:
+        return records_folder(run), run
+    if not (found := site.find(run, owner)):
+        raise InputError(f"{run} has no folder of {owner:.80}; each owner writes its report at its own site")
+    topology = topology_of(found.config)
+    last = [name for name in topology.parties if topology.site_of(name) == found.name][-1]
+    return run if topology.by_columns else run / last, run / last

@@ -19,6 +19,7 @@ from splitfl.launch import consent, ranks
 from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
 from splitfl.party.checkpointer import Checkpointer
+from splitfl.party.gate import Gate
 from splitfl.party.loop import PartyLoop
 from splitfl.runs.stored import StoredRun
 from splitfl.scheduler.quorum import Quorum
@@ -40,12 +41,13 @@ def read_only_party(
     control: Control,
     world: World | None = None,
     predictions: Predictions | None = None,
+    gate: Gate | None = None,
 ) -> PartyLoop:
     """Without a run's folder as its `cache`, it reads no data. A head adds its scores to any `predictions`."""
     task = load_task(config, mailbox.name, cache, Store(folder).data_terms(), predicts=bool(predictions))
     own = predictions.of(task) if predictions and task.party.reads == "labels" else None
     state = Checkpointer(task, folder, read_only=True)
-    return PartyLoop(task, lambda: ranks.stage_for(task, world), state, mailbox, control, cache, quality=own)
+    return PartyLoop(task, lambda: ranks.stage_for(task, world), state, mailbox, control, cache, quality=own, gate=gate)
 
 
 def with_parties(
@@ -92,7 +94,7 @@ def _network(stored: StoredRun, config: Config, stack: ExitStack, stop: threadin
     if not stored.remote:
         return MemoryNetwork()
     local = [SCHEDULER, *stored.folders]
-    consent.require(config, local, "inference")
+    consent.CheckpointGate(config, local, "inference", stored.folders).begin(stored.commit.step)
     # On ports of their own, so that any number of sessions can run beside the training.
     wired = override(
         config, {f"parties.{name}.{key}": None for name in local for key in ("listen", "health", "metrics")}

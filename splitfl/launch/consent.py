@@ -1,12 +1,15 @@
 """Refuses to start processes that would send another site something readable, unless their job trusts that site."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 from splitfl.config.names import SCHEDULER
 from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
-from splitfl.privacy.exposure import Exposure, Use, site_name, untrusted
+from splitfl.launch import gate
+from splitfl.party.gate import Gate
+from splitfl.privacy.exposure import Exposure, Use, limit_of, site_name, untrusted, without_limit
 from splitfl.topology.graph import Topology, topology_of
 from splitfl.transport.protection import LOOPBACK, protection_of
 
@@ -16,11 +19,36 @@ log = logging.getLogger(__name__)
 
 
 def require(config: Config, names: Collection[str], use: Use = "training") -> None:
-    """`names` are the processes that this command starts. Call it before any of them opens a link."""
-    topology = topology_of(config)
-    sites = {topology.site_of(name) for name in names}
-    if found := [one for one in untrusted(config, use, sites) if _leaves(one, config, topology, names)]:
+    """`names` are the processes that this command starts. Call it before any of them opens a link.
+
+    It takes the job's limit as met, so an owner's ends need a gate too: an `AuditGate`, or a `CheckpointGate`.
+    """
+    if found := _refused(config, names, use):
         raise InputError(_refusal(found))
+
+
+class CheckpointGate(Gate):
+    """For processes that only read a checkpoint. A limit stands in for trust only if the gate has passed that one."""
+
+    def __init__(self, config: Config, names: Collection[str], use: Use, folders: Mapping[str, Path] | Path) -> None:
+        """`folders` are the parties', by name, or the run's folder that holds them."""
+        self._config, self._names, self._use, self._folders = config, names, use, folders
+
+    def begin(self, step: int) -> None:
+        config, topology = self._config, topology_of(self._config)
+        sites = {topology.site_of(name) for name in self._names}
+        heads = [route.last for route in topology.routes if topology.site_of(route.last) in sites]
+        require(config, self._names, self._use)
+        if limit_of(config) is None or all(gate.has_passed(config, self._folder(one), step) for one in heads):
+            return
+        if found := _refused(without_limit(config), self._names, self._use):
+            untested = f"no audit in training has met privacy.max_recovered for the checkpoint of step {step:,}"
+            remedy = "run the training command again with that limit, which tests the last checkpoint, and use that one"
+            found = [one._replace(how=f"{one.how}, and {untested}", remedies=(remedy,)) for one in found]
+            raise InputError(_refusal(found))
+
+    def _folder(self, name: str) -> Path:
+        return self._folders / name if isinstance(self._folders, Path) else self._folders[name]
 
 
 def forewarn(config: Config, names: Collection[str]) -> None:
@@ -29,6 +57,12 @@ def forewarn(config: Config, names: Collection[str]) -> None:
     found = untrusted(config, "training", {topology.site_of(name) for name in names})
     if found and (config.data.train or config.owners):
         log.warning("Privacy: %s. Between sites, this job is refused without privacy.trust.", _risks(found[:1]))
+
+
+def _refused(config: Config, names: Collection[str], use: Use) -> list[Exposure]:
+    topology = topology_of(config)
+    sites = {topology.site_of(name) for name in names}
+    return [one for one in untrusted(config, use, sites) if _leaves(one, config, topology, names)]
 
 
 def _leaves(exposure: Exposure, config: Config, topology: Topology, names: Collection[str]) -> bool:

@@ -1,29 +1,28 @@
-"""What an owner does alone, before it opens any link: the warm-up, and the audit of `privacy.max_recovered`."""
+"""What an owner does alone, before it opens any link: the warm-up, and the first test of `privacy.max_recovered`."""
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock
 
 from splitfl import masking
 from splitfl.audit import run as auditing
 from splitfl.checkpoint.store import Store, writing
 from splitfl.checkpoint.tensor_file import write_tensors
-from splitfl.config.load import Settings, build, settings_of, with_owners
+from splitfl.config import defaults
+from splitfl.config.load import Settings, build, settings_of
 from splitfl.config.names import BACKBONE, role_of
-from splitfl.config.schema import Config, MaxRecovered
+from splitfl.config.schema import Config
 from splitfl.config.terms import job_terms
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.memory import return_freed_memory
 from splitfl.data.discovery import cache_folder
+from splitfl.launch import gate
 from splitfl.party.mirroring import open_mirror
-from splitfl.reporting import findings
+from splitfl.reporting import gate_record
 from splitfl.runs.stored import StoredRun
+from splitfl.scheduler.decisions import total_steps
 from splitfl.storage import files
 from splitfl.tasks.registry import load_task, open_dataset
 from splitfl.tasks.task import WARMED
@@ -41,13 +40,11 @@ def prepare(config: Config, run: Path, names: Collection[str], train: Train) -> 
     if not (privacy.warmup_steps or privacy.max_recovered or (privacy.mask and config.mirror)):
         return True
     for route in topology.routes:
-        ends, owner = (route.names[0], route.last), topology.parties[route.last].owner
+        ends = route.names[0], route.last
         if not set(ends).isdisjoint(names):
-            own = build(with_owners(settings_of(config), [owner])) if owner else config
             files.make_folder(run)
-            # The embedding and the head may be started apart. The first does the work, and the other finds it done.
-            with FileLock(run / f".{route.last}.preflight.lock"):
-                if not _prepare(own, run, ends, train):
+            with gate.lock(run, route.last):
+                if not _prepare(gate.owners_job(config, route), run, ends, train):
                     return False
     return_freed_memory()
     return True
@@ -60,29 +57,33 @@ def _prepare(config: Config, run: Path, ends: tuple[str, str], train: Train) -> 
             mirror.close()
     if privacy.max_recovered:
         auditing.require()
-    path, has_started = head / findings.PREFLIGHT_FILE, any(Store(run / name).held() for name in ends)
-    done = findings.read(path) or {}
-    if has_started and privacy.warmup_steps not in (0, before := done.get("warmup_steps", 0)):
+    done, has_started = gate_record.read(head), any(Store(run / name).held() for name in ends)
+    if has_started and privacy.warmup_steps not in (0, done.warmup_steps):
         raise InputError(
-            f"this run was started with privacy.warmup_steps = {before}, not {privacy.warmup_steps};"
+            f"this run was started with privacy.warmup_steps = {done.warmup_steps}, not {privacy.warmup_steps};"
             " restore that value to continue it, or choose another --out"
         )
-    if not has_started and (privacy.warmup_steps or privacy.max_recovered):
-        data = open_dataset(config, topology_of(config).parties[ends[1]], run, None).terms()
-        key = seeds.digest(job_terms(config), config.model.pretrained, privacy.warmup_steps, data).hex()[:16]
-        if done.get("job") != key:
-            if privacy.warmup_steps and not _warm_up(config, run, ends, head / ".warmup" / key, train):
-                return False
-            _write(path, done := {"job": key, "warmup_steps": privacy.warmup_steps})
-            shutil.rmtree(head / ".warmup", ignore_errors=True)
+    # The ends of a run that has begun test it themselves, once they know the checkpoint that it goes on from.
+    if has_started or not (privacy.warmup_steps or privacy.max_recovered):
+        return True
+    dataset = open_dataset(config, topology_of(config).parties[ends[1]], run, None)
+    key = seeds.digest(job_terms(config), config.model.pretrained, privacy.warmup_steps, dataset.terms()).hex()[:16]
+    if done.job != key:
+        if privacy.warmup_steps and not _warm_up(config, run, ends, head / ".warmup" / key, train):
+            return False
+        gate_record.write(head, gate_record.GateRecord(job=key, warmup_steps=privacy.warmup_steps))
+        shutil.rmtree(head / ".warmup", ignore_errors=True)
     if privacy.max_recovered:
-        if "findings" not in done:
-            log.info("Auditing the job on this machine, for privacy.max_recovered.")
-            _write(path, done := done | {"findings": auditing.audit_in_advance(config, run)})
-        _judge(done["findings"], privacy.max_recovered, config)
-        if not (has_started or done.get("passed")):
-            _write(path, done | {"passed": True})
+        planned = _planned_steps(config, dataset.rows("data.train"))
+        gate.AuditGate(config, run).before_run(planned, evaluates=bool(dataset.rows("data.eval")))
     return True
+
+
+def _planned_steps(config: Config, rows: int) -> int:
+    """As far as this owner can tell. The scheduler may choose more, which then need a test of their own."""
+    if "train.steps" in config.origins.pending:
+        return defaults.steps(rows, config.train.batch_size)
+    return total_steps(config, rows)
 
 
 def _warm_up(config: Config, run: Path, ends: tuple[str, str], folder: Path, train: Train) -> bool:
@@ -126,44 +127,3 @@ def _local_job(config: Config, run: Path, head: str) -> Config:
     if mask := config.privacy.mask:
         changes["privacy.mask.table"] = mask.table or str(run / head / masking.TABLE)
     return build(settings, changes)
-
-
-def _judge(found: dict[str, Any], limits: MaxRecovered, config: Config) -> None:
-    if found["recovered"] is None:
-        raise InputError(f"privacy.max_recovered cannot be checked, so the job is refused: {found['note']}")
-    if limits.data is not None and found.get("unattacked_text"):
-        raise InputError(
-            "privacy.max_recovered cannot be checked, so the job is refused: this model's gradients carry its text, and"
-            " splitfl has no attack on them; with privacy.mask, set privacy.max_recovered: {secrets: SHARE}"
-        )
-    if limits.secrets is not None and found.get("secrets_recovered") is None:
-        raise InputError(
-            "privacy.max_recovered.secrets cannot be checked, so the job is refused: this data is not text"
-        )
-    # Only a narrow cut is relied on to hide a secret that the model has read.
-    exposed = findings.worst_secrets if config.privacy.narrow else findings.unmasked_secrets
-    if limits.secrets is not None and (share := exposed(found)) > limits.secrets:
-        raise InputError(
-            f"the provider could read {share:.1%} of the audit's planted secrets, and privacy.max_recovered allows"
-            f" {limits.secrets:.1%}, so the job is refused; docs/privacy.md says how privacy.mask finds them"
-        )
-    if limits.data is not None and found["recovered"] > limits.data:
-        remedy = "privacy.mask hides only identifiers, whose limit is privacy.max_recovered: {secrets: SHARE}"
-        remedy = remedy if config.privacy.mask else "docs/privacy.md has the defences"
-        raise InputError(
-            f"the audit recovers {found['recovered']:.1%} of the {found['unit']}, and privacy.max_recovered allows"
-            f" {limits.data:.1%}, so the job is refused; {remedy}"
-        )
-    secrets = f" and {findings.worst_secrets(found):.1%} of its planted secrets" if "secrets" in found else ""
-    log.info(
-        "The audit recovers %s of the %s%s, within privacy.max_recovered.",
-        f"{found['recovered']:.1%}",
-        found["unit"],
-        secrets,
-    )
-
-
-def _write(path: Path, record: dict[str, Any]) -> None:
-    files.make_folder(path.parent)
-    with writing(path):
-        files.replace_text(path, json.dumps(record, indent=2) + "\n")

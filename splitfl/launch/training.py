@@ -14,7 +14,7 @@ from splitfl.config.terms import adopted
 from splitfl.core.control import Control
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
-from splitfl.launch import consent, cores, preflight, ranks, submission
+from splitfl.launch import consent, cores, gate, preflight, ranks, submission
 from splitfl.launch.ports import private_addresses
 from splitfl.launch.threads import Main, OnFailure, Threads
 from splitfl.party.checkpointer import Checkpointer
@@ -81,7 +81,8 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         # Where several owners' copies share one output, the first speaks for all.
         first = task.topology.copies_of(task.party.module)[0]
         advises = name == first or not (chosen.simulated or first in chosen.neighbours)
-        return PartyLoop(task, build_stage, state, mailbox, control, run, advises).run()
+        own_gate = gate.of(config, name, run, mailbox.poll)
+        return PartyLoop(task, build_stage, state, mailbox, control, run, advises, gate=own_gate).run()
 
     return schedule if name == SCHEDULER else take_part
 

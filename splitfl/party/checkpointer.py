@@ -10,6 +10,7 @@ from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import Held, Progress, Store, writing
 from splitfl.config import saved
 from splitfl.config.load import override
+from splitfl.config.names import PROVIDER
 from splitfl.config.terms import Terms, first_difference
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
@@ -17,7 +18,7 @@ from splitfl.data.feed import Feed
 from splitfl.engines.stage import HubPlan, LanguagePlan, Stage, frozen_type
 from splitfl.party.loss_scale import LossScaleCell
 from splitfl.privacy.secret import Secret
-from splitfl.reporting import links
+from splitfl.reporting import history, links
 from splitfl.tasks.task import BASE, Task
 from splitfl.transport.mailbox import Interrupted
 from splitfl.wire import splitfl_pb2 as pb
@@ -115,6 +116,8 @@ class Checkpointer:
         self._store.release(keep | set(lineage.read(self.folder).inherited))
         links.record(self.folder, self._protection)  # A quorum's first release comes before its first step.
         config = self._task.config
+        if self._task.party.site != PROVIDER:
+            history.record(self.folder, config)
         # A backbone's folder may be handed on, and a mask's patterns can be secret.
         is_private = config.privacy.mask and not self._task.party.reads
         saved.save(override(config, {"privacy.mask": None}) if is_private else config, self._store.folder)

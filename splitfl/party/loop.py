@@ -22,6 +22,7 @@ from splitfl.engines.stage import Stage, Update
 from splitfl.party import baseline, generation, owner_records
 from splitfl.party.checkpointer import Checkpointer
 from splitfl.party.flow import Flow
+from splitfl.party.gate import Gate
 from splitfl.party.replica import Replica
 from splitfl.party.scaled import ScaledStage
 from splitfl.privacy.defences import Defences
@@ -48,13 +49,14 @@ class PartyLoop:
         run: Path | None,
         advises: bool = True,
         quality: Quality | None = None,
+        gate: Gate | None = None,
     ) -> None:
         """With a read-only `state`, it evaluates a checkpoint on any data, or generates from it.
 
         One that `advises` warns of what is unwise in the job. A `quality` takes the place of the task's.
         """
         self._task, self._state, self._mailbox, self._control, self._run = task, state, mailbox, control, run
-        self._build_stage, self._given_quality = build_stage, quality
+        self._build_stage, self._given_quality, self._gate = build_stage, quality, gate or Gate()
         self._defences = Defences(task.config, state.secret, task.rows_are_vectors)
         self._flow = Flow(task, mailbox, self._defences)
         self._log = SiteLog(task.party.name)
@@ -132,10 +134,12 @@ class PartyLoop:
         mailbox, state, dataset = self._mailbox, self._state, self._task.dataset
         if dataset and not dataset.rows("data.train"):
             raise ProtocolError(SCHEDULER, "a training step for a job that has none")
+        self._gate.before_step(step, command.total_steps)
         if not step <= command.batch < 2**63:
             raise ProtocolError(SCHEDULER, f"batch {command.batch} for step {step}")
         vote = self._flow.train(step, command.batch, stage := self._scaled())
         vote.score.stop = self._control.stop.is_set()
+        vote.score.wants_checkpoint = self._gate.wants_checkpoint(step)
         squared_norms, scale = stage.squared_norms(self._task.party.clip_group), state.cell.scale
         if self._replica and self._replica.adds_gradients:
             self._replica.add_gradients(scale, sound := math.isfinite(sum(squared_norms.values())))
@@ -181,6 +185,7 @@ class PartyLoop:
         available = batches_in(rows, task.config.train.evaluation_size) if task.party.reads else 2**32
         if longest and longest.stop > min(first + frames.MAX_EVAL_BATCHES, available):
             raise ProtocolError(SCHEDULER, f"an evaluation of the micro-batches {first} to {longest.stop}")
+        self._gate.before_evaluation(step)
         if not first:
             self._quality.clear()
         # An interruption leaves them exchanged, but is always followed by a load.
@@ -189,6 +194,7 @@ class PartyLoop:
         # Read before the stage's last call. When a rank dies, torchrun signals the rest, and that call then fails.
         score.stop = self._control.stop.is_set()
         self._stage.swap_averages()
+        score.wants_checkpoint = self._gate.wants_checkpoint(step)
         score.quality.update(self._quality.figures() if longest and longest.stop == available else {})
         self._mailbox.send(SCHEDULER, step=step, score=score)
 
@@ -204,6 +210,8 @@ class PartyLoop:
         if keep:
             self._mailbox.status.checkpoint = max(keep)
         self._log.committed(self._state.step, keep)
+        if command.last:
+            self._gate.end(self._state.step)
         self._mailbox.send(SCHEDULER, step=self._state.step, released=released)
 
     def _join(self) -> None:
@@ -225,6 +233,7 @@ class PartyLoop:
             raise ProtocolError(SCHEDULER, "a run id that is none")
         state.run_id = mailbox.status.run_id = begin.run_id
         mailbox.status.activity = frames.ACTIVITIES["begin"]
+        self._gate.begin(frame.step)
         self._align()
         partner_has_seed = self._compare_data(frame.step)
         if source is None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from splitfl.config.load import override
 from splitfl.config.names import COORDINATOR, OWNER, PROVIDER
 from splitfl.config.schema import Config
 from splitfl.privacy import narrow
@@ -51,14 +52,24 @@ def has_small_sums(config: Config) -> bool:
     return (config.federation.min_owners or len(config.owners or ())) < MIN_OWNERS_IN_A_SUM
 
 
+def limit_of(config: Config) -> float | None:
+    """The share of its data that a job lets the provider read. A limit of 1 cannot be missed, and so is none."""
+    limits = config.privacy.max_recovered
+    return limits.data if limits and limits.data is not None and limits.data < 1 else None
+
+
+def without_limit(config: Config) -> Config:
+    """What a job amounts to for weights that no audit has found within its limit."""
+    return override(config, {"privacy.max_recovered": None})
+
+
 def site_name(site: str) -> str:
     return f"the {site}" if site in (PROVIDER, COORDINATOR, OWNER) else site
 
 
 def _to_the_provider(config: Config, topology: Topology) -> list[Exposure]:
-    """Under `privacy.max_recovered.data`, no link opens until the audit has met that limit."""
-    limits = config.privacy.max_recovered
-    if limits and limits.data is not None:
+    """Whoever sends under a limit has to show that an audit has met it, or else to ask about `without_limit`."""
+    if limit_of(config) is not None:
         return []
     defence = "send a narrow cut (privacy.narrow), and " if narrow.applies(config) and not config.privacy.narrow else ""
     remedy = f"{defence}set a limit that splitfl's audit meets first, such as privacy.max_recovered: 0.2"

@@ -9,8 +9,6 @@ from splitfl.core.errors import InputError
 from splitfl.storage import outputs
 
 FILE = "audit.json"
-# In the head's folder: which job was warmed up, and what the audit found before the run.
-PREFLIGHT_FILE = "preflight.json"
 GIVEN_THE_LAYERS = (
     "The attacker was given the owner's trained layers, which a provider has to approximate. It attacked the first cut"
     " alone: splitfl has no attack on this model's gradients, and better attacks can recover more."

@@ -1,19 +1,17 @@
 """`splitfl report`: runs as one HTML page, with no script and nothing to fetch."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, TemplateError
 
-from splitfl.config import saved
-from splitfl.config.load import load
-from splitfl.config.names import HEAD
 from splitfl.core.errors import InputError
 from splitfl.core.stopwatch import KINDS
-from splitfl.reporting import chart, comparison, findings, links, metrics, overview, recoveries
+from splitfl.reporting import chart, comparison, findings, metrics, overview, recoveries, site
 from splitfl.reporting.console import figure, headline
 from splitfl.reporting.records import QUALITIES, EvalRecord, StepRecord
 from splitfl.storage import outputs
@@ -34,11 +32,14 @@ KIND = outputs.Kind("a page that splitfl report wrote", _is_page, "choose anothe
 class _Account:
     """What the page tells of one run."""
 
-    def __init__(self, run: Path, audited: Path) -> None:
-        if not (run / metrics.FILE).exists():
+    def __init__(self, run: Path, owner: str | None) -> None:
+        self.site = site.find(run, owner)
+        if not ((run / metrics.FILE).exists() or (self.site and self.site.config.by_columns)):
             raise InputError(f"{run} is not a run: it has no {metrics.FILE}")
         records = list(metrics.read(run))
-        self.name = str(run)
+        self.name, self.has_details = str(run), (run / metrics.FILE).exists()
+        if self.site and self.site.name in topology_of(self.site.config).row_owners:
+            records = list(_own_figures(records, self.site.name))
         self.steps = [record for record in records if isinstance(record, StepRecord)]
         self.evaluations = [record for record in records if isinstance(record, EvalRecord)]
         self.unit = "rows" if any(line.unit == "rows" for line in self.evaluations) else "tokens"
@@ -57,41 +58,31 @@ class _Account:
         # By owner: the steps that it took part in, their tokens, and its last evaluation.
         self.owners: dict[str, dict[str, Any]] = defaultdict(lambda: {"steps": 0, "tokens": 0, "eval": None})
         for record in records:
-            for owner, own in (record.owners or {}).items():
+            for name, own in (record.owners or {}).items():
                 if isinstance(record, EvalRecord):
-                    self.owners[owner]["eval"] = own
+                    self.owners[name]["eval"] = own
                 else:
-                    self.owners[owner]["steps"] += 1
-                    self.owners[owner]["tokens"] += own.get("tokens") or 0
-        heads = sorted(path.parent for path in run.glob(f"*{HEAD}/{saved.FILE}")) or [run]
-        # Each owner has its own mask and audit, so a page for several has no one answer.
-        self.has_overview = not heads[1:] and (heads[0] / saved.FILE).exists()
-        before = (findings.read(heads[0] / findings.PREFLIGHT_FILE) or {}) if self.has_overview else {}
-        audits = [audited, *heads[: self.has_overview]]
-        self.audit: Any = next(
-            filter(None, (findings.read(one / findings.FILE) for one in audits)), before.get("findings")
-        )
-        self._head, self._was_gated = heads[0], bool(before.get("passed"))
+                    self.owners[name]["steps"] += 1
+                    self.owners[name]["tokens"] += own.get("tokens") or 0
+        self.last_step = self.steps[-1].step if self.steps else self.site.last_checkpoint if self.site else 0
+        self.audit: Any = self.site and self.site.worst_test(self.last_step)
 
     @property
-    def overview(self) -> overview.Overview:
-        config = load([self._head / saved.FILE])
-        topology = topology_of(config)
-        head = self._head.name if self._head.name in topology.parties else topology.routes[0].last
-        own = [self._head.with_name(name) for name in topology.at_site(topology.site_of(head))]
-        return overview.of(
-            config,
-            head,
-            self.bytes,
-            links.weakest(*map(links.read, own)),
-            self.audit,
-            self._was_gated and bool(config.privacy.max_recovered),
-        )
+    def overview(self) -> overview.Overview | None:
+        return overview.of(self.site, self.bytes, self.last_step) if self.site else None
 
 
-def render(runs: Sequence[Path], audited: Sequence[Path] = (), quote: bool = False) -> str:
-    """For each run: the folder of its metrics, and that of its audit if it is another."""
-    accounts = [_Account(*folders) for folders in dict.fromkeys(zip(runs, audited or runs, strict=True))]
+def _own_figures(records: list[StepRecord | EvalRecord], owner: str) -> Iterator[StepRecord | EvalRecord]:
+    """A line's main figures are those of all owners together. These are one owner's, of the steps that it took."""
+    for record in records:
+        if own := (record.owners or {}).get(owner):
+            figures: dict[str, Any] = {key: value for key, value in own.items() if hasattr(record, key)}
+            yield replace(record.seen_by(owner), **figures)
+
+
+def render(runs: Sequence[Path], quote: bool = False, owner: str | None = None) -> str:
+    """Each of `runs` is the folder of a run's metrics, or of a partner's site, which has none."""
+    accounts = [_Account(run, owner) for run in dict.fromkeys(runs)]
 
     def compared(title: str, records: str, value: Callable[[Any], float | None], logarithmic: bool = False) -> Any:
         series = {one.name: [(record.step, value(record)) for record in getattr(one, records)] for one in accounts}

@@ -9,7 +9,7 @@ from splitfl.config.names import SCHEDULER
 from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.models.export import ORIGIN
-from splitfl.reporting import comparison, links, metrics, recoveries
+from splitfl.reporting import comparison, history, links, metrics, recoveries
 from splitfl.scheduler import sums
 from splitfl.storage import files, outputs
 from splitfl.tasks.task import BASE
@@ -48,7 +48,7 @@ def _guard_records(run: Path) -> None:
 def _guard_unused_folder(folder: Path) -> None:
     if (folder / saved.FILE).exists() or (folder / files.LOCK).exists():
         return
-    replaced = [folder / saved.LIVE_FILE, folder / links.FILE]
+    replaced = [folder / saved.LIVE_FILE, folder / links.FILE, folder / history.FILE]
     if not (folder / BASE / ORIGIN).exists():
         replaced += filter(Path.is_file, (folder / BASE).rglob("*"))
     for path in replaced:

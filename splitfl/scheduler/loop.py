@@ -109,13 +109,12 @@ class Scheduler:
                 self._total = step
             stopping = self._control.stop.is_set()
             change = None if stopping or step >= self._total else self._change_of_owners()
-            regular = (
-                stopping or bool(change) or step >= self._total or (step > 0 and is_due(step, train.checkpoint_every))
-            )
+            ends = stopping or bool(change) or step >= self._total
+            regular = ends or (step > 0 and (self._quorum.wants_checkpoint or is_due(step, train.checkpoint_every)))
             self._checkpoint(stored, regular, evaluation)
             if change:
                 self._quorum.dismiss_leaving(step)
-            if stopping or change or step >= self._total:
+            if ends:
                 return change
             self._take_step(step + 1)
 
@@ -185,7 +184,8 @@ class Scheduler:
         self._quorum.inform(
             self._step, lambda owner: pb.News(manifest=commits.manifest.seen_by(owner).model_dump_json())
         )
-        return commits.mirrored(self._quorum.release(self._step, commits.manifest.branch.id, commits.steps_of))
+        is_last = self._step >= self._total
+        return commits.mirrored(self._quorum.release(self._step, commits.manifest.branch.id, commits.steps_of, is_last))
 
     def _await_mirrors(self) -> None:
         deadline = time.monotonic() + self._config.timeouts.wait

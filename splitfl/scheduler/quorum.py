@@ -37,6 +37,8 @@ class Quorum:
         self.ready: dict[str, pb.Ready] = {}
         # The owners that were asked to stop, and that the others can do without.
         self.leaving: set[str] = set()
+        # Whether a party has asked for a checkpoint of the current step.
+        self.wants_checkpoint = False
 
     @property
     def topology(self) -> Topology:
@@ -63,6 +65,7 @@ class Quorum:
     def gather(self, one_of: Collection[str] = ()) -> dict[str, pb.Join]:
         """Opens a quorum. Its id is random, so a restarted scheduler needs no memory of the last."""
         self._mailbox.go_without(absent := self.attendance.await_owners(one_of))
+        self.wants_checkpoint = False
         self._mailbox.quorum_id, self.leaving = 1 + secrets.randbits(63), set()
         return self._ask(0, "join", invite=pb.Invite(absent=sorted(absent), shape=self._shape))
 
@@ -191,8 +194,8 @@ class Quorum:
                 raise ProtocolError(name, "a checkpoint digest that is none")
         return dict(stored) | digests
 
-    def release(self, step: int, branch: str, steps_of: Callable[[str], list[int]]) -> list[pb.Released]:
-        questions = {name: pb.Release(keep=steps_of(name), branch=branch) for name in self.topology.present}
+    def release(self, step: int, branch: str, steps_of: Callable[[str], list[int]], last: bool) -> list[pb.Released]:
+        questions = {name: pb.Release(keep=steps_of(name), branch=branch, last=last) for name in self.topology.present}
         return list(self._ask_each(step, "released", "release", questions).values())
 
     def inform(self, step: int, news_for: Callable[[str], pb.News]) -> None:
@@ -242,6 +245,7 @@ class Quorum:
             self._mailbox.send(name, **fields)
 
     def _heed(self, scores: Mapping[str, pb.Score]) -> None:
+        self.wants_checkpoint = any(score.wants_checkpoint for score in scores.values())
         for owner in (owner_of(name) for name, score in scores.items() if score.stop):
             if owner and self._min_owners and len(self.heads) - len(self.leaving | {owner}) >= self._min_owners:
                 self.leaving.add(owner)

@@ -459,7 +459,7 @@ class Evaluate(_message.Message):
     def __init__(self, first: _Optional[int] = ..., counts: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("loss_sum", "tokens", "stop", "quality")
+    __slots__ = ("loss_sum", "tokens", "stop", "quality", "wants_checkpoint")
     class QualityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -471,11 +471,13 @@ class Score(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     QUALITY_FIELD_NUMBER: _ClassVar[int]
+    WANTS_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     loss_sum: float
     tokens: int
     stop: bool
     quality: _containers.ScalarMap[str, float]
-    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ..., quality: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    wants_checkpoint: bool
+    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ..., quality: _Optional[_Mapping[str, float]] = ..., wants_checkpoint: _Optional[bool] = ...) -> None: ...
 
 class Saved(_message.Message):
     __slots__ = ("digest",)
@@ -484,12 +486,14 @@ class Saved(_message.Message):
     def __init__(self, digest: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("keep", "branch")
+    __slots__ = ("keep", "branch", "last")
     KEEP_FIELD_NUMBER: _ClassVar[int]
     BRANCH_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
     keep: _containers.RepeatedScalarFieldContainer[int]
     branch: str
-    def __init__(self, keep: _Optional[_Iterable[int]] = ..., branch: _Optional[str] = ...) -> None: ...
+    last: bool
+    def __init__(self, keep: _Optional[_Iterable[int]] = ..., branch: _Optional[str] = ..., last: _Optional[bool] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ("mirrors", "pending")

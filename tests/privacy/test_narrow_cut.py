@@ -128,7 +128,7 @@ def test_images_are_rebuilt_from_their_patches_and_a_detector_is_said_to_have_no
     # This tiny model sends 32 numbers for a patch of 192, so not all of it can come back.
     assert wide["unit"] == "pixels" and wide["recovered"] > 0.5 > cut["recovered"]
     with pytest.raises(
-        InputError, match="cannot be checked, so the job is refused: splitfl has no attack on a detector"
+        InputError, match="cannot be checked, so the job is refused; splitfl has no attack on a detector"
     ):
         train(make_job(tmp_path / "detection", "detection") | {"privacy.max_recovered": 1}, tmp_path / "run")
 
