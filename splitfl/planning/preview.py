@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from splitfl.checkpoint.store import Store
-from splitfl.config.schema import Config
+from splitfl.config.load import override
+from splitfl.config.schema import CAUSAL_LM, Config
 from splitfl.core.errors import InputError
 from splitfl.data.preview import CLOSE, OPEN
+from splitfl.models import auto
 from splitfl.privacy import exposure
 from splitfl.tasks.registry import open_dataset
 from splitfl.tasks.task import in_owners_keys
@@ -45,11 +47,17 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
                 earlier = own.get(key := key.removeprefix("data."), {}).get("columns", [])
                 own[key] = figures | ({"columns": earlier + figures["columns"]} if earlier else {})
             warnings += [in_owners_keys(warning, party) for warning in dataset.warnings]
-    exposed = exposure.exposures(config, sites=[topology.owner_named(owner)] if owner else None)
+    exposed = exposure.exposures(_with_task(config), sites=[topology.owner_named(owner)] if owner else None)
     return found.get(None, {"owners": found}) | {
         "readable": [_readable(one, config) for one in exposed],
         "warnings": list(dict.fromkeys(warnings)),
     }
+
+
+def _with_task(config: Config) -> Config:
+    """So that what could be read is called text or images, although the job names only a pretrained model."""
+    described = auto.described(config)
+    return override(described, {"model.task": described.model.task or CAUSAL_LM})
 
 
 def _readable(one: exposure.Exposure, config: Config) -> dict[str, Any]:
