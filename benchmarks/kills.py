@@ -31,6 +31,7 @@ def job(shape: str, folder: Path) -> dict[str, Any]:
     if shape == "by columns":
         customers.main(folder, count=600)
         settings = flatten(yaml.safe_load(customers.JOB)) | {"privacy.labels": False, "train.batch_size": 32}
+        settings["parties.insurer-embedding.seed"] = 0  # Each run must start from the same weights.
         settings |= {f"owners.{name}.train": str(folder / f"{name}.csv") for name in ("bank", "insurer")}
         return settings | {key: JOB[key] for key in ("train.micro_batches", "parties.backbone.loss_scale")}
     (folder / "held-out.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)

@@ -89,15 +89,18 @@ def quality(_: Path | None) -> str:
             shown = (f"{figure:.{1 if split.is_regression else 3}f}" for figure in figures)
             rows.append([name, f"{len(split.labels):,}", key.upper(), *shown])
     return running.table(
-        ("table", "rows", "figure", "the bank alone", "together", "with `privacy.labels`", "pooled trees"), rows
+        ("table", "rows", "figure", "the bank alone", "`privacy.labels: false`", "the default", "pooled trees"), rows
     )
 
 
 def leakage(_: Path | None) -> str:
     defences: dict[str, dict[str, Any]] = {
-        "none": {},
-        "`privacy.gradients: {clip: 0.1, noise: 4}`": {"privacy.gradients": {"clip": 0.1, "noise": 4}},
-        "`privacy.labels: true`": {"privacy.labels": True},
+        "`privacy.labels: false`": {"privacy.labels": False},
+        "that, and `privacy.gradients: {clip: 0.1, noise: 4}`": {
+            "privacy.labels": False,
+            "privacy.gradients": {"clip": 0.1, "noise": 4},
+        },
+        "the default": {},
     }
     rows = []
     with running.scratch() as folder:
@@ -107,7 +110,9 @@ def leakage(_: Path | None) -> str:
             auc, seconds = running.launch(run, job | settings).evaluations[-1].auc, time.monotonic() - began
             subprocess.run([sys.executable, "-m", "splitfl", "audit", run], check=True, capture_output=True)
             found = json.loads((run / "audit.json").read_text())
-            activations, columns = (max(one.values()) for one in found["partners"]["insurer"].values())
+            activations, columns = (
+                max(found["partners"]["insurer"][key].values()) for key in ("activations", "columns")
+            )
             leaks = f"{found['label_leak_auc']:.3f}", f"{activations:.3f} ({columns:.3f})"
             rows.append([name, f"{seconds:.0f}", f"{auc:.4f}", *leaks])
     header = (

@@ -14,7 +14,6 @@ owners:
   insurer: {train: insurer.csv, id: ID}
 federation: {by: columns}
 data: {eval_fraction: 0.2}
-privacy: {labels: true}
 """
 
 

@@ -14,7 +14,7 @@ from splitfl.checkpoint.record import Damaged, Versioned, read_record
 from splitfl.config import saved
 from splitfl.config.load import Settings, build, read_file
 from splitfl.config.schema import Config, Data
-from splitfl.config.terms import Terms
+from splitfl.config.terms import Terms, architecture_in
 from splitfl.core.errors import InputError
 from splitfl.storage import files
 from splitfl.wire import splitfl_pb2 as pb
@@ -24,6 +24,8 @@ ROWS_FILE = "rows.json"
 # Terms of a language model's data. The first release wrote neither.
 _READER, _TODAYS_READER = "the way of reading", "2"
 NO_ADDED_TOKENS = "no rows for added tokens"
+# A term of a partner whose first weights come from its secret. The second release did not write it.
+SECRET_START = {"the first weights": "secret"}
 
 # Formats 1 and 2 left these keys out of a job while they had these values.
 _IMPLIED: Settings = {
@@ -120,7 +122,9 @@ def provider_job(record: dict[str, Any]) -> dict[str, Any]:
     if record["format_version"] != 1:
         return record
     submission = pb.Submission.FromString(bytes.fromhex(record["submission"]))
-    submission.terms.update(_job_terms(submission.terms))
+    terms = _job_terms(submission.terms)
+    submission.terms.clear()
+    submission.terms.update(terms)
     return record | {"format_version": 2, "submission": submission.SerializeToString(deterministic=True).hex()}
 
 
@@ -150,7 +154,17 @@ def _job_terms(terms: Mapping[str, str]) -> dict[str, str]:
     implied = {key: json.dumps(value) for key, value in _IMPLIED.items()}
     if terms.get("federation.by") == '"columns"':
         implied["data.eval_fraction"] = "null"
-    return implied | dict(terms)
+    found = implied | {key: value for key, value in terms.items() if key != "data.labels"}  # It is private now.
+    if "model.hub_config" in found:
+        found["model.hub_config"] = json.dumps(architecture_in(json.loads(found["model.hub_config"])), sort_keys=True)
+    return found
+
+
+def started_from_seed(history: Mapping[str, str] | None, config: Config, partner: str) -> bool:
+    """The second release gave a partner secret weights only for a table under privacy.labels, and if it had no seed."""
+    if not history or SECRET_START.keys() <= history.keys():
+        return False
+    return not (config.model.is_tabular and config.privacy.labels and config.party(partner).seed is None)
 
 
 def findings(found: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Every configuration key, with its type and default. The defaults are the demo job; see also `planning.settling`."""
 
 import re
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
@@ -79,6 +79,10 @@ def _short_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: value if isinstance(value, dict | BaseModel | None) else {key: value})
 
 
+T = TypeVar("T")
+# Other sites are told only the keys that are marked so, in sections that are marked too. Every other key is private.
+SHARED = "shared"
+Shared = Annotated[T, SHARED]
 AnyCase = BeforeValidator(_lower)
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
@@ -124,41 +128,47 @@ def _merged(base: Any, changes: Any) -> Any:
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    def shared(self) -> dict[str, Any]:
+        """What other sites may be told of it, as JSON values."""
+        names = [name for name, field in type(self).model_fields.items() if SHARED in field.metadata]
+        sections = {name: value.shared() for name in names if isinstance(value := getattr(self, name), Section)}
+        return self.model_dump(mode="json", include=set(names)) | sections
+
 
 class Model(Section):
     """What is left at None comes from the pretrained weights, or else from `splitfl.models.resolve`."""
 
-    family: Annotated[str, AfterValidator(_family)] | None = None
-    task: Annotated[Task, AnyCase] | None = None
+    family: Shared[Annotated[str, AfterValidator(_family)] | None] = None
+    task: Shared[Annotated[Task, AnyCase] | None] = None
     classes: Annotated[list[str], Field(min_length=1)] | None = None
-    options: dict[str, JsonValue] | None = None
+    options: Shared[dict[str, JsonValue] | None] = None
     # splitfl sets it, from the pretrained model's config.json.
-    hub_config: dict[str, JsonValue] | None = None
+    hub_config: Shared[dict[str, JsonValue] | None] = None
     pretrained: str | None = None
     revision: str | None = None
-    leave_out: Paths | None = None
-    vocab_size: Count | None = None
-    hidden_size: Count | None = None
-    num_layers: Count | None = None
-    num_heads: Count | None = None
-    ffn_hidden_size: Count | None = None
-    max_positions: Count | None = None
-    activation: Annotated[Activation, AnyCase] | None = None
-    tie_embeddings: bool | None = None
-    norm_eps: Positive | None = None
-    num_kv_heads: Count | None = None
-    head_size: Count | None = None
-    rope_theta: Positive | None = None
-    rope_scaling: dict[str, JsonValue] | None = None
-    attention_bias: bool | None = None
-    mlp_bias: bool | None = None
-    sliding_window: Whole | None = None
-    full_attention_layers: list[Whole] | None = None
-    pad_id: Whole | None = None
-    dropout: Fraction = 0.0
-    embedding_blocks: Whole = 0
-    head_blocks: Whole = 0
-    backbones: Annotated[Count, Field(le=MAX_BACKBONES)] = 1
+    leave_out: Shared[Paths | None] = None
+    vocab_size: Shared[Count | None] = None
+    hidden_size: Shared[Count | None] = None
+    num_layers: Shared[Count | None] = None
+    num_heads: Shared[Count | None] = None
+    ffn_hidden_size: Shared[Count | None] = None
+    max_positions: Shared[Count | None] = None
+    activation: Shared[Annotated[Activation, AnyCase] | None] = None
+    tie_embeddings: Shared[bool | None] = None
+    norm_eps: Shared[Positive | None] = None
+    num_kv_heads: Shared[Count | None] = None
+    head_size: Shared[Count | None] = None
+    rope_theta: Shared[Positive | None] = None
+    rope_scaling: Shared[dict[str, JsonValue] | None] = None
+    attention_bias: Shared[bool | None] = None
+    mlp_bias: Shared[bool | None] = None
+    sliding_window: Shared[Whole | None] = None
+    full_attention_layers: Shared[list[Whole] | None] = None
+    pad_id: Shared[Whole | None] = None
+    dropout: Shared[Fraction] = 0.0
+    embedding_blocks: Shared[Whole] = 0
+    head_blocks: Shared[Whole] = 0
+    backbones: Shared[Annotated[Count, Field(le=MAX_BACKBONES)]] = 1
     added_tokens: Annotated[list[Annotated[Whole, Field(lt=2**24)]], Field(max_length=1 << 14)] | None = None
 
     @property
@@ -177,10 +187,10 @@ class Model(Section):
 
 
 class Lora(Section):
-    rank: Whole = 0
-    alpha: Positive | None = None
-    targets: Paths | None = None
-    parties: PartyNames = ["backbone", "embedding", "head"]
+    rank: Shared[Whole] = 0
+    alpha: Shared[Positive | None] = None
+    targets: Shared[Paths | None] = None
+    parties: Shared[PartyNames] = ["backbone", "embedding", "head"]
 
     @property
     def scale(self) -> float:
@@ -191,13 +201,13 @@ class Data(Section):
     train: Paths | None = None
     eval: Paths | None = None
     tokenizer: str | None = None
-    seq_length: Count = 32
+    seq_length: Shared[Count] = 32
     eod_id: Whole | None = None
-    eod_reset: bool = True
-    shuffle: bool = True
+    eod_reset: Shared[bool] = True
+    shuffle: Shared[bool] = True
     cache_dir: str | None = None
     labels: KeyColumns = ["labels"]
-    image_size: tuple[Count, Count] | None = None
+    image_size: Shared[tuple[Count, Count] | None] = None
     image_processor: dict[str, JsonValue] | None = None
     augment: Augmentations | None = None
     eval_fraction: Annotated[Amount, Field(le=0.5)] | None = None
@@ -224,24 +234,24 @@ class Owner(Section):
 
 
 class Federation(Section):
-    by: Annotated[Literal["rows", "columns"], AnyCase] = "rows"
-    ends: Annotated[Literal["shared", "averaged", "private"], AnyCase] = "shared"
-    average_every: Count = 10
-    min_owners: Count | None = None
+    by: Shared[Annotated[Literal["rows", "columns"], AnyCase]] = "rows"
+    ends: Shared[Annotated[Literal["shared", "averaged", "private"], AnyCase]] = "shared"
+    average_every: Shared[Count] = 10
+    min_owners: Shared[Count | None] = None
 
     def averages_at(self, step: int) -> bool:
         return self.ends == "averaged" and step % self.average_every == 0
 
 
 class Train(Section):
-    steps: Whole | None = None
-    epochs: Positive | None = None
-    batch_size: Count = 16
-    micro_batches: Count = 1
-    eval_every: Whole = 100
-    checkpoint_every: Whole = 100
-    keep_checkpoints: Count = 3
-    frozen: PartyNames = []
+    steps: Shared[Whole | None] = None
+    epochs: Shared[Positive | None] = None
+    batch_size: Shared[Count] = 16
+    micro_batches: Shared[Count] = 1
+    eval_every: Shared[Whole] = 100
+    checkpoint_every: Shared[Whole] = 100
+    keep_checkpoints: Shared[Count] = 3
+    frozen: Shared[PartyNames] = []
     early_stopping: Whole = 0
 
     @model_validator(mode="after")
@@ -261,26 +271,26 @@ class Train(Section):
 
 
 class Optimizer(Section):
-    type: Annotated[Literal["adamw", "sgd"], AnyCase] = "adamw"
-    lr: Amount = 3e-3
-    end_lr: Amount = 0.0
-    schedule: Annotated[Literal["cosine", "polynomial", "step", "constant"], AnyCase] = "cosine"
-    warmup_steps: Whole = 20
+    type: Shared[Annotated[Literal["adamw", "sgd"], AnyCase]] = "adamw"
+    lr: Shared[Amount] = 3e-3
+    end_lr: Shared[Amount] = 0.0
+    schedule: Shared[Annotated[Literal["cosine", "polynomial", "step", "constant"], AnyCase]] = "cosine"
+    warmup_steps: Shared[Whole] = 20
     # Not derived from train.steps, so that a run which is extended gives the result of one that was longer at once.
-    decay_steps: Count = 200_000
-    power: Positive = 1.0
-    step_size: Count = 1000
-    gamma: Annotated[Positive, Field(le=1)] = 0.1
-    momentum: Fraction = 0.9
-    nesterov: bool = False
-    ema_decay: Fraction = 0.0
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    eps: Positive = 1e-8
-    weight_decay: Amount | None = None
-    decay_final_norm: bool = False
-    bias_correction: bool = True
-    clip_norm: Amount | None = 1.0
-    clip_scope: Annotated[Literal["model", "party"], AnyCase] = "model"
+    decay_steps: Shared[Count] = 200_000
+    power: Shared[Positive] = 1.0
+    step_size: Shared[Count] = 1000
+    gamma: Shared[Annotated[Positive, Field(le=1)]] = 0.1
+    momentum: Shared[Fraction] = 0.9
+    nesterov: Shared[bool] = False
+    ema_decay: Shared[Fraction] = 0.0
+    betas: Shared[tuple[Fraction, Fraction]] = (0.9, 0.95)
+    eps: Shared[Positive] = 1e-8
+    weight_decay: Shared[Amount | None] = None
+    decay_final_norm: Shared[bool] = False
+    bias_correction: Shared[bool] = True
+    clip_norm: Shared[Amount | None] = 1.0
+    clip_scope: Shared[Annotated[Literal["model", "party"], AnyCase]] = "model"
 
     @property
     def decay(self) -> float:
@@ -289,9 +299,9 @@ class Optimizer(Section):
 
 
 class Wire(Section):
-    activations: Codec = "raw"
-    gradients: Codec = "raw"
-    in_flight: Count | None = None
+    activations: Shared[Codec] = "raw"
+    gradients: Shared[Codec] = "raw"
+    in_flight: Shared[Count | None] = None
 
     @property
     def max_in_flight(self) -> int:
@@ -300,12 +310,12 @@ class Wire(Section):
 
 class EmbeddingDp(Section):
     # None: the signs alone, with no flips.
-    eps: Amount | None = None
+    eps: Shared[Amount | None] = None
 
 
 class Gaussian(Section):
-    clip: Annotated[Amount, Field(ge=1e-20, le=1e15)]
-    noise: Annotated[Amount, Field(le=1e15)] = 0.0
+    clip: Shared[Annotated[Amount, Field(ge=1e-20, le=1e15)]]
+    noise: Shared[Annotated[Amount, Field(le=1e15)]] = 0.0
 
 
 class Mask(Section):
@@ -327,8 +337,8 @@ class Mask(Section):
 
 
 class Narrow(Section):
-    width: Annotated[Count, Field(ge=2, le=4096)]
-    penalty: Amount = 0.3
+    width: Shared[Annotated[Count, Field(ge=2, le=4096)]]
+    penalty: Shared[Amount] = 0.3
 
 
 class MaxRecovered(Section):
@@ -345,14 +355,15 @@ class MaxRecovered(Section):
 class Privacy(Section):
     trust: SiteNames = []
     mask: Annotated[Mask | None, BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)] = None
-    narrow: Annotated[Narrow | None, _short_for("width")] = None
+    narrow: Shared[Annotated[Narrow | None, _short_for("width")]] = None
     warmup_steps: Whole = 0
     max_recovered: Annotated[MaxRecovered | None, _short_for("data")] = None
-    embedding_dp: EmbeddingDp | None = None
-    activations: Gaussian | None = None
-    gradients: Gaussian | None = None
-    secret_init: bool = False
-    labels: bool = False
+    embedding_dp: Shared[EmbeddingDp | None] = None
+    activations: Shared[Gaussian | None] = None
+    gradients: Shared[Gaussian | None] = None
+    secret_init: Shared[bool] = False
+    # By columns it is true unless it is set: see `Config`.
+    labels: Shared[bool] = False
 
     @model_validator(mode="after")
     def _check(self) -> "Privacy":
@@ -366,10 +377,10 @@ class Privacy(Section):
 
 
 class LossScale(Section):
-    initial: Annotated[Amount, Field(ge=1, le=3e38)] = 1024.0
-    factor: Annotated[Amount, Field(gt=1)] = 2.0
-    window: Count = 1000
-    dynamic: bool = True
+    initial: Shared[Annotated[Amount, Field(ge=1, le=3e38)]] = 1024.0
+    factor: Shared[Annotated[Amount, Field(gt=1)]] = 2.0
+    window: Shared[Count] = 1000
+    dynamic: Shared[bool] = True
 
 
 class Tls(Section):
@@ -389,17 +400,17 @@ class NodeConfig(Section):
 
 
 class PartyConfig(NodeConfig):
-    engine: Annotated[Literal["mindspore", "torch", "tensorflow"], AnyCase] = "mindspore"
+    engine: Shared[Annotated[Literal["mindspore", "torch", "tensorflow"], AnyCase]] = "mindspore"
     device: Annotated[Literal["cpu", "gpu", "ascend"], AnyCase] = "cpu"
-    precision: Annotated[Literal["fp32", "fp16", "bf16"], AnyCase] = "fp32"
-    loss_scale: LossScale | None = None
-    recompute: bool = False
+    precision: Shared[Annotated[Literal["fp32", "fp16", "bf16"], AnyCase]] = "fp32"
+    loss_scale: Shared[LossScale | None] = None
+    recompute: Shared[bool] = False
     reduce: Annotated[Literal["auto", "step", "micro_batch"], AnyCase] = "auto"
     threads: Count | None = None
     max_cut_bytes: Whole = 1 << 30
-    seed: Whole | None = None
+    seed: Shared[Whole | None] = None
     shared_weights: str | None = None
-    frozen_precision: Annotated[Literal["fp32", "bf16"], AnyCase] | None = None
+    frozen_precision: Shared[Annotated[Literal["fp32", "bf16"], AnyCase] | None] = None
     device_id: Whole | None = None
     deterministic: bool | None = None
 
@@ -455,21 +466,29 @@ class Origins(Section):
 
 
 class Config(Section):
-    seed: Whole = 0
-    model: Model = Model()
-    lora: Lora = Lora()
-    data: Data = Data()
+    seed: Shared[Whole] = 0
+    model: Shared[Model] = Model()
+    lora: Shared[Lora] = Lora()
+    data: Shared[Data] = Data()
     owners: Annotated[dict[OwnerName, Owner], Field(min_length=1, max_length=MAX_OWNERS)] | None = None
-    federation: Federation = Federation()
-    train: Train = Train()
-    optimizer: Optimizer = Optimizer()
-    wire: Wire = Wire()
-    privacy: Privacy = Privacy()
+    federation: Shared[Federation] = Federation()
+    train: Shared[Train] = Train()
+    optimizer: Shared[Optimizer] = Optimizer()
+    wire: Shared[Wire] = Wire()
+    privacy: Shared[Privacy] = Privacy()
     parties: Parties = Parties()
     timeouts: Timeouts = Timeouts()
     mirror: str | None = None
     provider: Service | None = None
     origins: Origins = Origins()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _protect_labels(cls, tree: dict[str, Any]) -> dict[str, Any]:
+        federation, privacy = tree.get("federation"), tree.get("privacy", {})
+        if isinstance(federation, dict) and isinstance(privacy, dict) and _lower(federation.get("by")) == "columns":
+            return tree | {"privacy": {"labels": True} | privacy}
+        return tree
 
     @model_validator(mode="after")
     def _check(self) -> "Config":

@@ -1,6 +1,7 @@
 """What processes must agree on, as configuration key to JSON text."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -31,53 +32,31 @@ ADJUSTABLE = frozenset(
         ),
     }
 )
-_OWNER_ONLY = {
-    "train",
-    "eval",
-    "tokenizer",
-    "eod_id",
-    "cache_dir",
-    "eval_fraction",
-    "columns",
-    "id",
-    "features",
-    "types",
-    "decimal",
-    "chat_template",
-    "chat_template_kwargs",
-    "image_processor",
-    "augment",
-}
-# What concerns one site alone, and so is not compared.
-_LOCAL: dict[str, Any] = {
-    **dict.fromkeys(("parties", "timeouts", "mirror", "owners", "provider", "origins"), True),
-    "data": _OWNER_ONLY,
-    "model": {"added_tokens", "classes"},
-    "train": {"early_stopping"},
-    "privacy": {"trust", "mask", "warmup_steps", "max_recovered"},
-}
+# The keys of a model's config.json whose text says how to build it. Any other text may be a path or a class's name.
+_ARCHITECTURE = re.compile(
+    r"architectures|backbone|out_features|stage_names|__float__|(.*_)?(types?|act|activation|fn|proj|mode|norm)(_.*)?"
+)
 # The backbone has no data, so it may never learn these.
 _FROM_THE_DATA = {"model.vocab_size", "model.max_positions", "model.task", "model.hub_config"}
 _TOPOLOGY = ("model.backbones", "owners", "federation.")
 
 
 def job_terms(config: Config, resolved: bool = False) -> Terms:
-    """Paths, and all of `parties`, are local to a site. An unset key of the model is a term once it is `resolved`.
+    """The keys that the schema marks as shared. An unset key of the model is a term once it is `resolved`.
 
     A key that this process leaves to another is none of its terms.
     """
-    settings = flatten(config.model_dump(mode="json", exclude=_LOCAL))
+    shared = config.shared()
+    # A defence is one term, so that one which is absent differs from one which is there.
+    defences = {f"privacy.{key}": value for key, value in shared.pop("privacy").items()}
+    settings = flatten(shared) | defences
     if config.by_columns:
         settings |= {"owners": _shares_of_columns(config), "data.eval_fraction": config.data.eval_fraction}
     else:
         settings["owners"] = config.owners and sorted(config.owners)
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
-    del settings["model.revision"]
+    settings["model.hub_config"] = architecture_in(config.model.hub_config)
     settings["optimizer.weight_decay"] = config.optimizer.decay
-    # A defence is one term, so that one which is absent differs from one which is there.
-    settings = {key: value for key, value in settings.items() if not key.startswith("privacy.")}
-    defences = config.privacy.model_dump(mode="json", exclude=_LOCAL["privacy"])
-    settings |= {f"privacy.{key}": value for key, value in defences.items()}
     if config.train.steps is None and config.train.epochs is None:
         settings["train.steps"] = DEFAULT_STEPS
     return {
@@ -86,6 +65,24 @@ def job_terms(config: Config, resolved: bool = False) -> Terms:
         if key not in config.origins.pending
         if value is not None or not key.startswith("model.") or (resolved and key not in _FROM_THE_DATA)
     }
+
+
+def architecture_in(settings: Any) -> Any:
+    """A model's config.json, with its numbers and switches, and with no text but that which its layers depend on."""
+    if not isinstance(settings, dict):
+        return settings
+    kept = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            if "label" not in key:  # In label2id, the keys are the classes' names.
+                kept[key] = architecture_in(value)
+        elif _ARCHITECTURE.fullmatch(key) or not _has_text(value):
+            kept[key] = value
+    return kept
+
+
+def _has_text(value: Any) -> bool:
+    return any(map(_has_text, value)) if isinstance(value, list) else isinstance(value, str | dict)
 
 
 def _shares_of_columns(config: Config) -> dict[str, dict[str, list[str]]]:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from splitfl.checkpoint import migrations
 from splitfl.checkpoint.manifest import Commit
 from splitfl.config import saved
-from splitfl.config.load import Settings, load_over, override, read_file
+from splitfl.config.load import Settings, load_over, override
 from splitfl.config.names import OWNER, PROVIDER, SCHEDULER, owner_of
 from splitfl.config.schema import Config
 from splitfl.core.control import Control
@@ -189,6 +190,6 @@ def _restore(quorum: Quorum, run: Path, which: str) -> Commit:
 def _config(folder: Path, files: Sequence[Path], pairs: Sequence[str]) -> Config:
     if not (folder / saved.FILE).exists():
         raise InputError(f"{folder} has no {saved.FILE}; give the folder that this process trained in")
-    config = load_over(read_file(folder / saved.FILE), files, pairs)
+    config = load_over(migrations.saved_settings(folder), files, pairs)
     # A text takes one owner.
     return override(config, {"federation.min_owners": 1}) if topology_of(config).row_owners else config

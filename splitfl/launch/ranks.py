@@ -100,4 +100,7 @@ class _Follower:
 
 def _terms(config: Config, name: str) -> Terms:
     local = config.party(name)
-    return job_terms(config) | {f"parties.{name}.{key}": json.dumps(getattr(local, key)) for key in _LOCAL_TERMS}
+    own = {f"parties.{name}.{key}": getattr(local, key) for key in _LOCAL_TERMS}
+    if config.model.hub_config:  # The ranks are at one site, and build the model from the whole of it.
+        own["model.hub_config"] = config.model.hub_config
+    return job_terms(config) | {key: json.dumps(value, sort_keys=True) for key, value in own.items()}

@@ -57,7 +57,7 @@ def draft(layers: Sequence[Settings]) -> Config:
 def stated_in(layers: Sequence[Settings]) -> set[str]:
     """The keys that they set, with `privacy.narrow: 64` counting as `privacy.narrow.width`."""
     config = draft(layers)
-    beneath = {"train.batch_size", *tabular.DEFAULTS} - {key for layer in layers for key in layer}
+    beneath = {"train.batch_size", "privacy.labels", *tabular.DEFAULTS} - {key for layer in layers for key in layer}
     stated = flatten(config.model_dump(mode="json", exclude_unset=True)).keys() - beneath
     if config.train.steps is None and config.train.epochs is None:
         return stated - set(defaults.LENGTH)

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from splitfl import masking
-from splitfl.checkpoint import manifest
+from splitfl.checkpoint import manifest, migrations
 from splitfl.checkpoint.manifest import Commit, Manifest
 from splitfl.checkpoint.record import Damaged
 from splitfl.checkpoint.store import Store
 from splitfl.config import saved, terms
-from splitfl.config.load import Settings, build, load, load_over, override, read_file, settings_of, with_owners
+from splitfl.config.load import Settings, build, load, load_over, override, settings_of, with_owners
 from splitfl.config.names import HEAD, PROVIDER, owner_of
 from splitfl.config.schema import Config
 from splitfl.core.errors import InputError, RunError, write_error
@@ -104,7 +104,7 @@ class StoredRun:
         The provider's device is not here, so its backbones take the head's.
         """
         head = load([self.head_folder / saved.FILE]).party(self.topology.routes[0].last)
-        layers: list[Settings] = [read_file(self.head_folder / saved.FILE)]
+        layers: list[Settings] = [migrations.saved_settings(self.head_folder)]
         for name, folder in self.folders.items():
             its = load([folder / saved.FILE])
             own = its.party(name).model_dump(mode="json")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from splitfl.checkpoint import migrations
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms
 from splitfl.core import seeds
@@ -30,11 +31,14 @@ class OwnTask(Task):
 
     plan: OwnPlan
     dataset: Examples | Tabular | None
+    _drawn: Tensors | None = None
 
     def __init__(
         self, config: Config, name: str, run: Path | None, history: Terms | None = None, predicts: bool = False
     ) -> None:
         super().__init__(config, name, open_pretrained(config, [], described=False))
+        is_partner = name in self.topology.partners
+        self._keeps_weights_secret = is_partner and not migrations.started_from_seed(history, config, name)
         self.dataset = self.read(config, self.party, run, history, predicts) if run and self.party.reads else None
         if not self.ids:
             self.keep_rows(None)
@@ -74,7 +78,21 @@ class OwnTask(Task):
         self._check_pretrained()
 
     def fitted(self) -> Terms:
-        return self.dataset.fitted() if self.dataset else {}
+        found = self.dataset.fitted() if self.dataset else {}
+        return found | migrations.SECRET_START if self._keeps_weights_secret else found
+
+    @property
+    def needs_secret(self) -> bool:
+        return super().needs_secret or self._keeps_weights_secret
+
+    @property
+    def _starts_from_secret(self) -> bool:
+        """Whoever knew a partner's weights could work its inputs out from its activations.
+
+        A seed under the partner's own name is a secret of its choice. One for the role is the labels' owner's too.
+        """
+        own = self.config.parties.named.get(self.party.name) or {}
+        return self._keeps_weights_secret and own.get("seed") is None
 
     def quality(self) -> Quality:
         if not (self.dataset and self.party.reads == "labels"):
@@ -122,7 +140,23 @@ class OwnTask(Task):
         return unserved or party.is_among(self.config.train.frozen)
 
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
-        return self._built[name]
+        if not (secret and self._starts_from_secret):
+            return self._built[name]
+        return self._secret_weights(secret)[name]
+
+    def _secret_weights(self, secret: Secret) -> Tensors:
+        """Those of a second module, built from a secret seed.
+
+        A framework's seed is short enough to be found by trying, so the values that it drew are also shuffled.
+        """
+        if self._drawn is None:
+            seed = int(secret.uniform((1,), "init seed")[0] * 2**31)
+            self._drawn = build_module(self.party, self.plan.local, self._factory(), seed).values
+            for name, values in self._drawn.items():
+                is_random = values != self._built[name]
+                order = np.argsort(secret.uniform((int(is_random.sum()),), "init order", name))
+                values[is_random] = values[is_random][order]
+        return self._drawn
 
     def _initial_types(self) -> dict[str, str]:
         return {name: array.dtype.name for name, array in self._built.items()}

@@ -40,15 +40,8 @@ class TabularTask(OwnTask):
             return Tabular(own, party, run, history, predicts)
 
     @property
-    def needs_secret(self) -> bool:
-        return super().needs_secret or self._starts_from_secret
-
-    @property
     def _starts_from_secret(self) -> bool:
-        """Whoever knew the weights of a partner that is never trained could work its inputs out exactly."""
-        is_exposed = self.config.privacy.labels and self.party.name in self.topology.partners
-        is_exposed &= self.config.party(self.party.name).seed is None
-        return bool(self.party.reads) and (self.config.privacy.secret_init or is_exposed)
+        return super()._starts_from_secret or bool(self.party.reads and self.config.privacy.secret_init)
 
     def data_notes(self) -> list[str]:
         if not self.dataset:

@@ -42,7 +42,7 @@ AWAY = {"parties.backbone.address": "provider.example:7401", "parties.scheduler.
             THREE | {"privacy.max_recovered": 0.1, "federation.min_owners": 2, "federation.ends": "averaged"},
             {f"{one} reads {other}" for one in "abc" for other in "abc" if one != other},
         ),
-        (COLUMNS | {"privacy.labels": True}, {"bank reads shop"}),
+        (COLUMNS, {"bank reads shop"}),
         (COLUMNS | {"privacy.labels": False}, {"bank reads shop", "shop reads bank"}),
     ],
 )
@@ -65,7 +65,7 @@ def test_who_could_read_what(settings, expected):
         (AWAY | THREE | {"privacy.trust": ["provider", "b"], "federation.min_owners": 2}, ["a"], "add --trust c,"),
         (AWAY | {"owners": ["a", "b"], "privacy.trust": "provider"}, ["a", "coordinator"], "add --trust b,"),
         (AWAY | {"owners": ["a", "b"], "privacy.trust": "provider"}, ["a", "b"], None),
-        (AWAY | COLUMNS | {"privacy.labels": True}, ["bank"], None),
+        (AWAY | COLUMNS, ["bank"], None),
         (AWAY | COLUMNS | {"privacy.labels": False}, ["bank"], "shop could read bank's labels"),
         (AWAY | COLUMNS, ["shop"], "bank could read shop's columns"),
     ],
@@ -89,7 +89,10 @@ class Site:
         self.socket.setblocking(False)
         self.address = f"127.0.0.1:{self.socket.getsockname()[1]}"
         self.kits = folder / "kits"
-        provision(self.kits, build(settings, {"parties.backbone.address": self.address}), days=90)
+        topology = topology_of(build(settings))
+        backbones = [name for name in topology.parties if topology.role_of(name) == "backbone"]
+        addresses = {f"parties.{name}.address": self.address for name in backbones}
+        provision(self.kits, build(settings, addresses), days=90)
 
     def __enter__(self):
         return self
@@ -118,25 +121,32 @@ def test_every_way_to_start_is_refused_before_the_first_byte(job, tmp_path, star
     assert len(message.splitlines()) <= 4 and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("task", [*MODELS, "tabular", "own"])
-def test_every_task_is_refused(tmp_path, task):
-    families = {"tabular": "tabular", "own": "mine:build"}
-    model = {"model.family": families[task]} if task in families else {"model.task": task}
-    path = write_job(tmp_path / "job.yaml", model | {"data.train": "absent"})
-    with Site(tmp_path, {}) as site:
-        refused("launch", "--site", "owner", "-c", path, "-c", site.kits / "owner.yaml", "--out", tmp_path / "run")
+TASKS = {task: {"model.task": task} for task in (*MODELS, "causal-lm")} | {
+    "tabular": {"model.family": "tabular"},
+    "own": {"model.family": "mine:build"},
+}
+# Each with the site whose data would be read, and the site that would read it.
+SHAPES = {
+    "one owner": ({"data.train": "absent"}, "owner", "provider"),
+    "a chain": ({"data.train": "absent", "model.backbones": 2}, "owner", "provider"),
+    "by rows": (THREE | {"owners.a.train": "absent"}, "a", "provider"),
+    "by columns": ({"federation.by": "columns", "owners.bank.labels": "y", "owners.shop.id": "id"}, "shop", "bank"),
+}
 
 
 @pytest.mark.parametrize(
-    ("shape", "site", "reader"), [(federation, "east", "provider"), (by_columns, "insurer", "bank")]
+    ("shape", "task"),
+    [(shape, task) for shape in SHAPES for task in TASKS if shape != "by columns" or task in ("tabular", "own")],
 )
-def test_every_shape_is_refused(tmp_path, shape, site, reader):
-    path = write_job(tmp_path / "job.yaml", settings := shape(tmp_path))
+def test_every_shape_and_task_is_refused(tmp_path, shape, task):
+    """The one site that is not refused, the labels' owner, is in test_partners.py."""
+    settings, site, reader = SHAPES[shape]
+    path = write_job(tmp_path / "job.yaml", settings := settings | TASKS[task])
     with Site(tmp_path, settings) as other:
         message = refused(
             "launch", "--site", site, "-c", path, "-c", other.kits / f"{site}.yaml", "--out", tmp_path / "run"
         )
-    assert f"--trust {reader}," in message
+    assert f"--trust {reader}," in message and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("processes", [False, True])

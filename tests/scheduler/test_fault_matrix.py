@@ -192,7 +192,7 @@ def three_tables(settings, tmp_path_factory):
     job |= {
         key: value for key, value in settings.items() if key.startswith(("train.", "wire.", "parties.", "timeouts."))
     }
-    job |= {"train.batch_size": 64}
+    job |= {"train.batch_size": 64, "privacy.labels": False}
     with pytest.MonkeyPatch.context() as monkeypatch:
         Probe(monkeypatch, OVERFLOWS)
         return job, train(job, folder / "run")

@@ -24,6 +24,7 @@ def shared_rows(owners):
 
 
 def by_columns(folder, owners=("bank", "insurer"), engine="torch"):
+    """Each partner has a seed of its own, so that two runs are alike."""
     settings = on(engine) | {"model.family": "tabular", "federation.by": "columns", "model.hidden_size": 16}
     settings |= {"train.batch_size": 64, "train.steps": 7, "data.eval_fraction": 0.25, "timeouts.wait": 60}
     for owner in owners:
@@ -32,7 +33,13 @@ def by_columns(folder, owners=("bank", "insurer"), engine="torch"):
             f"owners.{owner}.train": str(folder / f"{owner}.csv"),
             f"owners.{owner}.id": next(iter(TABLES[owner])),
         }
-    return settings | {"owners.bank.labels": "default"}
+    seeds = {f"parties.{owner}-embedding.seed": 0 for owner in owners if owner != "bank"}
+    return settings | seeds | {"owners.bank.labels": "default"}
+
+
+def unseeded(settings):
+    """As a user's job is: each partner draws a secret."""
+    return {key: value for key, value in settings.items() if not key.endswith("-embedding.seed")}
 
 
 def read_csv(path):

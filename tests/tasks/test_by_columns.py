@@ -16,7 +16,7 @@ from splitfl.config.load import build
 from splitfl.launch import verify
 from splitfl.launch.training import simulate
 from splitfl.reporting.console import describe_summary
-from tests.support.columns import BANK, IDS, INSURER, TABLES, by_columns, known_to, read_csv, shared_rows
+from tests.support.columns import BANK, IDS, INSURER, TABLES, by_columns, known_to, read_csv, shared_rows, unseeded
 from tests.support.commands import command
 from tests.support.hub import on
 from tests.support.jobs import train, write_job
@@ -58,12 +58,16 @@ def exported(run, folder):
     }
 
 
-@pytest.mark.parametrize("owners", [("bank", "insurer"), ("bank", "insurer", "shop")], ids=["two", "three"])
-def test_the_losses_are_those_of_a_plain_model_on_the_joined_table(tmp_path, engine, owners):
-    job = by_columns(tmp_path, owners) | engine | {"data.shuffle": False, "data.eval_fraction": None}
+@pytest.mark.parametrize(
+    ("owners", "protected"), [(("bank", "insurer"), True), (("bank", "insurer", "shop"), False)], ids=["two", "three"]
+)
+def test_the_losses_are_those_of_a_plain_model_on_the_joined_table(tmp_path, engine, owners, protected):
+    job = unseeded(by_columns(tmp_path, owners)) | engine | {"data.shuffle": False, "data.eval_fraction": None}
+    job |= {} if protected else {"privacy.labels": False}
     job |= {"optimizer.warmup_steps": 0, "optimizer.lr": 0.01, "train.micro_batches": len(owners) - 1}
     weights = exported(train(job | {"train.steps": 0}, tmp_path / "run").path, tmp_path / "first")
-    groups = [[weight for weight in weights.values() if weight.ndim == rank] for rank in (1, 2)]
+    trained = [weight for name, weight in weights.items() if not (protected and name.startswith("insurer"))]
+    groups = [[weight for weight in trained if weight.ndim == rank] for rank in (1, 2)]
     adam = torch.optim.AdamW(
         [{"params": own, "weight_decay": 1.5 * n} for n, own in enumerate(groups)], 0.01, (0.9, 0.95)
     )
@@ -157,14 +161,8 @@ def test_an_evaluation_and_an_audit_refuse_files_that_would_hold_out_other_rows(
             command(name, run.path)
 
 
-def test_a_partner_that_is_never_trained_has_first_weights_that_nobody_else_knows(tmp_path):
-    job = by_columns(tmp_path) | {"train.steps": 0, "privacy.labels": True}
-    first, second = (splitfl.Run(train(job, tmp_path / name).path).weights() for name in "ab")
-    assert [name for name in first if (first[name] != second[name]).any()] == ["insurer-embedding.dense.weight"]
-
-
 def test_noise_on_the_gradients_is_added_on_the_way_to_the_partner(tmp_path):
-    job = by_columns(tmp_path) | {"privacy.gradients": {"clip": 0.01, "noise": 20}}
+    job = by_columns(tmp_path) | {"privacy.labels": False, "privacy.gradients": {"clip": 0.01, "noise": 20}}
     run = train(job, tmp_path / "run", network=(tap := Tap()))
     theirs, own = (
         np.frombuffer(tap.payloads(f"{owner}-embedding", "backbone", "gradients")[0], np.float32)
@@ -209,6 +207,7 @@ def test_an_own_model_has_several_feature_parties(tmp_path):
     job |= {"owners.the-shop.train": str(tmp_path / "shop.npz"), "owners.bank.train": str(tmp_path / "bank.npz")}
     np.savez(tmp_path / "bank.npz", ids=whole["ids"][:80], x=whole["x"][:80, :3], labels=whole["labels"][:80])
     job |= {"owners.bank.labels": "labels", "train.batch_size": 16, "train.steps": 80, "optimizer.lr": 0.03}
+    job |= {"privacy.labels": False, "parties.the-shop-embedding.seed": 0}
     (tmp_path / "scratch").mkdir()
     assert verify.compare(build(job), 4, tmp_path / "scratch").beyond(1e-5) == []
     assert train(job | {"data.eval_fraction": 0.2}, tmp_path / "run").lines("eval")[-1]["accuracy"] > 0.75
