@@ -17,10 +17,18 @@ def reason(error: OSError) -> str:
 class SplitflError(Exception):
     status = 1
 
-    def __init__(self, message: str, *, public: bool = False) -> None:
-        """Only a `public` message is passed on to peers: the others may quote the owner's data or paths."""
+    def __init__(self, message: str, *, public: bool | str = False) -> None:
+        """Only a `public` message is passed on to peers: the others may quote the owner's data or paths.
+
+        If `public` is a text, the peers are told that instead.
+        """
         super().__init__(message)
         self.public = public
+
+    def for_peers(self, otherwise: str) -> str:
+        if isinstance(self.public, str):
+            return self.public
+        return str(self) if self.public else otherwise
 
 
 class InputError(SplitflError):

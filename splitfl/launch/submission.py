@@ -1,7 +1,6 @@
 """`splitfl launch --provider`: gives the provider's service the job, before the owner's processes start."""
 
 import logging
-import re
 import secrets
 import threading
 from collections.abc import Collection
@@ -41,8 +40,7 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
     if not (name or SCHEDULER in names):
         raise InputError("add --job with the name that the coordinator's splitfl launch has printed")
     if not name:
-        stem = re.sub(r"[^a-z0-9]+", "-", run.resolve().name.lower()).strip("-") or "job"
-        _remember(run, name := f"{stem:.30}-{secrets.token_hex(3)}")
+        _remember(run, name := f"job-{secrets.token_hex(4)}")
     client = ProviderClient.of(config := override(with_kit(config), {"provider.job": name}), stop)
     if SCHEDULER in names:
         job = client.submit(job_terms(config), config, topology.at_site(PROVIDER), run_id)

@@ -79,7 +79,7 @@ class Threads:
         abort = pb.Abort(status=1, reason=f"the {mailbox.name} failed; its own output says why")
         if isinstance(error, SplitflError):
             abort.status = error.status
-            abort.reason = str(error) if error.public else abort.reason
+            abort.reason = error.for_peers(abort.reason)
             if self._on_failure:
                 self._on_failure(error)
         # A party that only passes the news on leaves the latecomers to the scheduler.

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from splitfl.aggregation.secure_group import SecureGroup
+from splitfl.alignment.equality import first_holders
 from splitfl.config.terms import Terms, first_difference
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.core.tensors import Lazy, Tensors, TensorType
@@ -17,6 +18,8 @@ from splitfl.tasks.task import Task
 from splitfl.transport.mailbox import Interrupted, Mailbox
 from splitfl.transport.signatures import Signer
 from splitfl.wire import splitfl_pb2 as pb
+
+_MAX_TERMS = 16
 
 
 class Replica:
@@ -67,14 +70,29 @@ class Replica:
 
     def _compare_terms(self, current: Sequence[str]) -> None:
         """Where the run can go on without some owners, only those fail that differ from most of the `current` ones."""
-        name, gathered = self._task.party.name, self._group.all_gather(json.dumps(self._terms).encode())
-        notes = dict(zip(self._group.members, gathered, strict=True))
-        usual = statistics.mode(notes[other] for other in current or notes)
+        name, notes = self._task.party.name, self._holders_of_terms()
+        usual = statistics.mode(json.dumps(notes[other]) for other in current or notes)
         for other, note in notes.items():
-            if key := first_difference(self._terms, _parsed(note, other)):
-                if self._task.config.federation.min_owners and notes[name] == usual:
+            if key := first_difference(notes[name], note):
+                if self._task.config.federation.min_owners and json.dumps(notes[name]) == usual:
                     raise Interrupted(f"the {other} has another model than the other owners")
                 raise InputError(f"the {name} and the {other} differ on {key}", public=True)
+
+    def _holders_of_terms(self) -> dict[str, Terms]:
+        """By member and key: the first member that has the same value. The values themselves stay at their sites."""
+        members, gather = self._group.members, self._group.all_gather
+        found: dict[str, Terms] = {member: {} for member in members}
+        if len(set(first_holders(json.dumps(self._terms), members, gather))) == 1:
+            return found
+        notes = gather(json.dumps(dict.fromkeys(self._terms)).encode())
+        keys = {member: _parsed(note, member) for member, note in zip(members, notes, strict=True)}
+        if talkative := [member for member in members if len(keys[member]) > _MAX_TERMS]:
+            raise ProtocolError(talkative[0], f"more than {_MAX_TERMS} things to compare")
+        for key in dict.fromkeys(key for own in keys.values() for key in own):
+            for member, holder in zip(members, first_holders(self._terms.get(key, ""), members, gather), strict=True):
+                if key in keys[member]:
+                    found[member][key] = holder
+        return found
 
     def _add_up(
         self, own: Tensors, names: Sequence[str], factor: float, others: Lazy | None, reader: str | None = None

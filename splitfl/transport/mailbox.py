@@ -365,9 +365,11 @@ class Mailbox:
             f"the {peer}" + (f" ({troubles[peer].reason})" if peer in troubles else "") for peer in self._missing()
         )
         if waited > self._wait:
+            # A trouble names this site's addresses and certificate files.
+            names, remedy = " and the ".join(self._missing()), "start what is missing, or raise timeouts.wait"
             raise RunError(
-                f"the {self.name} waited {self._wait:g} s for {missing}; start what is missing, or raise timeouts.wait",
-                public=True,
+                f"the {self.name} waited {self._wait:g} s for {missing}; {remedy}",
+                public=f"the {self.name} waited {self._wait:g} s for the {names}; {remedy}",
             )
         if waited > _NOTICE_SECONDS and missing != self._notice and set(self._missing()) - self.expected_absent:
             self._notice = missing

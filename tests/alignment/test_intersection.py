@@ -12,6 +12,7 @@ import splitfl
 from examples import customers
 from splitfl.alignment import intersection
 from splitfl.alignment.blinding import Blinder
+from splitfl.alignment.overlap import form_of
 from splitfl.core.errors import ProtocolError
 from tests.support.columns import IDS, INSURER, by_columns, known_to, shared_rows
 from tests.support.jobs import assert_same_run, train
@@ -117,6 +118,20 @@ def test_an_empty_overlap_gets_its_likely_cause(tmp_path, form, cause):
     job = with_ids(tmp_path, (f"{n:05}" for n in range(1, 50)), map(form.format, range(1, 50)))
     with pytest.raises(splitfl.InputError, match=f"share 0 ids in train .*({cause})"):
         train(job, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("ids", "shape"),
+    [
+        ([f"\u0930\u093e\u092e\u0301-{n:02}" for n in range(20)], "xx-##"),
+        ([f"\u2665\u200d'{n:02}" for n in range(20)], "xxx##"),
+        (["o" * n + "@x.org" for n in range(1, 30)], ""),
+        (["ann.lee@x.org"], ""),
+        ([f"a-{n}" for n in range(10)] + ["b" * n for n in range(1, 12)], ""),
+    ],
+)
+def test_the_usual_format_shows_no_mark_or_symbol_and_is_no_single_customers(ids, shape):
+    assert form_of(ids).shape == shape
 
 
 def test_zeros_that_a_spreadsheet_dropped_are_named_though_most_ids_match(tmp_path, caplog):
