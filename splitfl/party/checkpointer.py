@@ -60,6 +60,11 @@ class Checkpointer:
     def held(self) -> list[Held]:
         return [part for part in self._store.held() if part.step not in self._damaged]
 
+    @property
+    def has_new_eval_rows(self) -> bool:
+        """Whether the checkpoint that was just restored was evaluated on rows that today's reader corrects."""
+        return "data.eval" in (self._corrections or {})
+
     def start(self) -> None:
         self._stage.load(self._sharing(self._task.first_weights(self.secret)), Lazy.of({}))
         self.cell, self.step, self.updates = LossScaleCell(self._task.plan.local), 0, 0

@@ -252,6 +252,7 @@ class PartyLoop:
         mailbox.received_bytes.clear()
         sizes = [(math.prod(p.shape), p.trained) for p in task.plan.parameters.values() if not p.buffer]
         ready = pb.Ready(parameters=sum(size for size, _ in sizes), trained=sum(size * on for size, on in sizes))
+        ready.has_new_eval_rows = state.has_new_eval_rows
         ready.averages = bool(self._replica and self._replica.averaged)
         if task.dataset:
             ready.train_rows, ready.eval_rows = task.dataset.rows("data.train"), task.dataset.rows("data.eval")

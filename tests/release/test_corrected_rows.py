@@ -65,6 +65,20 @@ def test_it_says_so_once_even_if_the_first_start_takes_no_step(folder, caplog):
     assert len(notices(caplog)) == 1
 
 
+def test_losses_on_the_earlier_rows_decide_neither_the_best_step_nor_an_early_stop(folder):
+    path = folder / "runs" / "chats"
+    stored = json.loads((path / "manifest.json").read_text())
+    lowest = repr(stored["checkpoints"][-1]["eval_loss"])
+    for name in ("manifest.json", "metrics.jsonl"):  # As if the earlier rows had been far easier.
+        (path / name).write_text((path / name).read_text().replace(lowest, "0.001"))
+    job = record.jobs_in(folder)["chats"] | {"train.eval_every": 1, "train.early_stopping": 1}
+    for steps in (record.STORED_STEPS, 6, 7):
+        run = splitfl.train(job, {"train.steps": steps}, out=path)
+        assert len(run.steps) == steps
+    assert run.evaluate(step="best")["step"] == min(run.evaluations[2:], key=lambda line: line["loss"])["step"] == 7
+    assert run.evaluate(step=record.STORED_STEPS)["step"] == record.STORED_STEPS
+
+
 def test_a_run_whose_rows_are_unchanged_says_nothing(tmp_path, caplog):
     go_on(record.unpack(RELEASE_1, tmp_path / "copy", "ema"), 5, "ema")
     assert notices(caplog) == []
