@@ -22,7 +22,7 @@ _SECTIONS = {"seed", "model", "lora", "data", "train", "optimizer", "wire", "pri
 def guard_run(config: Config, run: Path, names: Collection[str]) -> None:
     """Before the processes of those `names` write anything."""
     folders = [run]
-    if config.mirror and config.mirror.startswith("file://"):
+    if config.mirror and "://" not in config.mirror.removeprefix("file://"):
         folders.append(Path(config.mirror.removeprefix("file://")).expanduser())
     for folder in folders:
         if SCHEDULER in names:

@@ -57,6 +57,7 @@ def assert_refused(*arguments, match="exists already"):
         (("simulate", "-c", "config.yaml", "--out", "new"), "new/bank-head/base/notes.txt"),
         (("simulate", "-c", "config.yaml", "--out", "run"), "run/config.yaml"),
         (("simulate", "-c", "config.yaml", "--out", "new", "--set", "mirror=file://kept"), "kept/config.yaml"),
+        (("simulate", "-c", "config.yaml", "--out", "new", "--set", "mirror=kept"), "kept/config.yaml"),
         (("launch", "-c", "config.yaml", "--out", "new"), "new/backbone/config.yaml"),
         (("request", "provider"), "kits/provider.csr"),
     ],
