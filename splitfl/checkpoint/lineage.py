@@ -4,6 +4,7 @@ A *branch* is the history that one scheduler's folder writes. A copy of that fol
 notes the branch that it serves and how far that has come, so it never takes orders from a copy or from an old backup.
 """
 
+import os
 import secrets
 import socket
 from pathlib import Path
@@ -19,17 +20,26 @@ FILE = "lineage.json"
 
 
 class Place(Record):
-    """Where a folder is. A renamed folder keeps its inode, and one that is restored from a backup keeps its path."""
+    """Where a folder is. It is the same folder as long as it keeps one of these marks."""
 
-    inode: int
+    # A folder that is renamed keeps this one. One in a snapshot keeps its inode too, but is on another file system.
+    disk_and_inode: Digest
+    # A folder that is restored from a backup keeps this one.
     host_and_path: Digest
+    # A volume that is attached to another host keeps this one.
+    path_and_inode: Digest
 
     @classmethod
     def of(cls, folder: Path) -> "Place":
-        return cls(inode=folder.stat().st_ino, host_and_path=seeds.digest(socket.gethostname(), folder.resolve()).hex())
+        inode, path = folder.stat().st_ino, folder.resolve()
+        return cls(
+            disk_and_inode=seeds.digest(os.statvfs(folder).f_fsid, inode).hex(),
+            host_and_path=seeds.digest(socket.gethostname(), path).hex(),
+            path_and_inode=seeds.digest(path, inode).hex(),
+        )
 
     def is_same(self, other: "Place") -> bool:
-        return self.inode == other.inode or self.host_and_path == other.host_and_path
+        return not set(self).isdisjoint(other)
 
 
 class Branch(Record):

@@ -37,6 +37,8 @@ def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
         return {}
     parties = [name for name in found if name != SCHEDULER]
     ends = [name for name in parties if topology.parties[name].reads]
+    for name in set(ends) & set(names):
+        _check_same_model(config.model.pretrained, found[name].model.pretrained)
     kept = _unset(config, found[(ends or list(found))[-1]])
     if SCHEDULER in found:
         kept = {key: value for key, value in kept.items() if key.split(".")[0] not in _SCHEDULERS}
@@ -45,6 +47,25 @@ def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
     for name in set(parties) & set(names):
         kept |= _engine(config, found[name], name)
     return kept
+
+
+def _check_same_model(given: str | None, earlier: str | None) -> None:
+    """The run goes on from its own weights, so another model would be passed over in silence.
+
+    A model may have been moved, or downloaded from the hub, if it has kept its name.
+    """
+    if not (given and earlier):
+        return
+    now, before = Path(given).expanduser().absolute(), Path(earlier)
+    if now.exists() and before.is_absolute() and before.exists():
+        is_same = now.samefile(before)
+    else:
+        is_same = now.name.lower() == before.name.lower()
+    if not is_same:
+        raise InputError(
+            f"this run was started from the model {earlier}, not {given}; name that model to continue it (a folder"
+            f" that has taken its place must be called {before.name}), or choose another --out"
+        )
 
 
 def _saved(config: Config, run: Path, names: Collection[str]) -> dict[str, Config]:

@@ -130,6 +130,19 @@ def test_an_unset_engine_suits_the_model_and_the_device(
     assert [config.party(name).engine for name in topology_of(config).parties] == engines
 
 
+@pytest.mark.parametrize("name", ["model", "instruct"])
+def test_a_run_is_not_continued_under_another_model(bare, run, tmp_path, name):
+    other = shutil.copytree(bare["model.pretrained"], tmp_path / name)
+    with pytest.raises(InputError, match="started from the model"):
+        settle([bare, {"model.pretrained": str(other)}], run)
+
+
+def test_a_runs_model_may_move_if_it_keeps_its_name(bare, run, tmp_path):
+    for path in run.rglob("config.yaml"):
+        path.write_text(path.read_text().replace(bare["model.pretrained"], str(tmp_path / "gone" / "model")))
+    assert settle([bare], run).model.pretrained == bare["model.pretrained"]
+
+
 def test_plan_and_data_show_the_job_that_would_run(bare, trained, tmp_path):
     jobs = write_job(tmp_path / "job.yaml", bare), trained / "config.yaml"
     for arguments in (["plan"], ["data", "--out", tmp_path]):

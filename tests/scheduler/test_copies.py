@@ -1,12 +1,15 @@
 """Copies and old backups of any site's folder. None of them costs the run a checkpoint or a step unasked."""
 
 import json
+import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from splitfl.checkpoint.lineage import Place
 from splitfl.config.load import build
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, SplitflError
@@ -70,6 +73,16 @@ def backed_up(settings, tmp_path, site):
 
 def steps_in(folder):
     return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
+
+
+def test_a_folder_in_a_snapshot_is_a_copy_although_it_has_the_same_inode(tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    original = Place.of(tmp_path / "run")
+    renamed = (tmp_path / "run").rename(tmp_path / "clone")
+    assert original.is_same(Place.of(renamed))
+    another_file_system = SimpleNamespace(f_fsid=os.statvfs(renamed).f_fsid + 1)
+    monkeypatch.setattr(os, "statvfs", lambda _: another_file_system)
+    assert not original.is_same(Place.of(renamed))
 
 
 def test_a_copy_of_the_owners_folder_is_refused_until_it_is_asked_to_take_over(settings, tmp_path):
