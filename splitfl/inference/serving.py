@@ -8,6 +8,7 @@ from pathlib import Path
 
 from splitfl.checkpoint import migrations
 from splitfl.checkpoint.manifest import Commit
+from splitfl.checkpoint.store import Store
 from splitfl.config import saved
 from splitfl.config.load import Settings, load_over, override
 from splitfl.config.names import OWNER, PROVIDER, SCHEDULER, owner_of
@@ -53,12 +54,14 @@ def serve_party(
     party = topology_of(job := _config(folder, files, pairs)).find(role, name)
     config = override(reading(job, folder := run / party.name), {"timeouts.wait": FOR_EVER})
     check_mask(_config(folder, (), ()), config)
-    consent.require(config, [party.name], "serving")
+    # It asks again for each checkpoint that it is told to load.
+    gate = consent.CheckpointGate(config, [party.name], "serving", run)
+    gate.begin(max(Store(folder).steps(), default=0))
     ranks.spread(config, party.name, rank_count, control)
     config = override(config, ranks.launchers_engine(config, party.name))
 
     def main(mailbox: Mailbox, cleanup: ExitStack) -> object:
-        loop = read_only_party(config, folder, None, mailbox, control, world)
+        loop = read_only_party(config, folder, None, mailbox, control, world, gate=gate)
         with suppress(RunError):  # The folder may be read-only.
             cleanup.enter_context(saved.advertising(config, folder / saved.SERVING_FILE))
         mailbox.expected_absent, mailbox.idle_activity = {SCHEDULER}, "serving"
@@ -79,7 +82,7 @@ def generate(
     owner: str | None = None,
 ) -> None:
     """Takes the scheduler's place, and leaves without a word, so that the parties go on serving."""
-    open_manifest(run, owner).choose(which)
+    step = open_manifest(run, owner).choose(which).step
     if (folder := records_folder(run, owner)) != run:
         if owner and owner.lower() != owner_of(folder.name):
             raise InputError(f"{run} has no folder of {owner:.80}; each owner generates at its own site")
@@ -89,7 +92,7 @@ def generate(
     if topology.row_owners[1:] and not owner:
         raise InputError(f"add --owner {' or '.join(topology.row_owners):.400}: the one whose parties are to answer")
     only = owner and topology.owner_named(owner)
-    consent.require(config, [SCHEDULER], "inference")
+    consent.CheckpointGate(config, [SCHEDULER], "inference", run).begin(step)
     with GrpcNetwork(config)(SCHEDULER, topology) as endpoint:
         quorum = Quorum(Mailbox(endpoint, config, topology), config, threading.Event(), only)
         try:
@@ -108,10 +111,11 @@ def _generate_at_an_owner(
     config, owner = reading(job, head), str(owner_of(head.name))
     check_mask(_config(head, (), ()), config)
     ends = topology_of(config).at_site(owner)
-    consent.require(config, ends, "inference")
+    gate = consent.CheckpointGate(config, ends, "inference", run)
+    gate.begin(open_manifest(head).choose(which).step)
 
     def take_part(mailbox: Mailbox, _: ExitStack) -> object:
-        return read_only_party(config, run / mailbox.name, None, mailbox, Control()).run()
+        return read_only_party(config, run / mailbox.name, None, mailbox, Control(), gate=gate).run()
 
     def schedule(mailbox: Mailbox, _: ExitStack) -> None:
         quorum = Quorum(mailbox, config, threading.Event(), owner)
@@ -158,7 +162,7 @@ def predict(
         raise InputError("add --to FILE.csv" if has_head else "only the labels' owner gets the scores; leave out --to")
 
     def take_part(mailbox: Mailbox, _: ExitStack) -> object:
-        return read_only_party(config, run / mailbox.name, run, mailbox, Control(), None, predictions).run()
+        return read_only_party(config, run / mailbox.name, run, mailbox, Control(), None, predictions, gate).run()
 
     def schedule(mailbox: Mailbox, _: ExitStack) -> None:
         quorum = Quorum(mailbox, config, threading.Event(), "".join(named) if topology.row_owners else None)
@@ -170,7 +174,9 @@ def predict(
         quorum.dismiss([name for name in quorum.topology.present if topology.site_of(name) != PROVIDER], step)
 
     mains |= dict.fromkeys(names, take_part) | ({SCHEDULER: schedule} if has_head else {})
-    consent.require(config, mains, "inference")
+    gate = consent.CheckpointGate(config, mains, "inference", run)
+    # A partner's site has no manifest, and no limit.
+    gate.begin(open_manifest(run).choose(which).step if has_head else 0)
     Threads(config, Control(), GrpcNetwork(config)).run(mains)
     return predictions.write(path) if path else None
 

@@ -34,6 +34,7 @@ AWAY = {"parties.backbone.address": "provider.example:7401", "parties.scheduler.
         ({"privacy.mask.detect": "email", "privacy.activations": {"clip": 1, "noise": 9}}, {"provider reads owner"}),
         ({"privacy.max_recovered.secrets": 0.1}, {"provider reads owner"}),
         ({"privacy.max_recovered": 0.1}, set()),
+        ({"privacy.max_recovered": 1}, {"provider reads owner"}),
         (THREE | {"privacy.max_recovered": 0.1}, set()),
         (THREE, {"provider reads a", "provider reads b", "provider reads c"}),
         ({"owners": ["a", "b"], "privacy.max_recovered": 0.1}, {"a reads b", "b reads a"}),
@@ -183,6 +184,18 @@ def test_prompts_need_trust_too(job, trained, tmp_path, ports, use):
     name, *options = (ports.take() if word == "HTTP" else word for word in use)
     with Site(tmp_path, job) as site:
         refused(name, trained, *options, "-c", site.kits / "owner.yaml")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [["generate", "--live"], ["serve", "--role", "embedding"], ["serve", "--http", "HTTP"]],
+    ids=" ".join,
+)
+def test_a_limit_that_is_set_only_to_use_a_run_does_not_count(job, trained, tmp_path, ports, use):
+    name, *options = (ports.take() if word == "HTTP" else word for word in use)
+    with Site(tmp_path, job) as site:
+        message = refused(name, trained, *options, "-c", site.kits / "owner.yaml", "--set=privacy.max_recovered=0.2")
+    assert "no audit in training has met" in message
 
 
 def test_a_partner_does_not_predict_without_trust(tmp_path):
