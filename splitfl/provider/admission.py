@@ -1,6 +1,7 @@
 """From what a tenant submits to the job that the provider would run, and what that takes. A submission is only data."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
 from splitfl.planning import plan, settling
 from splitfl.planning.estimate import estimate, resolved
-from splitfl.provider.policy import ANY_MODEL, Policy, Tenant
+from splitfl.provider.policy import Policy, Tenant
 from splitfl.topology.graph import topology_of
-from splitfl.transport.provider_client import WISHES
+from splitfl.transport.provider_client import ANY_MODEL, HUB_ID, UNLISTED_FOLDER, WISHES
 from splitfl.wire import splitfl_pb2 as pb
 
-_HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 _TABULAR_MEMORY = 1 << 30
+
+log = logging.getLogger(__name__)
 
 
 class Needs(BaseModel, frozen=True):
@@ -44,7 +46,8 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
         memory = policy.code.get(str(config.model.family), _TABULAR_MEMORY) * len(backbones)
         needs, sized = Needs(memory=memory, serving_memory=memory, disk=memory, devices=devices), None
     else:
-        parties = [estimate(sized := resolved(config, reads_tokenizer=False)).parties[backbones[0]]] * len(backbones)
+        sized = _resolved(config, submission.model)
+        parties = [estimate(sized).parties[backbones[0]]] * len(backbones)
         # The best checkpoint and the one being written come on top.
         kept = config.train.keep_checkpoints + 2
         needs = Needs(
@@ -61,6 +64,18 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
     if policy.gpus and devices > len(policy.gpus) and policy.runner.kind != "kubernetes":
         raise InputError(f"the job needs {devices} devices, and there are {len(policy.gpus)}; lower model.backbones")
     return config, needs
+
+
+def _resolved(config: Config, asked: str) -> Config:
+    """Where the policy maps the name `asked` to a folder, a tenant is not told that folder."""
+    try:
+        return resolved(config, reads_tokenizer=False)
+    except InputError as error:
+        if config.model.pretrained in (None, asked):
+            raise
+        log.warning("A job cannot use %s: %s.", config.model.pretrained, error)
+        vague = f"it cannot run this job with {asked:.200}; check the job with splitfl plan, or ask for its log"
+        raise InputError(error.for_peers(vague)) from None
 
 
 def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
@@ -111,7 +126,7 @@ def _wishes(submission: pb.Submission, name: str) -> dict[str, Any]:
 
 
 def _pretrained(submission: pb.Submission, tenant: Tenant) -> Settings:
-    """An owner's own folder stands for the listed model of its name."""
+    """A folder stands for the listed model of its name."""
     asked, revision, models = submission.model, submission.revision or None, tenant.models or {}
     if not asked:
         return {}
@@ -120,7 +135,12 @@ def _pretrained(submission: pb.Submission, tenant: Tenant) -> Settings:
         is_same = name == asked or (asked.startswith("/") and Path(name).name == Path(asked).name)
         if is_same and name != ANY_MODEL and revision in (None, pinned):
             return {"model.pretrained": place or name, "model.revision": pinned or None}
-    if ANY_MODEL in models and (asked.startswith("/") or re.fullmatch(_HUB_ID, asked)):
+    if ANY_MODEL in models and (asked.startswith("/") or re.fullmatch(HUB_ID, asked)):
         return {"model.pretrained": asked, "model.revision": revision}
+    if asked == UNLISTED_FOLDER:
+        raise InputError(
+            f"the policy does not list the model in your folder; it lists {', '.join(models) or 'none':.600};"
+            " name a hub id, or give the folder the name of a listed model"
+        )
     wanted = f"{asked:.200}" + f"@{revision!s:.80}" * bool(revision)
     raise InputError(f"the policy does not list the model {wanted}; it lists {', '.join(models) or 'none':.600}")

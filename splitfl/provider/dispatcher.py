@@ -23,6 +23,7 @@ from splitfl.provider.policy import Policy
 from splitfl.provider.runners import Runner
 from splitfl.provider.worker import Worker, remove_leftovers
 from splitfl.topology.graph import topology_of
+from splitfl.transport.provider_client import UNLISTED_FOLDER
 from splitfl.wire import splitfl_pb2 as pb
 
 # For each tenant.
@@ -53,6 +54,10 @@ class Dispatcher:
         name = submission.job.removeprefix(f"{tenant}/")
         if not re.fullmatch(OWNER_NAME, name, re.ASCII):
             raise InputError("a job's name should be up to 40 letters, digits, - and _")
+        with self._lock:
+            earlier = self._jobs.get(f"{tenant}/{name}")
+        if earlier and submission.model == UNLISTED_FOLDER and submission.run_id:  # A run goes on with its model.
+            submission.model = pb.Submission.FromString(bytes.fromhex(earlier.submission)).model or UNLISTED_FOLDER
         config, needs = admission.admit(submission, self._policy, self._policy.tenant(tenant))
         # The run gets its id once it has begun, and is then still the same job.
         run_id, submission.run_id = submission.run_id, ""

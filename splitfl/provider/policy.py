@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, JsonValue
 from splitfl.config import yaml_text
 from splitfl.config.schema import AnyCase, Count, OwnerName, PartyConfig, Positive, Section, Timeouts
 from splitfl.core.errors import InputError
+from splitfl.transport.provider_client import ANY_MODEL
 
-ANY_MODEL = "*"
 # Without TLS there is one tenant: whoever can reach the port, on this machine.
 LOCAL_TENANT = "local"
 

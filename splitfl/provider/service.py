@@ -95,7 +95,7 @@ class _Service:
         requests = {
             "Submit": unary(self._dispatcher.submit, pb.Submission),
             "Demand": unary(self._demand, pb.Call),
-            "List": unary(lambda tenant, _: pb.Jobs(jobs=self._dispatcher.of_tenant(tenant)), pb.Empty),
+            "List": unary(self._list, pb.Empty),
             "Stop": unary(self._stop, pb.Call),
             "Delete": unary(self._delete, pb.Call),
             "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch),
@@ -142,6 +142,10 @@ class _Service:
         finally:
             with self._lock:
                 self._calls.pop(context, None)
+
+    def _list(self, tenant: str, _: pb.Empty) -> pb.Jobs:
+        models = [entry.partition("@")[0] for entry in self._policy.tenant(tenant).models or {}]
+        return pb.Jobs(jobs=self._dispatcher.of_tenant(tenant), models=models)
 
     def _demand(self, tenant: str, call: pb.Call) -> pb.Job:
         try:

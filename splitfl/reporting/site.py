@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from splitfl.checkpoint import migrations
 from splitfl.checkpoint.store import Store
 from splitfl.config import saved
-from splitfl.config.load import load
+from splitfl.config.load import build, load
 from splitfl.config.names import COORDINATOR, PROVIDER, owner_of
 from splitfl.config.schema import Config
 from splitfl.reporting import findings, gate_record, history, links
@@ -70,7 +71,7 @@ def find(run: Path, owner: str | None = None) -> Site | None:
     folders = [folder for party, folder in present.items() if topology.site_of(party) == name]
     if not folders and not (jobs[0].parent == run and name == topology.scheduler_site):
         return None
-    config = load([(folders[-1] if folders else run) / saved.FILE])
+    config = build(migrations.saved_settings(folders[-1] if folders else run))
     places = [] if name == COORDINATOR else folders[-1:] if topology.row_owners else [run]
     return Site(
         name=name,

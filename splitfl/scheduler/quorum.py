@@ -33,6 +33,8 @@ class Quorum:
         self._mailbox, self._stop = mailbox, stop
         self.attendance, self._min_owners = Attendance(mailbox, config, only), config.federation.min_owners
         self._shape = {key: value for key, value in job_terms(config).items() if key in defaults.SHAPE}
+        edges = [edge for route in mailbox.topology.routes for edge in route.edges]
+        self._untrained = {edge.source for edge in edges if edge.withholds_gradients}
         # What each party said once it was ready.
         self.ready: dict[str, pb.Ready] = {}
         # The owners that were asked to stop, and that the others can do without.
@@ -145,6 +147,8 @@ class Quorum:
     def decide(self, step: int, decision: pb.Decision, rescales: Mapping[str, float]) -> None:
         for name in self.topology.present:
             (own := pb.Decision(rescale=rescales.get(name))).MergeFrom(decision)
+            if name in self._untrained:  # A clip factor follows from the labels.
+                own.clip_factors.update(dict.fromkeys(decision.clip_factors, 1.0))
             self._mailbox.send(name, step=step, decision=own)
 
     def average(self, step: int) -> None:

@@ -1,6 +1,8 @@
 """A tenant's side of the provider's service: its identity there, and its requests."""
 
+import json
 import logging
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +13,7 @@ from typing import Any
 import grpc
 
 from splitfl.config.names import PROVIDER
-from splitfl.config.schema import Config, NodeConfig, Service, Tls
+from splitfl.config.schema import Config, NodeConfig, PartyConfig, Service, Tls
 from splitfl.core.errors import InputError, RunError
 from splitfl.transport import authority, version
 from splitfl.transport.grpc_common import CALL_KEY, PROVIDER_SERVICE, Gateway, options
@@ -21,7 +23,12 @@ from splitfl.wire import splitfl_pb2 as pb
 # What `splitfl provider sign` returns: the tenant's certificate, and the provider's CA.
 CERTIFICATE = "provider.pem"
 # Of a backbone's own settings, those that a job may ask for.
-WISHES = {"engine", "precision", "loss_scale", "recompute", "seed", "frozen_precision"}
+WISHES = set(PartyConfig().shared())
+HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
+# In a policy's list of models.
+ANY_MODEL = "*"
+# In a submission: a folder of the owner's, for which the provider lists no model.
+UNLISTED_FOLDER = "."
 _KITS = Path("kits")
 _POLL_SECONDS, _CALL_SECONDS = 0.3, 120.0
 
@@ -63,18 +70,13 @@ class ProviderClient:
         """Starts the job, or starts it again with these terms."""
         wishes = {}
         for name in backbones:
-            unset = {key for key in WISHES if f"parties.{name}.{key}" in config.origins.pending}
-            wishes[name] = config.party(name).model_dump_json(include=WISHES - unset)
-        model = config.model.pretrained
-        if model and (folder := Path(model).expanduser()).exists():
-            model = str(folder.resolve())
+            own, pending = config.party(name).shared(), config.origins.pending
+            wishes[name] = json.dumps({key: own[key] for key in own if f"parties.{name}.{key}" not in pending})
+        model, revision = config.model.pretrained, config.model.revision
+        if model and (Path(model).expanduser().exists() or not re.fullmatch(HUB_ID, model)):
+            model, revision = self._name_for(Path(model).expanduser().resolve()), None
         sent = pb.Submission(
-            job=self._service.job,
-            terms=terms,
-            model=model,
-            revision=config.model.revision,
-            wishes=wishes,
-            run_id=run_id,
+            job=self._service.job, terms=terms, model=model, revision=revision, wishes=wishes, run_id=run_id
         )
         return self._ask("Submit", sent, pb.Job)
 
@@ -102,6 +104,14 @@ class ProviderClient:
             call = channel.unary_stream(f"/{PROVIDER_SERVICE}/Fetch")
             for data in call(wanted.SerializeToString(), metadata=version.METADATA):
                 yield pb.Parcel.FromString(data).data
+
+    def _name_for(self, folder: Path) -> str:
+        """The provider's own name for the model in that folder. Only a service on plain loopback is told a path."""
+        listed: Sequence[str] = self._ask("List", pb.Empty(), pb.Jobs).models
+        for name in listed:
+            if name != ANY_MODEL and Path(name).name == folder.name:
+                return name
+        return str(folder) if ANY_MODEL in listed and not self._service.kit else UNLISTED_FOLDER
 
     def _ask(self, method: str, request: Any, answer: Any) -> Any:
         began, told = time.monotonic(), False

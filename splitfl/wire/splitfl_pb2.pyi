@@ -73,10 +73,12 @@ class Job(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., exports: _Optional[bool] = ..., memory: _Optional[int] = ..., disk: _Optional[int] = ..., bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Jobs(_message.Message):
-    __slots__ = ("jobs",)
+    __slots__ = ("jobs", "models")
     JOBS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
-    def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ...) -> None: ...
+    models: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., models: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("quorum_id", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "generate", "average", "news", "compare", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "text", "waiting", "averaged", "presence", "share", "parcel", "comparison", "data_terms", "activations", "gradients", "rows", "row_gradients", "chunk", "extend")
