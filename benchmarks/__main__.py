@@ -4,7 +4,20 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import kills, lora, narrow, owners, preparation, privacy, scaling, service, speed, tables, tuning
+from benchmarks import (
+    identifiers,
+    kills,
+    lora,
+    narrow,
+    owners,
+    preparation,
+    privacy,
+    scaling,
+    service,
+    speed,
+    tables,
+    tuning,
+)
 
 DOCS = Path(__file__).parents[1] / "docs"
 # Each takes the folder for its plots, and gives its table.
@@ -29,6 +42,7 @@ BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "sharing": service.sharing,
     "batching": service.batching,
     "privacy": privacy.measure,
+    "identifiers": identifiers.measure,
     "masking": privacy.masking,
     "narrow": narrow.measure,
     "kills": kills.measure,

@@ -1,14 +1,15 @@
-"""What the audit recovers from a fine-tuning run, and at what perplexity: by defence, and under a mask."""
+"""What the audit recovers from a fine-tuning run under each defence, and what those and a mask cost in perplexity."""
 
-import json
 import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import running, tuning
+from splitfl.audit import canaries
+from splitfl.config.schema import Mask
 
-MODEL, STEPS, TOKENS, SECRETS, PLOT = "distilbert/distilgpt2", 200, 1024, 200, "privacy.svg"
+MODEL, STEPS, TOKENS, PLOT = "distilbert/distilgpt2", 200, 1024, "privacy.svg"
 # About 100 rows, so that the provider sees each twice.
 CHARACTERS = 57_000
 GRADIENTS = {"privacy.gradients": {"clip": 0.01, "noise": 0.3}}
@@ -31,7 +32,13 @@ SETTINGS: list[tuple[str, dict[str, Any]]] = [
     ("activation noise 0.03", _noise(0.03)),
     *((f"activation noise {noise}, warm-up", _noise(noise) | WARM) for noise in (0.03, 0.3)),
 ]
-MASKS = [("none", False), ("`true`", True), ("with `name`", {"detect": ["email", "phone", "card", "iban", "name"]})]
+MASKS = [
+    ("none", False),
+    ("every kind but `name`", {"detect": [kind for kind in Mask().detect if kind != "name"]}),
+    ("`true`", True),
+]
+# Under a mask: the steps, and the characters and the planted identifiers of the training and of the held-out text.
+MASKED_STEPS, MASKED_TRAINING, MASKED_HELD_OUT = 40, (22_000, 44), (11_000, 22)
 
 
 class Point(NamedTuple):
@@ -60,45 +67,28 @@ def _try(name: str, settings: dict[str, Any]) -> Point:
     return Point(name, outcome.evaluations[-1].ppl or math.inf, findings)
 
 
-def _planted(text: str, values: list[str]) -> str:
+def _planted(split: str, characters: int, count: int, seed: int) -> str:
     """Evenly, after the ends of sentences."""
-    sentences = re.split(r"(?<= \. )", text)
-    for number, value in enumerate(values):
-        sentences[number * len(sentences) // len(values)] += f"Ask for {value} . "
+    sentences = re.split(r"(?<= \. )", _split(split)[:characters])
+    for number, canary in enumerate(canaries.make(count, None, seed)[:count]):
+        sentences[number * len(sentences) // count] += f"{canary.lead} {canary.value} . "
     return "".join(sentences)
 
 
-def _try_mask(name: str, mask: object) -> list[Any]:
-    from splitfl.audit import canaries
-
-    values = [canary.value for canary in canaries.make(SECRETS * 6 // 5, None) if canary.kind != "name"]
-    plain = _split("test")[: CHARACTERS // 3]
+def _try_mask(mask: object) -> float:
     with running.scratch() as folder:
-        (folder / "plain.txt").write_text(plain)
-        (folder / "planted.txt").write_text(_planted(plain, values[SECRETS:]))
-        job = _job(folder, _planted(_split("valid")[: 2 * CHARACTERS], values[:SECRETS]))
+        (folder / "planted.txt").write_text(_planted("test", *MASKED_HELD_OUT, seed=1))
+        job = _job(folder, _planted("valid", *MASKED_TRAINING, seed=0)) | running.on("torch", threads=1)
         job |= {"privacy.mask": mask, "data.eval": str(folder / "planted.txt")}
-        options = ["--tokens=256", f"--canaries={SECRETS}", f"--public-text={tuning.wikitext() / 'test.txt'}"]
-        outcome, findings = running.audited(folder / "run", job, *options)
-        line = running.on_one_core("eval", folder / "run", "--json", f"--set=data.eval={folder / 'plain.txt'}")
-    return [name, findings, json.loads(line)["ppl"], outcome.evaluations[-1].ppl]
+        job |= {"train.steps": MASKED_STEPS, "optimizer.decay_steps": MASKED_STEPS}
+        outcome = running.finish(running.start(folder / "run", job, command="simulate"), folder / "run")
+    return outcome.evaluations[-1].ppl or math.inf
 
 
 def masking(_: Path | None) -> str:
-    found = running.side_by_side(_try_mask, MASKS[::-1])[::-1]
-    rows = [
-        [
-            name,
-            *(f"{findings[f'{key}_recovered']:.1%}" for key in ("secrets", "names", "tokens")),
-            *(
-                f"{ours:.2f} ({ours / theirs - 1:+.1%})"
-                for ours, theirs in zip(perplexities, found[0][2:], strict=True)
-            ),
-        ]
-        for name, findings, *perplexities in found
-    ]
-    header = ("`privacy.mask`", "secrets recovered", "names", "tokens", "perplexity", "on text with secrets")
-    return running.table(header, rows)
+    found = running.side_by_side(_try_mask, [(mask,) for _, mask in MASKS])
+    rows = [(name, f"{ppl:.1f} ({ppl / found[0] - 1:+.1%})") for (name, _), ppl in zip(MASKS, found, strict=True)]
+    return running.table(("`privacy.mask`", "perplexity"), rows)
 
 
 def measure(docs: Path | None) -> str:

@@ -154,6 +154,7 @@ class _Audit:
             found |= canaries.count(
                 secrets, tokenizer.decode(seen.ids[len(real) :].tolist()), texts, config.privacy.mask
             )
+            found |= canaries.in_own_text(self._task.dataset.describe(0))
         decode = tokenizer.decode if is_readable else str
         return found | {
             "samples": scoring.samples(truth.ids, guesses[0], real, truth.places, decode) * self._effort.quotes

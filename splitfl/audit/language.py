@@ -68,6 +68,7 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     if secrets:
         texts = (feed.tokenizer.decode(one[len(truth) :].tolist()) for one in guesses)
         found |= canaries.count(secrets, feed.tokenizer.decode(planted.inputs.ravel().tolist()), texts, mask)
+        found |= canaries.in_own_text(feed.describe(0))
     decode, places = feed.tokenizer.decode if feed.tokenizer_name else str, np.arange(len(truth)) % length
     return found | {
         "samples": scoring.samples(truth, guesses[0], real, places, decode) * effort.quotes,

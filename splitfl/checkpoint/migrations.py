@@ -6,7 +6,7 @@ A record is migrated in memory, and reaches the disk in today's format when it i
 
 import glob
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ _READER, _TODAYS_READER = "the way of reading", "2"
 NO_ADDED_TOKENS = "no rows for added tokens"
 # A term of a partner whose first weights come from its secret. The second release did not write it.
 SECRET_START = {"the first weights": "secret"}
+# A term of masked data. The second release, whose detectors went by a value's form alone, did not write it.
+MASKING = {"the way of masking": "2"}
 
 # Formats 1 and 2 left these keys out of a job while they had these values.
 _IMPLIED: Settings = {
@@ -89,6 +91,7 @@ _DEFAULTS: Settings = {
     "wire.gradients": "raw",
     "privacy.mask.detect": ["card", "email", "iban", "phone"],
     "privacy.mask.patterns": [],
+    "privacy.mask.keep": [],
     "privacy.mask.regions": ["US", "GB"],
     "privacy.mask.model": "dslim/bert-base-NER",
     "privacy.narrow.penalty": 0.3,
@@ -169,23 +172,47 @@ def started_from_seed(history: Mapping[str, str] | None, config: Config, partner
 
 def findings(found: dict[str, Any]) -> dict[str, Any]:
     """An audit's file. Those of the first release are all of text."""
+    if found.get("secrets") and "secrets_read" not in found:
+        found = found | {f"secrets_{key}": _share_of_secrets(found["secrets"], key) for key in ("read", "recovered")}
+    if found.get("findings"):
+        return found | {"findings": findings(found["findings"])}
     if "tokens_recovered" not in found:
         return found
     return {"recovered": found["tokens_recovered"], "unit": "tokens"} | found
 
 
-class Reading(NamedTuple):
-    """What today's reader made a language model's training or held-out rows from."""
+def _share_of_secrets(kinds: dict[str, Any], key: str) -> float:
+    """The second release counted only the kinds that were masked, and names by themselves. Its findings stand."""
+    others = [own for kind, own in kinds.items() if kind != "name"]
+    groups = [[own for own in others if own["masked"]] or others]
+    if kinds.get("name", {}).get("masked"):
+        groups.append([kinds["name"]])
+    return max(sum(own[key] for own in group) / sum(own["planted"] for own in group) for group in groups)
 
-    files: list[Path]
+
+class Reading(NamedTuple):
+    """What today's reader made the training or held-out rows from. All but the first are of a language model."""
+
+    # Whether more than a value's form decided what was masked.
+    is_masked_by_context: bool = False
+    files: Sequence[Path] = ()
     # What else lies in their folders.
-    unread: list[Path]
-    is_text: bool
-    has_examples: bool
-    has_own_marks: bool
-    tokenizer: Path | None
-    tokenizer_eod_id: int | None
-    has_extended_tokenizer: bool
+    unread: Sequence[Path] = ()
+    is_text: bool = False
+    has_examples: bool = False
+    has_own_marks: bool = False
+    tokenizer: Path | None = None
+    tokenizer_eod_id: int | None = None
+    has_extended_tokenizer: bool = False
+
+
+def has_earlier_rows(terms: Mapping[str, str]) -> bool:
+    """Whether an earlier release made the rows, in a way that has been corrected since."""
+    return has_first_rows(terms) or _has_earlier_mask(terms)
+
+
+def _has_earlier_mask(terms: Mapping[str, str]) -> bool:
+    return "privacy.mask" in terms and not MASKING.keys() <= terms.keys()
 
 
 def has_first_rows(terms: Mapping[str, str]) -> bool:
@@ -204,7 +231,7 @@ def data_terms(stored: Terms, folder: Path) -> Terms:
     """A checkpoint's terms as today's reader would have written them, as far as the party's `folder` tells."""
     if "data.train (row ids)" in stored:
         return {"data.eval_fraction": "0"} | stored
-    if has_first_rows(stored) and (folder / ROWS_FILE).exists():
+    if has_earlier_rows(stored) and (folder / ROWS_FILE).exists():
         try:
             return stored | read_record(_Rows, folder / ROWS_FILE).terms
         except Damaged as damage:
@@ -223,22 +250,26 @@ def corrections(stored: Terms, today: Terms, readings: Mapping[str, Reading], co
         return {}
     before, first = build(saved_settings(folder)).data, next(iter(readings.values()))
     tokenizer = first.tokenizer
-    if _has_other_keys(before, config.data) or _has_other_tokenizer(before, tokenizer, folder):
+    has_ids = "data.eod_id" in stored
+    if _has_other_keys(before, config.data) or (has_ids and _has_other_tokenizer(before, tokenizer, folder)):
         return {}
-    found = {}
-    if tokenizer and differing.get("data.eod_id") == str(first.tokenizer_eod_id) and _end_token_was_missed(tokenizer):
+    found, is_first = {}, has_first_rows(stored)
+    has_own_end = differing.get("data.eod_id") == str(first.tokenizer_eod_id)
+    if is_first and tokenizer and has_own_end and _end_token_was_missed(tokenizer):
         found["data.eod_id"] = differing["data.eod_id"]
     for key in differing.keys() & readings.keys():
         name = key.removeprefix("data.")
         is_same_data = stored[key] != "none" and not _are_other_files(getattr(before, name), getattr(config.data, name))
-        if is_same_data and ("data.eod_id" in found or _is_read_differently(readings[key])):
+        is_read_anew = is_first and ("data.eod_id" in found or _is_read_differently(readings[key]))
+        is_masked_anew = _has_earlier_mask(stored) and readings[key].is_masked_by_context
+        if is_same_data and (is_read_anew or is_masked_anew):
             found[key] = differing[key]
     return found
 
 
 def keep_corrections(terms: Terms, folder: Path) -> None:
     """From then on, the checkpoints that were there stand for the rows with those terms, and for no others."""
-    record = _Rows(terms=terms | {_READER: _TODAYS_READER})
+    record = _Rows(terms=terms | {_READER: _TODAYS_READER} | MASKING)
     files.replace_text(folder / ROWS_FILE, record.model_dump_json(indent=2))
 
 

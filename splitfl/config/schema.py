@@ -318,21 +318,40 @@ class Gaussian(Section):
     noise: Shared[Annotated[Amount, Field(le=1e15)]] = 0.0
 
 
+MaskKind = Literal[
+    "account",
+    "address",
+    "birth_date",
+    "card",
+    "email",
+    "iban",
+    "ip",
+    "name",
+    "national_id",
+    "password",
+    "phone",
+    "token",
+]
+
+
 class Mask(Section):
     detect: Annotated[
-        list[Annotated[Literal["email", "phone", "card", "iban", "name"], AnyCase]],
+        list[Annotated[MaskKind, AnyCase]],
         BeforeValidator(_listed),
         AfterValidator(lambda kinds: sorted(set(kinds))),
-    ] = ["card", "email", "iban", "phone"]
+    ] = list(get_args(MaskKind))
     terms: str | None = None
     patterns: Annotated[list[Annotated[str, AfterValidator(_pattern)]], BeforeValidator(_listed)] = []
+    keep: Annotated[
+        list[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]], BeforeValidator(_listed)
+    ] = []
     regions: Annotated[
         list[Annotated[str, AfterValidator(str.upper)]], Field(min_length=1), BeforeValidator(_listed)
     ] = [
         "US",
         "GB",
     ]
-    model: str = "dslim/bert-base-NER"
+    model: str | None = "dslim/bert-base-NER"
     table: str | None = None
 
 

@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from splitfl import masking
 from splitfl.checkpoint import migrations
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms
@@ -137,8 +138,11 @@ class Feed:
     def readings(self) -> dict[str, migrations.Reading]:
         """By key: what its rows were made from."""
         subword = self.tokenizer if isinstance(self.tokenizer, SubwordTokenizer) else None
+        # Rows that are held out of the training files have no tally of their own.
+        source = {key: key if key in self._files else "data.train" for key in self.corpora}
         return {
             key: migrations.Reading(
+                masking.JUDGED in self.corpora.get(source[key], corpus).contents.masked,
                 *self._files.get(key, ([], [])),
                 is_text=bool(corpus.contents.documents),
                 has_examples=bool(corpus.contents.examples),

@@ -153,7 +153,7 @@ class AuditGate(Gate):
         record.findings = found
         gate_record.write(self._head, record)
         if test.passed:
-            secrets = f" and {findings.worst_secrets(found):.1%} of its planted secrets" if "secrets" in found else ""
+            secrets = f" and {found['secrets_recovered']:.1%} of its planted secrets" if "secrets" in found else ""
             share = f"{found['recovered']:.1%} of the {found['unit']}{secrets}"
             log.info("The audit recovers %s, within privacy.max_recovered.", share)
         return test
@@ -207,19 +207,36 @@ def _objection(found: dict[str, Any], config: Config) -> tuple[str, str] | None:
         )
     if limits.secrets is not None and found.get("secrets_recovered") is None:
         return "privacy.max_recovered.secrets cannot be checked", "this data is not text"
-    # Only a narrow cut is relied on to hide a secret that the model has read.
-    exposed = findings.worst_secrets if config.privacy.narrow else findings.unmasked_secrets
-    if limits.secrets is not None and (share := exposed(found)) > limits.secrets:
-        return (
-            f"the provider could read {share:.1%} of the audit's planted secrets, and privacy.max_recovered allows"
-            f" {limits.secrets:.1%}",
-            "docs/masking.md says how privacy.mask finds them",
-        )
+    if limits.secrets is not None and (objection := _objection_to_secrets(found, config, limits.secrets)):
+        return objection
     if limits.data is not None and found["recovered"] > limits.data:
         masks = "privacy.mask hides only identifiers, whose limit is privacy.max_recovered: {secrets: SHARE}"
         return (
             f"the audit recovers {found['recovered']:.1%} of the {found['unit']}, and privacy.max_recovered allows"
             f" {limits.data:.1%}",
             masks if config.privacy.mask else "docs/privacy.md has the defences",
+        )
+    return None
+
+
+def _objection_to_secrets(found: dict[str, Any], config: Config, limit: float) -> tuple[str, str] | None:
+    # Only a narrow cut is relied on to hide a secret that the model has read.
+    if config.privacy.narrow:
+        key, planted, share = "recovered", found["secrets_recovered"], found["secrets_recovered"]
+    else:
+        key, planted, share = "read", found["secrets_read"], findings.unmasked_secrets(found)
+    allowed = f"privacy.max_recovered allows {limit:.1%}"
+    if planted > limit:
+        advice = "docs/masking.md says how privacy.mask finds them"
+        kinds = [kind for kind, own in found["secrets"].items() if own[key] and not own["masked"]]
+        if config.privacy.mask and kinds:
+            advice = f"add {', '.join(kinds)} to privacy.mask.detect in a new run, or raise the limit"
+        return f"the provider could read {planted:.1%} of the audit's planted secrets, and {allowed}", advice
+    if share > limit:
+        left = found["own_text"]["unmasked"]
+        return (
+            f"the mask leaves {left:,} strings in your text that look like identifiers, which makes {share:.1%} of all"
+            f" readable, and {allowed}",
+            "splitfl data lists them: mask them with privacy.mask.patterns, or name them in privacy.mask.keep",
         )
     return None

@@ -1,17 +1,25 @@
 """Stand-ins of the same form as a value. All spellings of one value take the same draws, and so get the same one."""
 
+import re
 from random import Random
 
 import phonenumbers
 from stdnum import iban, luhn
 
-from splitfl.masking.detectors import Found
+from splitfl.masking import words
+from splitfl.masking.passage import Found
 from splitfl.masking.phrases import WORD, bare, key_of
 
 # Words are made up, so that a stand-in is never taken for an ordinary word, or for a name that was left as it is.
 _STARTS = "alb arl bal bram brel cal corv dar dorm elv farr fenn garl hald jor kel lanv lorm marv nol orm pel rand selv"
 _MIDDLES = "a e i o u an en in on al el il ol ar er or"
 _ENDS = "by dale den ford gard holm ley lin mere mont rick sen stad ton vik wall well wick win worth"
+# What those parts can spell that is a word or a place in some language, and that the dictionary lacks.
+_REAL = ("alberton", "balansen", "calenton", "elveden", "elvestad", "haldorsen", "nolervik", "ormestad")
+_REAL_WORDS = frozenset((*_REAL, "peleton", "peloton"))
+_MONTHS = "January February March April May June July August September October November December"
+_CODES = ("pattern", "national_id", "account", "password", "token")
+_DATE = re.compile(r"(?:19|20)\d\d[01]\d[0-3]\d|[0-3]\d[0-3]\d(?:19|20)\d\d")
 _DIGITS, _LETTERS = range(ord("0"), ord("9") + 1), range(ord("a"), ord("z") + 1)
 # Thai and Lao, kana, Chinese characters and Hangul: where each lies, and what is drawn for it.
 _UNSPACED_SCRIPTS = (
@@ -20,8 +28,9 @@ _UNSPACED_SCRIPTS = (
     (0x3400, 0x9FFF, range(0x4E00, 0x9FA6)),
     (0xAC00, 0xD7AF, range(0xAC00, 0xD7A4)),
 )
-# A shorter code would be restored wherever the model writes an ordinary small word or number.
-_SHORTEST, _PHONE_TRIES = 4, 100
+# The fewest digits of a new stand-in that is one plain number, and of one that is in groups.
+_PLAIN_DIGITS, _GROUPED_DIGITS = 10, 8
+_PHONE_TRIES = 100
 # Stand-ins get longer after this many attempts, since the short ones may all be taken.
 _ATTEMPTS_A_LENGTH = 8
 
@@ -34,22 +43,65 @@ def identity(value: str, found: Found) -> str:
 
 
 def make(value: str, found: Found, draws: Random, attempt: int) -> str:
-    if found.kind in ("card", "iban", "phone"):
+    """It grows until nobody could mean it as an ordinary word or number."""
+    extra = attempt // _ATTEMPTS_A_LENGTH
+    stand_in = _of_its_form(value, found, draws, extra)
+    if found.kind in _CODES or bare(value).isdecimal():
+        for _ in range(extra):
+            stand_in = _longer(stand_in, draws)
+    while not is_distinct(stand_in) or _is_short_number(stand_in):
+        stand_in = _longer(stand_in, draws)
+    return stand_in
+
+
+def is_distinct(stand_in: str) -> bool:
+    """Whether a text that holds it can only mean the stand-in."""
+    characters = bare(stand_in)
+    if characters.isdecimal():
+        fewest = 8 if stand_in.isdecimal() else 7
+        return len(characters) >= fewest and not _DATE.fullmatch(characters) and not characters.endswith("0000")
+    if sum(1 for one in characters if _script(one)) >= 4:
+        return True
+    if not characters.isalpha():
+        return len(characters) >= 6
+    parts = [words.folded(word) for word in WORD.findall(stand_in) if word[0].isalpha()]
+    unknown = [part for part in parts if part not in _REAL_WORDS and not words.is_known(part)]
+    return sum(map(len, unknown)) >= 6
+
+
+def _is_short_number(stand_in: str) -> bool:
+    fewest = _PLAIN_DIGITS if stand_in.isdecimal() else _GROUPED_DIGITS
+    return bare(stand_in).isdecimal() and len(bare(stand_in)) < fewest
+
+
+def _longer(stand_in: str, draws: Random) -> str:
+    last = max(at for at, one in enumerate(stand_in) if one.isalnum())
+    return stand_in[: last + 1] + _code(stand_in[last], draws) + stand_in[last + 1 :]
+
+
+def _of_its_form(value: str, found: Found, draws: Random, extra: int) -> str:
+    is_in_words = found.kind == "phone" and not bare(value).isdecimal()
+    if found.kind in ("card", "iban", "phone") and not is_in_words:
         number = {"card": _card, "iban": _iban, "phone": _phone}[found.kind](bare(value), found, draws)
         return _in_layout(number, value)
-    extra = attempt // _ATTEMPTS_A_LENGTH
-    more = extra + max(0, _SHORTEST - len(bare(value)))
+    if found.kind == "ip":
+        return _ip(value, draws)
+    if found.kind == "birth_date" and not value.isdecimal():
+        return _birth_date(value, draws)
 
-    def replaced(word: str) -> str:
-        if not word[0].isalnum():
+    def replaced(match: re.Match[str]) -> str:
+        word = match[0]
+        is_spelled = found.kind == "email" and word.lower() in ("at", "dot") and "@" not in value
+        is_domain = found.kind == "email" and match.end() == len(value) and value[match.start() - 1] in ". "
+        if not word[0].isalnum() or is_spelled or is_domain:
             return word
-        is_code = word.isdecimal() or found.kind == "pattern" or _script(word[0])
-        if is_code:
-            return in_case_of(longer := word + word[0] * more, _scrambled(longer, draws))
-        return in_case_of(word + "a" * (len(word) == 1), _word(draws, extra))  # An initial is no word in capitals.
+        touches_digit = re.search(r"\d", value[max(0, match.start() - 1) : match.end() + 1])
+        is_postcode = found.kind == "address" and touches_digit and len(word) < 4
+        if word.isdecimal() or found.kind in _CODES or is_postcode or _script(word[0]):
+            return _code(word, draws)
+        return in_case_of(word + "a" if len(word) == 1 else word, _word(draws, extra))  # An initial is not shouted.
 
-    head, dot, domain = value.rpartition(".") if found.kind == "email" else (value, "", "")
-    return WORD.sub(lambda word: replaced(word[0]), head) + dot + domain
+    return WORD.sub(replaced, value)
 
 
 def in_case_of(model: str, text: str) -> str:
@@ -64,6 +116,33 @@ def _word(draws: Random, extra: int) -> str:
 
 def _scrambled(text: str, draws: Random) -> str:
     return "".join(chr(draws.choice(_DIGITS if one.isdecimal() else _script(one) or _LETTERS)) for one in text)
+
+
+def _code(word: str, draws: Random) -> str:
+    """Each letter keeps its case. A number starts with no zero, which a number in JSON would lose."""
+    characters = [one for one in word if one.isalnum()]
+    if word.isdecimal():
+        return draws.choice("123456789") + _scrambled(word[1:], draws)
+    return "".join(_scrambled(one, draws).upper() if one.isupper() else _scrambled(one, draws) for one in characters)
+
+
+def _ip(value: str, draws: Random) -> str:
+    """From a range that is not in use, with parts that are too large for a version."""
+    if ":" in value:
+        return "3fff:" + ":".join(f"{draws.randrange(0x1000):x}" for _ in range(7))
+    parts = iter([draws.randrange(240, 255), *(draws.randrange(100, 255) for _ in range(3))])
+    return re.sub(r"\d+", lambda _: str(next(parts)), value)
+
+
+def _birth_date(value: str, draws: Random) -> str:
+    """In a year from 3000 on, so that it is no date that anyone means."""
+    year, day, month = str(draws.randrange(3000, 10_000)), draws.randrange(1, 13), draws.randrange(12)
+    if any(map(str.isalpha, value)):
+        name = in_case_of("".join(filter(str.isalpha, value)), _MONTHS.split()[month])
+        return f"{day} {name} {year}" if value[0].isdecimal() else f"{name} {day}, {year}"
+    parts = [f"{day:02}", f"{month + 1:02}"]
+    rest = iter([year, *parts] if value[:4].isdecimal() else [*parts, year])
+    return re.sub(r"\d+", lambda _: next(rest), value)
 
 
 def _script(character: str) -> range | None:
@@ -86,7 +165,7 @@ def _phone(number: str, found: Found, draws: Random) -> str:
     """One that is valid in the same country, if a few tries find it."""
     for _ in range(_PHONE_TRIES):
         national = draws.choice("123456789") + _scrambled(number[found.prefix + 1 :], draws)
-        if phonenumbers.is_valid_number(phonenumbers.PhoneNumber(found.country, int(national))):
+        if not found.country or phonenumbers.is_valid_number(phonenumbers.PhoneNumber(found.country, int(national))):
             break
     return number[: found.prefix] + national
 

@@ -19,7 +19,7 @@ from filelock import FileLock
 from splitfl.core import seeds
 from splitfl.core.errors import InputError, full_disk_as_error, reason
 from splitfl.masking import forms
-from splitfl.masking.detectors import Found
+from splitfl.masking.passage import Found
 from splitfl.masking.phrases import Phrases, bare
 from splitfl.storage import files
 

@@ -15,6 +15,7 @@ from splitfl.config.terms import Terms, first_difference
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.data.feed import Feed
+from splitfl.data.labelled.dataset import Labelled
 from splitfl.engines.stage import HubPlan, LanguagePlan, Stage, frozen_type
 from splitfl.party.loss_scale import LossScaleCell
 from splitfl.privacy.secret import Secret
@@ -139,9 +140,10 @@ class Checkpointer:
         if not (dataset and must_match):
             return
         today, stored = dataset.terms(), migrations.data_terms(progress.data_terms, self.folder)
-        if isinstance(dataset, Feed) and migrations.has_first_rows(stored) and not self.read_only:
-            self._corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder)
-            stored = stored | self._corrections
+        if isinstance(dataset, Feed | Labelled) and migrations.has_earlier_rows(stored):
+            corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder)
+            self._corrections = None if self.read_only else corrections
+            stored = stored | corrections
         if key := first_difference(today, stored):
             remedy = ", or name other held-out files" if self.read_only else " to continue it, or choose another --out"
             other = ", or another tokenizer" if self._task.text_model else ""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from splitfl import masking
 from splitfl.config.schema import Config
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
@@ -131,7 +132,8 @@ class Text:
         if request.max_context:
             self._max_tokens = min(self._max_tokens, request.max_context - len(prompt))
         self._stream, self._held = _Stream(encoder.tokenizer, prompt), ""
-        self._unrestored = ""
+        # Under a mask: the end of what the model has written and was passed on, and what is held back after it.
+        self._passed = self._unrestored = ""
         # The tokens that the model goes by. It has kept the keys and values of the first `past`.
         self.context, self.past = prompt[-vocabulary.positions :], 0
 
@@ -154,7 +156,9 @@ class Text:
     def _piece(self, added: str, finish: str) -> pb.Text:
         """What may be the start of a stand-in or of a stop string is held back."""
         if masker := self._vocabulary.encoder.masker:
-            added, self._unrestored = masker.restore_so_far(self._unrestored + added, goes_on=not finish)
+            written = self._unrestored + added
+            added, self._unrestored = masker.restore_so_far(written, goes_on=not finish, before=self._passed)
+            self._passed = (self._passed + written.removesuffix(self._unrestored))[-masking.CONTEXT :]
         text, stops = self._held + added, self._request.stop
         if found := [text.index(stop) for stop in stops if stop in text]:
             text, finish = text[: min(found)], "stop"

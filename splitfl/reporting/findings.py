@@ -39,18 +39,11 @@ def _is_audit(path: Path) -> bool:
 KIND = outputs.Kind("a file that splitfl audit wrote", _is_audit, "move it")
 
 
-def worst_secrets(findings: dict[str, Any]) -> float:
-    """Of the planted secrets, or of the planted names if those are masked too and fare worse."""
-    masks_names = findings["secrets"].get("name", {}).get("masked")
-    return max(findings["secrets_recovered"], findings["names_recovered"] if masks_names else 0.0)
-
-
 def unmasked_secrets(findings: dict[str, Any]) -> float:
-    """The same share, for an attacker who recovers all that the model reads."""
-    kinds = findings["secrets"]
-    names, others = [kinds["name"]] * kinds["name"]["masked"], [own for kind, own in kinds.items() if kind != "name"]
-    groups = filter(None, ([own for own in others if own["masked"]] or others, names))
-    return max(sum(own["read"] for own in group) / sum(own["planted"] for own in group) for group in groups)
+    """The share that the model reads: of the planted secrets, or of those and the owner's own if that is larger."""
+    planted = sum(own["planted"] for own in findings["secrets"].values())
+    share, own = findings["secrets_read"], findings.get("own_text", {"masked": 0, "unmasked": 0})
+    return max(share, (share * planted + own["unmasked"]) / (planted + own["masked"] + own["unmasked"]))
 
 
 def describe(findings: dict[str, Any]) -> str:
@@ -90,6 +83,10 @@ def _describe_data(findings: dict[str, Any]) -> str:
     lines += ["Planted secrets recovered:"] * ("secrets" in findings)
     for kind, own in findings.get("secrets", {}).items():
         lines.append(f"  {own['recovered']:3} of {own['planted']:<3} {kind}{' (masked)' * own['masked']}")
+    if own := findings.get("own_text"):
+        lines.append(
+            f"In your own text, {own['masked']:,} identifiers are masked, and {own['unmasked']:,} may be left."
+        )
     for sample in findings["samples"]:
         lines += ["", *(f"  {kind:10} {text!r}" for kind, text in sample.items())]
     lines.append("")

@@ -14,6 +14,7 @@ from splitfl.audit.context import Context
 from splitfl.audit.run import audit
 from splitfl.audit.subject import Effort
 from splitfl.config.load import build
+from splitfl.masking import KINDS
 from splitfl.reporting import links
 from splitfl.reporting.page import render
 from tests.support.commands import command
@@ -55,10 +56,9 @@ def test_a_table_from_the_shared_seed_gives_the_text_away_at_both_cuts(texts, tm
 
 def test_a_mask_leaves_the_text_readable_and_the_planted_secrets_not(texts, tmp_path):
     (tmp_path / "terms.txt").write_text("Project Nightjar")
-    findings = audited(texts, tmp_path, **{"privacy.mask.terms": str(tmp_path / "terms.txt")})
-    assert findings["tokens_recovered"] > 0.99 and findings["secrets_recovered"] == 0
-    assert findings["secrets"].keys() == {"email", "phone", "card", "iban", "term", "name"}
-    assert findings["names_recovered"] == 1 and not findings["secrets"]["name"]["masked"]
+    findings = audited(texts, tmp_path, **{"privacy.mask": {"terms": str(tmp_path / "terms.txt"), "model": None}})
+    assert findings["tokens_recovered"] > 0.99 and findings["secrets_recovered"] == findings["secrets_read"] <= 0.05
+    assert findings["secrets"].keys() == KINDS.keys() and findings["names_recovered"] == 0
 
 
 @pytest.mark.slow

@@ -35,7 +35,13 @@ def job_in(folder):
     (folder / "terms.txt").write_text(NAME)
     (folder / "notes.jsonl").write_text((json.dumps({"prompt": PROMPT, "completion": ANSWER}) + "\n") * 2)
     job = on("torch") | {"data.train": str(folder / "notes.jsonl"), "privacy.mask.terms": str(folder / "terms.txt")}
-    job |= {"model.num_layers": 2, "data.seq_length": 64, "train.batch_size": 2, "train.steps": 80}
+    job |= {
+        "privacy.mask.model": None,
+        "model.num_layers": 2,
+        "data.seq_length": 64,
+        "train.batch_size": 2,
+        "train.steps": 80,
+    }
     return job | {"optimizer.lr": 1e-2, "optimizer.warmup_steps": 0, "optimizer.decay_steps": 80}
 
 
@@ -112,7 +118,7 @@ def test_data_shows_what_was_masked_and_what_may_have_been_missed(tmp_path):
     job = job_in(tmp_path)
     call = {"type": "function", "function": {"name": "pay", "arguments": {"card": int(CARD)}}}
     messages = [
-        {"role": "user", "content": f"{NAME.upper()}, id 12345678"},
+        {"role": "user", "content": f"{NAME.upper()}, id 1234567"},
         {"role": "assistant", "tool_calls": [call]},
     ]
     (tmp_path / "notes.jsonl").write_text(json.dumps({"messages": messages}))
@@ -120,7 +126,7 @@ def test_data_shows_what_was_masked_and_what_may_have_been_missed(tmp_path):
     job |= {"data.chat_template": str(tmp_path / "chat.jinja"), "data.seq_length": 512}
     shown = command("data", "-c", write_job(tmp_path / "job.yaml", job), "--out", tmp_path / "run")
     figures, _, example = shown.partition("Example 1")
-    assert f"1 of the kind card: '{CARD}' as '4" in figures and "1 that may be identifiers: '12345678'" in figures
+    assert f"1 of the kind card: '{CARD}' as '4" in figures and "1 that may be identifiers: '1234567'" in figures
     assert "pay" in example and CARD not in example and "OKORO" not in example
 
 
@@ -147,7 +153,7 @@ def test_labelled_text_is_masked_with_its_targets_and_keeps_its_tags(task, tmp_p
         json.loads(
             command("data", "-c", write_job(tmp_path / "job.yaml", one), "--out", tmp_path, "--json", "--examples=12")
         )
-        for one in (job, job | {"privacy.mask.terms": None})
+        for one in (job | {"privacy.mask.detect": "email"}, job | {"privacy.mask.terms": None})
     )
     ours, theirs = (" ".join(one["train"]["examples"]) for one in (masked, plain))
     assert "anna" in theirs and "anna" not in ours and ours.count("B-PER") == theirs.count("B-PER")

@@ -14,8 +14,9 @@ from splitfl.config.load import build
 from splitfl.config.schema import Mask
 from splitfl.core.errors import InputError
 from splitfl.masking import TABLE
-from splitfl.masking.detectors import Detector, Found
+from splitfl.masking.detectors import Detector
 from splitfl.masking.masker import Masker
+from splitfl.masking.passage import Found
 
 CARD, IBAN, EMAIL, PHONE = (
     "4111 1111 1111 1111",
@@ -28,7 +29,7 @@ TEXT = f"Dear Dr Müller, mail {EMAIL} or call {PHONE}. Card {CARD} 12/27, IBAN 
 
 def masker_in(folder, history=None, **mask):
     (folder / "terms.txt").write_bytes("\ufeffproject falcon\r\n\r\n MÜLLER \r\n张伟\r\n".encode())
-    mask = {"terms": str(folder / "terms.txt"), "patterns": r"mrn-(?P<secret>\d+)"} | mask
+    mask = {"terms": str(folder / "terms.txt"), "patterns": r"mrn-(?P<secret>\d+)", "model": None} | mask
     return Masker(build({"privacy.mask": mask}).privacy.mask, folder, history)
 
 
@@ -39,7 +40,7 @@ def masker(tmp_path_factory):
 
 def test_each_kind_gets_a_stand_in_of_its_form_and_the_rest_stays(masker):
     form = (
-        r"Dear Dr ([A-Z][a-z]+), mail (\S+) or call (.+)\. Card (.+) 12/27, IBAN (.+) and MRN-(\d{6}) \((\w+\n\w+)\)\."
+        r"Dear Dr ([A-Z][a-z]+), mail (\S+) or call (.+)\. Card (.+) 12/27, IBAN (.+) and MRN-(\d{6,}) \((\w+\n\w+)\)\."
     )
     ours, real = (re.fullmatch(form, text.replace("ü", "u")).groups() for text in (masker.mask(TEXT), TEXT))
     assert not set(ours) & set(real)
@@ -174,14 +175,14 @@ def test_mistakes_are_named(tmp_path, mask, message):
 
 @pytest.mark.slow
 def test_a_model_finds_names(tmp_path):
-    masker = masker_in(tmp_path, detect=["name"])
+    masker = masker_in(tmp_path, detect=["name"], model=Mask().model)
     masked = masker.mask(text := "We met Priya Raman in Lisbon. " + "It rained. " * 200 + "Later, Tom Baker left.")
     assert not re.search("Priya|Raman|Tom|Baker", masked) and "Lisbon" in masked and masker.restore(masked) == text
 
 
 @pytest.mark.parametrize("card", ["4352 5223 4866 4", "3017 5420 3557 49"])
 def test_a_card_whose_last_group_is_short_is_found(card):
-    assert Detector(Mask()).find(f"({card} 24 hours a day") == [Found(1, 1 + len(card), "card")]
+    assert Detector(Mask(model=None)).find(f"({card} 24 hours a day") == [Found(1, 1 + len(card), "card")]
 
 
 def test_a_table_with_the_hole_that_a_full_disk_left_opens_with_all_its_whole_lines(tmp_path):

@@ -178,11 +178,12 @@ def test_a_continued_run_keeps_what_it_chose_without_reading_the_data(bare, run,
     assert {again.party(name).engine for name in PARTIES} == {"torch"}
 
 
-def test_a_run_keeps_what_its_mask_stood_for_until_the_user_says_otherwise(job, tmp_path):
+def test_a_run_keeps_what_its_mask_stood_for_until_the_user_says_otherwise(job, tmp_path, monkeypatch):
     text = tmp_path / "text.txt"
     text.write_text("Write to ann@example.org about the van. " * 8)
     masked = job | on("torch") | {"data.train": text, "data.eval": None, "model.vocab_size": None, "data.eod_id": None}
     masked |= {"privacy.mask": True, "train.steps": 1}
+    monkeypatch.setattr("splitfl.masking.tagger.entities", lambda model, text: [])  # Its model is a download.
     splitfl.train(masked, out=tmp_path / "run")
     layer = json.loads(json.dumps(masked, default=str))
     config = tmp_path / "run" / "head" / "config.yaml"

@@ -169,7 +169,8 @@ def test_launch_applies_the_gate_for_secrets_before_it_calls_the_provider(shell,
     job = ["launch", "--set=train.steps=1", "--set=privacy.max_recovered.secrets=0.1", "--out=run"]
     job += [f"--set={key}={value}" for key, value in on("torch").items()]
     assert "100.0% of the audit's planted secrets" in shell.run(*job, f"--provider={ports.take()}", status=2)
-    assert "within privacy.max_recovered" in shell.run(*job, "--set=privacy.mask=true", "--set=privacy.warmup_steps=2")
+    masked = "--set=privacy.mask.model=null", "--set=privacy.warmup_steps=2"
+    assert "within privacy.max_recovered" in shell.run(*job, *masked)
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,7 @@ def masked_text(folder):
     (folder / "run" / "head" / TABLE).parent.mkdir(parents=True)
     (folder / "run" / "head" / TABLE).write_text(json.dumps({"format_version": 1, "secret": "5e" * 32}) + "\n")
     job = on("torch") | {"data.train": str(folder / "notes.txt"), "privacy.mask.terms": str(folder / "terms.txt")}
+    job |= {"privacy.mask.model": None}
     return job | {"model.num_layers": 2, "model.hidden_size": 16, "data.seq_length": 16, "train.batch_size": 2}
 
 

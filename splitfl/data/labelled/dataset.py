@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from splitfl import masking
+from splitfl.checkpoint import migrations
 from splitfl.config.schema import Config
 from splitfl.config.terms import Terms
 from splitfl.core.errors import InputError
@@ -78,10 +80,13 @@ class Labelled(ABC):
         keys = discovery.keys_to_read(config, has_demo=False)
         self.examples_of = {key: self._read_all(discovery.patterns(config, run, key), key) for key in keys}
         self._tallies: dict[str, Any] = {}
+        self._readings: dict[str, migrations.Reading] = {}
         for key, examples in self.examples_of.items():
             if masker:
                 examples[:] = [self._masked(example, masker) for example in examples]
-                self._tallies[key] = {"masked": masker.with_values(masker.take_tally())}
+                tally = masker.take_tally()
+                self._tallies[key] = {"masked": masker.with_values(tally)}
+                self._readings[key] = migrations.Reading(is_masked_by_context=masking.JUDGED in tally)
         self._digests = {key: self._digest(examples) for key, examples in self.examples_of.items()}
         if "data.train" in keys and data.eval_fraction:
             whole = self.examples_of["data.train"]
@@ -144,6 +149,10 @@ class Labelled(ABC):
             | {"data.eval": "none", "data.eval_fraction": str(self._config.data.eval_fraction or 0)}
             | self._digests
         )
+
+    def readings(self) -> dict[str, migrations.Reading]:
+        """By key: what its rows were made from, if they are masked."""
+        return self._readings
 
     def common_terms(self) -> Terms:
         key = "their classes; list all of them in model.classes, at every owner"

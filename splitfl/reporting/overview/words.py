@@ -2,26 +2,12 @@
 
 from collections.abc import Iterable
 
-_KINDS = {
-    "account": "account numbers",
-    "address": "addresses",
-    "birth_date": "dates of birth",
-    "card": "card numbers",
-    "email": "e-mail addresses",
-    "iban": "IBANs",
-    "ip": "IP addresses",
-    "name": "people's names",
-    "national_id": "national ids",
-    "password": "passwords",
-    "phone": "phone numbers",
-    "term": "listed terms",
-    "token": "access tokens",
-}
+from splitfl.masking import KINDS
 
 
 def kind_name(kind: str) -> str:
     """Of a kind of identifier."""
-    return _KINDS.get(kind, kind.replace("_", " "))
+    return KINDS.get(kind, kind.replace("_", " "))
 
 
 def sentence(text: str) -> str:
