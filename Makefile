@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-STUBS ?= splitfl/wire
+STUBS ?= splitfl/transport/wire
 
 .PHONY: demo bytecode test test-slow test-extended test-gpu lint stubs check-stubs
 
@@ -30,13 +30,14 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 stubs: $(VENV)/.installed-dev
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(STUBS) --pyi_out=$(STUBS) splitfl.proto
 
 check-stubs:
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) stubs STUBS="$$fresh" && \
-	for file in "$$fresh"/*; do diff "$$file" "splitfl/wire/$${file##*/}" || exit 1; done
+	for file in "$$fresh"/*; do diff "$$file" "splitfl/transport/wire/$${file##*/}" || exit 1; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

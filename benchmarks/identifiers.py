@@ -13,9 +13,9 @@ from typing import NamedTuple
 from faker import Faker
 
 from benchmarks import running
-from splitfl.config.schema import Mask
-from splitfl.masking import KINDS, LEFT
-from splitfl.masking.detectors import Detector, Document
+from splitfl.job.schema import Mask
+from splitfl.privacy.masking import KINDS, LEFT
+from splitfl.privacy.masking.detectors import Detector, Document
 
 CHATS, LOOK_ALIKE = Path(__file__).with_name("chats"), "look-alike"
 _MARK = re.compile(r"\[\[(?:(?P<kind>[a-z_]+)::)?(?P<identifier>.+?)\]\]|\{\{(?P<other>.+?)\}\}")

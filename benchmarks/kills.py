@@ -16,11 +16,11 @@ import yaml
 from benchmarks import running
 from benchmarks.soak import JOB
 from examples import customers
-from splitfl.config.load import build, flatten
-from splitfl.data.demo import DemoText
+from splitfl.data.text.demo import DemoText
+from splitfl.job.load import build, flatten
+from splitfl.job.topology import topology_of
 from splitfl.launch.ports import reserve_port
 from splitfl.reporting import metrics
-from splitfl.topology.graph import topology_of
 
 SHAPES, KILLS = ("a chain", "by rows", "by columns", "a service"), 1000
 _COMMON = running.on("torch", threads=1) | {"train.checkpoint_every": 3, "train.eval_every": 5}

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks import running, shape, speed, tuning
 from benchmarks.running import on
 from benchmarks.speed import SLOW_LINK, Contender
-from splitfl.config.load import build, read_file
+from splitfl.job.load import build, read_file
 from splitfl.launch.cores import available
 from splitfl.planning import estimate
 

@@ -11,8 +11,8 @@ import numpy as np
 
 import splitfl
 from benchmarks import running
-from splitfl.aggregation import masks
-from splitfl.data.demo import DemoText
+from splitfl.data.text.demo import DemoText
+from splitfl.federation.horizontal import masks
 from splitfl.reporting.records import StepRecord
 
 SHARED = Path(os.environ.get("SPLITFL_SHARED", Path(__file__).parents[2] / "shared"))

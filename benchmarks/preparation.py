@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 import tokenizers
 
 from benchmarks import running
-from splitfl.data.demo import DemoText
-from splitfl.storage import hub
+from splitfl.core import hub
+from splitfl.data.text.demo import DemoText
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES = int(os.environ.get("SPLITFL_CORPUS_BYTES", 10**9))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import running, tuning
-from splitfl.audit import canaries
-from splitfl.config.schema import Mask
+from splitfl.job.schema import Mask
+from splitfl.privacy.audit import canaries
 
 MODEL, STEPS, TOKENS, PLOT = "distilbert/distilgpt2", 200, 1024, "privacy.svg"
 # About 100 rows, so that the provider sees each twice.

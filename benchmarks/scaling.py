@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import running, shape
 from benchmarks.running import PARTIES
-from splitfl.config.load import read_file
+from splitfl.job.load import read_file
 
 _STEPS = 6
 _HEADER = ("job", "seconds a step", *(f"{role}, MiB" for role in PARTIES), "KB a step between the ends")

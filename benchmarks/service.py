@@ -16,8 +16,8 @@ import psutil
 
 import splitfl
 from benchmarks import running
-from splitfl.config.load import build
-from splitfl.data.demo import DemoText
+from splitfl.data.text.demo import DemoText
+from splitfl.job.load import build
 from splitfl.planning import estimate, plan
 
 _MIB = 1 << 20

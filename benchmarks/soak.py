@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks import running
 from benchmarks.running import ROLES, children
-from splitfl.checkpoint import manifest
 from splitfl.reporting.records import StepRecord
+from splitfl.runs.checkpoints import manifest
 
 # Small, so that the time goes to the runtime. A scale that doubles every ten updates overflows again and again.
 JOB: dict[str, Any] = {

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import machine, running, shape
 from benchmarks.running import on
-from splitfl.config.load import build, read_file
+from splitfl.job.load import build, read_file
 from splitfl.launch.cores import available
 from splitfl.planning import estimate
 

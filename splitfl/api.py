@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from splitfl.config.load import read_file, read_mapping
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, PeerError, RunError, full_disk_as_error
 from splitfl.inference import local
+from splitfl.job.load import read_file, read_mapping
 from splitfl.launch import supervisor, training
-from splitfl.party import texts
 from splitfl.planning.settling import settle
 from splitfl.reporting import metrics
 from splitfl.runs.stored import StoredRun, open_manifest, records_folder
+from splitfl.runtime.party import texts
 
 PathLike = str | os.PathLike[str]
 

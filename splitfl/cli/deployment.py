@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 from splitfl.cli.options import AsJson, Days, Files, Pairs
-from splitfl.config.load import load, override
-from splitfl.config.names import BACKBONE, OWNER_NAME
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
+from splitfl.job.load import load, override
+from splitfl.job.names import BACKBONE, OWNER_NAME
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.reporting.console import say
 from splitfl.runs import status as statuses
-from splitfl.topology.graph import topology_of
 from splitfl.transport import authority
 from splitfl.transport import provision as provisioning
 from splitfl.transport.security import host_and_port

@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from splitfl.audit import labels
-from splitfl.audit import run as auditing
-from splitfl.audit.subject import Effort
 from splitfl.cli.options import Run, Which, WhichOwner, takes_stdout
+from splitfl.core import outputs
 from splitfl.core.errors import InputError
+from splitfl.job.topology import topology_of
+from splitfl.privacy.audit import labels
+from splitfl.privacy.audit import run as auditing
+from splitfl.privacy.audit.subject import Effort
 from splitfl.reporting import findings, page, site
 from splitfl.reporting.console import say
 from splitfl.runs.stored import StoredRun, open_manifest, records_folder
-from splitfl.storage import outputs
-from splitfl.topology.graph import topology_of
 
 app = typer.Typer()
 

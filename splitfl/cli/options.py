@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from splitfl.storage import outputs
+from splitfl.core import outputs
 from splitfl.transport.authority import MAX_DAYS
 
 

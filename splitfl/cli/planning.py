@@ -9,15 +9,15 @@ import psutil
 import typer
 
 from splitfl.cli.options import AsJson, Files, Out, Pairs, WhichOwner, run_folder, takes_stdout
-from splitfl.config.load import read_layers, read_pair
+from splitfl.core import outputs
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import parse_size
+from splitfl.job.load import read_layers, read_pair
+from splitfl.job.topology import topology_of
 from splitfl.planning import estimate, plan, preview, starter
 from splitfl.planning.fitting import IMAGE_TASKS
 from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import say
-from splitfl.storage import outputs
-from splitfl.topology.graph import topology_of
 from splitfl.transport.slow_link import LinkSpec
 
 app = typer.Typer()

@@ -9,18 +9,18 @@ import typer
 
 from splitfl.cli.options import AsJson, Days, Kit, Metrics
 from splitfl.cli.signals import stoppable
-from splitfl.config.load import build
-from splitfl.config.schema import NodeConfig
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
+from splitfl.job.load import build
+from splitfl.job.schema import NodeConfig
 from splitfl.provider import jobs as records
 from splitfl.provider import policy as policies
 from splitfl.provider.tenants import Tenants
 from splitfl.reporting.console import say
 from splitfl.transport import authority, provider_client
 from splitfl.transport.provider_client import ProviderClient
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 app, provider, jobs = typer.Typer(), typer.Typer(), typer.Typer(no_args_is_help=True)
 app.add_typer(provider, name="provider")

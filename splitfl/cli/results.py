@@ -21,16 +21,16 @@ from splitfl.cli.options import (
     takes_stdout,
 )
 from splitfl.cli.signals import stoppable
-from splitfl.config.load import trusting
-from splitfl.config.names import BACKBONE, PARTY_ROLES, PROVIDER
-from splitfl.config.schema import Config
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError
 from splitfl.inference import local, prediction, serving
-from splitfl.party import texts
+from splitfl.job.load import trusting
+from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER
+from splitfl.job.schema import Config
 from splitfl.reporting import metrics
 from splitfl.reporting.console import describe_evaluation, say
 from splitfl.runs.stored import StoredRun
+from splitfl.runtime.party import texts
 
 app = typer.Typer()
 

@@ -12,11 +12,12 @@ import typer
 from splitfl.cli.failure import failure
 from splitfl.cli.options import Files, Kit, Out, Pairs, PartyName, Ranks, Trust, WhichParty, run_folder
 from splitfl.cli.signals import stoppable
-from splitfl.config.load import read_layers, trusting
-from splitfl.config.names import SCHEDULER
 from splitfl.core import prometheus
 from splitfl.core.control import SITE_LOGGER
 from splitfl.core.errors import InputError, RunError
+from splitfl.job.load import read_layers, trusting
+from splitfl.job.names import SCHEDULER
+from splitfl.job.topology import topology_of
 from splitfl.launch import ranks, training, tuning
 from splitfl.launch import supervisor as launcher
 from splitfl.launch import verify as verifier
@@ -25,7 +26,6 @@ from splitfl.planning import starter
 from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import describe_summary, say
 from splitfl.reporting.records import Summary
-from splitfl.topology.graph import topology_of
 from splitfl.transport.mailbox import Finished
 from splitfl.transport.slow_link import LinkSpec
 

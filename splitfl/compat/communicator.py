@@ -13,15 +13,15 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from mindspore import Tensor
 
-from splitfl.config.schema import NodeConfig, PartyConfig, Timeouts
 from splitfl.core.errors import ProtocolError
+from splitfl.job.schema import NodeConfig, PartyConfig, Timeouts
 from splitfl.transport import handshake
 from splitfl.transport.grpc_common import Node
 from splitfl.transport.grpc_network import connected
 from splitfl.transport.link import Endpoint, Event
 from splitfl.transport.security import Identity
-from splitfl.wire import chunks, frames
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import chunks, frames
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 _TIMEOUTS, _MAX_BYTES = Timeouts(), PartyConfig().max_cut_bytes
 _FLOATS = {name: np.dtype(name) for name in ("float16", "float32", "float64")}

@@ -16,13 +16,13 @@ from mindspore import Tensor
 from mindspore.mindrecord import FileWriter
 from pydantic import BaseModel, Field
 
-from splitfl.alignment import intersection
-from splitfl.alignment.aligner import MAX_IDS
 from splitfl.compat.communicator import ServerConfig, VerticalFederatedCommunicator
-from splitfl.config import yaml_text
 from splitfl.core.errors import InputError
 from splitfl.data import ids
-from splitfl.data.tables import Table
+from splitfl.data.files.tables import Table
+from splitfl.federation.vertical import intersection
+from splitfl.federation.vertical.aligner import MAX_IDS
+from splitfl.job import yaml_text
 
 _CONVERTERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("int32", "int64"), lambda text: int(re.sub(r"\.0*$", "", text))),

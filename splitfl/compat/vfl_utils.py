@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from mindspore import ParameterTuple, nn
 
 from splitfl.compat.privacy import checked_epsilon
-from splitfl.config import yaml_text
 from splitfl.core.errors import InputError
+from splitfl.job import yaml_text
 
 
 class FLYamlData:

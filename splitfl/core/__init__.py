@@ -1,1 +1,1 @@
-"""What every other package uses: errors, tensors, seeds and timing. It knows nothing of jobs."""
+"""What every other package uses: errors, tensors, seeds, timing, files and object stores. It knows nothing of jobs."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from splitfl.core import seeds
 from splitfl.core.tensors import IDS, LABELS, STARTS, WEIGHTS, Tensors
-from splitfl.data.rows import START, counted
+from splitfl.data.text.rows import START, counted
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, WEIGHTS, Tensors
-from splitfl.data import discovery, holdout, ids
+from splitfl.data import holdout, ids
 from splitfl.data.batches import rows_of_step, rows_of_whole_batch
+from splitfl.data.files import discovery
 from splitfl.data.images import Images, list_images
 from splitfl.data.labels import Labels
-from splitfl.topology.graph import Party
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Party
 
 IDS, IMAGES = "ids", "images"
 MAX_ARCHIVE_BYTES = 16 << 30

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from splitfl.config.schema import PartyConfig
+from splitfl.job.schema import PartyConfig
 
 LAUNCHERS = {"torch": "torchrun", "mindspore": "msrun"}
 

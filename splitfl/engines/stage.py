@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from splitfl.config.schema import Optimizer, PartyConfig
 from splitfl.core.tensors import Lazy, Tensors
 from splitfl.engines.group import Group
 from splitfl.engines.sequence import Run
+from splitfl.job.schema import Optimizer, PartyConfig
+from splitfl.job.topology import Party
 from splitfl.models.spec import Architecture, Parameter, Part
-from splitfl.topology.graph import Party
 
 LOSS_TOKENS = {"cpu": 256, "gpu": 4096, "ascend": 4096}
 

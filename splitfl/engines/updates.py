@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from splitfl.config.schema import Optimizer
 from splitfl.engines.stage import Update
+from splitfl.job.schema import Optimizer
 from splitfl.models.spec import Parameter
 
 

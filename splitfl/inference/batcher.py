@@ -5,9 +5,9 @@ import logging
 import threading
 from collections.abc import Callable
 
-from splitfl.party.generation import MAX_TEXTS
-from splitfl.scheduler.quorum import Quorum
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.runtime.party.generation import MAX_TEXTS
+from splitfl.runtime.scheduler.quorum import Quorum
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # Is given each piece of one text, on the scheduler's thread. None says that the parties have been lost.
 Listener = Callable[[pb.Text | None], object]

@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 import uvicorn
 
-from splitfl.config.load import override
-from splitfl.config.schema import Config, NodeConfig
 from splitfl.core.errors import InputError, SplitflError, reason
 from splitfl.inference.batcher import Batcher
 from splitfl.inference.deadline import DeadlineProtocol
 from splitfl.inference.openai_api import application
 from splitfl.inference.serving import FOR_EVER
 from splitfl.inference.session import with_parties
+from splitfl.job.load import override
+from splitfl.job.schema import Config, NodeConfig
 from splitfl.runs.stored import StoredRun
 from splitfl.transport.security import host_and_port, is_loopback
 

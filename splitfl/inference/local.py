@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
-from splitfl.data import prompts
+from splitfl.data.text import prompts
 from splitfl.inference import prediction
 from splitfl.inference.prediction import Predictions
 from splitfl.inference.session import with_parties
-from splitfl.party import texts
+from splitfl.job.schema import Config
 from splitfl.reporting.records import EvalRecord
 from splitfl.runs.stored import StoredRun
-from splitfl.scheduler.quorum import Quorum
+from splitfl.runtime.party import texts
+from splitfl.runtime.scheduler.quorum import Quorum
 from splitfl.tasks.registry import task_type, unit_of
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 
 def evaluate(stored: StoredRun, config: Config) -> EvalRecord:

@@ -18,10 +18,10 @@ from starlette.routing import Route
 
 from splitfl.core import prometheus
 from splitfl.inference.batcher import Batcher, Busy, Unavailable
-from splitfl.party.generation import MAX_TEXTS
-from splitfl.party.texts import FAILED, MAX_PROMPT_BYTES
+from splitfl.runtime.party.generation import MAX_TEXTS
+from splitfl.runtime.party.texts import FAILED, MAX_PROMPT_BYTES
 from splitfl.transport.security import is_loopback
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # Of a prompt and its answer together.
 MAX_CONTEXT = 4096

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import numpy as np
 
-from splitfl.config.load import Settings
-from splitfl.config.schema import Config
+from splitfl.core import outputs
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Tensors
-from splitfl.data import discovery
-from splitfl.storage import outputs
+from splitfl.data.files import discovery
+from splitfl.job.load import Settings
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
+from splitfl.tasks.custom import OwnTask
 from splitfl.tasks.hub_language import HubLanguageTask
 from splitfl.tasks.labelled import LabelledTask
 from splitfl.tasks.language import LanguageTask
-from splitfl.tasks.own import OwnTask
-from splitfl.tasks.quality import Quality
+from splitfl.tasks.metrics import Quality
 from splitfl.tasks.registry import task_type
 from splitfl.tasks.task import Task
-from splitfl.topology.graph import topology_of
 
 _HEADER = re.compile(rb"(id,)?prediction(,score)?\r\n")
 _KIND = outputs.Kind(

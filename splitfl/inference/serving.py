@@ -6,27 +6,27 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from splitfl.checkpoint import migrations
-from splitfl.checkpoint.manifest import Commit
-from splitfl.checkpoint.store import Store
-from splitfl.config import saved
-from splitfl.config.load import Settings, load_over, override
-from splitfl.config.names import OWNER, PROVIDER, SCHEDULER, owner_of
-from splitfl.config.schema import Config
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, RunError
 from splitfl.inference import prediction
 from splitfl.inference.prediction import Predictions
 from splitfl.inference.session import read_only_party
+from splitfl.job import saved
+from splitfl.job.load import Settings, load_over, override
+from splitfl.job.names import OWNER, PROVIDER, SCHEDULER, owner_of
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.launch import consent, ranks
 from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
+from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.manifest import Commit
+from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.stored import check_mask, open_manifest, reading, records_folder
-from splitfl.scheduler.quorum import Quorum
-from splitfl.topology.graph import topology_of
+from splitfl.runtime.scheduler.quorum import Quorum
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.mailbox import Interrupted, Mailbox
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 FOR_EVER = 1e12
 # How often a checkpoint may be released by a run that is still training, between its choice and its loading.

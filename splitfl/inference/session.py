@@ -7,22 +7,22 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from splitfl.checkpoint.store import Store
-from splitfl.config.load import override
-from splitfl.config.names import SCHEDULER
-from splitfl.config.schema import Config
 from splitfl.core.control import Control
 from splitfl.core.errors import RunError
 from splitfl.engines.ranks.world import World
 from splitfl.inference.prediction import Predictions
+from splitfl.job.load import override
+from splitfl.job.names import SCHEDULER
+from splitfl.job.schema import Config
 from splitfl.launch import consent, ranks
 from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
-from splitfl.party.checkpointer import Checkpointer
-from splitfl.party.gate import Gate
-from splitfl.party.loop import PartyLoop
+from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.stored import StoredRun
-from splitfl.scheduler.quorum import Quorum
+from splitfl.runtime.party.checkpointer import Checkpointer
+from splitfl.runtime.party.gate import Gate
+from splitfl.runtime.party.loop import PartyLoop
+from splitfl.runtime.scheduler.quorum import Quorum
 from splitfl.tasks.registry import load_task
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network

@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel
 
-from splitfl.config.names import SCHEDULER, role_of
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError, PeerError, RunError, SplitflError
+from splitfl.job.names import SCHEDULER, role_of
+from splitfl.job.schema import Config
 
 _COMPLETED = "completed"
 

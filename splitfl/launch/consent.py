@@ -4,13 +4,13 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from splitfl.config.names import SCHEDULER
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
+from splitfl.job.names import SCHEDULER
+from splitfl.job.schema import Config
+from splitfl.job.topology import Topology, topology_of
 from splitfl.launch import gate
-from splitfl.party.gate import Gate
 from splitfl.privacy.exposure import Exposure, Use, limit_of, site_name, untrusted, without_limit
-from splitfl.topology.graph import Topology, topology_of
+from splitfl.runtime.party.gate import Gate
 from splitfl.transport.protection import LOOPBACK, protection_of
 
 _MAX_NAMED = 4

@@ -11,16 +11,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from splitfl.audit import run as auditing
-from splitfl.checkpoint.store import Store
-from splitfl.config.load import build, settings_of, with_owners
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.core.memory import return_freed_memory
-from splitfl.party.gate import Gate
+from splitfl.job.load import build, settings_of, with_owners
+from splitfl.job.schema import Config
+from splitfl.job.topology import Route, topology_of
+from splitfl.privacy.audit import run as auditing
 from splitfl.reporting import findings, gate_record
 from splitfl.reporting.gate_record import GateRecord, GateTest
-from splitfl.topology.graph import Route, topology_of
+from splitfl.runs.checkpoints.store import Store
+from splitfl.runtime.party.gate import Gate
 
 # The step of the second test. From there on each comes at twice the step of the one before.
 SECOND_TEST = 16

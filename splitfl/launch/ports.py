@@ -5,9 +5,9 @@ import sys
 from collections.abc import Collection
 from contextlib import ExitStack
 
-from splitfl.config.load import Settings
-from splitfl.config.schema import Config
-from splitfl.topology.graph import topology_of
+from splitfl.job.load import Settings
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 
 
 def private_addresses(config: Config, names: Collection[str], stack: ExitStack) -> Settings:

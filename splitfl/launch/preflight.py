@@ -5,28 +5,27 @@ import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from splitfl import masking
-from splitfl.audit import run as auditing
-from splitfl.checkpoint.store import Store, writing
-from splitfl.checkpoint.tensor_file import write_tensors
-from splitfl.config import defaults
-from splitfl.config.load import Settings, build, settings_of
-from splitfl.config.names import BACKBONE, role_of
-from splitfl.config.schema import Config
-from splitfl.config.terms import job_terms
-from splitfl.core import seeds
+from splitfl.core import files, seeds
 from splitfl.core.errors import InputError
 from splitfl.core.memory import return_freed_memory
-from splitfl.data.discovery import cache_folder
+from splitfl.core.tensor_file import write_tensors
+from splitfl.data.files.discovery import cache_folder
+from splitfl.job import defaults
+from splitfl.job.load import Settings, build, settings_of
+from splitfl.job.names import BACKBONE, role_of
+from splitfl.job.schema import Config
+from splitfl.job.terms import job_terms
+from splitfl.job.topology import topology_of
 from splitfl.launch import gate
-from splitfl.party.mirroring import open_mirror
+from splitfl.privacy import masking
+from splitfl.privacy.audit import run as auditing
 from splitfl.reporting import gate_record
+from splitfl.runs.checkpoints.store import Store, writing
 from splitfl.runs.stored import StoredRun
-from splitfl.scheduler.decisions import total_steps
-from splitfl.storage import files
+from splitfl.runtime.party.mirroring import open_mirror
+from splitfl.runtime.scheduler.decisions import total_steps
 from splitfl.tasks.registry import load_task, open_dataset
 from splitfl.tasks.task import WARMED
-from splitfl.topology.graph import topology_of
 
 # Trains a job in a folder, in this process. It returns whether the last step was reached.
 Train = Callable[[Config, Path], bool]

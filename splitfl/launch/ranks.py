@@ -6,11 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from splitfl.config import defaults
-from splitfl.config.load import Settings, override
-from splitfl.config.names import BACKBONE, role_of
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms, adopted, first_difference, job_terms, model_settings
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.tensors import Tensors
@@ -20,6 +15,11 @@ from splitfl.engines.ranks.stage import DataParallelStage
 from splitfl.engines.ranks.worker import Worker
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage, build_stage
+from splitfl.job import defaults
+from splitfl.job.load import Settings, override
+from splitfl.job.names import BACKBONE, role_of
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms, adopted, first_difference, job_terms, model_settings
 from splitfl.launch import rank_launcher
 from splitfl.tasks.registry import load_task
 from splitfl.tasks.task import Task

@@ -7,16 +7,16 @@ from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
-from splitfl.checkpoint.store import writing
-from splitfl.config import saved
-from splitfl.config.load import override, read_file
-from splitfl.config.names import PROVIDER, SCHEDULER
-from splitfl.config.schema import Config
-from splitfl.config.terms import job_terms
+from splitfl.core import files
 from splitfl.core.errors import InputError
-from splitfl.scheduler.commits import CommitLog
-from splitfl.storage import files
-from splitfl.topology.graph import topology_of
+from splitfl.job import saved
+from splitfl.job.load import override, read_file
+from splitfl.job.names import PROVIDER, SCHEDULER
+from splitfl.job.schema import Config
+from splitfl.job.terms import job_terms
+from splitfl.job.topology import topology_of
+from splitfl.runs.checkpoints.store import writing
+from splitfl.runtime.scheduler.commits import CommitLog
 from splitfl.transport.provider_client import ProviderClient, only_kit
 
 # In a run's folder: the job's name at the provider, so that the same command continues it.

@@ -8,15 +8,15 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from splitfl.config.load import Settings, override, settings_of
-from splitfl.config.names import PROVIDER, SCHEDULER
-from splitfl.config.schema import Config
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, PeerError, RunError, SplitflError
+from splitfl.job.load import Settings, override, settings_of
+from splitfl.job.names import PROVIDER, SCHEDULER
+from splitfl.job.schema import Config
+from splitfl.job.topology import Topology, topology_of
 from splitfl.launch import submission, training
 from splitfl.launch.child import Brief, Child
 from splitfl.launch.ports import private_addresses
-from splitfl.topology.graph import Topology, topology_of
 from splitfl.transport.slow_link import LinkSpec, slow_link
 
 MAX_RESTARTS = 10

@@ -7,16 +7,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from splitfl.config.names import SCHEDULER
-from splitfl.config.schema import Config
+from splitfl.core import files
 from splitfl.core.control import Control
 from splitfl.core.errors import PeerError, SplitflError, exits_as_errors, full_disk_as_error
+from splitfl.job.names import SCHEDULER
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.launch.watchdog import TICK_SECONDS, Watchdog
-from splitfl.storage import files
-from splitfl.topology.graph import topology_of
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Mailbox
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # How long a failing process waits for absent peers, to tell them.
 _LINGER_SECONDS = 5.0

@@ -5,35 +5,35 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from splitfl.checkpoint.store import Store
-from splitfl.config import defaults, saved
-from splitfl.config.load import override
-from splitfl.config.names import PROVIDER, SCHEDULER
-from splitfl.config.schema import Config
-from splitfl.config.terms import adopted
 from splitfl.core.control import Control
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
+from splitfl.job import defaults, saved
+from splitfl.job.load import override
+from splitfl.job.names import PROVIDER, SCHEDULER
+from splitfl.job.schema import Config
+from splitfl.job.terms import adopted
+from splitfl.job.topology import topology_of
 from splitfl.launch import consent, cores, gate, preflight, ranks, submission
 from splitfl.launch.ports import private_addresses
 from splitfl.launch.threads import Main, OnFailure, Threads
-from splitfl.party.checkpointer import Checkpointer
-from splitfl.party.loop import PartyLoop
-from splitfl.party.mirroring import open_mirror
 from splitfl.reporting import links
 from splitfl.reporting.records import Summary
 from splitfl.reporting.reporter import Reporter
 from splitfl.runs import kept
+from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.guard import guard_run
-from splitfl.scheduler.commits import CommitLog
-from splitfl.scheduler.loop import Scheduler
+from splitfl.runtime.party.checkpointer import Checkpointer
+from splitfl.runtime.party.loop import PartyLoop
+from splitfl.runtime.party.mirroring import open_mirror
+from splitfl.runtime.scheduler.commits import CommitLog
+from splitfl.runtime.scheduler.loop import Scheduler
 from splitfl.tasks.registry import load_task
-from splitfl.topology.graph import topology_of
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Finished, Mailbox
 from splitfl.transport.memory import MemoryNetwork
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 
 class Options(NamedTuple):

@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from splitfl.config.load import Settings, override, read_file
-from splitfl.config.schema import Config
+from splitfl.core import files
 from splitfl.core.errors import InputError
+from splitfl.job.load import Settings, override, read_file
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.launch.cores import available
 from splitfl.reporting import metrics
-from splitfl.storage import files
-from splitfl.topology.graph import topology_of
 
 FILE = "tuning.json"
 _STEPS, _WARM_STEPS, _MAX_FACTOR = 6, 2, 8

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from splitfl.config.load import override
-from splitfl.config.schema import Config, Privacy
 from splitfl.core.errors import exits_as_errors
 from splitfl.core.tensors import Lazy
 from splitfl.engines.stage import Update
+from splitfl.job.load import override
+from splitfl.job.schema import Config, Privacy
+from splitfl.job.topology import topology_of
 from splitfl.launch.training import simulate
 from splitfl.reporting import metrics
 from splitfl.reporting.records import StepRecord
 from splitfl.runs.stored import StoredRun
-from splitfl.scheduler.decisions import decide
+from splitfl.runtime.scheduler.decisions import decide
+from splitfl.runtime.unsplit import Unsplit, in_fp32, load_tasks
 from splitfl.tasks.task import Task
-from splitfl.tasks.unsplit import Unsplit, in_fp32, load_tasks
-from splitfl.topology.graph import topology_of
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # Rounding alone sets a model in a 16-bit type this far from the same in FP32.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}

@@ -11,8 +11,8 @@ import threading
 import time
 import traceback
 
-from splitfl.config.schema import Timeouts
 from splitfl.core.errors import RunError
+from splitfl.job.schema import Timeouts
 from splitfl.reporting.console import say
 from splitfl.transport.mailbox import Mailbox
 

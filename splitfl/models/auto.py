@@ -3,9 +3,9 @@
 import json
 from typing import Any, NamedTuple
 
-from splitfl.config.load import Settings, override
-from splitfl.config.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.core.errors import InputError
+from splitfl.job.load import Settings, override
+from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.models import hub_config, timm_resnet
 from splitfl.models.hub_model import HubModel
 from splitfl.models.resolve import is_built_in

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from splitfl.checkpoint.tensor_file import write_tensors
-from splitfl.config.schema import Config
+from splitfl.core import files, outputs
 from splitfl.core.errors import InputError
+from splitfl.core.tensor_file import write_tensors
 from splitfl.core.tensors import Lazy, TensorType
+from splitfl.job.schema import Config
 from splitfl.models import hub_config
 from splitfl.models.export_text import text_files
 from splitfl.models.families import family_of, output_table
 from splitfl.models.hub_model import WEIGHTS, read_json
 from splitfl.models.resolve import architecture
 from splitfl.models.slices import LORA_A, LORA_B, is_adapter
-from splitfl.storage import files, outputs
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_SETTINGS = "adapter_config.json"

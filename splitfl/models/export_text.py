@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from splitfl.config.schema import Config
-from splitfl.data import tokenizer as tokenizers
-from splitfl.data.chat_template import ChatTemplate, with_defaults
-from splitfl.data.tokenizer import SubwordTokenizer
+from splitfl.data.text import tokenizer as tokenizers
+from splitfl.data.text.chat_template import ChatTemplate, with_defaults
+from splitfl.data.text.tokenizer import SubwordTokenizer
+from splitfl.job.schema import Config
 from splitfl.models.hub_model import GENERATION_SETTINGS, read_json
 
 # It takes tokenizer.json as it is. A model's own class rebuilds the tokenizer by that model's rules.

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
-from splitfl.checkpoint.tensor_file import read_tensors
+from splitfl.core import hub
 from splitfl.core.errors import InputError
+from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Lazy
 from splitfl.models import hub_config
-from splitfl.storage import hub
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from splitfl.config.load import override
-from splitfl.config.schema import ACTIVATIONS, Config
 from splitfl.core.errors import InputError
+from splitfl.job.load import override
+from splitfl.job.schema import ACTIVATIONS, Config
 from splitfl.models import hub_config
 from splitfl.models.families import FAMILIES, family_of
 from splitfl.models.hub_model import HubModel

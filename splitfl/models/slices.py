@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from splitfl.config.names import EMBEDDING, HEAD
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
+from splitfl.job.names import EMBEDDING, HEAD
+from splitfl.job.schema import Config
+from splitfl.job.topology import Party
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
 from splitfl.models.spec import Architecture, Parameter, Part
-from splitfl.topology.graph import Party
 
 LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
 # A tied table counts towards the embedding's norm, though the head holds it.

@@ -3,20 +3,20 @@
 import math
 from dataclasses import dataclass
 
-from splitfl.config.names import BACKBONE
-from splitfl.config.schema import TRANSFORMERS, Config
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import TensorType
-from splitfl.data import tokenizer
+from splitfl.data.text import tokenizer
 from splitfl.engines.stage import frozen_type
+from splitfl.job.names import BACKBONE
+from splitfl.job.schema import TRANSFORMERS, Config
+from splitfl.job.topology import Party, Topology, topology_of
 from splitfl.models import auto
 from splitfl.models.resolve import open_pretrained, resolve
-from splitfl.party.flow import MIN_IN_FLIGHT
-from splitfl.party.generation import CACHE_BUDGET
 from splitfl.planning import hub_sizes, sizes
 from splitfl.planning.sizes import PartySizes
-from splitfl.topology.graph import Party, Topology, topology_of
-from splitfl.wire.chunks import Coding
+from splitfl.runtime.party.flow import MIN_IN_FLIGHT
+from splitfl.runtime.party.generation import CACHE_BUDGET
+from splitfl.transport.wire.chunks import Coding
 
 _MIB = 1 << 20
 # A process's resident memory once its engine has run a step, without and with compiled graphs or transformers' blocks.

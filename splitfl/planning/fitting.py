@@ -9,21 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splitfl.config import defaults
-from splitfl.config.load import Settings, override
-from splitfl.config.schema import CAUSAL_LM, TRANSFORMERS, Config
-from splitfl.data import discovery, preview, sources
-from splitfl.data.corpus import Corpus
-from splitfl.data.feed import Feed
+from splitfl.data.files import discovery, sources
 from splitfl.data.labelled.dataset import Labelled
 from splitfl.data.labelled.texts import Texts
+from splitfl.data.text import preview
+from splitfl.data.text.corpus import Corpus
+from splitfl.data.text.dataset import Feed
+from splitfl.job import defaults
+from splitfl.job.load import Settings, override
+from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
+from splitfl.job.topology import Party
 from splitfl.models import auto
 from splitfl.models.resolve import architecture, open_pretrained, resolve
 from splitfl.models.slices import block_count
 from splitfl.planning import hub_sizes
 from splitfl.tasks.registry import open_dataset
 from splitfl.tasks.task import Dataset, reading_as
-from splitfl.topology.graph import Party
 
 IMAGE_TASKS = ("image-classification", "detection")
 

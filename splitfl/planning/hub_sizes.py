@@ -2,12 +2,12 @@
 
 import math
 
-from splitfl.config.schema import Config
 from splitfl.engines import torch as engine
+from splitfl.job.schema import Config
+from splitfl.job.topology import Party, topology_of
 from splitfl.models.auto import TASKS, Recipe
 from splitfl.planning.sizes import PartySizes
 from splitfl.tasks import hub_slices
-from splitfl.topology.graph import Party, topology_of
 
 # A detector's images have no fixed size. A provider is not told the owner's, and takes DETR's own.
 _DETECTED_PIXELS = 800 * 1066

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from splitfl.config.load import Settings, override
-from splitfl.config.names import BACKBONE, PROVIDER, role_of
-from splitfl.config.schema import MAX_BACKBONES, Config
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
+from splitfl.job.load import Settings, override
+from splitfl.job.names import BACKBONE, PROVIDER, role_of
+from splitfl.job.schema import MAX_BACKBONES, Config
 from splitfl.planning.estimate import Estimate, estimate
 from splitfl.transport.slow_link import LinkSpec
 

@@ -4,16 +4,16 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from splitfl.checkpoint.store import Store
-from splitfl.config.load import override
-from splitfl.config.schema import CAUSAL_LM, Config
 from splitfl.core.errors import InputError
-from splitfl.data.preview import CLOSE, OPEN
+from splitfl.data.text.preview import CLOSE, OPEN
+from splitfl.job.load import override
+from splitfl.job.schema import CAUSAL_LM, Config
+from splitfl.job.topology import topology_of
 from splitfl.models import auto
 from splitfl.privacy import exposure
+from splitfl.runs.checkpoints.store import Store
 from splitfl.tasks.registry import open_dataset
 from splitfl.tasks.task import in_owners_keys
-from splitfl.topology.graph import topology_of
 
 # Each figure's line. One that a dataset lacks is left out.
 _LINES = {

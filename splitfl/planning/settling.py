@@ -8,15 +8,15 @@ import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from splitfl.config import defaults, tabular
-from splitfl.config.load import Settings, build, flatten, override, settings_of
-from splitfl.config.names import BACKBONE, PARTY_ROLES, PROVIDER, SCHEDULER, role_of
-from splitfl.config.schema import DEFAULT_STEPS, Config
-from splitfl.data import discovery
+from splitfl.data.files import discovery
 from splitfl.engines import torch
+from splitfl.job import defaults, tabular
+from splitfl.job.load import Settings, build, flatten, override, settings_of
+from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER, SCHEDULER, role_of
+from splitfl.job.schema import DEFAULT_STEPS, Config
+from splitfl.job.topology import Party, topology_of
 from splitfl.planning.fitting import Fitting
 from splitfl.runs import kept
-from splitfl.topology.graph import Party, topology_of
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-from splitfl.config.schema import Config, PartyConfig
 from splitfl.core.errors import InputError
 from splitfl.engines.stage import LOSS_TOKENS
+from splitfl.job.schema import Config, PartyConfig
+from splitfl.job.topology import Party, topology_of
 from splitfl.models import slices
 from splitfl.models.families import family_of
 from splitfl.models.resolve import architecture
 from splitfl.models.spec import Architecture, Parameter
-from splitfl.topology.graph import Party, topology_of
 
 MAX_LAYERS = 1024
 

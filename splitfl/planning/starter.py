@@ -6,14 +6,14 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from splitfl.config import defaults
-from splitfl.config.load import Settings, build
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
+from splitfl.job import defaults
+from splitfl.job.load import Settings, build
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.planning import settling
 from splitfl.planning.fitting import Fitting
 from splitfl.privacy import exposure
-from splitfl.topology.graph import topology_of
 
 # Where `splitfl launch` trains the job that `splitfl init` writes by default.
 RUN = Path("runs", "job")

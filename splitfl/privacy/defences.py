@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from splitfl.config.schema import Config, Gaussian
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Tensors, all_finite
+from splitfl.job.schema import Config, Gaussian
+from splitfl.job.topology import Edge
 from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
-from splitfl.topology.graph import Edge
 
 
 def flip_rate(eps: float | None) -> float:

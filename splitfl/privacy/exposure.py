@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from splitfl.config.load import override
-from splitfl.config.names import COORDINATOR, OWNER, PROVIDER
-from splitfl.config.schema import Config
+from splitfl.job.load import override
+from splitfl.job.names import COORDINATOR, OWNER, PROVIDER
+from splitfl.job.schema import Config
+from splitfl.job.topology import Topology, topology_of
 from splitfl.privacy import narrow
-from splitfl.topology.graph import Topology, topology_of
 
 # A party that is `serving` answers whichever scheduler comes. In `inference`, a command asks its own questions.
 Use = Literal["training", "inference", "serving"]

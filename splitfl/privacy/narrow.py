@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import IDS, PIXELS, Tensors, floating
+from splitfl.job.schema import Config
 
 # Of the codes' mean variance. Without it, a decoder with about as many weights as there are rows would fit anything.
 _RIDGE = 0.5

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from splitfl.core import seeds
+from splitfl.core import files, seeds
 from splitfl.core.errors import InputError
-from splitfl.storage import files
 
 FILE = "secret"
 _BYTES = 32

@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from splitfl.config import defaults
-from splitfl.config.load import Settings, build, override
-from splitfl.config.names import BACKBONE, PROVIDER
-from splitfl.config.schema import TRANSFORMERS, Config
-from splitfl.config.terms import job_terms, settings_in
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
+from splitfl.job import defaults
+from splitfl.job.load import Settings, build, override
+from splitfl.job.names import BACKBONE, PROVIDER
+from splitfl.job.schema import TRANSFORMERS, Config
+from splitfl.job.terms import job_terms, settings_in
+from splitfl.job.topology import topology_of
 from splitfl.planning import plan, settling
 from splitfl.planning.estimate import estimate, resolved
 from splitfl.provider.policy import Policy, Tenant
-from splitfl.topology.graph import topology_of
 from splitfl.transport.provider_client import ANY_MODEL, HUB_ID, UNLISTED_FOLDER, WISHES
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 _TABULAR_MEMORY = 1 << 30
 

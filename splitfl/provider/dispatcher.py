@@ -12,19 +12,19 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from splitfl.checkpoint.store import Store
-from splitfl.config.names import OWNER_NAME, PROVIDER
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.sizes import size_text
+from splitfl.job.names import OWNER_NAME, PROVIDER
+from splitfl.job.topology import topology_of
 from splitfl.provider import admission, jobs
 from splitfl.provider.jobs import Job, State
 from splitfl.provider.policy import Policy
 from splitfl.provider.runners import Runner
 from splitfl.provider.worker import Worker, remove_leftovers
-from splitfl.topology.graph import topology_of
+from splitfl.runs.checkpoints.store import Store
 from splitfl.transport.provider_client import UNLISTED_FOLDER
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # For each tenant.
 MAX_KEPT_JOBS, MAX_WORKERS = 1000, 64

@@ -12,11 +12,11 @@ from typing import Literal
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel
 
-from splitfl.checkpoint import migrations
+from splitfl.core import files
 from splitfl.core.errors import reason
 from splitfl.provider.admission import Needs
-from splitfl.storage import files
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.runs.checkpoints import migrations
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 _FILE = "job.json"
 _DELETED = "deleted"

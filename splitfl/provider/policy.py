@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 import psutil
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, JsonValue, ValidationError, model_validator
 
-from splitfl.config import yaml_text
-from splitfl.config.schema import AnyCase, Count, OwnerName, PartyConfig, Positive, Section, Timeouts
 from splitfl.core.errors import InputError
+from splitfl.job import yaml_text
+from splitfl.job.schema import AnyCase, Count, OwnerName, PartyConfig, Positive, Section, Timeouts
 from splitfl.transport.provider_client import ANY_MODEL
 
 # Without TLS there is one tenant: whoever can reach the port, on this machine.

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
+from splitfl.core import files
 from splitfl.launch.ports import reserve_port
-from splitfl.storage import files
 
 LOG = "output.log"
 _PIDS = "pids.json"

@@ -12,11 +12,10 @@ from typing import Any, cast
 import grpc
 from google.protobuf.message import DecodeError
 
-from splitfl.checkpoint.record import Damaged
-from splitfl.checkpoint.store import INDEX, Store
-from splitfl.config.names import PROVIDER, SCHEDULER, owner_of, role_of
-from splitfl.config.schema import NodeConfig
+from splitfl.core import files
 from splitfl.core.errors import InputError, ProtocolError, RunError, reason
+from splitfl.job.names import PROVIDER, SCHEDULER, owner_of, role_of
+from splitfl.job.schema import NodeConfig
 from splitfl.provider.dispatcher import Closed, Dispatcher
 from splitfl.provider.jobs import Job
 from splitfl.provider.kubernetes import KubernetesRunner
@@ -24,12 +23,13 @@ from splitfl.provider.policy import LOCAL_TENANT, Policy
 from splitfl.provider.runners import LocalRunner, Runner
 from splitfl.provider.tenants import Tenants
 from splitfl.provider.worker import Worker
-from splitfl.storage import files
+from splitfl.runs.checkpoints.record import Damaged
+from splitfl.runs.checkpoints.store import INDEX, Store
 from splitfl.transport import grpc_server, handshake, version
 from splitfl.transport.grpc_common import CALL_KEY, PROVIDER_SERVICE, SERVICE, options
 from splitfl.transport.security import Identity, is_loopback
-from splitfl.wire import splitfl_pb2 as pb
-from splitfl.wire.frames import CHUNK_BYTES
+from splitfl.transport.wire import splitfl_pb2 as pb
+from splitfl.transport.wire.frames import CHUNK_BYTES
 
 # Each process of an owner holds one call for each backbone that it is linked to.
 MAX_CALLS, MAX_CALLS_A_TENANT = 4096, 600

@@ -5,11 +5,11 @@ from pathlib import Path
 from cryptography import x509
 from filelock import FileLock
 
-from splitfl.config.names import PROVIDER
-from splitfl.config.schema import Tls
+from splitfl.core import files, outputs
 from splitfl.core.errors import InputError
+from splitfl.job.names import PROVIDER
+from splitfl.job.schema import Tls
 from splitfl.provider.policy import Policy
-from splitfl.storage import files, outputs
 from splitfl.transport import authority
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
 from splitfl.transport.provision import CERTIFICATE_KIND, write_private

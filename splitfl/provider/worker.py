@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from splitfl.config.load import settings_of
-from splitfl.config.names import BACKBONE
-from splitfl.config.schema import Config, NodeConfig, Tls
+from splitfl.job.load import settings_of
+from splitfl.job.names import BACKBONE
+from splitfl.job.schema import Config, NodeConfig, Tls
+from splitfl.job.topology import topology_of
 from splitfl.provider.jobs import Job
 from splitfl.provider.runners import Runner, Running, Task
-from splitfl.topology.graph import topology_of
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
 from splitfl.transport.provision import write_private
 from splitfl.transport.security import Identity, host_and_port

@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
-from splitfl.config.schema import Config
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.reporting.records import StepRecord
-from splitfl.topology.graph import topology_of
 
 # Whatever is busy for this share of a step sets the pace. If nothing is, the time goes to waiting.
 _SATURATED = 0.7

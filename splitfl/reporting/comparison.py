@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from splitfl.core import outputs
 from splitfl.reporting.console import headline
 from splitfl.reporting.records import EvalRecord
-from splitfl.storage import outputs
 
 FILE = "comparison.json"
 KIND = outputs.Kind(

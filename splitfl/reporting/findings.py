@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from splitfl.checkpoint import migrations
+from splitfl.core import outputs
 from splitfl.core.errors import InputError
-from splitfl.storage import outputs
+from splitfl.runs.checkpoints import migrations
 
 FILE = "audit.json"
 GIVEN_THE_LAYERS = (

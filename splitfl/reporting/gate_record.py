@@ -6,13 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from splitfl.checkpoint.store import writing
-from splitfl.config.schema import Config
-from splitfl.core import seeds
+from splitfl.core import files, seeds
 from splitfl.core.errors import InputError
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.reporting import findings
-from splitfl.storage import files
-from splitfl.topology.graph import topology_of
+from splitfl.runs.checkpoints.store import writing
 
 FILE = "preflight.json"
 

@@ -7,17 +7,17 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
 
-from splitfl.checkpoint.store import writing
-from splitfl.config import saved
-from splitfl.config.load import read_file
-from splitfl.config.names import PROVIDER
-from splitfl.config.schema import Config
+from splitfl.core import files
 from splitfl.core.errors import InputError
+from splitfl.job import saved
+from splitfl.job.load import read_file
+from splitfl.job.names import PROVIDER
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.privacy.exposure import Exposure, exposures, without_limit
 from splitfl.reporting import findings
 from splitfl.reporting.gate_record import defences_of
-from splitfl.storage import files
-from splitfl.topology.graph import topology_of
+from splitfl.runs.checkpoints.store import writing
 
 FILE = "history.json"
 

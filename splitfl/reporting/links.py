@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from splitfl.checkpoint.store import Store, writing
-from splitfl.config.schema import Config
+from splitfl.core import files
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.reporting import findings
-from splitfl.storage import files
-from splitfl.topology.graph import topology_of
+from splitfl.runs.checkpoints.store import Store, writing
 from splitfl.transport.protection import LOOPBACK, PLAINTEXT, TLS, protection_of
 
 FILE = "links.json"

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from splitfl.core import files
 from splitfl.reporting.records import OPTIONAL_KEYS, EvalRecord, StepRecord
-from splitfl.storage import files
 
 FILE = "metrics.jsonl"
 # The file as it was before a fall back to an older checkpoint, while a later checkpoint may still become usable.

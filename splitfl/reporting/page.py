@@ -9,13 +9,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, TemplateError
 
+from splitfl.core import outputs
 from splitfl.core.errors import InputError
 from splitfl.core.stopwatch import KINDS
+from splitfl.job.topology import topology_of
 from splitfl.reporting import chart, comparison, findings, metrics, overview, recoveries, site
 from splitfl.reporting.console import figure, headline
 from splitfl.reporting.records import QUALITIES, EvalRecord, StepRecord
-from splitfl.storage import outputs
-from splitfl.topology.graph import topology_of
 
 # The page of one run, and that of several.
 FILE, COMPARISON_FILE = "report.html", "comparison.html"

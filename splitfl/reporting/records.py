@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from splitfl.config.names import SCHEDULER, owner_of
 from splitfl.core.stopwatch import KINDS
-from splitfl.topology.graph import Topology
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.job.names import SCHEDULER, owner_of
+from splitfl.job.topology import Topology
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 
 class Figure(NamedTuple):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from splitfl.storage import files
+from splitfl.core import files
 
 FILE = "recoveries.jsonl"
 

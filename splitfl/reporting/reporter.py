@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from splitfl.checkpoint.manifest import Commit
-from splitfl.config.names import PROVIDER
-from splitfl.config.schema import Config
-from splitfl.core import prometheus
+from splitfl.core import files, outputs, prometheus
 from splitfl.core.errors import write_error
+from splitfl.job.names import PROVIDER
+from splitfl.job.schema import Config
+from splitfl.job.topology import Topology, topology_of
 from splitfl.reporting import comparison, metrics, recoveries
 from splitfl.reporting.board import Board
 from splitfl.reporting.bottleneck import diagnose, straggler
@@ -21,9 +21,8 @@ from splitfl.reporting.records import EvalRecord, StepRecord, Summary, perplexit
 from splitfl.reporting.trace import FILE as TRACE_FILE
 from splitfl.reporting.trace import KIND as TRACE_KIND
 from splitfl.reporting.trace import Trace
-from splitfl.storage import files, outputs
-from splitfl.topology.graph import Topology, topology_of
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.runs.checkpoints.manifest import Commit
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 log = logging.getLogger(__name__)
 

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from splitfl.checkpoint import migrations
-from splitfl.checkpoint.store import Store
-from splitfl.config import saved
-from splitfl.config.load import build, load
-from splitfl.config.names import COORDINATOR, PROVIDER, owner_of
-from splitfl.config.schema import Config
+from splitfl.job import saved
+from splitfl.job.load import build, load
+from splitfl.job.names import COORDINATOR, PROVIDER, owner_of
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.reporting import findings, gate_record, history, links
 from splitfl.reporting.gate_record import GateRecord
 from splitfl.reporting.history import History
-from splitfl.topology.graph import topology_of
+from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.store import Store
 
 Findings = dict[str, Any]
 

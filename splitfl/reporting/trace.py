@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from splitfl.storage import outputs
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.core import outputs
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 FILE = "trace.json"
 # About 30 MB. Past it, tracing stops.

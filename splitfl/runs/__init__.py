@@ -1,1 +1,1 @@
-"""Reads a run's folder."""
+"""A run's folder: its checkpoints, and what reads them."""

@@ -5,13 +5,13 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from splitfl.checkpoint.manifest import Part
-from splitfl.checkpoint.record import MAX_RECORD_BYTES, Damaged
-from splitfl.checkpoint.store import INDEX, Store, writing
-from splitfl.config import saved
-from splitfl.config.schema import Config
+from splitfl.core import files
 from splitfl.core.errors import InputError, RunError
-from splitfl.storage import files
+from splitfl.job import saved
+from splitfl.job.schema import Config
+from splitfl.runs.checkpoints.manifest import Part
+from splitfl.runs.checkpoints.record import MAX_RECORD_BYTES, Damaged
+from splitfl.runs.checkpoints.store import INDEX, Store, writing
 from splitfl.tasks.registry import load_task
 from splitfl.transport.provider_client import ProviderClient
 

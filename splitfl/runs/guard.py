@@ -3,17 +3,17 @@
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from splitfl.checkpoint import manifest
-from splitfl.config import saved, yaml_text
-from splitfl.config.names import SCHEDULER
-from splitfl.config.schema import Config
+from splitfl.core import files, outputs
 from splitfl.core.errors import InputError
+from splitfl.job import saved, yaml_text
+from splitfl.job.names import SCHEDULER
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.models.export import ORIGIN
 from splitfl.reporting import comparison, history, links, metrics, recoveries
-from splitfl.scheduler import sums
-from splitfl.storage import files, outputs
+from splitfl.runs.checkpoints import manifest
+from splitfl.runtime.scheduler import sums
 from splitfl.tasks.task import BASE
-from splitfl.topology.graph import topology_of
 
 # A saved job has them all.
 _SECTIONS = {"seed", "model", "lora", "data", "train", "optimizer", "wire", "privacy", "parties", "timeouts"}

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from splitfl.checkpoint import manifest, migrations, mirror
-from splitfl.checkpoint.store import Store
-from splitfl.config import saved
-from splitfl.config.load import Settings, build, settings_of
-from splitfl.config.names import SCHEDULER
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
-from splitfl.topology.graph import topology_of
+from splitfl.job import saved
+from splitfl.job.load import Settings, build, settings_of
+from splitfl.job.names import SCHEDULER
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
+from splitfl.runs.checkpoints import manifest, migrations, mirror
+from splitfl.runs.checkpoints.store import Store
 
 # These say where a job runs, and with whom. They are only ever what the command says.
 _NEVER_KEPT = ("owners", "parties", "timeouts", "mirror", "provider", "origins")

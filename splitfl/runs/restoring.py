@@ -3,11 +3,11 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from splitfl.checkpoint import lineage, manifest
-from splitfl.checkpoint.lineage import Lineage, Place
-from splitfl.config.names import PARTY_ROLES, SCHEDULER, role_of
+from splitfl.core import files
 from splitfl.core.errors import InputError
-from splitfl.storage import files
+from splitfl.job.names import PARTY_ROLES, SCHEDULER, role_of
+from splitfl.runs.checkpoints import lineage, manifest
+from splitfl.runs.checkpoints.lineage import Lineage, Place
 
 
 def restore(run: Path, which: str | None = None) -> int | None:

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from pathlib import Path
 
-from splitfl.checkpoint import manifest
-from splitfl.config import saved
-from splitfl.config.load import load
-from splitfl.config.names import BACKBONE, EMBEDDING, HEAD, SCHEDULER, role_of
-from splitfl.config.schema import Config
+from splitfl.core import files
 from splitfl.core.errors import InputError, RunError
+from splitfl.job import saved
+from splitfl.job.load import load
+from splitfl.job.names import BACKBONE, EMBEDDING, HEAD, SCHEDULER, role_of
+from splitfl.job.schema import Config
+from splitfl.runs.checkpoints import manifest
 from splitfl.runs.stored import records_folder
-from splitfl.storage import files
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.security import host_and_port
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 # Those that know the most come first. A head listens on no port.

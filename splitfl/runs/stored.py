@@ -3,24 +3,24 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from splitfl import masking
-from splitfl.checkpoint import manifest, migrations
-from splitfl.checkpoint.manifest import Commit, Manifest
-from splitfl.checkpoint.record import Damaged
-from splitfl.checkpoint.store import Store
-from splitfl.config import saved, terms
-from splitfl.config.load import Settings, build, load, load_over, override, settings_of, with_owners
-from splitfl.config.names import HEAD, PROVIDER, owner_of
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError, RunError, write_error
+from splitfl.core.files import Pin, sha256
 from splitfl.core.tensors import Lazy
-from splitfl.data import tokenizer
+from splitfl.data.text import tokenizer
+from splitfl.job import saved, terms
+from splitfl.job.load import Settings, build, load, load_over, override, settings_of, with_owners
+from splitfl.job.names import HEAD, PROVIDER, owner_of
+from splitfl.job.schema import Config
+from splitfl.job.topology import Party, Topology, topology_of
 from splitfl.models.export import Destination
+from splitfl.privacy import masking
 from splitfl.runs import fetch
-from splitfl.storage.files import Pin, sha256
+from splitfl.runs.checkpoints import manifest, migrations
+from splitfl.runs.checkpoints.manifest import Commit, Manifest
+from splitfl.runs.checkpoints.record import Damaged
+from splitfl.runs.checkpoints.store import Store
 from splitfl.tasks.registry import task_type
 from splitfl.tasks.task import BASE
-from splitfl.topology.graph import Party, Topology, topology_of
 
 # What settles the model that a checkpoint holds.
 _FIXED = ("model.", "lora.", "train.frozen", "privacy.")

@@ -12,7 +12,7 @@ from splitfl.core.tensors import BOXES, SCORES, Tensors
 from splitfl.data import images
 from splitfl.data.labelled.coco import Objects
 from splitfl.data.labelled.dataset import PLACES
-from splitfl.tasks.quality import Quality
+from splitfl.tasks.metrics import Quality
 
 # A prediction lists the objects that have at least this probability, as transformers' pipeline does.
 THRESHOLD = 0.5

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from splitfl.config.load import override
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core import seeds
 from splitfl.core.tensors import EXTENTS, IDS, NARROWING, ROWS, STARTS, Layout, Lazy, Tensors, TensorType
 from splitfl.engines import torch as engine
 from splitfl.engines.stage import HubPlan, Plan, Stage
+from splitfl.job.load import override
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Edge, topology_of
 from splitfl.models import export
 from splitfl.models.auto import Recipe
+from splitfl.models.custom import refuse_other_keys
 from splitfl.models.hub_model import HubModel
-from splitfl.models.own import refuse_other_keys
 from splitfl.models.spec import Part
 from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
 from splitfl.tasks import hub_export, hub_slices
 from splitfl.tasks.lookup import Lookup
 from splitfl.tasks.task import Task, check_left_out
-from splitfl.topology.graph import Edge, topology_of
 
 if TYPE_CHECKING:
     from splitfl.engines.torch.splitter.analysis import Analysis

@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from splitfl.config.schema import CAUSAL_LM, Config
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
+from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.models import export, hub_config
 from splitfl.models.auto import TASKS, Recipe
 from splitfl.models.export import Destination

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from splitfl.config.load import override
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core.errors import InputError
-from splitfl.data import tokenizer
-from splitfl.data.feed import Feed
+from splitfl.data.text import tokenizer
+from splitfl.data.text.dataset import Feed
+from splitfl.job.load import override
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Party
 from splitfl.tasks.hub import HubTask, open_files
 from splitfl.tasks.language import open_feed
 from splitfl.tasks.task import TextModel
-from splitfl.topology.graph import Party
 
 
 class HubLanguageTask(HubTask):

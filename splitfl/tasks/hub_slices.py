@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import NARROWING
+from splitfl.job.schema import Config
+from splitfl.job.topology import Party
 from splitfl.models import slices
 from splitfl.models.auto import TASKS
 from splitfl.models.slices import LORA_A, LORA_B
 from splitfl.models.spec import Parameter, Part
-from splitfl.topology.graph import Party
 
 if TYPE_CHECKING:
     from splitfl.engines.torch.splitter.analysis import Analysis

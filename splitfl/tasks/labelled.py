@@ -4,21 +4,21 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from splitfl.config.load import Settings, override
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.data.labelled import pictures, texts
 from splitfl.data.labelled.coco import Objects
 from splitfl.data.labelled.dataset import Labelled
 from splitfl.engines import torch as engine
+from splitfl.job.load import Settings, override
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Party, topology_of
 from splitfl.models import auto
 from splitfl.models.hub_model import GENERATION_SETTINGS, HubModel, read_json
 from splitfl.tasks import detections
 from splitfl.tasks.hub import HubTask, open_files
-from splitfl.tasks.quality import Quality
+from splitfl.tasks.metrics import Quality
 from splitfl.tasks.task import BASE, open_masker, reading_as
-from splitfl.tasks.text_quality import Classified, Rewritten, Tags
-from splitfl.topology.graph import Party, topology_of
+from splitfl.tasks.text_metrics import Classified, Rewritten, Tags
 
 _FILES = [*texts.FILES, pictures.SETTINGS]
 # Of a model's generation settings: all that decide a text that is not sampled, but for its greatest length.

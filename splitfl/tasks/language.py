@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from splitfl.config.load import Settings, override
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core import seeds
 from splitfl.core.tensors import HIDDEN, ROWS, STARTS, Layout, Lazy, Tensors, TensorType
-from splitfl.data import tokenizer
 from splitfl.data.batches import Batch
-from splitfl.data.feed import Base, Feed
+from splitfl.data.text import tokenizer
+from splitfl.data.text.dataset import Base, Feed
 from splitfl.engines.stage import LanguagePlan, Plan, Stage
+from splitfl.job.load import Settings, override
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Edge, Party, topology_of
 from splitfl.models import export, slices
 from splitfl.models.families import family_of, output_table
 from splitfl.models.resolve import architecture, open_pretrained, resolve
@@ -24,7 +25,6 @@ from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.lookup import Lookup
 from splitfl.tasks.task import Task, TextModel, check_left_out, open_masker, reading_as
-from splitfl.topology.graph import Edge, Party, topology_of
 
 
 class LanguageTask(Task):

@@ -3,17 +3,17 @@
 from contextlib import nullcontext
 from pathlib import Path
 
-from splitfl.config.schema import CAUSAL_LM, TRANSFORMERS, Config
-from splitfl.config.terms import Terms
 from splitfl.engines.torch import LOCK
+from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Party
 from splitfl.models import auto
+from splitfl.tasks.custom import OwnTask
 from splitfl.tasks.hub_language import HubLanguageTask
 from splitfl.tasks.labelled import LabelledTask
 from splitfl.tasks.language import LanguageTask
-from splitfl.tasks.own import OwnTask
 from splitfl.tasks.tabular import TabularTask
 from splitfl.tasks.task import WARMED, Dataset, Task
-from splitfl.topology.graph import Party
 
 
 def task_type(config: Config) -> type[LanguageTask | OwnTask | HubLanguageTask | LabelledTask]:

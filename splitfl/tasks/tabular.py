@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.data.tabular.dataset import Tabular
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Party
 from splitfl.models import export
-from splitfl.models.own import refuse_other_keys
+from splitfl.models.custom import refuse_other_keys
 from splitfl.privacy.secret import Secret
-from splitfl.tasks.own import OwnTask
+from splitfl.tasks.custom import OwnTask
 from splitfl.tasks.task import reading_as
-from splitfl.topology.graph import Party
 
 PREPROCESSING_FILE = "preprocessing.json"
 # What goes into the tanh of an embedding that is never trained has this standard deviation, over this many rows.

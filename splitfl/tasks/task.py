@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from splitfl import masking
-from splitfl.checkpoint.tensor_file import read_tensors
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
+from splitfl.core import files
 from splitfl.core.errors import InputError
+from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
 from splitfl.engines.stage import Plan, Stage
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Edge, Party, topology_of
 from splitfl.models import export, hub_config, slices
 from splitfl.models.hub_model import GENERATION_SETTINGS
 from splitfl.models.spec import Pretrained
+from splitfl.privacy import masking
 from splitfl.privacy.secret import Secret
-from splitfl.storage import files
-from splitfl.tasks.quality import Quality
-from splitfl.topology.graph import Edge, Party, topology_of
+from splitfl.tasks.metrics import Quality
 
 if TYPE_CHECKING:
-    from splitfl.masking.masker import Masker
+    from splitfl.privacy.masking.masker import Masker
 
 # In the head's folder: the tokenizer and the pretrained model's settings, so that a run needs nothing outside it.
 BASE = "base"
@@ -292,7 +292,7 @@ def open_masker(config: Config, party: Party, run: Path, history: Terms | None) 
     """The two ends of a route share the table that is in the head's folder."""
     if not config.privacy.mask:
         return None
-    from splitfl.masking.masker import Masker  # Its libraries take a moment to import.
+    from splitfl.privacy.masking.masker import Masker  # Its libraries take a moment to import.
 
     route, *_ = topology_of(config).routes_through(party.name).values()
     return Masker(config.privacy.mask, run / route.last, history)

@@ -2,7 +2,7 @@
 
 import time
 
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # A party that has waited for `timeouts.hang` says so this often in each further such time.
 _REPORTS = 8

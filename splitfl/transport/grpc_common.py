@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from splitfl.transport.security import Identity, Options
-from splitfl.wire import frames
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import frames
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Peer"].full_name
 PROVIDER_SERVICE = pb.DESCRIPTOR.services_by_name["Provider"].full_name

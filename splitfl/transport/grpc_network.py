@@ -6,20 +6,20 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 import grpc
 
-from splitfl.config.names import PROVIDER
-from splitfl.config.schema import Config
-from splitfl.config.terms import job_terms, topology_terms
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError, ProtocolError, RunError
-from splitfl.topology.graph import Topology
+from splitfl.job.names import PROVIDER
+from splitfl.job.schema import Config
+from splitfl.job.terms import job_terms, topology_terms
+from splitfl.job.topology import Topology
 from splitfl.transport import handshake
 from splitfl.transport.grpc_common import SERVICE, Gateway, Node, options
 from splitfl.transport.grpc_server import Listener, start_health
 from splitfl.transport.link import Endpoint, Link, Trouble
 from splitfl.transport.provider_client import ProviderClient
 from splitfl.transport.security import Identity
-from splitfl.wire import frames
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import frames
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 _REDIAL_SECONDS = 0.2
 _STATUS_SECONDS = 10.0

@@ -11,13 +11,13 @@ from typing import NoReturn
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from splitfl.config.names import SCHEDULER
 from splitfl.core.errors import InputError, ProtocolError
+from splitfl.job.names import SCHEDULER
 from splitfl.transport import handshake, version
 from splitfl.transport.grpc_common import SERVICE, Node, options, ping_interval
 from splitfl.transport.link import Endpoint, Link
-from splitfl.wire import frames
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import frames
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # Beyond one for each caller.
 SPARE_CALLS = 32

@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Mapping
 
-from splitfl.config import terms
 from splitfl.core.errors import ProtocolError
+from splitfl.job import terms
 from splitfl.transport import version
-from splitfl.wire import frames
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import frames
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 
 def hello(name: str, role: str, topology: Mapping[str, str]) -> pb.Hello:

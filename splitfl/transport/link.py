@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
 from splitfl.core import prometheus
-from splitfl.topology.graph import Topology
-from splitfl.wire import splitfl_pb2 as pb
-from splitfl.wire.frames import PING, PONG
+from splitfl.job.topology import Topology
+from splitfl.transport.wire import splitfl_pb2 as pb
+from splitfl.transport.wire.frames import PING, PONG
 
 # What a peer can make a process hold unread. Past it, the link stops reading and flow control holds the peer back.
 MAX_UNREAD_BYTES = 64 << 20

@@ -8,18 +8,18 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from splitfl.config.names import SCHEDULER, owner_of
-from splitfl.config.schema import Config
 from splitfl.core.control import SITE_LOGGER
 from splitfl.core.errors import InputError, PeerError, ProtocolError, RunError
 from splitfl.core.stopwatch import Stopwatch
 from splitfl.core.tensors import Layout, Tensors
-from splitfl.topology.graph import Topology
+from splitfl.job.names import SCHEDULER, owner_of
+from splitfl.job.schema import Config
+from splitfl.job.topology import Topology
 from splitfl.transport.deadlock import DeadlockDetector
 from splitfl.transport.link import MAX_BACKLOG, Endpoint, Link
-from splitfl.wire import chunks, frames
-from splitfl.wire import splitfl_pb2 as pb
-from splitfl.wire.chunks import Coding
+from splitfl.transport.wire import chunks, frames
+from splitfl.transport.wire import splitfl_pb2 as pb
+from splitfl.transport.wire.chunks import Coding
 
 _POLL_SECONDS = 0.1
 _MAX_REASON = 1000

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from splitfl.topology.graph import Topology
+from splitfl.job.topology import Topology
 from splitfl.transport.link import Endpoint, Link
 
 

@@ -1,8 +1,8 @@
 """How a link to another process is protected."""
 
-from splitfl.config.names import PROVIDER
-from splitfl.config.schema import Config
-from splitfl.topology.graph import Topology
+from splitfl.job.names import PROVIDER
+from splitfl.job.schema import Config
+from splitfl.job.topology import Topology
 from splitfl.transport.security import is_loopback
 
 PLAINTEXT, LOOPBACK, TLS = "plaintext", "loopback", "tls"

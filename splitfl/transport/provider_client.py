@@ -12,13 +12,13 @@ from typing import Any
 
 import grpc
 
-from splitfl.config.names import PROVIDER
-from splitfl.config.schema import Config, NodeConfig, PartyConfig, Service, Tls
 from splitfl.core.errors import InputError, RunError
+from splitfl.job.names import PROVIDER
+from splitfl.job.schema import Config, NodeConfig, PartyConfig, Service, Tls
 from splitfl.transport import authority, version
 from splitfl.transport.grpc_common import CALL_KEY, PROVIDER_SERVICE, Gateway, options
 from splitfl.transport.security import Identity, is_loopback
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # What `splitfl provider sign` returns: the tenant's certificate, and the provider's CA.
 CERTIFICATE = "provider.pem"

@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
-from splitfl.config.load import Settings, load, read_file
-from splitfl.config.names import owner_of
-from splitfl.config.schema import Config
+from splitfl.core import files, outputs
 from splitfl.core.errors import InputError, write_error
-from splitfl.storage import files, outputs
-from splitfl.topology.graph import Topology, topology_of
+from splitfl.job.load import Settings, load, read_file
+from splitfl.job.names import owner_of
+from splitfl.job.schema import Config
+from splitfl.job.topology import Topology, topology_of
 from splitfl.transport import authority
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
 from splitfl.transport.security import host_and_port, is_loopback

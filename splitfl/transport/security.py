@@ -13,8 +13,8 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
-from splitfl.config.schema import Config, NodeConfig, Tls
 from splitfl.core.errors import InputError
+from splitfl.job.schema import Config, NodeConfig, Tls
 from splitfl.transport import expiry, version
 from splitfl.transport.authority import check_key_type
 from splitfl.transport.link import Trouble

@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.x509 import verification
 
-from splitfl.config.schema import Config
 from splitfl.core.errors import RunError
+from splitfl.job.schema import Config
 from splitfl.transport.security import certified_names, read_kit
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfl.config.schema import Data
-from splitfl.data import records
-from splitfl.data.encoding import Encoder
-from splitfl.data.tokenizer import open_tokenizer
+from splitfl.data.text import records
+from splitfl.data.text.encoding import Encoder
+from splitfl.data.text.tokenizer import open_tokenizer
+from splitfl.job.schema import Data
 from tests.support.text import FIELD_INPUTS, TEMPLATES, feed_of, make_tokenizer, write_records
 
 WORDS = st.lists(st.sampled_from(["van", "is", " ", " ", "\n", "é", "漢", "<b>", "'", '"', "12", "user"]), max_size=6)

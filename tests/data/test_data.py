@@ -7,15 +7,15 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitfl.config.load import build
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.data.batches import Batch, micro_batches, rows_of_step
-from splitfl.data.demo import DemoText
-from splitfl.data.feed import Feed
-from splitfl.data.rows import flagged
-from splitfl.data.tokenizer import open_tokenizer, pieces_of
+from splitfl.data.text.dataset import Feed
+from splitfl.data.text.demo import DemoText
+from splitfl.data.text.rows import flagged
+from splitfl.data.text.tokenizer import open_tokenizer, pieces_of
 from splitfl.engines import sequence
+from splitfl.job.load import build
 from tests.support.jobs import REFERENCE
 
 

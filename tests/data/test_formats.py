@@ -11,7 +11,7 @@ import pytest
 import zstandard
 
 from splitfl.core.errors import InputError
-from splitfl.data import unpacking
+from splitfl.data.files import unpacking
 from tests.support.jobs import train
 from tests.support.text import FIELD_INPUTS, feed_of, rows_of, write_records
 

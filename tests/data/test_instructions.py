@@ -5,9 +5,9 @@ import json
 import pytest
 import tokenizers
 
-from splitfl.config.load import build
 from splitfl.core.errors import InputError
-from splitfl.data.feed import Feed
+from splitfl.data.text.dataset import Feed
+from splitfl.job.load import build
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

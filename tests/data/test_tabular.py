@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from splitfl.config.load import build
 from splitfl.core.errors import InputError
 from splitfl.data.tabular import numbers
 from splitfl.data.tabular.dataset import Tabular
-from splitfl.topology.graph import topology_of
+from splitfl.job.load import build
+from splitfl.job.topology import topology_of
 
 ROWS = [
     ("001", 1234.5, 12000, "red", 0.125),

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import splitfl
-from splitfl.data.demo import DemoText
-from splitfl.storage import hub
+from splitfl.core import hub
+from splitfl.data.text.demo import DemoText
 from tests.launch.test_deploy import HOME, output_of
 from tests.support.hosts import Hosts, needs_namespaces
 from tests.support.jobs import ROOT

@@ -9,7 +9,7 @@ import transformers
 import yaml
 
 import splitfl
-from splitfl.storage import hub
+from splitfl.core import hub
 from tests.support.hosts import Hosts, needs_namespaces
 from tests.support.jobs import ROOT
 

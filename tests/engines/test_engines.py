@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import pytest
 
-from splitfl.config.load import build
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABELS, WEIGHTS, Lazy
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import MicroBatch, Update, build_stage
+from splitfl.job.load import build
 from splitfl.tasks.registry import load_task
 from splitfl.transport.grpc_network import GrpcNetwork
 from tests.support.hub import on

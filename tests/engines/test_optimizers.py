@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import splitfl
-from splitfl.config.schema import Optimizer
 from splitfl.core.errors import RunError
-from splitfl.scheduler.decisions import learning_rate
+from splitfl.job.schema import Optimizer
+from splitfl.runtime.scheduler.decisions import learning_rate
 from tests.support.hub import on
 from tests.support.jobs import assert_close, train
 from tests.support.stages import Probe

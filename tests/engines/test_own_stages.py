@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import splitfl
-from splitfl.config.load import build
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.engines.stage import MicroBatch, Update, build_stage
+from splitfl.job.load import build
 from splitfl.launch.verify import compare
 from splitfl.tasks.registry import load_task
 from tests.support.columns import by_columns

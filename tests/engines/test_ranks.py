@@ -10,12 +10,12 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from splitfl.config.load import build
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError
 from splitfl.engines.ranks.rows import Shares
 from splitfl.engines.ranks.world import is_from_a_collective
 from splitfl.engines.stage import MicroBatch
+from splitfl.job.load import build
 from splitfl.launch.ranks import launchers_engine
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of

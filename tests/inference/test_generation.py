@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from splitfl.config.load import override
 from splitfl.core.errors import InputError
-from splitfl.data.tokenizer import open_tokenizer
+from splitfl.data.text.tokenizer import open_tokenizer
 from splitfl.inference.local import generate
-from splitfl.party.texts import pick
+from splitfl.job.load import override
 from splitfl.runs.stored import StoredRun
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.runtime.party.texts import pick
+from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.hub import load_model, on
 from tests.support.jobs import PARTIES, train, write_job
 from tests.support.processes import until
@@ -72,7 +72,7 @@ def test_tokens_are_drawn_with_their_probabilities(options, expected):
 
 
 def test_a_character_of_several_tokens_is_streamed_whole():
-    from splitfl.party.texts import _Stream
+    from splitfl.runtime.party.texts import _Stream
 
     stream = _Stream(open_tokenizer("bytes"), list("漢字漢".encode()))
     assert [stream.add(byte) for byte in "é漢字!".encode()] == ["", "é", "", "", "漢", "", "", "字", "!"]

@@ -111,7 +111,7 @@ def rounds(monkeypatch):
 
 @pytest.mark.parametrize("budget", [1000, 45])
 def test_requests_at_once_are_batched_and_each_gets_its_own_text(client, rounds, monkeypatch, budget):
-    monkeypatch.setattr("splitfl.party.generation.CACHE_BUDGET", budget)
+    monkeypatch.setattr("splitfl.runtime.party.generation.CACHE_BUDGET", budget)
     asked = [("ABCDEFGH"[number:] * 2, 6 + 2 * number) for number in range(6)]
     alone = [complete(client, prompt, max_tokens=count).choices[0].text for prompt, count in asked]
     with ThreadPoolExecutor(6) as pool:

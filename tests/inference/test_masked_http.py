@@ -11,8 +11,8 @@ import pytest
 
 import splitfl
 from splitfl.inference import http
-from splitfl.masking import TABLE
-from splitfl.masking.detectors import Detector
+from splitfl.privacy.masking import TABLE
+from splitfl.privacy.masking.detectors import Detector
 from splitfl.runs.stored import StoredRun
 from tests.support.full_disk import FullDisk
 from tests.support.hub import on

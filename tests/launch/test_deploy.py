@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 
-from splitfl.config.load import load
+from splitfl.job.load import load
 from tests.support.hosts import Hosts, needs_namespaces
 from tests.support.hub import on
 from tests.support.jobs import ROOT, Run, assert_same_run, train, write_job

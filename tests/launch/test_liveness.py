@@ -5,10 +5,10 @@ import time
 import numpy as np
 import pytest
 
-from splitfl.config.load import build
-from splitfl.config.schema import Timeouts
 from splitfl.core.control import Control
 from splitfl.engines.stage import build_stage
+from splitfl.job.load import build
+from splitfl.job.schema import Timeouts
 from splitfl.launch.watchdog import HangDetector
 from splitfl.transport.grpc_network import GrpcNetwork
 from tests.support.jobs import LENGTH, assert_same_run, learnable_ids, train

@@ -10,7 +10,7 @@ import pytest
 
 import splitfl
 from splitfl.transport.memory import MemoryNetwork
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.hub import on
 from tests.support.jobs import ROOT, Run, snapshot, write_job
 from tests.support.own import own_job

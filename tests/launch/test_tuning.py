@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from splitfl.config.load import build
+from splitfl.job.load import build
 from splitfl.launch import cores, tuning
 from splitfl.launch.training import simulate
 from splitfl.reporting import metrics

@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from splitfl.config.load import build
+from splitfl.job.load import build
 from splitfl.launch.verify import compare, default_tolerance
-from splitfl.party.scaled import ScaledStage
+from splitfl.runtime.party.scaled import ScaledStage
 from tests.support.hub import on
 from tests.support.jobs import PARTIES, write_job
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import splitfl
+from splitfl.core import hub
 from splitfl.core.errors import InputError
-from splitfl.storage import hub
 from tests.support.hub import load_model, make_model, on
 from tests.support.jobs import train
 from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, feed_of, make_tokenizer, write_records

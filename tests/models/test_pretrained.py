@@ -132,7 +132,7 @@ def test_an_export_replaces_an_export_and_no_other_model(pretrained, tmp_path):
 
 
 def test_a_party_opens_only_the_shards_of_its_slice(pretrained, tmp_path):
-    from splitfl.config.load import build
+    from splitfl.job.load import build
     from splitfl.tasks.registry import load_task
 
     folder = shutil.copytree(pretrained("mistral")["model.pretrained"], tmp_path / "model")

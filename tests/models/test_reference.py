@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from splitfl.config.load import read_file
 from splitfl.core.errors import InputError
+from splitfl.job.load import read_file
 from splitfl.models.upstream import upstream_name
 from tests.support.jobs import LENGTH, REFERENCE, ROOT, train
 from tests.support.taps import Tap

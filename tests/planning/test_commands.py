@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 import splitfl
 from splitfl.cli.commands import app
-from splitfl.config.load import load
 from splitfl.core.errors import InputError
+from splitfl.job.load import load
 from tests.support.hub import make_model
 from tests.support.text import TEMPLATES, VOCAB, make_tokenizer, write_records
 

@@ -10,17 +10,17 @@ import pytest
 import yaml
 
 import splitfl
-from splitfl.config import tabular
-from splitfl.config.load import build, load, settings_of
-from splitfl.config.schema import Mask
-from splitfl.config.terms import job_terms
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError
 from splitfl.engines import torch as torch_engine
+from splitfl.job import tabular
+from splitfl.job.load import build, load, settings_of
+from splitfl.job.schema import Mask
+from splitfl.job.terms import job_terms
+from splitfl.job.topology import topology_of
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of
 from splitfl.planning.settling import settle
-from splitfl.topology.graph import topology_of
 from splitfl.transport.memory import MemoryNetwork
 from tests.support import tasks
 from tests.support.commands import command
@@ -183,7 +183,7 @@ def test_a_run_keeps_what_its_mask_stood_for_until_the_user_says_otherwise(job, 
     text.write_text("Write to ann@example.org about the van. " * 8)
     masked = job | on("torch") | {"data.train": text, "data.eval": None, "model.vocab_size": None, "data.eod_id": None}
     masked |= {"privacy.mask": True, "train.steps": 1}
-    monkeypatch.setattr("splitfl.masking.tagger.entities", lambda model, text: [])  # Its model is a download.
+    monkeypatch.setattr("splitfl.privacy.masking.tagger.entities", lambda model, text: [])  # Its model is a download.
     splitfl.train(masked, out=tmp_path / "run")
     layer = json.loads(json.dumps(masked, default=str))
     config = tmp_path / "run" / "head" / "config.yaml"
@@ -228,8 +228,8 @@ def test_a_key_that_is_taken_out_of_the_job_does_not_come_back(bare, tmp_path):
 def test_a_run_that_comes_from_its_mirror_keeps_its_values(bare, tmp_path, monkeypatch):
     job = bare | {"mirror": f"file://{tmp_path}/mirror"}
     splitfl.train(job | {"train.steps": 2}, out=tmp_path / "lost")
-    monkeypatch.setattr("splitfl.config.defaults.batch_size", lambda rows: 7)
-    monkeypatch.setattr("splitfl.config.defaults.eval_fraction", lambda rows: 0.5)
+    monkeypatch.setattr("splitfl.job.defaults.batch_size", lambda rows: 7)
+    monkeypatch.setattr("splitfl.job.defaults.eval_fraction", lambda rows: 0.5)
     assert len(splitfl.train(job | {"train.steps": 3}, out=tmp_path / "new").steps) == 3
     assert saved(tmp_path / "new").train.batch_size == saved(tmp_path / "lost").train.batch_size
 

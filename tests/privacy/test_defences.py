@@ -8,9 +8,9 @@ import torch
 from scipy import stats
 
 import splitfl
-from splitfl.config.load import build
 from splitfl.core.errors import InputError
 from splitfl.inference.local import evaluate
+from splitfl.job.load import build
 from splitfl.privacy.defences import Defences
 from splitfl.privacy.secret import Secret
 from splitfl.runs.stored import StoredRun

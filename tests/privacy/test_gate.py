@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from examples import customers
-from splitfl.audit import run as auditing
-from splitfl.config.load import build
 from splitfl.core.errors import InputError
+from splitfl.job.load import build
 from splitfl.launch import consent, gate
+from splitfl.privacy.audit import run as auditing
 from splitfl.reporting import gate_record
 from tests.support.hub import on
 from tests.support.jobs import Run, assert_identical, tiny_job, train

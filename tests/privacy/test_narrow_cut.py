@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from safetensors.numpy import load_file
 
 from examples import customers
-from splitfl.audit.run import audit
-from splitfl.audit.subject import Effort
-from splitfl.config.load import build
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
+from splitfl.job.load import build
 from splitfl.privacy import narrow
+from splitfl.privacy.audit.run import audit
+from splitfl.privacy.audit.subject import Effort
 from splitfl.tasks.registry import load_task
 from tests.support.hub import on
 from tests.support.jobs import TINY, assert_identical, train

@@ -10,13 +10,13 @@ from torch import nn
 
 import splitfl
 from examples import customers
-from splitfl.config.load import build
+from splitfl.job.load import build
 from splitfl.launch import verify
 from splitfl.privacy.exposure import exposures
 from splitfl.reporting import site
 from splitfl.runs.stored import StoredRun
-from splitfl.tasks.unsplit import load_tasks
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.runtime.unsplit import load_tasks
+from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.release import record
 from tests.support.columns import BANK, by_columns, known_to, unseeded
 from tests.support.hub import on

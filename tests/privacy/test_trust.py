@@ -7,11 +7,11 @@ import pytest
 import yaml
 
 import splitfl
-from splitfl.config.load import build, load, trusting
 from splitfl.core.errors import InputError
+from splitfl.job.load import build, load, trusting
+from splitfl.job.topology import topology_of
 from splitfl.launch import consent
 from splitfl.privacy.exposure import exposures
-from splitfl.topology.graph import topology_of
 from splitfl.transport.provision import provision
 from tests.support.columns import by_columns
 from tests.support.commands import command

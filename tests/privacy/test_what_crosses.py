@@ -15,16 +15,16 @@ import pytest
 
 import splitfl
 from examples import customers
-from splitfl.aggregation.secure_group import SecureGroup
-from splitfl.config import schema
-from splitfl.config.load import KEYS, build
-from splitfl.config.terms import job_terms
 from splitfl.core.control import Control
+from splitfl.federation.horizontal.secure_group import SecureGroup
+from splitfl.job import schema
+from splitfl.job.load import KEYS, build
+from splitfl.job.terms import job_terms
 from splitfl.launch.threads import Threads
 from splitfl.provider import jobs
 from splitfl.transport.link import Trouble
 from splitfl.transport.provider_client import ProviderClient
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support import tasks
 from tests.support.columns import TABLES, by_columns, known_to
 from tests.support.hub import on

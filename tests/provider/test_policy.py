@@ -7,17 +7,17 @@ import threading
 import grpc
 import pytest
 
-from splitfl.config.load import build
-from splitfl.config.schema import Service
-from splitfl.config.terms import job_terms
 from splitfl.core.errors import InputError, RunError
+from splitfl.job.load import build
+from splitfl.job.schema import Service
+from splitfl.job.terms import job_terms
 from splitfl.provider import jobs, policy, service
 from splitfl.provider.tenants import Tenants
 from splitfl.transport import handshake, provision
 from splitfl.transport.grpc_common import SERVICE, options
 from splitfl.transport.provider_client import ProviderClient
-from splitfl.wire import frames
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import frames
+from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.commands import command
 from tests.support.full_disk import FullDisk
 from tests.support.processes import Ports, until

@@ -117,7 +117,7 @@ def surface():
         parameters = inspect.signature(thing).parameters.values()
         return [f"{one.kind.name} {one.name}={'' if one.default is one.empty else one.default}" for one in parameters]
 
-    config, load = (importlib.import_module(f"splitfl.config.{name}") for name in ("schema", "load"))
+    config, load = (importlib.import_module(f"splitfl.job.{name}") for name in ("schema", "load"))
     python = {}
     for module in (splitfl, importlib.import_module("splitfl.compat")):
         for name in module.__all__:

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import splitfl
-from splitfl.checkpoint import migrations
-from splitfl.config.load import build
 from splitfl.core.errors import InputError
 from splitfl.data.examples import Examples
-from splitfl.data.feed import Base, Feed
+from splitfl.data.text.dataset import Base, Feed
+from splitfl.job.load import build
+from splitfl.job.topology import topology_of
 from splitfl.reporting.page import render
-from splitfl.topology.graph import topology_of
+from splitfl.runs.checkpoints import migrations
 from tests.release import record
 from tests.support.jobs import snapshot
 from tests.support.releases import RELEASE_1

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import splitfl
-from splitfl.checkpoint import migrations
 from splitfl.core.errors import InputError
-from splitfl.masking import TABLE
+from splitfl.privacy.masking import TABLE
+from splitfl.runs.checkpoints import migrations
 from tests.release import record
 from tests.support.releases import RELEASE_2
 

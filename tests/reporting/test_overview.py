@@ -9,8 +9,8 @@ from datetime import date
 
 import pytest
 
-from splitfl.audit import run as auditing
 from splitfl.core.errors import InputError
+from splitfl.privacy.audit import run as auditing
 from splitfl.reporting.page import render
 from tests.support.columns import by_columns
 from tests.support.commands import command

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import splitfl
-from splitfl.config.load import build
+from splitfl.job.load import build
 from splitfl.launch.training import simulate
 from splitfl.reporting.console import describe_summary
 from tests.support.commands import command

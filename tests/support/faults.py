@@ -5,12 +5,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from splitfl.config.load import build
 from splitfl.core.control import Control
+from splitfl.job.load import build
+from splitfl.job.topology import topology_of
 from splitfl.launch import threads
 from splitfl.launch.training import main_of
-from splitfl.scheduler.commits import CommitLog
-from splitfl.topology.graph import topology_of
+from splitfl.runtime.scheduler.commits import CommitLog
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.memory import MemoryNetwork
 from tests.support.jobs import Run

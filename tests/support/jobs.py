@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 from safetensors.numpy import load_file
 
-from splitfl.config.load import build
+from splitfl.job.load import build
 from splitfl.launch.training import simulate
 
 ROOT = Path(__file__).parents[2]

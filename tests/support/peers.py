@@ -6,12 +6,12 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 
-from splitfl.config.load import build, flatten, load
-from splitfl.topology.graph import topology_of
+from splitfl.job.load import build, flatten, load
+from splitfl.job.topology import topology_of
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.provision import provision
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.processes import until
 
 

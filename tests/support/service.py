@@ -7,15 +7,15 @@ from contextlib import contextmanager
 
 import yaml
 
-from splitfl.config.load import build, override
-from splitfl.config.schema import Service
 from splitfl.core.control import Control
+from splitfl.job.load import build, override
+from splitfl.job.schema import Service
+from splitfl.job.topology import topology_of
 from splitfl.launch import submission
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of
 from splitfl.provider import policy, service
 from splitfl.provider.tenants import Tenants
-from splitfl.topology.graph import topology_of
 from splitfl.transport import provision
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.provider_client import ProviderClient

@@ -12,11 +12,11 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from splitfl.config.load import build
 from splitfl.core.control import Control
+from splitfl.job.load import build
+from splitfl.job.topology import topology_of
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of
-from splitfl.topology.graph import topology_of
 from tests.support.jobs import snapshot
 from tests.support.taps import Tap
 

@@ -1,7 +1,7 @@
 """Records the bytes that cross the links of a simulated run."""
 
 from splitfl.transport.memory import MemoryNetwork
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 
 class Tap(MemoryNetwork):

@@ -4,8 +4,8 @@ import json
 
 import tokenizers
 
-from splitfl.config.load import build
-from splitfl.data.feed import Feed
+from splitfl.data.text.dataset import Feed
+from splitfl.job.load import build
 from tests.support.jobs import ROOT
 
 FIELD_INPUTS = ROOT / "tests" / "fixtures" / "field-inputs"

@@ -9,8 +9,8 @@ import torch
 
 import splitfl
 from benchmarks import architectures
-from splitfl.config.load import build
 from splitfl.engines.torch.splitter.analysis import _analysis
+from splitfl.job.load import build
 from splitfl.planning import estimate
 from splitfl.tasks.registry import load_task
 from tests.support.columns import read_csv

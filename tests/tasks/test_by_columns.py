@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import splitfl
 from examples import customers
-from splitfl.config.load import build
+from splitfl.job.load import build
 from splitfl.launch import verify
 from splitfl.launch.training import simulate
 from splitfl.reporting.console import describe_summary

@@ -8,7 +8,7 @@ import yaml
 
 import splitfl
 from examples import digits
-from splitfl.config.load import read_mapping
+from splitfl.job.load import read_mapping
 from tests.support.jobs import PARTIES, ROOT, Run, train
 from tests.support.processes import child, until
 

@@ -14,12 +14,12 @@ import transformers
 from PIL import Image
 
 import splitfl
-from splitfl.config.load import build
 from splitfl.core.tensors import floating
 from splitfl.data.labelled.augmentation import augmented
 from splitfl.data.labelled.classes import Classes
+from splitfl.job.load import build
 from splitfl.tasks.registry import load_task
-from splitfl.tasks.text_quality import entities
+from splitfl.tasks.text_metrics import entities
 from splitfl.transport.mailbox import Mailbox
 from tests.support.columns import read_csv
 from tests.support.jobs import TINY, assert_same_run, train

@@ -6,14 +6,14 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import splitfl
-from splitfl.config.load import build
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.data.examples import Examples
+from splitfl.job.load import build
+from splitfl.job.topology import topology_of
 from splitfl.launch.verify import compare
-from splitfl.tasks.quality import Quality
-from splitfl.topology.graph import topology_of
-from splitfl.wire import chunks
-from splitfl.wire import splitfl_pb2 as pb
+from splitfl.tasks.metrics import Quality
+from splitfl.transport.wire import chunks
+from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.hub import on
 from tests.support.jobs import assert_identical, assert_same_run, train
 from tests.support.own import arrays, on_torch, own_job

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.hashes import SHA256
 
-from splitfl.config.load import build, flatten, load
 from splitfl.core.errors import InputError
+from splitfl.job.load import build, flatten, load
 from splitfl.transport import security
 from splitfl.transport.authority import Authority
 from splitfl.transport.provision import provision

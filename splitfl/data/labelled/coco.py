@@ -10,12 +10,12 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from splitfl.config.schema import Config
 from splitfl.core.errors import InputError, reason
 from splitfl.core.tensors import BOXES, LABELS, NO_LABEL, Tensors
 from splitfl.data.labelled.classes import Classes
 from splitfl.data.labelled.dataset import Example
 from splitfl.data.labelled.pictures import Picture, Pictures
+from splitfl.job.schema import Config
 
 MAX_FILE_BYTES = 2 << 30
 _DETECTED = {"classes": "labels", "boxes": "boxes", "scores": "scores"}

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from splitfl import masking
-from splitfl.checkpoint import migrations
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import IDS, WEIGHTS, Tensors
-from splitfl.data import discovery, holdout, tables, unpacking
+from splitfl.data import holdout
 from splitfl.data.batches import rows_of_step, rows_of_whole_batch
+from splitfl.data.files import discovery, tables, unpacking
 from splitfl.data.labelled.classes import Classes
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.privacy import masking
+from splitfl.runs.checkpoints import migrations
 
 if TYPE_CHECKING:
-    from splitfl.masking.masker import Masker
+    from splitfl.privacy.masking.masker import Masker
 
 # Into the head: each row's place in its dataset.
 PLACES = "places"

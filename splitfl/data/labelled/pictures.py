@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, LABELS, PIXELS, Tensors
-from splitfl.data import discovery, images
+from splitfl.data import images
+from splitfl.data.files import discovery
 from splitfl.data.labelled.augmentation import augmented
 from splitfl.data.labelled.classes import name_of
 from splitfl.data.labelled.dataset import Example, Labelled, is_table
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
 
 SETTINGS = "preprocessor_config.json"
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
+from splitfl.core import hub
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, IDS, LABELS, NO_LABEL, SEGMENTS, Tensors
-from splitfl.data import tokenizer
 from splitfl.data.labelled.classes import Classes, name_of
 from splitfl.data.labelled.dataset import Example, Labelled
-from splitfl.storage import hub
+from splitfl.data.text import tokenizer
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
 
 if TYPE_CHECKING:
-    from splitfl.masking.masker import Masker
+    from splitfl.privacy.masking.masker import Masker
 
 FILES = [*tokenizer.FILES, "vocab.txt", "vocab.json", "merges.txt", "*.model", "*.spm"]
 _CHUNK = 1024

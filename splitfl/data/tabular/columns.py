@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.data import discovery, tables, unpacking
-from splitfl.data.tables import NoSuchColumns, Record, Table
+from splitfl.data.files import discovery, tables, unpacking
+from splitfl.data.files.tables import NoSuchColumns, Record, Table
 from splitfl.data.tabular import numbers
 
 MAX_COLUMNS, MAX_CELL_CHARACTERS = 2000, 100

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from splitfl.config.schema import Config
-from splitfl.config.terms import Terms
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
-from splitfl.data import discovery, holdout, ids
+from splitfl.data import holdout, ids
 from splitfl.data.examples import ExampleBatch
+from splitfl.data.files import discovery
 from splitfl.data.labels import Labels
 from splitfl.data.tabular import columns, preprocessing
 from splitfl.data.tabular.columns import Column, Columns, Request
 from splitfl.data.tabular.numbers import DOUBTFUL_DATE
 from splitfl.data.tabular.preprocessing import Preprocessing
-from splitfl.topology.graph import Party
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Party
 
 FEATURES, LABELS = "features", "labels"
 _TRAIN, _EVAL = "data.train", "data.eval"

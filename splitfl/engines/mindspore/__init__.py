@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from splitfl.config.schema import PartyConfig
 from splitfl.core.errors import InputError
 from splitfl.core.imports import import_mindspore
 from splitfl.engines.group import Group
 from splitfl.engines.stage import Contents, Plan, Stage
-from splitfl.topology.graph import Party
+from splitfl.job.schema import PartyConfig
+from splitfl.job.topology import Party
 
 # Autograd state is shared by a process's threads, so one stage computes at a time.
 LOCK = threading.RLock()
@@ -30,9 +30,9 @@ def build(plan: Plan) -> Stage:
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:
     with LOCK:
         start(local, f"parties.{party.name}")
-        from splitfl.engines.mindspore import own
+        from splitfl.engines.mindspore import custom
 
-        return own.build(party, local, factory, seed)
+        return custom.build(party, local, factory, seed)
 
 
 def join_group(name: str, local: PartyConfig, patience: float) -> Group:

@@ -7,8 +7,8 @@ import numpy as np
 
 from splitfl.core.tensors import HIDDEN, Lazy, Tensors
 from splitfl.engines.mindspore import LOCK
+from splitfl.engines.mindspore.custom import OwnModel
 from splitfl.engines.mindspore.language import LanguageModel
-from splitfl.engines.mindspore.own import OwnModel
 from splitfl.engines.mindspore.weights import Weights
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import LanguagePlan, MicroBatch, OwnPlan, Plan, Update

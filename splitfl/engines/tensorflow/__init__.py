@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from splitfl.config.schema import PartyConfig
 from splitfl.core.errors import InputError
 from splitfl.engines.stage import Contents, OwnPlan, Plan, Stage
-from splitfl.topology.graph import Party
+from splitfl.job.schema import PartyConfig
+from splitfl.job.topology import Party
 
 # Keras has one seed and one type policy for a process, so one module is built at a time.
 _LOCK = threading.Lock()

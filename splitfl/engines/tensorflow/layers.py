@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from splitfl.config.schema import PartyConfig
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
-from splitfl.engines import own
+from splitfl.engines import custom
 from splitfl.engines.stage import Contents
-from splitfl.topology.graph import Party
+from splitfl.job.schema import PartyConfig
+from splitfl.job.topology import Party
 
 _POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
@@ -25,7 +25,7 @@ def build(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: in
     with device_of(local):
         layer = factory()
     if not isinstance(layer, keras.layers.Layer):
-        raise own.wrong_framework(party, layer, "keras.layers.Layer")
+        raise custom.wrong_framework(party, layer, "keras.layers.Layer")
     named = variables(party, layer)
     trainable = {id(variable) for variable in layer.trainable_weights}
     trained = {name for name, variable in named.items() if id(variable) in trainable}
@@ -49,7 +49,7 @@ def variables(party: Party, layer: Any) -> dict[str, Any]:
 
 
 class Module:
-    """A layer, behind the `forward` that `splitfl.engines.own.call` looks at."""
+    """A layer, behind the `forward` that `splitfl.engines.custom.call` looks at."""
 
     def __init__(self, party: Party, layer: Any) -> None:
         self._party, self._layer, self._count = party, layer, len(layer.weights)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from splitfl.core.tensors import Lazy, Tensors
-from splitfl.engines import own
+from splitfl.engines import custom
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import MicroBatch, OwnPlan, Update
 from splitfl.engines.tensorflow import layers
@@ -35,11 +35,11 @@ class TensorFlowStage:
             module.training = micro.training
             module.seed(plan.seed, "layers", party.module, micro.step, micro.rows.start)
         with layers.device_of(plan.local), tf.GradientTape(watch_accessed_variables=False) as tape:
-            cut = {name: tf.constant(array) for name, array in own.cut_of(inputs).items()}
+            cut = {name: tf.constant(array) for name, array in custom.cut_of(inputs).items()}
             leaves = {name: x for name, x in cut.items() if plan.input_gradients and x.dtype.is_floating}
             tape.watch([*leaves.values(), *self._trained.values()] if micro.training else [])
-            outputs = own.call(self._modules, cut, inputs, tf.constant, tf.Tensor)
-        results, seeds = own.results(plan.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
+            outputs = custom.call(self._modules, cut, inputs, tf.constant, tf.Tensor)
+        results, seeds = custom.results(plan.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
         if micro.training:
             self._in_flight[micro.index] = Pass(tape, leaves, outputs, seeds)
         return results

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from splitfl.config.schema import PartyConfig
 from splitfl.core.errors import InputError
 from splitfl.engines.group import Group
 from splitfl.engines.stage import Contents, LanguagePlan, Plan, Stage
-from splitfl.topology.graph import Party
+from splitfl.job.schema import PartyConfig
+from splitfl.job.topology import Party
 
 # Dropout draws from a generator that a process's threads share, so one stage computes at a time.
 LOCK = threading.RLock()
@@ -29,9 +29,9 @@ def build(plan: Plan) -> Stage:
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:
     with LOCK:
         _start(local, f"parties.{party.name}")
-        from splitfl.engines.torch import own
+        from splitfl.engines.torch import custom
 
-        return own.build(party, factory, seed)
+        return custom.build(party, factory, seed)
 
 
 def join_group(name: str, local: PartyConfig, patience: float) -> Group:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from splitfl.config.schema import PartyConfig
 from splitfl.core.errors import InputError
+from splitfl.job.schema import PartyConfig
 
 
 class TorchGroup:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from splitfl.engines.stage import LanguagePlan, frozen_type
-from splitfl.engines.torch.layer import Layer, Norm
+from splitfl.engines.torch.fused.layer import Layer, Norm
 from splitfl.engines.torch.matmul import Projector, WeightGradients
 from splitfl.models.families import QUERY_LAYER, family_of
 

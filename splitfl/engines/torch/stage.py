@@ -11,9 +11,9 @@ from splitfl.core.tensors import Lazy, Tensors
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import HubPlan, LanguagePlan, MicroBatch, OwnPlan, Plan, Update
 from splitfl.engines.torch import LOCK
+from splitfl.engines.torch.custom import OwnModel
 from splitfl.engines.torch.device import Device, Pass, to_array
-from splitfl.engines.torch.language import LanguageModel
-from splitfl.engines.torch.own import OwnModel
+from splitfl.engines.torch.fused.language import LanguageModel
 from splitfl.engines.torch.weights import Weights
 
 

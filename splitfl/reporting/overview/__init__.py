@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from splitfl.config.names import COORDINATOR
+from splitfl.job.names import COORDINATOR
 from splitfl.reporting.overview.by_columns import ByColumnsPage
 from splitfl.reporting.overview.coordinator import CoordinatorPage
 from splitfl.reporting.overview.owner import OwnerPage

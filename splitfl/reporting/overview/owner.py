@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from splitfl.config.names import BACKBONE, PROVIDER
+from splitfl.job.names import BACKBONE, PROVIDER
 from splitfl.privacy import narrow
 from splitfl.privacy.exposure import limit_of, site_name
 from splitfl.reporting.overview.site_page import BAD, MIXED, SitePage

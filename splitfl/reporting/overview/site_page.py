@@ -7,12 +7,12 @@ from datetime import date
 
 from jinja2.filters import do_filesizeformat
 
-from splitfl.config.names import COORDINATOR, OWNER, PROVIDER
+from splitfl.job.names import COORDINATOR, OWNER, PROVIDER
+from splitfl.job.topology import topology_of
 from splitfl.privacy.exposure import Exposure, site_name
 from splitfl.reporting import links
 from splitfl.reporting.overview.words import kind_name, listed, sentence
 from splitfl.reporting.site import Site
-from splitfl.topology.graph import topology_of
 from splitfl.transport.security import is_loopback
 
 _LINKS = {

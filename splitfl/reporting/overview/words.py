@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from splitfl.masking import KINDS
+from splitfl.privacy.masking import KINDS
 
 
 def kind_name(kind: str) -> str:

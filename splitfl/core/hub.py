@@ -1,0 +1,38 @@
+"""Folders that are either on this machine or on the Hugging Face hub."""
+
+import functools
+import re
+from pathlib import Path
+
+from splitfl.core.errors import InputError, RunError
+from splitfl.core.failures import is_permanent
+
+
+def folder(name: str, patterns: list[str], key: str, revision: str | None = None) -> Path:
+    """The local folder `name`, or else the files of that hub repository which match `patterns`."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and path.parent.is_dir()):
+        raise InputError(f"{key}: {name} is not a folder or a hub id")
+
+    import huggingface_hub.utils
+
+    huggingface_hub.utils.disable_progress_bars()
+    huggingface_hub.utils.logging.set_verbosity_error()
+    download = functools.partial(huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=patterns)
+    try:
+        return Path(download())
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        # The first line gives the HTTP status. The later ones say that a model is gated, private or unknown.
+        causes = " ".join(dict.fromkeys(" ".join(str(one).split()) for one in (error.__cause__, error) if one))
+        if is_permanent(error) or isinstance(error, huggingface_hub.utils.HFValidationError):
+            raise InputError(
+                f"{key}: {name} is not a folder here, and the hub did not give it: {causes:.1500}"
+            ) from None
+    try:
+        return Path(download(local_files_only=True))
+    except OSError:
+        raise RunError(
+            f"{key}: {name} is not a folder here or in the cache, and the hub cannot be reached: {causes:.1500}"
+        ) from None

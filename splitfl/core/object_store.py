@@ -1,0 +1,41 @@
+"""Object stores, through fsspec. Credentials and endpoints come from the store's own settings, never from a job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from splitfl.core.errors import InputError, SplitflError
+from splitfl.core.failures import is_permanent
+
+
+class Unreachable(Exception):
+    """The store did not do what was asked. It may later."""
+
+
+class Refused(Exception):
+    """The store will not do what was asked, until the credentials or the URL are changed."""
+
+
+def open_store(url: str, key: str) -> tuple[Any, str]:
+    """The file system, and the path within it."""
+    try:
+        import fsspec
+
+        return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+    except ImportError as error:
+        raise InputError(f"{key}: cannot open {url} ({error}); for S3, run: pip install 'splitfl[s3]'") from None
+    except ValueError as error:
+        raise InputError(f"{key}: cannot open {url}: {error}") from None
+
+
+@contextmanager
+def reaching() -> Iterator[None]:
+    """Turns whatever a store's client raises into `Refused` or `Unreachable`."""
+    try:
+        yield
+    except (SplitflError, Unreachable):
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        text = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        raise (Refused if is_permanent(error) else Unreachable)(text) from None

@@ -1,0 +1,1 @@
+"""Text for language models: tokenised, packed into rows and cached."""

@@ -1,0 +1,210 @@
+"""The owner's text, as the embedding and the head each read it."""
+
+from collections.abc import Iterator, Mapping
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from splitfl.core.errors import InputError
+from splitfl.data.batches import Batch, rows_of_step
+from splitfl.data.files import discovery, sources
+from splitfl.data.files.sources import Source
+from splitfl.data.text import preview, records
+from splitfl.data.text.corpus import Corpus, open_corpus
+from splitfl.data.text.demo import DemoText
+from splitfl.data.text.encoding import Encoder
+from splitfl.data.text.tokenizer import BYTES, FILE, TEMPLATE, TOOL_TEMPLATE, SubwordTokenizer, open_tokenizer
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.privacy import masking
+from splitfl.runs.checkpoints import migrations
+
+if TYPE_CHECKING:
+    from splitfl.privacy.masking.masker import Masker
+
+# Among a run's terms: the date that its chat template is given.
+DAY = "date for the chat template"
+
+
+class Base(NamedTuple):
+    """What a pretrained model says about its text."""
+
+    tokenizer: str | None
+    eod_id: int | None
+    vocab_size: int | None = None
+
+
+class Feed:
+    def __init__(
+        self,
+        config: Config,
+        run: Path,
+        base: Base | None = None,
+        history: Mapping[str, str] | None = None,
+        demo_name: str | None = None,
+        masker: "Masker | None" = None,
+    ) -> None:
+        """`history` is what `terms` gave for the run's checkpoints, if it has any."""
+        self._config, self._base, self.masker, data = config, base, masker, config.data
+        if unknown := sorted(set(data.columns or ()) - records.MAPPABLE):
+            raise InputError(
+                f"data.columns has the key {unknown[0]:.80}; its keys are splitfl's names"
+                f" ({', '.join(sorted(records.MAPPABLE))}), and its values are yours"
+            )
+        self._lasting = migrations.lasting_terms(history or {})
+        self._day = date.fromisoformat(history[DAY]) if history and DAY in history else date.today()
+        # What the user should know of what is not read, or is cut or dropped.
+        self.warnings: list[str] = []
+        # By key: the files that are read, and what else lies in their folders.
+        self._files: dict[str, tuple[list[Path], list[Path]]] = {}
+        found = {key: self._find(key, run, demo_name) for key in discovery.keys_to_read(config, not demo_name)}
+        has_text = any(source.is_text for group in found.values() for source in group)
+        self.tokenizer_name = data.tokenizer or (base and base.tokenizer) or None
+        if has_text and base and not self.tokenizer_name:
+            raise InputError(f"{config.model.pretrained} has no {FILE}; set data.tokenizer to the one that it needs")
+        self.tokenizer = open_tokenizer(self.tokenizer_name or BYTES, data.chat_template, self._fixed_rows())
+        self.tokenizer_name = self.tokenizer_name or (BYTES if has_text else None)
+        candidates = (data.eod_id, self.tokenizer.eod_id if self.tokenizer_name else None, base and base.eod_id)
+        self.eod_id = next((id_ for id_ in candidates if isinstance(id_, int)), None)
+        if self.eod_id is None and has_text:
+            self.warnings.append(
+                "The tokenizer has no end-of-document token, so documents run together. Set data.eod_id."
+            )
+        self.encoder = Encoder(self.tokenizer, data, self.eod_id, self._day, masker)
+        self.corpora: dict[str, Corpus] = {}
+        for key, group in found.items():
+            held_out = (data.eval_fraction or 0.0) if key == "data.train" else 0.0
+            parts = open_corpus(group, self.encoder, data, held_out, discovery.cache_folder(config, run))
+            for name, corpus in zip((key, "data.eval"), parts, strict=False):
+                self._add(name, corpus, group[0].name, "data.eval_fraction" if held_out else None)
+        if self.has_chats and self.encoder.template.end_of_turn is None:
+            self.warnings.append(
+                "The chat template ends an answer with no token of its own, so generation will not stop there."
+                " End each answer with {{ eos_token }} in data.chat_template, or add its marker to the tokenizer."
+            )
+
+    def check_vocabulary(self, size: int) -> None:
+        if self.eod_id is not None and self.eod_id >= size:
+            raise InputError(f"data.eod_id {self.eod_id} is outside the vocabulary (model.vocab_size is {size})")
+        for corpus in self.corpora.values():
+            if corpus.contents.max_id >= size:
+                raise InputError(
+                    f"{corpus.contents.max_id_source} holds the id {corpus.contents.max_id}, which is outside the"
+                    f" vocabulary (model.vocab_size is {size}); check data.tokenizer, or raise model.vocab_size"
+                )
+
+    @property
+    def vocab_size(self) -> int:
+        """For a model that starts from scratch."""
+        return self.tokenizer.vocab_size
+
+    def added_tokens(self, rows: int) -> list[int]:
+        """The ids of the tokenizer's added tokens that a pretrained model, whose table has `rows`, has not learnt."""
+        if migrations.NO_ADDED_TOKENS in self._lasting or not self.tokenizer_name:
+            return []
+        theirs = self._base and self._base.tokenizer
+        own = SubwordTokenizer(Path(theirs)) if theirs and theirs != self.tokenizer_name else None
+        return [
+            id_
+            for id_, text in sorted(self.tokenizer.added_tokens.items())
+            if id_ >= rows or (own and not own.token(id_))
+        ]
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """With the chat template that training used."""
+        self.tokenizer.save(folder)
+        if self._config.data.chat_template or (self.has_chats and not self.tokenizer.chat_templates):
+            (folder / TOOL_TEMPLATE).unlink(missing_ok=True)
+            (folder / TEMPLATE).write_text(self.encoder.template.source, encoding="utf-8")
+
+    def describe(self, examples: int) -> dict[str, dict[str, Any]]:
+        tokenizer = self.tokenizer if self.tokenizer_name else None
+        return {
+            key: preview.describe(corpus, tokenizer, examples)
+            | ({"masked": self.masker.with_values(corpus.contents.masked)} if self.masker else {})
+            for key, corpus in self.corpora.items()
+        }
+
+    @property
+    def has_chats(self) -> bool:
+        return any(corpus.contents.chats for corpus in self.corpora.values())
+
+    def terms(self) -> Terms:
+        """What the two readers of the data must agree on. It stays on the owner's side."""
+        digests = {key: corpus.contents.digest for key, corpus in self.corpora.items()}
+        day = {DAY: self._day.isoformat()} if self.has_chats and self.encoder.template.uses_the_date else {}
+        mask = self.masker.terms() if self.masker else {}
+        return mask | {"data.eod_id": str(self.eod_id), "data.eval": "none"} | digests | self._lasting | day
+
+    def readings(self) -> dict[str, migrations.Reading]:
+        """By key: what its rows were made from."""
+        subword = self.tokenizer if isinstance(self.tokenizer, SubwordTokenizer) else None
+        # Rows that are held out of the training files have no tally of their own.
+        source = {key: key if key in self._files else "data.train" for key in self.corpora}
+        return {
+            key: migrations.Reading(
+                masking.JUDGED in self.corpora.get(source[key], corpus).contents.masked,
+                *self._files.get(key, ([], [])),
+                is_text=bool(corpus.contents.documents),
+                has_examples=bool(corpus.contents.examples),
+                has_own_marks=bool(corpus.contents.marked),
+                tokenizer=subword.path if subword else None,
+                tokenizer_eod_id=self.tokenizer.eod_id,
+                has_extended_tokenizer=bool(subword and subword.listed_tokens),
+            )
+            for key, corpus in self.corpora.items()
+        }
+
+    def common_terms(self) -> Terms:
+        return {"data.tokenizer": self.tokenizer.identity, "data.eod_id": str(self.eod_id)}
+
+    def rows(self, key: str) -> int:
+        return self.corpora[key].contents.rows if key in self.corpora else 0
+
+    def training_batch(self, step: int) -> Batch:
+        size = self._config.train.batch_size
+        seed = self._config.seed if self._config.data.shuffle else None
+        return self.batch("data.train", rows_of_step(step, self.rows("data.train"), size, seed), size)
+
+    def evaluation_batch(self, index: int, size: int) -> Batch:
+        return self.batch("data.eval", rows_of_step(index + 1, self.rows("data.eval"), size, None), size)
+
+    def batch(self, key: str, indices: list[int], size: int) -> Batch:
+        return Batch.from_rows(self.corpora[key].read(indices, size), self._config.data.eod_reset)
+
+    def _fixed_rows(self) -> int | None:
+        """Of an embedding table that cannot grow for added tokens. Zero if it has only those of tokenizer.json."""
+        if migrations.NO_ADDED_TOKENS not in self._lasting:
+            return None
+        return self._config.model.vocab_size or (self._base and self._base.vocab_size) or 0
+
+    def _find(self, key: str, run: Path, demo_name: str | None) -> list[Source]:
+        if not getattr(self._config.data, key.removeprefix("data.")):
+            return [DemoText(key == "data.eval", demo_name)]
+        found, unread = sources.find(patterns := discovery.patterns(self._config, run, key), key)
+        self._files[key] = [Path(source.name) for source in found], unread
+        self.warnings += discovery.describe_unread(key, unread)
+        given = set(map(Path, patterns))
+        self.warnings += discovery.describe_suspects(
+            key, (path for one in found if (path := Path(one.name)) not in given)
+        )
+        return found
+
+    def _add(self, key: str, corpus: Corpus, first_source: str, split_by: str | None) -> None:
+        notes = [f"{key}: {note}" for note in _notes(corpus)]
+        if corpus.contents.tokens == 0:
+            split = f", after {split_by} has shared it out" if split_by else ""
+            raise InputError(
+                "; ".join([f"{key} is empty: there is no token to predict in {first_source}{split}", *notes])
+            )
+        self.corpora[key] = corpus
+        self.warnings += notes
+
+
+def _notes(corpus: Corpus) -> Iterator[str]:
+    contents = corpus.contents
+    yield from contents.file_notes
+    for note, (count, place) in contents.example_notes.items():
+        yield f"{count:,} of {contents.documents:,} examples {note} (first: {place})"
+    if contents.empty:
+        yield f"{contents.empty:,} of {contents.documents + contents.empty:,} texts are empty, and are dropped"

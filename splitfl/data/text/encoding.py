@@ -1,0 +1,122 @@
+"""Documents to ids, a batch at a time so that the tokenizer has work for every core."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from datetime import date
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from splitfl.core import seeds
+from splitfl.data.text.chat_template import ChatTemplate
+from splitfl.data.text.records import Chat, Message, Pair
+from splitfl.data.text.tokenizer import PART_CHARACTERS, Piece, Tokenizer, in_parts
+from splitfl.job.schema import Data
+
+if TYPE_CHECKING:
+    from splitfl.privacy.masking.masker import Masker
+
+Example = Pair | Chat
+# An example's ids, and whether the loss counts each.
+Encoded = tuple[np.ndarray, np.ndarray]
+# Is told something about an example, and its place.
+OnNote = Callable[[str, str], None]
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        data: Data,
+        eod_id: int | None,
+        day: date | None = None,
+        masker: "Masker | None" = None,
+    ) -> None:
+        self.tokenizer, self.eod_id, self.masker = tokenizer, eod_id, masker
+        self.template = ChatTemplate(tokenizer, data.chat_template_kwargs, day)
+        chats = tokenizer.chat_templates, data.chat_template_kwargs, self.template.uses_the_date and day
+        mask = [masker.identity] if masker else []
+        self.identity = seeds.digest(tokenizer.identity, eod_id, *chats, *mask).hex()
+
+    def masked(self, document: Any) -> Any:
+        """A text, a long text in parts or an example, with stand-ins for its identifiers."""
+        if not self.masker:
+            return document
+        if isinstance(document, Example):
+            fields = {
+                name: value for name, value in document._asdict().items() if name not in ("place", "first_answer")
+            }
+            return document._replace(**self.masker.mask_json(fields))
+        if not isinstance(document, str):
+            return self.masker.mask_parts(document)
+        return self.masker.mask(document) if len(document) <= PART_CHARACTERS else self.masked(in_parts(document))
+
+    def texts(self, pieces: Sequence[Piece]) -> tuple[list[Sequence[int]], int]:
+        """With the tokens that open and end a document. Also counts the pieces that held such a token already."""
+        found, marked = [], 0
+        opening, ending = len(self.tokenizer.prefix), int(self.eod_id is not None)
+        for piece, ids in zip(pieces, self.tokenizer.encode(pieces), strict=True):
+            found.append(self._framed(ids, not piece.before, not piece.after))
+            marks = (0 if piece.before else opening) + (0 if piece.after else ending)
+            if len(found[-1]) < len(ids) + marks:
+                marked += 1
+        return found, marked
+
+    def examples(self, examples: Sequence[Example], on_note: OnNote) -> list[Encoded]:
+        found: list[Encoded] = []
+        for kind, run in itertools.groupby(examples, type):
+            batch: list = list(run)
+            found += self._pairs(batch, on_note) if kind is Pair else self._chats(batch, on_note)
+        return found
+
+    def prompt(self, text: str) -> list[int]:
+        """What a model continues: the ids that the same prompt has in training."""
+        return list(
+            self._framed(self._ids([self.masker.mask_json(text) if self.masker else text])[0], opens=True, ends=False)
+        )
+
+    def chat_prompt(self, messages: list[Message]) -> list[int]:
+        """Likewise, up to where the assistant's next answer starts."""
+        return self._ids([self.template.prompt(self.masker.mask_json(messages) if self.masker else messages)])[0]
+
+    def _pairs(self, pairs: list[Pair], on_note: OnNote) -> list[Encoded]:
+        found = []
+        prompts, wholes = (
+            self._ids([pair.prompt for pair in pairs]),
+            self._ids([p.prompt + p.completion for p in pairs]),
+        )
+        for pair, prompt, whole in zip(pairs, prompts, wholes, strict=True):
+            if not pair.completion:
+                on_note("have an empty completion, and teach the model to stop at once", pair.place)
+            # One token can span the join, as after a prompt that ends in a space. No prompt could ever lead to that.
+            answer = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._continuation(pair.completion)
+            opened, closed = self._framed(prompt, True, False), self._framed(answer, False, True)
+            found.append((np.array([*opened, *closed], np.int64), np.arange(len(opened) + len(closed)) >= len(opened)))
+        return found
+
+    def _chats(self, chats: list[Chat], on_note: OnNote) -> list[Encoded]:
+        rendered = [self.template.render(chat, lambda note, at=chat.place: on_note(note, at)) for chat in chats]  # type: ignore[misc]
+        found = []
+        for one, (ids, offsets) in zip(
+            rendered, self.tokenizer.encode_with_offsets([r.text for r in rendered]), strict=True
+        ):
+            counted = np.zeros(len(ids), bool)
+            for start, stop in one.answers:
+                counted |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+            found.append((ids, counted))
+        return found
+
+    def _continuation(self, text: str) -> list[int]:
+        """Some tokenizers put a space before a text that stands alone."""
+        lead, led, alone = self._ids(["\n", "\n" + text, text])
+        return led[len(lead) :] if led[: len(lead)] == lead else alone
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return list(map(list, self.tokenizer.encode([Piece("", text, "") for text in texts])))
+
+    def _framed(self, ids: Sequence[int], opens: bool, ends: bool) -> Sequence[int]:
+        """A text may hold either mark itself, and then gets no second one."""
+        prefix, eod_id = self.tokenizer.prefix, self.eod_id
+        before = prefix if opens and prefix and ids[: len(prefix)] != prefix else []
+        after = [eod_id] if ends and eod_id is not None and (not ids or ids[-1] != eod_id) else []
+        return [*before, *ids, *after] if before or after else ids

@@ -1,0 +1,82 @@
+"""The user's own cells on MindSpore."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn
+
+from splitfl.core.tensors import Tensors
+from splitfl.engines import custom
+from splitfl.engines.mindspore import autograd, layers
+from splitfl.engines.mindspore.weights import Weights
+from splitfl.engines.stage import Contents, MicroBatch, OwnPlan
+from splitfl.job.schema import PartyConfig
+from splitfl.job.topology import Party
+
+
+def build(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:
+    ms.set_seed(seed)
+    cell = factory()
+    if not isinstance(cell, nn.Cell):
+        raise custom.wrong_framework(party, cell, "mindspore.nn.Cell")
+    cell.init_parameters_data()
+    named = _parameters(party, cell)
+    trained = {name for name, weight in named.items() if weight.requires_grad}
+    values = {name: weight.asnumpy().copy() for name, weight in named.items()}
+    if local.precision != "fp32":
+        for _, inner in cell.cells_and_names():
+            if isinstance(inner, nn.Dense | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+                inner.to_float(layers.DTYPES[local.precision])
+                inner.register_forward_hook(lambda _, __, output: output.astype(ms.float32))
+    return Contents(cell, values, trained, named.keys() - trained)
+
+
+class Pass(NamedTuple):
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    seeds: Tensors
+
+
+class OwnModel:
+    def __init__(self, plan: OwnPlan, weights: Weights) -> None:
+        self._plan, self._weights = plan, weights
+        for party, cell in plan.modules.items():
+            weights.adopt(_parameters(party, cell))
+        self._trained = {name: weights.values[name] for name, parameter in plan.parameters.items() if parameter.trained}
+
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+        for cell in self._plan.modules.values():
+            if cell.training != micro.training:
+                cell.set_train(micro.training)
+        cut = {name: Tensor(array) for name, array in custom.cut_of(inputs).items()}
+        leaves = {name: x for name, x in cut.items() if self._plan.input_gradients and x.is_floating_point()}
+        with autograd.recording(leaves.values(), micro.training and self._plan.output_gradients):
+            outputs = custom.call(self._plan.modules, cut, inputs, Tensor, Tensor)
+        results, seeds = custom.results(self._plan.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
+        return results, Pass(leaves, outputs, seeds)
+
+    def backward(self, kept: Pass, gradients: Tensors) -> Tensors:
+        seeds = {
+            name: seed for name, seed in (kept.seeds | gradients).items() if autograd.is_recorded(kept.outputs[name])
+        }
+        onward = {name: np.zeros(x.shape, np.float32) for name, x in kept.inputs.items()}
+        if seeds and self._plan.output_gradients:
+            outputs, leaves = [kept.outputs[name] for name in seeds], kept.inputs | self._trained
+            starts = [Tensor(seed, kept.outputs[name].dtype) for name, seed in seeds.items()]
+            for name, found in zip(leaves, autograd.gradients(outputs, starts, list(leaves.values())), strict=True):
+                if found is not None and name in onward:
+                    onward[name] = _array(found)
+                elif found is not None:
+                    self._weights.accumulate(name, found, is_shared=True)
+        return onward
+
+
+def _parameters(party: Party, cell: nn.Cell) -> dict[str, ms.Parameter]:
+    return {f"{party.module}.{name}": weight for name, weight in cell.parameters_and_names()}
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    array = tensor.asnumpy()
+    return array.astype(np.float32 if tensor.is_floating_point() else array.dtype)

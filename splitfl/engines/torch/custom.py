@@ -1,0 +1,53 @@
+"""The user's own modules on PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from splitfl.core.tensors import LOSSES, SCORES, WEIGHTS, Tensors
+from splitfl.engines import custom
+from splitfl.engines.stage import Contents, MicroBatch, OwnPlan
+from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.job.topology import Party
+
+
+def build(party: Party, factory: Callable[[], Any], seed: int) -> Contents:
+    torch.manual_seed(seed)
+    module = factory()
+    if not isinstance(module, nn.Module):
+        raise custom.wrong_framework(party, module, "torch.nn.Module")
+    weights, buffers = dict(module.named_parameters(party.module)), dict(module.named_buffers(party.module))
+    values = {name: to_array(tensor).copy() for name, tensor in (weights | buffers).items()}
+    return Contents(module, values, {name for name, weight in weights.items() if weight.requires_grad}, set(buffers))
+
+
+class OwnModel(nn.Module):
+    def __init__(self, plan: OwnPlan, device: Device) -> None:
+        super().__init__()
+        self._plan, self._device = plan, device
+        for party, module in plan.modules.items():
+            self.add_module(party.module, module)
+        self.to(device.place).train()
+
+    def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+        plan, device = self._plan, self._device
+        cut = {name: device.tensor(array) for name, array in custom.cut_of(inputs).items()}
+        for x in cut.values():
+            x.requires_grad_(micro.training and plan.input_gradients and x.is_floating_point())
+        device.seed(plan.seed, "layers", plan.party.module, micro.step, micro.rows.start)
+        with device.autocast():
+            outputs = self(cut, inputs)
+        if not plan.scores:
+            return {name: to_array(value).copy() for name, value in outputs.items()}, Pass(cut, outputs, {})
+        shares, loss = device.tensor(inputs[WEIGHTS]), outputs[custom.LOSS]
+        results = {LOSSES: np.broadcast_to(to_array(loss), shares.shape)}
+        results |= {SCORES: to_array(outputs[SCORES])} if SCORES in outputs else {}
+        return results, Pass(cut, outputs, {custom.LOSS: shares if loss.ndim else shares.sum()})
+
+    def forward(self, cut: dict[str, Tensor], inputs: Tensors) -> dict[str, Tensor]:
+        """On clones, because a module may change its input in place."""
+        cut = {name: x.clone() for name, x in cut.items()}
+        return custom.call(self._plan.modules, cut, inputs, self._device.tensor, Tensor)

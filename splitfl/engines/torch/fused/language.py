@@ -1,0 +1,95 @@
+"""A slice of a language model on PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from splitfl.core.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
+from splitfl.engines import sequence
+from splitfl.engines.sequence import Run
+from splitfl.engines.stage import LanguagePlan, MicroBatch
+from splitfl.engines.torch import loss, modules
+from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.engines.torch.fused.attention import Attention
+from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
+
+
+class _Cache(dict[int, tuple[Tensor, Tensor]]):
+    """Keys and values by layer."""
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> Any:  # type: ignore[override]
+        if layer in self:
+            key, value = torch.cat([self[layer][0], key], 2), torch.cat([self[layer][1], value], 2)
+        self[layer] = key, value
+        return key, value
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, plan: LanguagePlan, device: Device) -> None:
+        super().__init__()
+        self._plan, self._device, self._family = plan, device, family_of(plan.model)
+        self._cache, self._index = _Cache(), sequence.CacheIndex()
+        self.table = self._family.embedding_table
+        modules.attach_slice(self, plan, device.deferred)
+
+    def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+        wanted = self._plan.input_gradients or micro.input_gradients
+        x = self._device.tensor(inputs[HIDDEN]).requires_grad_(micro.training and wanted)
+        with self._device.autocast():
+            y = self(x, sequence.positions(inputs[STARTS]), micro)
+        if not self._plan.part.scores:
+            return {HIDDEN: to_array(y)}, Pass({HIDDEN: x}, {HIDDEN: y}, {})
+        labels, shares = (self._device.tensor(inputs[name]).flatten() for name in (LABELS, WEIGHTS))
+        table = self.get_parameter(output_table(self._plan.model))
+        losses, seed = loss.cross_entropy(
+            y.detach().flatten(0, 1), table, labels.long(), shares, micro.training, self._device, self._plan
+        )
+        kept = Pass({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed.view_as(y)})
+        return {LOSSES: to_array(losses).reshape(y.shape[:2])}, kept
+
+    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
+        if (stay := self._index.advance(runs, fresh)) is not None:
+            kept = self._device.tensor(stay)
+            self._cache = _Cache({n: (k[:, :, kept], v[:, :, kept]) for n, (k, v) in self._cache.items() if len(stay)})
+        if not (hidden := inputs[HIDDEN]).size:
+            return {HIDDEN: hidden[0]}
+        with self._device.autocast():
+            y = self(self._device.tensor(hidden), self._index.positions, None)
+        if self._plan.part.scores:
+            table = self.get_parameter(output_table(self._plan.model))
+            y = F.linear(y[0, self._index.ends], table.to(self._device.dtype))
+        return {HIDDEN: to_array(y)}
+
+    def forward(self, x: Tensor, positions: np.ndarray, micro: MicroBatch | None) -> Tensor:
+        """Without a micro-batch, the layers use their cache."""
+        model, part, family, device = self._plan.model, self._plan.part, self._family, self._device
+        attend = Attention(positions, model, device, None if micro else self._index.visible)
+        shared: dict[str, Any] = {"attend": attend} | ({} if micro else {"cache": self._cache})
+
+        def seed(place: str) -> None:
+            if micro and self.training and model.dropout:
+                device.seed(self._plan.seed, "dropout", micro.step, micro.rows.start, place)
+
+        def run(path: str, x: Tensor, **arguments: Any) -> Tensor:
+            seed(path)
+            if self.training and self._plan.local.recompute:
+                return checkpoint(self.get_submodule(path), x, use_reentrant=False, **shared, **arguments)
+            return self.get_submodule(path)(x, **shared, **arguments)
+
+        if part.embeds and family.position_table:
+            seed("embedding")
+            placed = F.embedding(device.tensor(positions), self.get_parameter(family.position_table))
+            x = F.dropout(x + placed, model.dropout, self.training)
+        for index in part.blocks:
+            x = run(f"{family.blocks}.{index}", x)
+        if part.scores:
+            x = self.get_submodule(family.final_norm)(x)
+            if family.query_layer:
+                asking = F.embedding(device.tensor(positions), self.get_parameter(QUERY_TABLE))
+                x = run(QUERY_LAYER, x, asking=asking)
+        return x

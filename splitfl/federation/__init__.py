@@ -1,0 +1,1 @@
+"""What several owners do together, by rows (horizontal) or by columns (vertical)."""

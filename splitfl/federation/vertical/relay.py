@@ -1,0 +1,49 @@
+"""The messages of an intersection, as parcels that the scheduler passes on. So it needs no link of its own."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection
+
+from splitfl.core.errors import ProtocolError
+from splitfl.job.names import SCHEDULER
+from splitfl.transport.mailbox import Mailbox
+from splitfl.transport.wire import splitfl_pb2 as pb
+
+# Each round waits for the last, so only a party that breaks the protocol gets this far ahead.
+_MAX_UNREAD = 8
+
+
+class Parcels:
+    """A party's end. What is for a party that it has a link to goes straight there."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self._unread: dict[str, deque[bytes]] = defaultdict(deque)
+
+    def send(self, peer: str, data: bytes) -> None:
+        self._mailbox.send(self._way_to(peer), parcel=pb.Parcel(peer=peer, data=data))
+
+    def receive(self, peer: str) -> bytes:
+        while not self._unread[peer]:
+            parcel = self._mailbox.receive(way := self._way_to(peer), "parcel", 0)
+            sender = parcel.peer if way == SCHEDULER else way
+            if sender not in self._mailbox.topology.parties or len(self._unread[sender]) >= _MAX_UNREAD:
+                raise ProtocolError(way, "a parcel that nobody waits for")
+            self._unread[sender].append(parcel.data)
+        return self._unread[peer].popleft()
+
+    def _way_to(self, peer: str) -> str:
+        return peer if peer in self._mailbox.peers else SCHEDULER
+
+
+def pass_on(mailbox: Mailbox, leader: str, partners: Collection[str]) -> None:
+    """The scheduler's part, until each of them has something else to say."""
+    busy = [leader, *partners]
+    while busy:
+        sender = busy[mailbox.first_ready(*((name,) for name in busy))]
+        if mailbox.next_body(sender) != "parcel":
+            busy.remove(sender)
+            continue
+        parcel = mailbox.receive(sender, "parcel", 0)
+        if parcel.peer not in (partners if sender == leader else (leader,)):
+            raise ProtocolError(sender, f"a parcel for {parcel.peer:.80}")
+        mailbox.send(parcel.peer, parcel=pb.Parcel(peer=sender, data=parcel.data))

@@ -1,0 +1,55 @@
+"""How the unset keys of a job with a pretrained model follow from the size of its data."""
+
+import math
+import textwrap
+
+from splitfl.job.load import Settings
+
+# Every party must have the same values of these.
+SHAPE = ("model.embedding_blocks", "model.head_blocks", "data.seq_length", "train.batch_size", "train.micro_batches")
+# The scheduler alone acts on these, so no other process has to know them.
+LENGTH = ("train.steps", "train.epochs")
+SCHEDULE = (*LENGTH, "train.eval_every", "train.early_stopping", "optimizer.warmup_steps", "optimizer.decay_steps")
+
+_EPOCHS, _MAX_EPOCHS, _MIN_STEPS, _PATIENCE = 3, 10, 30, 3
+_MAX_HELD_OUT_ROWS, _MICRO_BATCH_TOKENS = 256, 1024
+
+
+def eval_fraction(rows: int) -> float:
+    return max(0.001, round(min(0.1, _MAX_HELD_OUT_ROWS / rows), 3))
+
+
+def batch_size(rows: int) -> int:
+    return 8 if rows >= 256 else min(4, rows)
+
+
+def micro_batches(size: int, length: int) -> int:
+    """For a batch of `size` rows, each of `length` tokens."""
+    return min(size, max(2, math.ceil(size * length / _MICRO_BATCH_TOKENS)))
+
+
+def steps(rows: int, size: int) -> int:
+    epoch = math.ceil(rows / size)
+    return min(max(_EPOCHS * epoch, _MIN_STEPS), _MAX_EPOCHS * epoch)
+
+
+def schedule(total: int, evaluates: bool, kept: Settings) -> Settings:
+    """For a run of `total` steps, which has `kept` these values from its earlier starts.
+
+    A run that is extended past the end of its decay would learn nothing, so the decay is extended with it.
+    """
+    fitted = {
+        "train.eval_every": min(math.ceil(total / 8), 500),
+        "train.early_stopping": _PATIENCE if evaluates else 0,
+        "optimizer.warmup_steps": min(total // 10, 100),
+    }
+    fitted = {key: kept.get(key, value) for key, value in fitted.items()}
+    return fitted | {"optimizer.decay_steps": max(total, kept.get("optimizer.decay_steps", 1))}
+
+
+def described(chosen: Settings) -> str:
+    """For the user, as `--set` would take them."""
+    pairs = " ".join(f"{key}={value}" for key, value in chosen.items())
+    return "\n".join(
+        textwrap.wrap(f"Chosen for unset keys: {pairs}", 100, subsequent_indent="  ", break_on_hyphens=False)
+    )

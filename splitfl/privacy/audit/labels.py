@@ -1,0 +1,173 @@
+"""By columns: how much of the labels a partner can read from what it is sent, and from its own activations.
+
+The attacks on gradients are those of Li et al. (arXiv 2102.08504). A figure is an AUC, for which 0.5 is a blind guess.
+With many classes it is the mean of each class's against the rest, and a number counts as above or below its median.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from splitfl.core import outputs
+from splitfl.core.errors import InputError
+from splitfl.core.tensors import LABEL_PREFIX, Lazy, Tensors, floating
+from splitfl.data.batches import batches_in
+from splitfl.engines.stage import MicroBatch, Stage, build_stage
+from splitfl.job.load import override
+from splitfl.job.terms import first_difference
+from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
+from splitfl.privacy.defences import Defences
+from splitfl.reporting.findings import FILE, KIND, LABELS_LOWER_BOUND, write
+from splitfl.runs.stored import StoredRun
+from splitfl.runtime.unsplit import load_tasks
+from splitfl.tasks.metrics import area_under_roc
+from splitfl.tasks.task import Task
+
+_ROWS, _MAX_CLASSES = 8192, 20
+# An attacker who has come by some labels has this many of each class.
+KNOWN_LABELS = 20
+
+# By partner, and by "inputs", "activations" and "gradients": a row for each example.
+Views = dict[str, dict[str, np.ndarray]]
+
+
+def audit(stored: StoredRun) -> dict[str, Any]:
+    """Replays some training batches, with the first weights and with the checkpoint's. Writes the findings."""
+    config = override(stored.job(), {"train.steps": 1, "mirror": None, "model.pretrained": None})
+    if not stored.topology.partners:
+        raise InputError("this run has no partner that could read the labels")
+    outputs.guard(stored.run / FILE, KIND)
+    tasks = load_tasks(config, stored.run, histories := stored.histories())
+    for name, task in tasks.items():
+        if key := task.dataset and first_difference(task.dataset.terms(), histories[name]):
+            raise InputError(f"the {name} was trained on another {key}; restore its files to audit this run")
+    stages, weights = {name: build_stage(task.plan) for name, task in tasks.items()}, stored.weights(averaged=False)
+    leaks, hints = defaultdict[str, float](float), {}
+    for is_trained in (False, True):
+        for name, task in tasks.items():
+            stages[name].load(weights.only(task.plan.parameters) if is_trained else task.first_weights(), Lazy.of({}))
+        views, labels = _replay(tasks, stages)
+        classes = _classes(labels, tasks[stored.topology.routes[0].last].quality().labels.is_regression)
+        for partner, seen in views.items():
+            for attack, auc in _from_gradients(seen["gradients"], classes):
+                leaks[attack] = max(leaks[attack], auc)
+            hints[partner] = {kind: dict(_from_features(seen[kind], classes)) for kind in ("activations", "inputs")}
+    findings = {
+        "step": stored.commit.step,
+        "rows": len(labels),
+        "label_leak_auc": max(leaks.values()),
+        "gradients_sent": any(seen["gradients"].size for seen in views.values()),
+        "attacks": leaks,
+        "partners": {
+            name: {
+                "activations": one["activations"],
+                "columns": one["inputs"],
+                "columns_recovered": _rebuilt(views[name]),
+            }
+            for name, one in hints.items()
+        },
+        "note": LABELS_LOWER_BOUND,
+    }
+    write(stored.run / FILE, findings)
+    return findings
+
+
+def _replay(tasks: Mapping[str, Task], stages: Mapping[str, Stage]) -> tuple[Views, np.ndarray]:
+    """What each partner has and gets, behind the job's defences but without a codec's rounding, and the labels."""
+    topology = next(iter(tasks.values())).topology
+    (route,), seen, labels = topology.routes, defaultdict[tuple[str, str], list[np.ndarray]](list), []
+    head, size = tasks[route.last], tasks[route.last].config.train.batch_size
+    defences, rows = Defences(head.config, None, head.rows_are_vectors), range(size)
+    assert head.dataset
+    count = min(_ROWS, head.dataset.rows("data.train"))
+    for step in range(1, 1 + batches_in(count, size)):
+        micro, sent = MicroBatch(step, 0, rows, True), dict[str, Tensors]()
+        for name in route.names:
+            given = {key: array for edge in route.into(name) for key, array in sent[edge.source].items()}
+            if dataset := tasks[name].dataset:
+                batch = dataset.training_batch(step)
+                given |= batch.targets(rows, 1 / size) if name == route.last else batch.inputs(rows)
+            sent[name] = stages[name].forward(micro, given)
+            if name in topology.partners:
+                seen[name, "inputs"].append(_flat(given, size))
+                seen[name, "activations"].append(_flat(floating(sent[name]), size))
+                sent[name] = defences.activations(sent[name], step)
+        labels.append(given[LABEL_PREFIX + head.quality().name])
+        back: Tensors = {}
+        for name in (name for name in reversed(route.names) if route.into(name)):
+            back = stages[name].backward(0, back)
+        for edge in (edge for edge in route.edges if edge.source in topology.partners):
+            theirs = {key: array for key, array in back.items() if key in sent[edge.source]}
+            seen[edge.source, "gradients"].append(_flat(defences.sent_back(edge, theirs, 1 / size, step), size))
+        for stage in stages.values():
+            stage.discard()
+    views: Views = defaultdict(dict)
+    for (name, kind), parts in seen.items():
+        views[str(topology.parties[name].owner)][kind] = np.concatenate(parts)[:count]
+    return views, np.concatenate(labels)[:count]
+
+
+def _rebuilt(seen: Mapping[str, np.ndarray]) -> float | None:
+    """How much of a partner's inputs the labels' owner rebuilds, if it knows them for three rows in four."""
+    sent, inputs, split = seen["activations"], seen["inputs"], len(seen["inputs"]) // 4
+    if split < 2 or not (0 < sent.shape[1] <= MAX_WIDTH and inputs.shape[1] <= MAX_WIDTH):
+        return None
+    return explained(Decoder(sent[split:], inputs[split:])(sent[:split]), inputs[:split])
+
+
+def _flat(tensors: Tensors, rows: int) -> np.ndarray:
+    parts = [array.reshape(rows, -1) for array in tensors.values() if array.shape[:1] == (rows,)]
+    return np.nan_to_num(np.concatenate([np.empty((rows, 0), np.float32), *parts], 1, dtype=np.float32))
+
+
+def _classes(labels: np.ndarray, is_regression: bool) -> list[np.ndarray]:
+    """For each class that is attacked, which rows have it. Of two classes, that is the rarer."""
+    labels = labels.reshape(len(labels), -1)
+    labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
+    values, counts = np.unique(labels := labels > np.median(labels) if is_regression else labels, return_counts=True)
+    common = [values[index] for index in np.argsort(-counts) if counts[index] > 1]
+    if len(common) < 2:
+        raise InputError("the training rows have too few labels of a second class to attack")
+    return [labels == value for value in (common[1:] if len(common) == 2 else common[:_MAX_CLASSES])]
+
+
+def _from_gradients(gradients: np.ndarray, classes: list[np.ndarray]) -> Iterator[tuple[str, float]]:
+    norms = np.linalg.norm(gradients.astype(np.float64), axis=1)
+    directions = gradients / np.maximum(norms, 1e-30)[:, None]
+    yield "the gradient's norm", _mean_auc([norms] * len(classes), classes)
+    yield "its direction, with no label known", _unsupervised(directions, classes)
+    for count, known in ((1, "one label"), (KNOWN_LABELS, f"{KNOWN_LABELS} labels of a class")):
+        examples = [np.flatnonzero(inside)[: min(count, inside.sum() // 2)] for inside in classes]
+        scores = [directions @ directions[rows].mean(0) for rows in examples]
+        yield f"its direction, with {known} known", _mean_auc(scores, classes, examples)
+
+
+def _from_features(features: np.ndarray, classes: list[np.ndarray]) -> Iterator[tuple[str, float]]:
+    features = features - features.mean(0)
+    yield "with no label known", _unsupervised(features, classes)
+    scores, examples = [], []
+    for inside in classes:
+        yes, no = (np.flatnonzero(side)[: min(KNOWN_LABELS, side.sum() // 2)] for side in (inside, ~inside))
+        scores.append(features @ (features[yes].mean(0) - features[no].mean(0)))
+        examples.append(np.concatenate([yes, no]))
+    yield f"with {KNOWN_LABELS} labels of a class known", _mean_auc(scores, classes, examples)
+
+
+def _unsupervised(vectors: np.ndarray, classes: list[np.ndarray]) -> float:
+    """Ranks the rows along their first principal component, which power iteration finds."""
+    centred, scores = vectors - vectors.mean(0), np.random.default_rng(0).standard_normal(len(vectors), np.float32)
+    for _ in range(30):
+        scores = centred @ (scores @ centred)
+        scores /= max(np.abs(scores).max(), 1e-30)
+    return _mean_auc([scores] * len(classes), classes)
+
+
+def _mean_auc(scores: list[np.ndarray], classes: list[np.ndarray], known: list[np.ndarray] | None = None) -> float:
+    """Without the `known` rows. An order that is the wrong way round tells as much."""
+    areas = []
+    for number, (own, inside) in enumerate(zip(scores, classes, strict=True)):
+        own, inside = (np.delete(array, known[number] if known else []) for array in (own, inside))
+        areas.append(area_under_roc(own[inside], own[~inside]))
+    return float(np.mean([max(area, 1 - area) for area in areas]))

@@ -1,0 +1,90 @@
+"""Chooses the audit that fits a job, for `splitfl audit` and for the gate."""
+
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+from splitfl.core import outputs
+from splitfl.core.errors import InputError, RunError
+from splitfl.core.tensors import Lazy
+from splitfl.job.load import override
+from splitfl.job.names import PROVIDER
+from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
+from splitfl.privacy.audit.subject import Effort, Subject
+from splitfl.privacy.secret import Secret
+from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, KIND, LOWER_BOUND, write
+from splitfl.reporting.gate_record import defences_of
+from splitfl.runs.checkpoints.record import Damaged
+from splitfl.runs.checkpoints.store import Store
+from splitfl.runs.stored import StoredRun, reading
+from splitfl.tasks.language import LanguageTask
+from splitfl.tasks.registry import load_task, task_type
+
+log = logging.getLogger(__name__)
+
+
+def require() -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "dp_accounting", "faker"))):
+        raise InputError("the audit is not installed; run: pip install 'splitfl[audit]'")
+
+
+def audit(
+    run: Path, which: str, effort: Effort, public_model: str | None = None, owner: str | None = None
+) -> dict[str, Any]:
+    """Writes the findings to the run's folder, or to the owner's head's, and returns them."""
+    stored = StoredRun(run, which, optional_sites=[PROVIDER], owner=owner)
+    if (owners := stored.topology.row_owners)[1:]:
+        raise InputError(f"an audit is of one owner's data; add --owner {' or '.join(owners):.400}")
+    path = (stored.head_folder if owners else run) / FILE
+    outputs.guard(path, KIND)
+    job, (route,) = stored.job(), stored.topology.routes
+    if task_type(job) is LanguageTask:
+        public, weights = public_model or job.model.pretrained, stored.weights(averaged=False)
+        for name in () if job.provider else stored.remote:
+            log.warning("The %s's folder is not in %s, so its first weights stand in for it.", name, run)
+    else:
+        public, weights = None, stored.weights(averaged=False, parties=(route.names[0], route.last))
+    config = override(reading(job, stored.head_folder), {"model.pretrained": public, "train.steps": 1})
+    config = override(config, {"privacy.warmup_steps": 0})
+    step, history = stored.commit.step, Store(stored.head_folder).data_terms()
+    findings = _attack(Subject(config, run, weights, history, step, step), effort) | {"defences": defences_of(job)}
+    write(path, findings)
+    return findings
+
+
+def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings: int) -> dict[str, Any]:
+    """Of one owner's job, with its weights after `step`, and all that it will have sent after `planned` steps."""
+    (route,), weights = topology_of(config).routes, Lazy.of({})
+    history = Store(run / route.last).data_terms()
+    for name in (route.names[0], route.last):
+        task = load_task(config, name, run, history)
+        weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())
+    if step and task_type(config) is LanguageTask:
+        run_id = Store(run / route.last).progress(step).run_id
+        for backbone in (Store(run / name) for name in route.names[1:-1]):
+            if any((part.run_id, part.step) == (run_id, step) for part in backbone.held()):
+                weights |= _stored_weights(backbone, step)
+    job = override(task.config, {"privacy.warmup_steps": 0})
+    found = _attack(Subject(job, run, weights, history, step, planned, sendings), Effort())
+    return found | {"defences": defences_of(config)}
+
+
+def _stored_weights(store: Store, step: int) -> Lazy:
+    try:
+        return store.weights(step) | store.frozen(step)
+    except Damaged as damage:
+        raise RunError(f"{damage}; the same command goes on from an earlier checkpoint") from None
+
+
+def _attack(subject: Subject, effort: Effort) -> dict[str, Any]:
+    from splitfl.privacy.audit import budget, examples, language  # They need the extra.
+
+    is_built_in = task_type(subject.config) is LanguageTask
+    try:
+        found = (language if is_built_in else examples).attack(subject, effort)
+    except examples.NoAttack as what:
+        return {"step": subject.step, "recovered": None, "note": f"splitfl has no attack on {what}."}
+    note = LOWER_BOUND if is_built_in else GIVEN_THE_LAYERS
+    return {"step": subject.step, **found, "delta": budget.DELTA, "note": note}

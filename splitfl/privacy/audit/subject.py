@@ -1,0 +1,60 @@
+"""What an audit is of: one owner's job and weights, from a checkpoint or from before the run."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from splitfl.core.tensors import Lazy
+from splitfl.data.batches import batches_in
+from splitfl.job.load import Settings, override
+from splitfl.job.schema import Config, Federation
+from splitfl.job.terms import Terms
+from splitfl.job.topology import topology_of
+
+
+class Effort(NamedTuple):
+    # How much of the owner's text is attacked, and how many secrets are planted in it.
+    tokens: int = 2048
+    canaries: int = 32
+    public_text: tuple[str, ...] = ()
+    # Whether the findings show some of the text.
+    quotes: bool = False
+
+
+class Subject(NamedTuple):
+    # With one route, and with the model's public weights as its `model.pretrained`.
+    config: Config
+    run: Path
+    # The owner's, and the backbones' as far as they are known.
+    weights: Lazy
+    history: Terms | None
+    # Of the weights.
+    step: int
+    # How many steps the provider has watched, and the fewest times that it has seen a row.
+    steps_sent: int
+    sendings: int = 1
+
+    def epochs(self, rows: int) -> int:
+        """How often the provider sees each of that many training rows."""
+        return max(self.sendings, math.ceil(self.steps_sent / batches_in(rows, self.config.train.batch_size)))
+
+
+def on_this_cpu(config: Config, **local: object) -> Config:
+    local |= {"device": "cpu", "precision": "fp32", "threads": None, "shared_weights": None}
+    names = topology_of(config).parties
+    return override(config, {f"parties.{name}.{key}": value for name in names for key, value in local.items()})
+
+
+def with_data(config: Config, settings: Settings) -> Config:
+    """The job as its owner's parties read it, but with other data."""
+    owner = next(iter(topology_of(config).owners), None)
+    first = config.party(topology_of(config).routes[0].names[0])
+    parties = type(config.parties)(embedding=first)
+    alone = {"owners": None, "federation": Federation(), "parties": parties}
+    return override(config.as_read_by(owner).model_copy(update=alone), settings)
+
+
+def as_public_data(paths: tuple[str, ...], folder: str) -> Settings:
+    """The attacker's own text needs no mask."""
+    unset = dict.fromkeys(("data.eval", "data.eval_fraction", "privacy.mask"))
+    return unset | {"data.train": list(paths) or None, "data.cache_dir": folder}

@@ -1,0 +1,340 @@
+"""Brings what an earlier release stored to today's form, as it is opened. No other module knows of earlier formats.
+
+A record is migrated in memory, and reaches the disk in today's format when it is next written. A checkpoint's
+`state.json` is never written again, because its hash is committed, perhaps at another site.
+"""
+
+import glob
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from splitfl.core import files
+from splitfl.core.errors import InputError
+from splitfl.job import saved
+from splitfl.job.load import Settings, build, read_file
+from splitfl.job.schema import Config, Data
+from splitfl.job.terms import Terms, architecture_in
+from splitfl.runs.checkpoints.record import Damaged, Versioned, read_record
+from splitfl.transport.wire import splitfl_pb2 as pb
+
+# In the folder of a party whose checkpoints have an earlier reader's rows: the terms that today's reader gives instead.
+ROWS_FILE = "rows.json"
+# Terms of a language model's data. The first release wrote neither.
+_READER, _TODAYS_READER = "the way of reading", "2"
+NO_ADDED_TOKENS = "no rows for added tokens"
+# A term of a partner whose first weights come from its secret. The second release did not write it.
+SECRET_START = {"the first weights": "secret"}
+# A term of masked data. The second release, whose detectors went by a value's form alone, did not write it.
+MASKING = {"the way of masking": "2"}
+
+# Formats 1 and 2 left these keys out of a job while they had these values.
+_IMPLIED: Settings = {
+    "model.backbones": 1,
+    "privacy.labels": False,
+    "privacy.narrow": None,
+    "owners": None,
+    "federation.by": "rows",
+    "federation.ends": "shared",
+    "federation.average_every": 10,
+    "federation.min_owners": None,
+}
+
+# And these, which are no terms, while they had their defaults.
+_UNSAID = (
+    *("data.augment", "data.eval_fraction", "train.early_stopping"),
+    *("privacy.mask", "privacy.warmup_steps", "privacy.max_recovered"),
+)
+# The defaults of those releases that were not None. They stay as they are here, whatever today's become.
+_DEFAULTS: Settings = {
+    "seed": 0,
+    "model.dropout": 0.0,
+    "model.embedding_blocks": 0,
+    "model.head_blocks": 0,
+    "model.backbones": 1,
+    "lora.rank": 0,
+    "lora.parties": ["backbone", "embedding", "head"],
+    "data.seq_length": 32,
+    "data.eod_reset": True,
+    "data.shuffle": True,
+    "data.labels": ["labels"],
+    "federation.by": "rows",
+    "federation.ends": "shared",
+    "federation.average_every": 10,
+    "train.batch_size": 16,
+    "train.micro_batches": 1,
+    "train.eval_every": 100,
+    "train.checkpoint_every": 100,
+    "train.keep_checkpoints": 3,
+    "train.frozen": [],
+    "train.early_stopping": 0,
+    "optimizer.type": "adamw",
+    "optimizer.lr": 0.003,
+    "optimizer.end_lr": 0.0,
+    "optimizer.schedule": "cosine",
+    "optimizer.warmup_steps": 20,
+    "optimizer.decay_steps": 200000,
+    "optimizer.power": 1.0,
+    "optimizer.step_size": 1000,
+    "optimizer.gamma": 0.1,
+    "optimizer.momentum": 0.9,
+    "optimizer.nesterov": False,
+    "optimizer.ema_decay": 0.0,
+    "optimizer.betas": [0.9, 0.95],
+    "optimizer.eps": 1e-08,
+    "optimizer.decay_final_norm": False,
+    "optimizer.bias_correction": True,
+    "optimizer.clip_norm": 1.0,
+    "optimizer.clip_scope": "model",
+    "wire.activations": "raw",
+    "wire.gradients": "raw",
+    "privacy.mask.detect": ["card", "email", "iban", "phone"],
+    "privacy.mask.patterns": [],
+    "privacy.mask.keep": [],
+    "privacy.mask.regions": ["US", "GB"],
+    "privacy.mask.model": "dslim/bert-base-NER",
+    "privacy.narrow.penalty": 0.3,
+    "privacy.warmup_steps": 0,
+    "privacy.activations.noise": 0.0,
+    "privacy.gradients.noise": 0.0,
+    "privacy.secret_init": False,
+    "privacy.labels": False,
+}
+_TABULAR_DEFAULTS: Settings = {
+    "model.hidden_size": 64,
+    "model.num_layers": 1,
+    "train.batch_size": 4096,
+    "train.checkpoint_every": 500,
+    "optimizer.lr": 0.007,
+    "optimizer.schedule": "constant",
+    "optimizer.warmup_steps": 10,
+    "optimizer.ema_decay": 0.9,
+    "optimizer.weight_decay": 1.5,
+    "optimizer.clip_norm": None,
+}
+
+
+def manifest(record: dict[str, Any]) -> dict[str, Any]:
+    """From format 1 or 2."""
+    return record | {"job": _job_terms(record["job"]), "branch": {"id": record["run_id"]}}
+
+
+def provider_job(record: dict[str, Any]) -> dict[str, Any]:
+    """The provider's `job.json`, whose formats are numbered by themselves."""
+    if record["format_version"] != 1:
+        return record
+    submission = pb.Submission.FromString(bytes.fromhex(record["submission"]))
+    terms = _job_terms(submission.terms)
+    submission.terms.clear()
+    submission.terms.update(terms)
+    return record | {"format_version": 2, "submission": submission.SerializeToString(deterministic=True).hex()}
+
+
+def saved_settings(folder: Path) -> Settings:
+    """The `config.yaml` of a run's or a party's folder, with what its release left unsaid."""
+    settings = read_file(folder / saved.FILE)
+    if settings.get("origins.given") is not None:
+        return settings
+    is_tabular = settings.get("model.family") == "tabular"
+    usual = _DEFAULTS | _TABULAR_DEFAULTS if is_tabular else _DEFAULTS
+    unsaid = _IMPLIED | {key: usual.get(key) for key in _UNSAID}
+    settings |= {key: value for key, value in unsaid.items() if not _has(settings, key)}
+    # Those releases did not record what the user had set. A value that was their default counts as unset.
+    usual = usual | {key: "mindspore" for key in settings if key.endswith(".engine")}
+    given = [key for key, value in settings.items() if value != usual.get(key)]
+    shorthands = ["data.augment"] if settings["data.augment"] == ["crop", "flip", "color"] else []
+    return settings | {"origins.given": given, "origins.shorthands": shorthands}
+
+
+def _has(settings: Settings, key: str) -> bool:
+    return any(known == key or known.startswith(f"{key}.") for known in settings)
+
+
+def _job_terms(terms: Mapping[str, str]) -> dict[str, str]:
+    if not terms:
+        return {}
+    implied = {key: json.dumps(value) for key, value in _IMPLIED.items()}
+    if terms.get("federation.by") == '"columns"':
+        implied["data.eval_fraction"] = "null"
+    found = implied | {key: value for key, value in terms.items() if key != "data.labels"}  # It is private now.
+    if "model.hub_config" in found:
+        found["model.hub_config"] = json.dumps(architecture_in(json.loads(found["model.hub_config"])), sort_keys=True)
+    return found
+
+
+def started_from_seed(history: Mapping[str, str] | None, config: Config, partner: str) -> bool:
+    """The second release gave a partner secret weights only for a table under privacy.labels, and if it had no seed."""
+    if not history or SECRET_START.keys() <= history.keys():
+        return False
+    return not (config.model.is_tabular and config.privacy.labels and config.party(partner).seed is None)
+
+
+def findings(found: dict[str, Any]) -> dict[str, Any]:
+    """An audit's file. Those of the first release are all of text."""
+    if found.get("secrets") and "secrets_read" not in found:
+        found = found | {f"secrets_{key}": _share_of_secrets(found["secrets"], key) for key in ("read", "recovered")}
+    if found.get("findings"):
+        return found | {"findings": findings(found["findings"])}
+    if "tokens_recovered" not in found:
+        return found
+    return {"recovered": found["tokens_recovered"], "unit": "tokens"} | found
+
+
+def _share_of_secrets(kinds: dict[str, Any], key: str) -> float:
+    """The second release counted only the kinds that were masked, and names by themselves. Its findings stand."""
+    others = [own for kind, own in kinds.items() if kind != "name"]
+    groups = [[own for own in others if own["masked"]] or others]
+    if kinds.get("name", {}).get("masked"):
+        groups.append([kinds["name"]])
+    return max(sum(own[key] for own in group) / sum(own["planted"] for own in group) for group in groups)
+
+
+class Reading(NamedTuple):
+    """What today's reader made the training or held-out rows from. All but the first are of a language model."""
+
+    # Whether more than a value's form decided what was masked.
+    is_masked_by_context: bool = False
+    files: Sequence[Path] = ()
+    # What else lies in their folders.
+    unread: Sequence[Path] = ()
+    is_text: bool = False
+    has_examples: bool = False
+    has_own_marks: bool = False
+    tokenizer: Path | None = None
+    tokenizer_eod_id: int | None = None
+    has_extended_tokenizer: bool = False
+
+
+def has_earlier_rows(terms: Mapping[str, str]) -> bool:
+    """Whether an earlier release made the rows, in a way that has been corrected since."""
+    return has_first_rows(terms) or _has_earlier_mask(terms)
+
+
+def _has_earlier_mask(terms: Mapping[str, str]) -> bool:
+    return "privacy.mask" in terms and not MASKING.keys() <= terms.keys()
+
+
+def has_first_rows(terms: Mapping[str, str]) -> bool:
+    """Whether they are a language model's, on the rows that the first release made."""
+    return "data.eod_id" in terms and _READER not in terms
+
+
+def lasting_terms(stored: Mapping[str, str]) -> Terms:
+    """What a language model's checkpoints say from now on. The first release gave added tokens no rows to train."""
+    if NO_ADDED_TOKENS in stored or has_first_rows(stored):
+        return {_READER: _TODAYS_READER, NO_ADDED_TOKENS: "true"}
+    return {_READER: _TODAYS_READER}
+
+
+def data_terms(stored: Terms, folder: Path) -> Terms:
+    """A checkpoint's terms as today's reader would have written them, as far as the party's `folder` tells."""
+    if "data.train (row ids)" in stored:
+        return {"data.eval_fraction": "0"} | stored
+    if has_earlier_rows(stored) and (folder / ROWS_FILE).exists():
+        try:
+            return stored | read_record(_Rows, folder / ROWS_FILE).terms
+        except Damaged as damage:
+            raise InputError(f"{damage}; delete it, and start the same command again") from None
+    return stored
+
+
+def corrections(stored: Terms, today: Terms, readings: Mapping[str, Reading], config: Config, folder: Path) -> Terms:
+    """Those of `today`'s terms that differ from the `stored` ones because the reader has been corrected since.
+
+    The stored hash is of rows that no reader here can make again. So a difference counts as the reader's only if the
+    files hold something that a correction concerns, and nothing else shows that the user has changed them.
+    """
+    differing = {key: value for key, value in today.items() if stored.get(key, value) != value}
+    if not (differing and readings and (folder / saved.FILE).exists()):
+        return {}
+    before, first = build(saved_settings(folder)).data, next(iter(readings.values()))
+    tokenizer = first.tokenizer
+    has_ids = "data.eod_id" in stored
+    if _has_other_keys(before, config.data) or (has_ids and _has_other_tokenizer(before, tokenizer, folder)):
+        return {}
+    found, is_first = {}, has_first_rows(stored)
+    has_own_end = differing.get("data.eod_id") == str(first.tokenizer_eod_id)
+    if is_first and tokenizer and has_own_end and _end_token_was_missed(tokenizer):
+        found["data.eod_id"] = differing["data.eod_id"]
+    for key in differing.keys() & readings.keys():
+        name = key.removeprefix("data.")
+        is_same_data = stored[key] != "none" and not _are_other_files(getattr(before, name), getattr(config.data, name))
+        is_read_anew = is_first and ("data.eod_id" in found or _is_read_differently(readings[key]))
+        is_masked_anew = _has_earlier_mask(stored) and readings[key].is_masked_by_context
+        if is_same_data and (is_read_anew or is_masked_anew):
+            found[key] = differing[key]
+    return found
+
+
+def keep_corrections(terms: Terms, folder: Path) -> None:
+    """From then on, the checkpoints that were there stand for the rows with those terms, and for no others."""
+    record = _Rows(terms=terms | {_READER: _TODAYS_READER} | MASKING)
+    files.replace_text(folder / ROWS_FILE, record.model_dump_json(indent=2))
+
+
+class _Rows(Versioned):
+    terms: dict[str, str]
+
+
+def _is_read_differently(reading: Reading) -> bool:
+    """The first release read only these formats in a folder, but in all of its subfolders."""
+    formats = ".txt", ".jsonl", ".npy"
+    if any(path.suffix.lower() not in formats and not Path(f"{path}.db").exists() for path in reading.files):
+        return True
+    if any(path.is_dir() for path in reading.unread):
+        return True
+    return reading.has_examples or reading.has_own_marks or (reading.is_text and reading.has_extended_tokenizer)
+
+
+def _has_other_keys(before: Data, now: Data) -> bool:
+    keys = "eval_fraction", "columns", "chat_template_kwargs"
+    if any(getattr(before, key) != getattr(now, key) for key in keys):
+        return True
+    return bool(before.chat_template) != bool(now.chat_template)
+
+
+def _has_other_tokenizer(before: Data, tokenizer: Path | None, folder: Path) -> bool:
+    """The head's folder has a copy of the run's."""
+    if (before.tokenizer in (None, "bytes")) != (tokenizer is None):
+        return True
+    if tokenizer is None:
+        return False
+    companions = "tokenizer_config.json", "chat_template.jinja"
+    ours = {"tokenizer.json": tokenizer} | {name: tokenizer.with_name(name) for name in companions}
+    pairs = [(path, folder / "base" / name) for name, path in ours.items()]
+    return any(path.exists() and copy.exists() and files.sha256(path) != files.sha256(copy) for path, copy in pairs)
+
+
+def _are_other_files(before: list[str] | None, now: list[str] | None) -> bool:
+    """Files that were copied can be compared with the originals. Those that were moved must keep their names."""
+    if len(before or ()) != len(now or ()):
+        return True
+    for old, new in zip(before or (), now or (), strict=True):
+        there, here = _files_of(old), _files_of(new)
+        if "://" in old + new:
+            differ = old != new
+        elif there:
+            differ = there != here and list(map(files.sha256, there)) != list(map(files.sha256, here))
+        else:
+            differ = Path(old).name != Path(new).absolute().name
+        if differ:
+            return True
+    return False
+
+
+def _files_of(pattern: str) -> list[Path]:
+    given = Path(pattern).expanduser()
+    matches = [given] if given.exists() else map(Path, sorted(glob.glob(str(given), recursive=True)))  # noqa: PTH207
+    paths = [path for match in matches for path in (match, *sorted(match.rglob("[!.]*")))]
+    return [path.resolve() for path in paths if path.is_file()]
+
+
+def _end_token_was_missed(tokenizer: Path) -> bool:
+    """The first release did not look for its name in special_tokens_map.json."""
+
+    def names_it(path: Path) -> bool:
+        return path.exists() and "eos_token" in json.loads(path.read_text(encoding="utf-8-sig") or "{}")
+
+    settings, tokens = tokenizer.with_name("tokenizer_config.json"), tokenizer.with_name("special_tokens_map.json")
+    return names_it(tokens) and not names_it(settings)

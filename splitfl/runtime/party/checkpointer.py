@@ -1,0 +1,197 @@
+"""A party's state, and how it goes to its checkpoints and back."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from splitfl.core.errors import InputError
+from splitfl.core.tensors import Lazy
+from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.text.dataset import Feed
+from splitfl.engines.stage import HubPlan, LanguagePlan, Stage, frozen_type
+from splitfl.job import saved
+from splitfl.job.load import override
+from splitfl.job.names import PROVIDER
+from splitfl.job.terms import Terms, first_difference
+from splitfl.privacy.secret import Secret
+from splitfl.reporting import history, links
+from splitfl.runs.checkpoints import lineage, migrations, shared_weights
+from splitfl.runs.checkpoints.mirror import StoreMirror
+from splitfl.runs.checkpoints.record import Damaged
+from splitfl.runs.checkpoints.store import Held, Progress, Store, writing
+from splitfl.runtime.party.loss_scale import LossScaleCell
+from splitfl.tasks.task import BASE, Task
+from splitfl.transport.mailbox import Interrupted
+from splitfl.transport.wire import splitfl_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        task: Task,
+        folder: Path,
+        read_only: bool,
+        mirror: StoreMirror | None = None,
+        protection: Mapping[str, str] | None = None,
+    ) -> None:
+        """`protection` is that of the links to other sites, which the folder keeps a record of."""
+        self._protection = protection or {}
+        self.cell = LossScaleCell(task.config.party(task.party.name))
+        self.run_id = ""
+        self.step = self.updates = 0
+        self._task, self.folder, self.read_only = task, folder, read_only
+        self._store, self._mirror = Store(folder), mirror
+        self.secret: Secret | None = None
+        if task.needs_secret:
+            fresh = not (read_only or any(self._store.progress(part.step).secret for part in self._store.held()))
+            self.secret = Secret.kept_in(folder, may_create=fresh)
+        self._damaged: set[int] = set()
+        self._frozen_digest: str | None = None
+        self._stored: Progress | None = None
+        # Of a checkpoint whose rows an earlier reader made: the terms that today's changes.
+        self._corrections: Terms | None = None
+
+    def attach(self, stage: Stage) -> None:
+        """`start` or `restore` comes next."""
+        self._stage, self._stored = stage, None
+        self._frozen = [name for name, parameter in self._task.plan.parameters.items() if parameter.frozen]
+
+    def held(self) -> list[Held]:
+        return [part for part in self._store.held() if part.step not in self._damaged]
+
+    @property
+    def has_new_eval_rows(self) -> bool:
+        """Whether the checkpoint that was just restored was evaluated on rows that today's reader corrects."""
+        return "data.eval" in (self._corrections or {})
+
+    def start(self) -> None:
+        self._stage.load(self._sharing(self._task.first_weights(self.secret)), Lazy.of({}))
+        self.cell, self.step, self.updates = LossScaleCell(self._task.plan.local), 0, 0
+        self._frozen_digest = self._stored = None
+
+    def restore(self, step: int) -> None:
+        store = self._store
+        try:
+            pin = store.pin(step)  # Another process may be training in this folder.
+            progress = store.progress(step)
+            self._check_data(progress)
+            if self.secret and self.secret.fingerprint != progress.secret:
+                raise InputError(f"the secret in {store.folder} is not this run's; restore it from a backup")
+            if not (self.read_only and progress == self._stored):
+                weights = self._frozen_weights(progress) | store.weights(step)
+                self._check_fit(weights)
+                if self.read_only and self._task.config.optimizer.ema_decay:
+                    weights |= store.averages(step)
+                self._stage.load(self._sharing(weights), Lazy.of({}) if self.read_only else store.optimizer(step))
+            pin.release()
+        except Damaged as damage:
+            log.warning("%s", damage)
+            self._damaged.add(step)
+            raise Interrupted(f"the {self._task.party.name}'s checkpoint of step {step} is damaged") from None
+        self.cell = LossScaleCell(self._task.plan.local, progress.loss_scale, progress.good_steps)
+        self.step, self.updates = step, progress.updates
+        self._frozen_digest, self._stored = progress.frozen, progress
+
+    def save(self) -> str:
+        """Returns the checkpoint's digest."""
+        task, folder = self._task, self._store.folder
+        if self._frozen and not self._frozen_digest:
+            self._frozen_digest = self._store.save_frozen(task.first_weights(self.secret).only(self._frozen))
+        if task.party.reads == "labels" and not (self._stored and (folder / BASE).exists()):
+            with writing(folder / BASE):
+                task.save_base(folder)
+        progress = Progress(
+            run_id=self.run_id,
+            step=self.step,
+            updates=self.updates,
+            loss_scale=self.cell.stored_scale,
+            good_steps=self.cell.good_steps,
+            data_terms=task.dataset.terms() | task.fitted() if task.dataset else {},
+            frozen=self._frozen_digest,
+            secret=self.secret.fingerprint if self.secret else None,
+        )
+        digest = self._store.save(progress, *self._stage.state())
+        self._damaged.discard(self.step)
+        self._stored = progress
+        return digest
+
+    def release(self, keep: set[int]) -> pb.Released:
+        self._keep_corrections()
+        self._store.release(keep | set(lineage.read(self.folder).inherited))
+        links.record(self.folder, self._protection)  # A quorum's first release comes before its first step.
+        config = self._task.config
+        if self._task.party.site != PROVIDER:
+            history.record(self.folder, config)
+        # A backbone's folder may be handed on, and a mask's patterns can be secret.
+        is_private = config.privacy.mask and not self._task.party.reads
+        saved.save(override(config, {"privacy.mask": None}) if is_private else config, self._store.folder)
+        if self._mirror is None:
+            return pb.Released()
+        self._mirror.update(keep, self.run_id)
+        return pb.Released(mirrors=True, pending=keep - self._mirror.copied)
+
+    def _check_data(self, progress: Progress) -> None:
+        dataset, config = self._task.dataset, self._task.config
+        data = config.as_read_by(self._task.party.owner).data
+        # Rows are held out by their places, so in changed files an evaluation would score training rows.
+        must_match = not self.read_only or (data.eval_fraction and not data.eval)
+        if not (dataset and must_match):
+            return
+        today, stored = dataset.terms(), migrations.data_terms(progress.data_terms, self.folder)
+        if isinstance(dataset, Feed | Labelled) and migrations.has_earlier_rows(stored):
+            corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder)
+            self._corrections = None if self.read_only else corrections
+            stored = stored | corrections
+        if key := first_difference(today, stored):
+            remedy = ", or name other held-out files" if self.read_only else " to continue it, or choose another --out"
+            other = ", or another tokenizer" if self._task.text_model else ""
+            raise InputError(f"this run was started with another {key}{other}; restore that{remedy}", public=True)
+
+    def _keep_corrections(self) -> None:
+        """Only once every party is ready, so that a start which one of them refuses leaves no trace."""
+        if self._corrections is None:
+            return
+        with writing(self.folder / migrations.ROWS_FILE):
+            migrations.keep_corrections(self._corrections, self.folder)
+        if self._corrections and self._task.party.reads == "labels":  # Both ends read the same rows.
+            keys = " and ".join(sorted(self._corrections.keys() - {"data.eod_id"})) or "data.train"
+            log.warning(
+                "This splitfl corrects how the files of %s become rows. The run goes on from its weights at step"
+                " %d with the corrected rows, so its losses from here on are not comparable with the earlier ones.",
+                keys,
+                self.step,
+            )
+        self._corrections = None
+
+    def _sharing(self, weights: Lazy) -> Lazy:
+        """Under `shared_weights`, the frozen ones of a language model come from files that other jobs map too."""
+        local = self._task.plan.local
+        if not (local.shared_weights and local.device == "cpu" and isinstance(self._task.plan, LanguagePlan | HubPlan)):
+            return weights
+        frozen, folder = weights.only(self._frozen), Path(local.shared_weights)
+        if isinstance(self._task.plan, HubPlan):  # Its layers compute in the type that their weights have.
+            local = local.model_copy(update={"frozen_precision": None})
+        return weights | shared_weights.mapped(frozen, folder, lambda kind: frozen_type(local, len(kind.shape)))
+
+    def _check_fit(self, weights: Lazy) -> None:
+        """The code of a user's own model is no part of the job, and may have changed."""
+        built = {name: parameter.shape for name, parameter in self._task.plan.parameters.items()}
+        stored = {name: shape for name, (_, shape) in weights.layout.items()}
+        if name := min((name for name, _ in built.items() ^ stored.items()), default=None):
+            raise InputError(
+                f"{name} is {stored.get(name, 'absent')} in the checkpoint, but {built.get(name, 'absent')} in the"
+                " model; restore the model's code, or choose another --out"
+            )
+
+    def _frozen_weights(self, progress: Progress) -> Lazy:
+        """All checkpoints share one copy, so there is no older one to fall back to. It is made again instead."""
+        try:
+            return self._store.frozen(progress.step)
+        except Damaged as damage:
+            if self.read_only:
+                raise
+            log.warning("%s. Writing it again from the first weights.", damage)
+        self._store.save_frozen(self._task.first_weights(self.secret).only(self._frozen), progress.frozen)
+        return self._store.frozen(progress.step)

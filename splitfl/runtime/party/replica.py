@@ -1,0 +1,148 @@
+"""An owner's copy of the embedding or of the head, and what keeps it in step with the other owners' copies."""
+
+import functools
+import hashlib
+import json
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from splitfl.core.errors import InputError, ProtocolError
+from splitfl.core.tensors import Lazy, Tensors, TensorType
+from splitfl.engines.stage import Stage
+from splitfl.federation.horizontal.secure_group import SecureGroup
+from splitfl.federation.vertical.equality import first_holders
+from splitfl.job.terms import Terms, first_difference
+from splitfl.tasks.task import Task
+from splitfl.transport.mailbox import Interrupted, Mailbox
+from splitfl.transport.signatures import Signer
+from splitfl.transport.wire import splitfl_pb2 as pb
+
+_MAX_TERMS = 16
+
+
+class Replica:
+    def __init__(self, task: Task, stage: Stage, mailbox: Mailbox) -> None:
+        self._task, self._stage, self._mailbox = task, stage, mailbox
+        self._signer = Signer(task.config, task.party.name)
+        self._parameters = task.plan.parameters
+        self._trained = [name for name, parameter in self._parameters.items() if parameter.trained]
+        self.adds_gradients = task.config.federation.ends == "shared"
+
+    @functools.cached_property
+    def averaged(self) -> list[str]:
+        """What `average` covers. Shared ends take the same steps, so only their running statistics can part."""
+        layout = self._stage.state()[0].layout
+        floats = [name for name in self._parameters if name in layout and layout[name].dtype.startswith("float")]
+        return [name for name in floats if not (self.adds_gradients and self._parameters[name].trained)]
+
+    def join(self, begin: pb.Begin) -> None:
+        """Opens this quorum's group, and brings the owners that lack the checkpoint up to date."""
+        topology, party = self._mailbox.topology, self._task.party
+        self._group = SecureGroup(self._mailbox, topology.copies_of(party.module), self._signer)
+        current = [name for name in self._group.members if topology.parties[name].owner not in begin.behind]
+        self._compare_terms(current)
+        if not begin.behind:
+            return
+        if not current:
+            raise ProtocolError("scheduler", "a quorum in which no owner holds the checkpoint")
+        if self.adds_gradients:
+            self._copy_state(current[0], adopt=party.owner in begin.behind)
+            return
+        # One owner's own weights would show its share. And of two owners, each could read the other's from their mean.
+        for newcomer in (name for name in self._group.members if name not in current):
+            self.average(begin.share, reader=newcomer)
+
+    def add_gradients(self, scale: float, sound: bool) -> None:
+        """Replaces them by the sum of all copies' unscaled gradients. A copy that is not `sound` adds nothing."""
+        own = self._stage.gradients()
+        self._stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None))
+
+    def average(self, share: float, reader: str | None = None) -> None:
+        """`share` is this copy's weight in the mean. All copies take the mean, or only the `reader`."""
+        if not 0 <= share <= 1:
+            raise ProtocolError("scheduler", f"a share of {share} in an average")
+        weights, _ = self._stage.state()
+        mean = self._add_up({name: weights[name] for name in self.averaged}, self.averaged, share, weights, reader)
+        if reader in (None, self._task.party.name):
+            self._stage.assign(mean)
+
+    def _compare_terms(self, current: Sequence[str]) -> None:
+        """Where the run can go on without some owners, only those fail that differ from most of the `current` ones."""
+        name, notes = self._task.party.name, self._holders_of_terms()
+        usual = statistics.mode(json.dumps(notes[other]) for other in current or notes)
+        for other, note in notes.items():
+            if key := first_difference(notes[name], note):
+                if self._task.config.federation.min_owners and json.dumps(notes[name]) == usual:
+                    raise Interrupted(f"the {other} has another model than the other owners")
+                raise InputError(f"the {name} and the {other} differ on {key}", public=True)
+
+    def _holders_of_terms(self) -> dict[str, Terms]:
+        """By member and key: the first member that has the same value. The values themselves stay at their sites."""
+        members, gather = self._group.members, self._group.all_gather
+        found: dict[str, Terms] = {member: {} for member in members}
+        if len(set(first_holders(json.dumps(self._terms), members, gather))) == 1:
+            return found
+        notes = gather(json.dumps(dict.fromkeys(self._terms)).encode())
+        keys = {member: _parsed(note, member) for member, note in zip(members, notes, strict=True)}
+        if talkative := [member for member in members if len(keys[member]) > _MAX_TERMS]:
+            raise ProtocolError(talkative[0], f"more than {_MAX_TERMS} things to compare")
+        for key in dict.fromkeys(key for own in keys.values() for key in own):
+            for member, holder in zip(members, first_holders(self._terms.get(key, ""), members, gather), strict=True):
+                if key in keys[member]:
+                    found[member][key] = holder
+        return found
+
+    def _add_up(
+        self, own: Tensors, names: Sequence[str], factor: float, others: Lazy | None, reader: str | None = None
+    ) -> Tensors:
+        """Of a table, only the rows that are trained are sent. The rest come from `others`, or are zero."""
+        rows = {name: list(self._parameters[name].rows) for name in names if self._parameters[name].rows}
+        shapes = {name: self._parameters[name].shape for name in names}
+        sent = shapes | {name: (len(rows[name]), *shapes[name][1:]) for name in rows}
+        found = self._group.add_up({name: own[name][rows.get(name, ...)] for name in own}, sent, factor, reader)
+        for name in rows.keys() & found.keys():
+            table = others[name].copy() if others else np.zeros(shapes[name], np.float32)
+            table[rows[name]], found[name] = found[name], table
+        return found
+
+    def _copy_state(self, donor: str, adopt: bool) -> None:
+        """The weights and the optimizer's state, to the bit."""
+        gives, received = donor == self._task.party.name, list[Lazy]()
+        for state in self._stage.state():
+            notes = self._group.all_gather(json.dumps(state.layout).encode() if gives else b"")
+            tensors: Tensors = {}
+            for name, kind in self._checked_layout(notes[self._group.members.index(donor)], donor).items():
+                data = self._group.broadcast(state[name].tobytes() if gives else b"", kind.size)
+                tensors |= {name: np.frombuffer(data, kind.dtype).reshape(kind.shape).copy()} if adopt else {}
+            received.append(Lazy.of(tensors))
+        if adopt:
+            self._stage.load(self._task.first_weights() | received[0], received[1])
+
+    def _checked_layout(self, note: bytes, donor: str) -> dict[str, TensorType]:
+        """Each tensor is one of this party's weights, or belongs to one in the optimizer's state."""
+        own, layout = self._stage.state()[0].layout, {}
+        for name, stated in _parsed(note, donor).items():
+            kind = own.get(name) or own.get(name.partition(".")[2])
+            if kind is None or stated != [kind.dtype, list(kind.shape)]:
+                raise ProtocolError(donor, f"{name:.80}, which this model does not have")
+            layout[name] = kind
+        return layout
+
+    @functools.cached_property
+    def _terms(self) -> Terms:
+        """What copies must have in common, though it is no part of the job. Each key completes "they differ on"."""
+        digest, weights = hashlib.sha256(), self._task.first_weights()
+        for name, parameter in sorted(self._parameters.items()):
+            digest.update(repr((name, parameter)).encode())
+            digest.update(np.ascontiguousarray(weights[name], np.float32).data)
+        first = "their first weights; give every owner the same model, and the same seed under parties"
+        return self._task.common_terms() | {first: digest.hexdigest()}
+
+
+def _parsed(note: bytes, peer: str) -> dict:
+    try:
+        return {**json.loads(note)}
+    except (ValueError, TypeError, RecursionError):
+        raise ProtocolError(peer, "a note that is not a JSON object") from None

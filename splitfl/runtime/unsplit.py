@@ -1,0 +1,108 @@
+"""A job's whole model as one stage, trained without any link. `verify` compares with it, and so does a baseline."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from splitfl.core.tensors import LOSSES, Lazy, Tensors
+from splitfl.data.batches import batches_in, micro_batches
+from splitfl.engines import custom
+from splitfl.engines.stage import MicroBatch, build_stage
+from splitfl.federation.vertical.aligner import Shared, in_the_clear
+from splitfl.job.load import override
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Route, topology_of
+from splitfl.tasks.metrics import Quality
+from splitfl.tasks.registry import load_task
+from splitfl.tasks.task import Batch, Task
+
+
+def load_tasks(
+    config: Config, run: Path, histories: Mapping[str, Terms | None] | None = None, shared: Shared | None = None
+) -> dict[str, Task]:
+    """Every party's, in one process. By columns, they keep the rows that they all have, or those in `shared`."""
+    tasks = {name: load_task(config, name, run, (histories or {}).get(name)) for name in topology_of(config).parties}
+    if ids := {name: task.ids for name, task in tasks.items() if task.ids}:
+        for name, rows in (dict.fromkeys(ids, shared) if shared else in_the_clear(ids)).items():
+            tasks[name].keep_rows(rows)
+    return tasks
+
+
+def in_fp32(config: Config, engine_of: str) -> Config:
+    """A tabular model is the same on every engine, so all its parts can take that of one party."""
+    local = {"precision": "fp32"} | ({"engine": config.party(engine_of).engine} if config.model.is_tabular else {})
+    names = topology_of(config).parties
+    return override(config, {f"parties.{name}.{key}": value for name in names for key, value in local.items()})
+
+
+class Unsplit:
+    def __init__(self, tasks: Mapping[str, Task], host: str) -> None:
+        """On the device of the party `host`."""
+        self._tasks, self._routes, self._train = tasks, tasks[host].topology.routes, tasks[host].config.train
+        parts = [tasks[name] for name in self._routes[0].names]
+        plans = [task.plan for task in parts]
+        parameters = {name: parameter for plan in plans for name, parameter in plan.parameters.items()}
+        whole = replace(plans[0], party=tasks[host].party, parameters=parameters, local=tasks[host].plan.local)
+        self.stage, weights = build_stage(tasks[host].unsplit(whole, plans)), Lazy.of({})
+        for task in parts:
+            weights |= task.first_weights()
+        self.stage.load(weights, Lazy.of({}))
+
+    def accumulate(self, step: int) -> float:
+        """Adds that step's gradients, and returns its loss. The owners' batches are one batch, with one count."""
+        batches = [self._batch(route.last, step) for route in self._routes]
+        share = 1 / max(1, sum(int(batch.counted.sum()) for batch in batches))
+        return sum(self._accumulate(*pair, step, share) for pair in zip(self._routes, batches, strict=True))
+
+    def evaluate(self, quality: Quality) -> tuple[float, int]:
+        """The mean loss on the first route's held-out rows, and how many losses it counts."""
+        route, size, total, count = self._routes[0], self._train.evaluation_size, 0.0, 0
+        dataset = self._tasks[route.last].dataset
+        assert dataset
+        self.stage.swap_averages()
+        for index in range(batches_in(dataset.rows("data.eval"), size)):
+            inputs = {
+                name: self._tasks[name].inputs(self._batch(name, index, size), {}, self.stage) for name in route.firsts
+            }
+            batch = dataset.evaluation_batch(index, size)
+            given = self._joined({name: one.inputs(range(size)) for name, one in inputs.items()})
+            outputs = self.stage.forward(
+                MicroBatch(0, 0, range(size), False), given | (targets := batch.targets(range(size), 1))
+            )
+            quality.observe(outputs, targets)
+            total += float(outputs[LOSSES].sum(dtype=np.float64, where=batch.counted))
+            count += int(batch.counted.sum())
+        self.stage.swap_averages()
+        return total / max(1, count), count
+
+    def _accumulate(self, route: Route, batch: Batch, step: int, share: float) -> float:
+        stage, loss, given = self.stage, 0.0, {name: self._batch(name, step) for name in route.firsts}
+        inputs = {name: self._tasks[name].inputs(one, {}, stage) for name, one in given.items()}
+        for part in micro_batches(self._train.batch_size, self._train.micro_batches):
+            rows = range(part.start, part.stop)
+            tensors = self._joined({name: one.inputs(rows) for name, one in inputs.items()}) | batch.targets(
+                rows, share
+            )
+            losses = stage.forward(MicroBatch(step, 0, rows, True), tensors)[LOSSES]
+            loss += share * losses.sum(dtype=np.float64, where=batch.counted[rows])
+            gradients = stage.backward(0, {})
+            stage.backward_weights()
+            for one in inputs.values():
+                one.add(rows, gradients)
+        for name, one in inputs.items():
+            if gradients := one.row_gradients():
+                stage.add_row_gradients(*self._tasks[name].table_gradients(given[name], gradients))
+        return loss
+
+    def _joined(self, inputs: Mapping[str, Tensors]) -> Tensors:
+        if len(inputs) == 1:
+            return next(iter(inputs.values()))
+        return {custom.input_name(name, key): array for name, arrays in inputs.items() for key, array in arrays.items()}
+
+    def _batch(self, name: str, number: int, evaluation_size: int = 0) -> Batch:
+        dataset = self._tasks[name].dataset
+        assert dataset
+        return dataset.evaluation_batch(number, evaluation_size) if evaluation_size else dataset.training_batch(number)

@@ -1,1 +1,0 @@
-"""Where bytes come from and go to: local files, object stores and the Hugging Face hub."""

@@ -1,0 +1,162 @@
+"""A model of the user's own, whose modules a factory builds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from splitfl.core import seeds
+from splitfl.core.errors import InputError
+from splitfl.core.tensors import Lazy, Tensors
+from splitfl.data.examples import ExampleBatch, Examples
+from splitfl.data.tabular.dataset import LABELS, Tabular
+from splitfl.engines.stage import OwnPlan, Plan, Stage, build_module
+from splitfl.job.schema import Config
+from splitfl.job.terms import Terms
+from splitfl.job.topology import Edge, Party
+from splitfl.models import export
+from splitfl.models.custom import factory_for
+from splitfl.models.resolve import open_pretrained
+from splitfl.models.spec import Parameter
+from splitfl.privacy.secret import Secret
+from splitfl.runs.checkpoints import migrations
+from splitfl.tasks.metrics import Quality
+from splitfl.tasks.task import Task, check_left_out, reading_as
+
+
+class OwnTask(Task):
+    rows_are_vectors = True
+
+    plan: OwnPlan
+    dataset: Examples | Tabular | None
+    _drawn: Tensors | None = None
+
+    def __init__(
+        self, config: Config, name: str, run: Path | None, history: Terms | None = None, predicts: bool = False
+    ) -> None:
+        super().__init__(config, name, open_pretrained(config, [], described=False))
+        is_partner = name in self.topology.partners
+        self._keeps_weights_secret = is_partner and not migrations.started_from_seed(history, config, name)
+        self.dataset = self.read(config, self.party, run, history, predicts) if run and self.party.reads else None
+        if not self.ids:
+            self.keep_rows(None)
+
+    @staticmethod
+    def read(config: Config, party: Party, run: Path, history: Terms | None, predicts: bool) -> Examples | Tabular:
+        with reading_as(config, party) as own:
+            return Examples(own, party, run, history, predicts)
+
+    @classmethod
+    def open_dataset(cls, config: Config, party: Party, run: Path, history: Terms | None) -> Examples | Tabular:
+        dataset = cls.read(config, party, run, history, False)
+        with reading_as(config, party):
+            dataset.keep()
+        return dataset
+
+    @property
+    def ids(self) -> Mapping[str, Sequence[str]]:
+        return self.dataset.ids if self.dataset and self.config.by_columns else {}
+
+    def keep_rows(self, shared: dict[str, np.ndarray] | None) -> None:
+        config, party, parties = self.config, self.party, self.topology.parties.values()
+        if self.dataset:
+            with reading_as(config, party):
+                self.dataset.keep(shared)
+        fields = self._plan_fields([other for other in parties if not self._is_frozen(other)])
+        seed = int.from_bytes(seeds.digest(fields["seed"], "init", party.module)[:4], "little") >> 1
+        module, self._built, trained, buffers = build_module(party, fields["local"], self._factory(), seed)
+        elsewhere = ("*", *(other.module for other in parties if other.module != party.module))
+        check_left_out((p for p in config.model.leave_out or () if not p.startswith(elsewhere)), self._built)
+        trained = set() if self._is_frozen(party) else trained
+        parameters = {
+            key: Parameter(array.shape, "zeros", array.ndim > 1, party.clip_group, key in trained, key in buffers)
+            for key, array in self._built.items()
+        }
+        self.plan = OwnPlan(**fields, parameters=parameters, modules={party: module})
+        self._check_pretrained()
+
+    def fitted(self) -> Terms:
+        found = self.dataset.fitted() if self.dataset else {}
+        return found | migrations.SECRET_START if self._keeps_weights_secret else found
+
+    @property
+    def needs_secret(self) -> bool:
+        return super().needs_secret or self._keeps_weights_secret
+
+    @property
+    def _starts_from_secret(self) -> bool:
+        """Whoever knew a partner's weights could work its inputs out from its activations.
+
+        A seed under the partner's own name is a secret of its choice. One for the role is the labels' owner's too.
+        """
+        own = self.config.parties.named.get(self.party.name) or {}
+        return self._keeps_weights_secret and own.get("seed") is None
+
+    def quality(self) -> Quality:
+        if not (self.dataset and self.party.reads == "labels"):
+            return Quality()
+        named = self.config.as_read_by(self.party.owner).data.labels[0]
+        return Quality(named if self.config.model.is_own else LABELS, self.dataset.labels)
+
+    def warnings(self, partner_has_seed: bool) -> list[str]:
+        if self.config.privacy.labels and self.config.model.is_own and self.party.name in self.topology.partners:
+            return [f"Under privacy.labels, the {self.party.name} is sent no gradients, and keeps its first weights."]
+        return []
+
+    def cut(self, edge: Edge, rows: int) -> int:
+        return self.plan.local.max_cut_bytes
+
+    @property
+    def is_sent_gradients(self) -> bool:
+        """The next party cannot see into this one's module, and goes by `train.frozen`."""
+        return self.plan.input_gradients or not self._is_frozen(self.party)
+
+    def inputs(self, batch: ExampleBatch, loan: Tensors, stage: Stage) -> ExampleBatch:
+        return batch
+
+    @staticmethod
+    def unsplit(plan: Plan, parts: Sequence[Plan]) -> Plan:
+        if len({part.local.engine for part in parts}) > 1:
+            raise InputError("modules of two frameworks make no unsplit model to compare with")
+        assert isinstance(plan, OwnPlan)
+        return replace(plan, modules={p.party: p.modules[p.party] for p in parts if isinstance(p, OwnPlan)})
+
+    @staticmethod
+    def export(
+        destination: export.Destination, config: Config, weights: Lazy, adapter: bool, fitted: Mapping[str, Terms]
+    ) -> Path:
+        if adapter:
+            raise InputError("a model of your own has no adapter; export without --adapter")
+        return export.write_weights(destination, weights)
+
+    def _factory(self) -> Callable[[], Any]:
+        return factory_for(self.config, self.party)
+
+    def _is_frozen(self, party: Party) -> bool:
+        edges = (edge for route in self.topology.routes for edge in route.edges)
+        unserved = any(edge.source == party.name and edge.withholds_gradients for edge in edges)
+        return unserved or party.is_among(self.config.train.frozen)
+
+    def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
+        if not (secret and self._starts_from_secret):
+            return self._built[name]
+        return self._secret_weights(secret)[name]
+
+    def _secret_weights(self, secret: Secret) -> Tensors:
+        """Those of a second module, built from a secret seed.
+
+        A framework's seed is short enough to be found by trying, so the values that it drew are also shuffled.
+        """
+        if self._drawn is None:
+            seed = int(secret.uniform((1,), "init seed")[0] * 2**31)
+            self._drawn = build_module(self.party, self.plan.local, self._factory(), seed).values
+            for name, values in self._drawn.items():
+                is_random = values != self._built[name]
+                order = np.argsort(secret.uniform((int(is_random.sum()),), "init order", name))
+                values[is_random] = values[is_random][order]
+        return self._drawn
+
+    def _initial_types(self) -> dict[str, str]:
+        return {name: array.dtype.name for name, array in self._built.items()}

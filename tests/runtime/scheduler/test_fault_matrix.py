@@ -1,0 +1,211 @@
+"""Any process can die, or be cut off, in any phase, and the run ends as an undisturbed one does."""
+
+import functools
+import itertools
+import os
+
+import pytest
+
+from splitfl.federation.vertical import intersection
+from tests.support.columns import by_columns
+from tests.support.faults import Fault
+from tests.support.hub import on
+from tests.support.jobs import PARTIES, assert_same_run, train
+from tests.support.owners import federation
+from tests.support.processes import ROLES
+from tests.support.stages import Probe
+
+# The frame that is about to be sent: sender, receiver, body, step, and which such frame it is.
+PHASES = {
+    "join": ("head", "scheduler", "join", 0, 1),
+    "first step": ("backbone", "head", "activations", 1, 1),
+    "forward": ("backbone", "head", "activations", 5, 2),
+    "backward": ("backbone", "embedding", "gradients", 5, 1),
+    "vote": ("head", "scheduler", "vote", 5, 1),
+    "decision sent to some": ("scheduler", "backbone", "decision", 5, 1),
+    "evaluation": ("backbone", "head", "activations", 4, 4),
+    "between checkpoint writes": ("scheduler", "backbone", "save", 6, 1),
+    "before the manifest": ("scheduler", "disk", "manifest", 6, 1),
+    "release": ("scheduler", "backbone", "release", 6, 1),
+    "finish": ("scheduler", "embedding", "finish", 7, 1),
+}
+CHAIN = {"model.backbones": 3, "model.num_layers": 4, "parties.backbone-3.engine": "torch"}
+NODES = ("scheduler", "embedding", "backbone-1", "backbone-2", "backbone-3", "head")
+# In a chain, the phases of "the backbone" fall between the middle one and its neighbours.
+IN_A_CHAIN = {
+    ("backbone", "head"): ("backbone-2", "backbone-3"),
+    ("backbone", "embedding"): ("backbone-2", "backbone-1"),
+}
+IN_A_CHAIN["scheduler", "backbone"] = "scheduler", "backbone-2"
+OVERFLOWS = {4: ("backbone", "backward")}
+CHAIN_OVERFLOWS = {4: ("backbone-2", "backward")}
+
+
+def staggered(phases, victims, stride):
+    """Each phase with every `stride`th victim, from another one each time. SPLITFL_ALL_FAULTS=1 gives every pair."""
+    stride = 1 if os.environ.get("SPLITFL_ALL_FAULTS") else stride
+    return [(phase, victim) for number, phase in enumerate(phases) for victim in victims[number % stride :: stride]]
+
+
+@pytest.fixture(scope="module")
+def settings(job):
+    cells = {f"parties.{role}.loss_scale": {"initial": 1000, "factor": 3, "window": 2} for role in PARTIES}
+    every = {"train.steps": 7, "train.eval_every": 4, "train.checkpoint_every": 3, "train.keep_checkpoints": 1}
+    codecs = {"wire.activations": "q4", "wire.gradients": "q8"}
+    return (
+        job
+        | cells
+        | every
+        | codecs
+        | on("torch", ["head"])
+        | {"model.dropout": 0.1, "train.micro_batches": 2, "timeouts.wait": 4}
+    )
+
+
+@pytest.fixture(scope="module")
+def undisturbed(settings, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        Probe(monkeypatch, OVERFLOWS)
+        run = train(settings, tmp_path_factory.mktemp("undisturbed"))
+    assert sum(run.column("skipped")) == 1
+    return run
+
+
+@pytest.mark.parametrize(
+    ("phase", "victim"),
+    [
+        pytest.param(*pair, marks=() if pair in staggered(PHASES, ROLES, 4) else pytest.mark.slow)
+        for pair in itertools.product(PHASES, ROLES)
+    ],
+)
+def test_a_killed_process_leaves_no_trace(settings, undisturbed, tmp_path, monkeypatch, victim, phase):
+    def ready():
+        return phase != "between checkpoint writes" or (tmp_path / "embedding" / "step-00000006").exists()
+
+    Probe(monkeypatch, OVERFLOWS)
+    fault = Fault(monkeypatch, victim, PHASES[phase], ready)
+    run = fault.train(settings, tmp_path)
+    assert fault.fired and fault.starts == {role: 2 if role == victim else 1 for role in ROLES}
+    assert_same_run(run, undisturbed)
+
+
+@pytest.fixture(scope="module")
+def undisturbed_chain(settings, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        Probe(monkeypatch, CHAIN_OVERFLOWS)
+        run = train(settings | CHAIN, tmp_path_factory.mktemp("chain"))
+    assert run.column("overflow")[3] == ["backbone-2"]
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("phase", "victim", "cut"),
+    [*((*pair, False) for pair in staggered(PHASES, NODES, 6)), *(("backward", victim, True) for victim in NODES)],
+)
+def test_a_chain_survives_the_same(settings, undisturbed_chain, tmp_path, monkeypatch, victim, phase, cut):
+    moment = PHASES[phase]
+    Probe(monkeypatch, CHAIN_OVERFLOWS)
+    fault = Fault(monkeypatch, victim, IN_A_CHAIN.get(moment[:2], moment[:2]) + moment[2:], cut=cut)
+    run = fault.train(settings | CHAIN, tmp_path)
+    assert fault.fired and fault.starts == {name: 1 + (name == victim and not cut) for name in NODES}
+    assert_same_run(run, undisturbed_chain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["backward", "decision sent to some", "before the manifest"])
+@pytest.mark.parametrize("victim", ROLES)
+def test_links_that_break_and_heal_leave_no_trace(settings, undisturbed, tmp_path, monkeypatch, caplog, victim, phase):
+    Probe(monkeypatch, OVERFLOWS)
+    fault = Fault(monkeypatch, victim, PHASES[phase], cut=True)
+    run = fault.train(settings, tmp_path)
+    assert fault.fired and "Interrupted" in caplog.text and set(fault.starts.values()) == {1}
+    assert_same_run(run, undisturbed)
+
+
+# With three owners, a phase is that of the middle one. Secure aggregation adds its own, whose frames have no step.
+AMONG_OWNERS = {
+    phase: (*(f"north-{name}" if name in ("embedding", "head") else name for name in moment[:2]), *moment[2:])
+    for phase, moment in PHASES.items()
+} | {
+    "key exchange": ("north-head", "scheduler", "share", 0, 3),
+    "share sent by some": ("north-head", "scheduler", "share", 0, 16),
+    "sum sent to some": ("scheduler", "north-embedding", "share", 0, 16),
+}
+VICTIMS = ("scheduler", "backbone", "north-embedding", "north-head", "south-head")
+
+
+@pytest.fixture(scope="module")
+def owners(settings, tmp_path_factory):
+    """From the kind of ends, to the job and its undisturbed run."""
+
+    @functools.cache
+    def calm(ends):
+        folder = tmp_path_factory.mktemp(ends)
+        job = federation(folder) | {
+            key: value for key, value in settings.items() if not key.startswith(("data.", "train.batch"))
+        }
+        job |= {"federation.ends": ends, "federation.average_every": 1, "train.micro_batches": 2}
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            Probe(monkeypatch, OVERFLOWS)
+            return job, train(job, folder / "run")
+
+    return calm
+
+
+def cases_among_owners():
+    kinds = ("shared", AMONG_OWNERS, 5), ("averaged", AMONG_OWNERS, 10), ("private", PHASES, 10)
+    return [(ends, *pair) for ends, phases, stride in kinds for pair in staggered(phases, VICTIMS, stride)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ends", "phase", "victim"), cases_among_owners())
+def test_three_owners_survive_the_same(owners, tmp_path, monkeypatch, ends, phase, victim):
+    job, undisturbed = owners(ends)
+    Probe(monkeypatch, OVERFLOWS)
+    fault = Fault(monkeypatch, victim, AMONG_OWNERS[phase])
+    run = fault.train(job, tmp_path)
+    assert fault.fired and [name for name, count in fault.starts.items() if count > 1] == [victim]
+    assert_same_run(run, undisturbed)
+
+
+# By columns, "the embedding" is the partner's. The intersection adds its own phases, whose frames have no step.
+BY_COLUMNS = {
+    phase: (
+        *({"embedding": "insurer-embedding", "head": "bank-head"}.get(name, name) for name in moment[:2]),
+        *moment[2:],
+    )
+    for phase, moment in PHASES.items()
+} | {
+    "evaluation": ("backbone", "bank-head", "activations", 4, 4),
+    "intersection": ("insurer-embedding", "scheduler", "parcel", 0, 4),
+    "result sent to some": ("scheduler", "shop-embedding", "parcel", 0, 6),
+    "comparison": ("bank-head", "scheduler", "comparison", 7, 1),
+}
+COLUMN_VICTIMS = ("scheduler", "backbone", "insurer-embedding", "bank-embedding", "bank-head")
+
+
+@pytest.fixture(scope="module")
+def three_tables(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("columns")
+    job = by_columns(folder, ("bank", "insurer", "shop"))
+    job |= {
+        key: value for key, value in settings.items() if key.startswith(("train.", "wire.", "parties.", "timeouts."))
+    }
+    job |= {"train.batch_size": 64, "privacy.labels": False}
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        Probe(monkeypatch, OVERFLOWS)
+        return job, train(job, folder / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("phase", "victim"), staggered(BY_COLUMNS, COLUMN_VICTIMS, 5))
+def test_owners_of_columns_survive_the_same(three_tables, tmp_path, monkeypatch, phase, victim):
+    job, undisturbed = three_tables
+    monkeypatch.setattr(intersection, "IDS_A_ROUND", 100)
+    Probe(monkeypatch, OVERFLOWS)
+    fault = Fault(monkeypatch, victim, BY_COLUMNS[phase])
+    run = fault.train(job, tmp_path)
+    assert fault.fired and [name for name, count in fault.starts.items() if count > 1] == [victim]
+    assert_same_run(run, undisturbed)
+    assert (run.path / "comparison.json").read_text() == (undisturbed.path / "comparison.json").read_text()
