@@ -13,6 +13,7 @@ from splitfl.engines.ranks.world import World
 from splitfl.inference.prediction import Predictions
 from splitfl.job.load import override
 from splitfl.job.names import SCHEDULER
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.launch import consent, ranks
 from splitfl.launch.ports import reserve_port
@@ -44,7 +45,9 @@ def read_only_party(
     gate: Gate | None = None,
 ) -> PartyLoop:
     """Without a run's folder as its `cache`, it reads no data. A head adds its scores to any `predictions`."""
-    task = load_task(config, mailbox.name, cache, Store(folder).data_terms(), predicts=bool(predictions))
+    task = load_task(
+        resolve(config, mailbox.name, Mode.PREDICT if predictions else Mode.EVALUATE), cache, Store(folder).data_terms()
+    )
     own = predictions.of(task) if predictions and task.party.reads == "labels" else None
     state = Checkpointer(task, folder, read_only=True)
     return PartyLoop(task, lambda: ranks.stage_for(task, world), state, mailbox, control, cache, quality=own, gate=gate)

@@ -13,6 +13,7 @@ from splitfl.data.files.discovery import cache_folder
 from splitfl.job import defaults
 from splitfl.job.load import Settings, build, settings_of
 from splitfl.job.names import BACKBONE, role_of
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of
@@ -65,7 +66,7 @@ def _prepare(config: Config, run: Path, ends: tuple[str, str], train: Train) -> 
     # The ends of a run that has begun test it themselves, once they know the checkpoint that it goes on from.
     if has_started or not (privacy.warmup_steps or privacy.max_recovered):
         return True
-    dataset = open_dataset(config, topology_of(config).parties[ends[1]], run, None)
+    dataset = open_dataset(resolve(config, ends[1]), run, None)
     key = seeds.digest(job_terms(config), config.model.pretrained, privacy.warmup_steps, dataset.terms()).hex()[:16]
     if done.job != key:
         if privacy.warmup_steps and not _warm_up(config, run, ends, head / ".warmup" / key, train):
@@ -89,7 +90,7 @@ def _warm_up(config: Config, run: Path, ends: tuple[str, str], folder: Path, tra
     """The ends train against a frozen copy of the backbone's first weights. It is a run, so it too can be continued."""
     log.info("Warming up for %s steps on this machine, with nothing sent.", f"{config.privacy.warmup_steps:,}")
     local = _local_job(config, run, ends[1])
-    if not any(one.trained for name in ends for one in load_task(config, name, run).plan.parameters.values()):
+    if not any(one.trained for name in ends for one in load_task(resolve(config, name), run).plan.parameters.values()):
         raise InputError(
             "privacy.warmup_steps has nothing to train at the owner; give it blocks with model.embedding_blocks or"
             " model.head_blocks, and leave its ends out of train.frozen"

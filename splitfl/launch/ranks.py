@@ -18,6 +18,7 @@ from splitfl.engines.stage import Stage, build_stage
 from splitfl.job import defaults
 from splitfl.job.load import Settings, override
 from splitfl.job.names import BACKBONE, role_of
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms, adopted, first_difference, job_terms, model_settings
 from splitfl.launch import rank_launcher
@@ -81,7 +82,7 @@ class _Follower:
 
     def execute(self, order: str, fields: dict[str, Any], tensors: Tensors) -> Message:
         if order == "plan":
-            self._plan = load_task(self._resolved(**fields), self._name, None).plan
+            self._plan = load_task(resolve(self._resolved(**fields), self._name), None).plan
         elif order == "build":
             self._worker = Worker(self._plan, self._group)
         else:

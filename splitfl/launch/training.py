@@ -11,6 +11,7 @@ from splitfl.engines.stage import Stage
 from splitfl.job import defaults, saved
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER, SCHEDULER
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.terms import adopted
 from splitfl.job.topology import topology_of
@@ -64,10 +65,10 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
     def take_part(mailbox: Mailbox, cleanup: ExitStack) -> Finished:
         if mirror := open_mirror(config, folder := run / name):
             cleanup.callback(mirror.close)
-        task = load_task(config, name, run, Store(folder).data_terms())
+        task = load_task(resolve(config, name), run, Store(folder).data_terms())
         if set(config.origins.pending) & set(defaults.SHAPE):
             try:
-                task = load_task(_as_invited(config, mailbox), name, run)
+                task = load_task(resolve(_as_invited(config, mailbox), name), run)
             except Finished as finished:
                 mailbox.send(SCHEDULER, bye=pb.Empty())
                 return finished

@@ -42,7 +42,7 @@ def is_built_in(settings: dict[str, Any]) -> bool:
     return is_scaled_so and stated.get("activation", "silu") in ACTIVATIONS
 
 
-def resolve(config: Config, pretrained: Pretrained | None, vocab_size: int | None) -> Config:
+def with_sizes(config: Config, pretrained: Pretrained | None, vocab_size: int | None) -> Config:
     """`config` with its model filled in. `vocab_size` is the tokenizer's, at a party that has one."""
     if config.model.options:
         raise InputError("model.options is for a model of your own, or for model.family: transformers")

@@ -11,7 +11,7 @@ from splitfl.job.names import BACKBONE
 from splitfl.job.schema import TRANSFORMERS, Config
 from splitfl.job.topology import Party, Topology, topology_of
 from splitfl.models import auto
-from splitfl.models.resolve import open_pretrained, resolve
+from splitfl.models.resolve import open_pretrained, with_sizes
 from splitfl.planning import hub_sizes, sizes
 from splitfl.planning.sizes import PartySizes
 from splitfl.runtime.party.flow import MIN_IN_FLIGHT
@@ -74,7 +74,7 @@ def resolved(config: Config, reads_tokenizer: bool = True) -> Config:
         if is_known or not reads_tokenizer
         else tokenizer.open_tokenizer(name, None).vocab_size
     )
-    return resolve(config, pretrained, size)
+    return with_sizes(config, pretrained, size)
 
 
 def estimate(config: Config) -> Estimate:

@@ -17,10 +17,11 @@ from splitfl.data.text.corpus import Corpus
 from splitfl.data.text.dataset import Feed
 from splitfl.job import defaults
 from splitfl.job.load import Settings, override
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party
 from splitfl.models import auto
-from splitfl.models.resolve import architecture, open_pretrained, resolve
+from splitfl.models.resolve import architecture, open_pretrained, with_sizes
 from splitfl.models.slices import block_count
 from splitfl.planning import hub_sizes
 from splitfl.tasks.registry import open_dataset
@@ -74,7 +75,7 @@ class Fitting:
         if self.described.model.family == TRANSFORMERS:
             return Outline(*hub_sizes.outline(self.described))
         pretrained = open_pretrained(self.described, [], True)
-        shape = architecture(resolve(override(self.described, {"data.seq_length": 1}), pretrained, None))
+        shape = architecture(with_sizes(override(self.described, {"data.seq_length": 1}), pretrained, None))
         return Outline(block_count(shape), shape.max_positions, True)
 
     @functools.cached_property
@@ -141,7 +142,7 @@ class Fitting:
             probe |= {"train.steps": 1, "train.batch_size": 1, "train.micro_batches": 1}
             # The run's own table must not learn of anything but what the run reads, in the order that it does.
             probe |= {"privacy.mask.table": None} if config.privacy.mask else {}
-            dataset = open_dataset(override(config, probe), reader, Path(cache), None)
+            dataset = open_dataset(resolve(override(config, probe), reader.name), Path(cache), None)
             return _measured(dataset, length)
 
     def _cut_length(self, config: Config, reader: Party) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.data.text.preview import CLOSE, OPEN
 from splitfl.job.load import override
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
 from splitfl.models import auto
@@ -36,7 +37,7 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
     for party in map(topology.parties.__getitem__, dict.fromkeys(shown)):
         if party.reads and (not owner or party.owner == topology.owner_named(owner)):
             try:
-                dataset = open_dataset(config, party, run, Store(run / party.name).data_terms())
+                dataset = open_dataset(resolve(config, party.name), run, Store(run / party.name).data_terms())
             except InputError as error:
                 is_elsewhere = "no data file matches" in str(error) and topology.owners[1:] and not owner
                 raise InputError(

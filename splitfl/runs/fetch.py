@@ -8,6 +8,7 @@ from pathlib import Path
 from splitfl.core import files
 from splitfl.core.errors import InputError, RunError
 from splitfl.job import saved
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.runs.checkpoints.manifest import Part
 from splitfl.runs.checkpoints.record import MAX_RECORD_BYTES, Damaged
@@ -49,7 +50,7 @@ def fetch(job: Config, name: str, part: Part, store: Store, frozen: bool) -> Non
     if frozen and unchanging[1]:
         with suppress(Damaged, InputError):
             if not unchanging[0].exists():
-                task = load_task(job.model_copy(update={"provider": None}), name, None)
+                task = load_task(resolve(job.model_copy(update={"provider": None}), name, Mode.EVALUATE), None)
                 names = [key for key, parameter in task.plan.parameters.items() if parameter.frozen]
                 store.save_frozen(task.first_weights().only(names), unchanging[1])
         copy(*unchanging)

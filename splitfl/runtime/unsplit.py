@@ -12,6 +12,7 @@ from splitfl.engines import custom
 from splitfl.engines.stage import MicroBatch, build_stage
 from splitfl.federation.vertical.aligner import Shared, in_the_clear
 from splitfl.job.load import override
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Route, topology_of
@@ -24,7 +25,9 @@ def load_tasks(
     config: Config, run: Path, histories: Mapping[str, Terms | None] | None = None, shared: Shared | None = None
 ) -> dict[str, Task]:
     """Every party's, in one process. By columns, they keep the rows that they all have, or those in `shared`."""
-    tasks = {name: load_task(config, name, run, (histories or {}).get(name)) for name in topology_of(config).parties}
+    tasks = {
+        name: load_task(resolve(config, name), run, (histories or {}).get(name)) for name in topology_of(config).parties
+    }
     if ids := {name: task.ids for name, task in tasks.items() if task.ids}:
         for name, rows in (dict.fromkeys(ids, shared) if shared else in_the_clear(ids)).items():
             tasks[name].keep_rows(rows)

@@ -19,7 +19,7 @@ from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party, topology_of
 from splitfl.models import export, slices
 from splitfl.models.families import family_of, output_table
-from splitfl.models.resolve import architecture, open_pretrained, resolve
+from splitfl.models.resolve import architecture, open_pretrained, with_sizes
 from splitfl.models.spec import Part, Pretrained
 from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
@@ -43,7 +43,7 @@ class LanguageTask(Task):
         self.dataset = self._feed = feed = (
             open_feed(config, self.party, run, pretrained, history) if run and reads else None
         )
-        config = resolve(config, pretrained, feed.vocab_size if feed else None)
+        config = with_sizes(config, pretrained, feed.vocab_size if feed else None)
         if feed:
             found: Settings = {"data.eod_id": feed.eod_id, "data.tokenizer": feed.tokenizer_name}
             if pretrained and config.model.added_tokens is None:

@@ -4,9 +4,9 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from splitfl.engines.torch import LOCK
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Party
 from splitfl.models import auto
 from splitfl.tasks.custom import OwnTask
 from splitfl.tasks.hub_language import HubLanguageTask
@@ -30,20 +30,20 @@ def unit_of(config: Config) -> str:
     return "rows" if model.is_own or model.is_tabular else auto.TASKS[model.task or CAUSAL_LM].unit
 
 
-def load_task(
-    config: Config, name: str, run: Path | None, history: Terms | None = None, predicts: bool = False
-) -> Task:
-    """The party `name`'s part in the job. Without a `run` to cache it in, no data is read.
+def load_task(job: ResolvedJob, run: Path | None, history: Terms | None = None) -> Task:
+    """One party's part in the job. Without a `run` to cache it in, no data is read.
 
-    `history` is how the run's checkpoints say that it reads its data. A task that `predicts` needs no labels.
+    `history` is how the run's checkpoints say that it reads its data.
     """
+    config, name = auto.described(job.config), job.party.name
     # transformers imports its parts when they are first named, which fails if two parties' threads do so at once.
-    with LOCK if (config := auto.described(config)).model.family == TRANSFORMERS else nullcontext():
-        task = task_type(config)(config, name, run, history, predicts)
+    with LOCK if config.model.family == TRANSFORMERS else nullcontext():
+        task = task_type(config)(config, name, run, history, job.predicts)
     task.warmed = run / name / WARMED if run and task.party.reads and config.privacy.warmup_steps else None
     return task
 
 
-def open_dataset(config: Config, party: Party, run: Path, history: Terms | None) -> Dataset:
+def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> Dataset:
     """What that party reads, without building the model."""
-    return task_type(config := auto.described(config)).open_dataset(config, party, run, history)
+    config = auto.described(job.config)
+    return task_type(config).open_dataset(config, job.party, run, history)

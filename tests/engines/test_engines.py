@@ -12,6 +12,7 @@ from splitfl.core.tensors import LABELS, WEIGHTS, Lazy
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import MicroBatch, Update, build_stage
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.tasks.registry import load_task
 from splitfl.transport.grpc_network import GrpcNetwork
 from tests.support.hub import on
@@ -29,7 +30,7 @@ def settings(job, engine):
 
 
 def stage_of(settings, role="backbone"):
-    task = load_task(build(settings), role, None)
+    task = load_task(resolve(build(settings), role), None)
     stage = build_stage(task.plan)
     stage.load(task.first_weights(), Lazy.of({}))
     return stage

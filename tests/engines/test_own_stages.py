@@ -10,6 +10,7 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.engines.stage import MicroBatch, Update, build_stage
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.launch.verify import compare
 from splitfl.tasks.registry import load_task
 from tests.support.columns import by_columns
@@ -28,8 +29,10 @@ every_engine = pytest.mark.parametrize(
 
 def stage_of(name, **changes):
     task = load_task(
-        build({"model.family": "tabular", "model.hidden_size": 16, "model.num_layers": 2} | on(name), changes),
-        "backbone",
+        resolve(
+            build({"model.family": "tabular", "model.hidden_size": 16, "model.num_layers": 2} | on(name), changes),
+            "backbone",
+        ),
         None,
     )
     (stage := build_stage(task.plan)).load(task.first_weights(), Lazy.of({}))
@@ -129,4 +132,4 @@ def test_keras_layers_give_the_unsplit_model_and_replay_their_dropout_and_batch_
 
 def test_tensorflow_refuses_a_language_model(job, tmp_path):
     with pytest.raises(InputError, match="tensorflow runs tabular models and your own"):
-        build_stage(load_task(build(job | on("tensorflow")), "backbone", None).plan)
+        build_stage(load_task(resolve(build(job | on("tensorflow")), "backbone"), None).plan)

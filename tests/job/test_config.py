@@ -8,7 +8,7 @@ from splitfl.job.schema import Config
 from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of
 from splitfl.models import slices
-from splitfl.models.resolve import architecture, resolve
+from splitfl.models.resolve import architecture, with_sizes
 from tests.support.jobs import ROOT
 
 
@@ -82,17 +82,17 @@ def test_a_wrong_file_is_refused_with_its_cause(tmp_path, data, message):
 )
 def test_an_impossible_shape_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        resolve(build(settings), None, 256)
+        with_sizes(build(settings), None, 256)
 
 
 def test_the_demo_file_is_the_job_that_runs_without_a_file():
-    resolved = [job_terms(resolve(config, None, 256)) for config in (load([ROOT / "configs/demo.yaml"]), Config())]
+    resolved = [job_terms(with_sizes(config, None, 256)) for config in (load([ROOT / "configs/demo.yaml"]), Config())]
     assert resolved[0] == resolved[1]
 
 
 @pytest.mark.parametrize(("name", "size"), [("pangu-350m", 0.369e9), ("pangu-2.6b", 2.626e9)])
 def test_the_pangu_files_have_the_size_that_they_are_named_for(name, size):
-    config = resolve(load([ROOT / f"configs/{name}.yaml"]), None, 256)
+    config = with_sizes(load([ROOT / f"configs/{name}.yaml"]), None, 256)
     shapes = [
         parameter.shape
         for party in topology_of(config).parties.values()

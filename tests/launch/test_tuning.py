@@ -5,6 +5,7 @@ import json
 import pytest
 
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.launch import cores, tuning
 from splitfl.launch.training import simulate
 from splitfl.reporting import metrics
@@ -37,4 +38,6 @@ def test_the_fastest_trial_is_chosen_and_kept_for_a_continued_run(job, tmp_path,
 @pytest.mark.parametrize(("given", "expected"), [({}, [0, 1, 2]), ({"parties.head.device_id": 0}, [0, 1, 0])])
 def test_parties_on_one_machine_take_different_gpus(job, given, expected):
     config = build(job | on("torch") | {f"parties.{role}.device": "gpu" for role in PARTIES} | given)
-    assert [cores.take_share(load_task(config, role, None), PARTIES).local.device_id for role in PARTIES] == expected
+    assert [
+        cores.take_share(load_task(resolve(config, role), None), PARTIES).local.device_id for role in PARTIES
+    ] == expected

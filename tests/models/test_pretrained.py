@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from splitfl.core.errors import InputError
 from splitfl.inference.local import evaluate
+from splitfl.job.resolved import resolve
 from splitfl.runs.stored import StoredRun
 from tests.support.hub import SHAPES, job_for, load_model, make_model, mean_loss, on, train_plainly, trained_weights
 from tests.support.jobs import PARTIES, Run, assert_close, assert_same_run, snapshot, train
@@ -143,9 +144,11 @@ def test_a_party_opens_only_the_shards_of_its_slice(pretrained, tmp_path):
     for file in middle:
         (folder / file).unlink()
     config = build(pretrained("mistral") | {"model.pretrained": str(folder)})
-    assert [len(dict(load_task(config, role, tmp_path).first_weights())) for role in ("embedding", "head")] == [1, 2]
+    assert [
+        len(dict(load_task(resolve(config, role), tmp_path).first_weights())) for role in ("embedding", "head")
+    ] == [1, 2]
     with pytest.raises(InputError, match=r"has no model-.*safetensors"):
-        load_task(config, "backbone", tmp_path)
+        load_task(resolve(config, "backbone"), tmp_path)
 
 
 def test_a_family_with_an_option_that_its_twin_lacks_goes_to_transformers(job, tmp_path):

@@ -12,6 +12,7 @@ from examples import customers
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.privacy import narrow
 from splitfl.privacy.audit.run import audit
 from splitfl.privacy.audit.subject import Effort
@@ -53,7 +54,9 @@ def test_a_narrow_chain_trains_as_the_unsplit_model_with_that_cut_and_penalty(te
     assert all(
         set(np.frombuffer(one[-16:], "i4")) == {1} for one in tap.payloads("backbone-1", "embedding", "activations")
     )
-    down = torch.tensor(load_task(build(job), "embedding", None).first_weights()["narrow.weight"], requires_grad=True)
+    down = torch.tensor(
+        load_task(resolve(build(job), "embedding"), None).first_weights()["narrow.weight"], requires_grad=True
+    )
     bert, spreading = plain.model.bert, torch.from_numpy(seeds.Seeded(0).normal((4, 32), "narrow")) / 2
 
     def loss(rows):
@@ -184,4 +187,4 @@ def test_launch_applies_the_gate_for_secrets_before_it_calls_the_provider(shell,
 )
 def test_a_defence_that_does_not_fit_the_job_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        load_task(build(settings), "head", None)
+        load_task(resolve(build(settings), "head"), None)

@@ -14,8 +14,8 @@ import record
 import torch
 import transformers
 import yaml
-
 from splitfl.wire import splitfl_pb2 as pb
+
 from tests.release.record import MINE
 from tests.support import columns, hub, jobs, owners, tasks, text
 

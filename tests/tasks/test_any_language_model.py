@@ -11,6 +11,7 @@ import splitfl
 from benchmarks import architectures
 from splitfl.engines.torch.splitter.analysis import _analysis
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.planning import estimate
 from splitfl.tasks.registry import load_task
 from tests.support.columns import read_csv
@@ -58,7 +59,7 @@ def test_a_party_holds_its_own_slice_alone_and_the_plan_counts_it(job, tmp_path)
     needed = {file for name, file in shards["weight_map"].items() if ".layers." in name}
     for file in set(shards["weight_map"].values()) - needed:
         (tmp_path / "model" / file).unlink()
-    weights = dict(load_task(config, "backbone", None).first_weights())
+    weights = dict(load_task(resolve(config, "backbone"), None).first_weights())
     assert weights.keys() == {name for name, _ in model.named_parameters() if ".layers." in name}
     assert all(np.array_equal(array, model.get_parameter(name).detach()) for name, array in weights.items())
     planned = estimate.estimate(estimate.resolved(config))
@@ -80,7 +81,7 @@ def test_a_split_that_differs_from_the_whole_model_is_refused_with_the_reason(jo
     monkeypatch.setattr(kind, "forward", forward)
     _analysis.cache_clear()
     with pytest.raises(splitfl.InputError, match="cannot split mixtral: its loss differs from the whole model's"):
-        load_task(build(job_for(job, tmp_path / "model") | CHAIN), "backbone-1", None)
+        load_task(resolve(build(job_for(job, tmp_path / "model") | CHAIN), "backbone-1"), None)
     _analysis.cache_clear()
 
 
@@ -102,7 +103,7 @@ def test_a_split_that_differs_from_the_whole_model_is_refused_with_the_reason(jo
 def test_a_model_that_cannot_be_trained_is_refused_before_its_weights_are_read(job, tmp_path, settings, message):
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(splitfl.InputError, match=message):
-        load_task(build(job_for(job, tmp_path)), "backbone", None)
+        load_task(resolve(build(job_for(job, tmp_path)), "backbone"), None)
 
 
 def test_predict_continues_each_prompt(pretrained, tmp_path):

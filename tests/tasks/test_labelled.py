@@ -18,6 +18,7 @@ from splitfl.core.tensors import floating
 from splitfl.data.labelled.augmentation import augmented
 from splitfl.data.labelled.classes import Classes
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.tasks.registry import load_task
 from splitfl.tasks.text_metrics import entities
 from splitfl.transport.mailbox import Mailbox
@@ -155,7 +156,7 @@ def test_a_mistake_is_named(jobs, tmp_path, task, rows, change, message):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows or ())))
     settings = jobs(task) | change | ({"data.train": str(tmp_path / "rows.jsonl")} if rows else {})
     with pytest.raises(splitfl.InputError, match=message):
-        load_task(build(settings), "head", tmp_path)
+        load_task(resolve(build(settings), "head"), tmp_path)
 
 
 @pytest.mark.slow
@@ -203,7 +204,7 @@ def test_every_word_gets_its_own_tag_though_the_tokenizer_drops_it(jobs, tmp_pat
         json.dumps({"tokens": ["a", "\u200b", "bob", "the"], "tags": ["O", "B-LOC", "B-PER", -100]})
     )
     task = load_task(
-        build(jobs("token-classification") | {"data.eval": str(tmp_path / "rows.jsonl")}), "head", tmp_path
+        resolve(build(jobs("token-classification") | {"data.eval": str(tmp_path / "rows.jsonl")}), "head"), tmp_path
     )
     assert task.dataset.evaluation_batch(0, 1).targets(range(1), 1)["labels"][0, :6].tolist() == [
         -100,
@@ -232,7 +233,7 @@ def test_a_box_follows_its_object_through_augmentation():
 
 def test_the_map_is_1_for_the_true_boxes_and_falls_with_a_wrong_class(jobs, tmp_path):
     job = jobs("detection") | {"data.eval": str(write_data(tmp_path / "more", "detection", 3))}
-    task = load_task(build(job), "head", tmp_path)
+    task = load_task(resolve(build(job), "head"), tmp_path)
     targets, figures = task.dataset.evaluation_batch(0, 3).targets(range(3), 1), []
     for labels in (targets["labels"], np.array([[0], [1], [1]])):
         (quality := task.quality()).observe(

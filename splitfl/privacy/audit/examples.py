@@ -19,6 +19,7 @@ from splitfl.data.batches import batches_in, micro_batches
 from splitfl.engines import sequence
 from splitfl.engines.stage import MicroBatch, build_stage
 from splitfl.job.load import override
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
 from splitfl.privacy.audit import budget, canaries, scoring, trained
@@ -56,7 +57,7 @@ class _Audit:
         self._effort, self._subject = effort, subject
         self._config = config = override(on_this_cpu(subject.config), {"data.eval": None})
         (route,) = topology_of(config).routes
-        self._task: Any = (task := load_task(config, route.names[0], subject.run, subject.history))
+        self._task: Any = (task := load_task(resolve(config, route.names[0]), subject.run, subject.history))
         self._stage = build_stage(task.plan)
         self._stage.load(subject.weights.only(task.plan.parameters), Lazy.of({}))
         assert task.dataset
@@ -93,7 +94,7 @@ class _Audit:
     def _public_rows(self, folder: str) -> Iterator[Row]:
         config = with_data(self._config, as_public_data(self._effort.public_text, folder))
         config = override(config, {"model.classes": self._task.config.model.classes})
-        return self._rows(load_task(config, self._task.party.role, Path(folder)), "data.train")
+        return self._rows(load_task(resolve(config, self._task.party.role), Path(folder)), "data.train")
 
     def _rows(self, task: Any, key: str) -> Iterator[Row]:
         """Each once. Training rows come in the order of the first epoch."""
@@ -121,7 +122,7 @@ class _Audit:
         folder.mkdir()
         settings = canaries.as_data(secrets, text, config, folder) | {"model.classes": self._task.config.model.classes}
         settings |= {} if self._task.text_model else {"data.seq_length": max(config.data.seq_length, canaries.LENGTH)}
-        task = load_task(with_data(config, settings), self._task.party.role, folder, predicts=True)
+        task = load_task(resolve(with_data(config, settings), self._task.party.role, Mode.PREDICT), folder)
         return list(self._rows(task, "data.eval"))
 
     def _texts(self, ours: list[Row], known: Iterator[Row], folder: Path) -> dict[str, Any]:

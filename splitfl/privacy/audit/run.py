@@ -10,6 +10,7 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.core.tensors import Lazy
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.privacy.audit.subject import Effort, Subject
@@ -59,7 +60,7 @@ def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings:
     (route,), weights = topology_of(config).routes, Lazy.of({})
     history = Store(run / route.last).data_terms()
     for name in (route.names[0], route.last):
-        task = load_task(config, name, run, history)
+        task = load_task(resolve(config, name), run, history)
         weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())
     if step and task_type(config) is LanguageTask:
         run_id = Store(run / route.last).progress(step).run_id

@@ -15,6 +15,7 @@ import splitfl
 from splitfl.core.errors import InputError
 from splitfl.inference import http
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.job.terms import job_terms
 from splitfl.privacy.masking import TABLE
 from splitfl.reporting.page import render
@@ -90,8 +91,10 @@ def test_the_http_api_streams_the_real_values(memorised, ports):
 
 def test_the_provider_reads_stand_ins_off_the_link_and_holds_no_real_value(memorised):
     run, tap = memorised
-    first = load_task(StoredRun(run.path).config(), "head", None).first_weights()["word_embedding.weight"]
-    places = load_task(StoredRun(run.path).config(), "embedding", None).first_weights()["position_embedding.weight"]
+    first = load_task(resolve(StoredRun(run.path).config(), "head"), None).first_weights()["word_embedding.weight"]
+    places = load_task(resolve(StoredRun(run.path).config(), "embedding"), None).first_weights()[
+        "position_embedding.weight"
+    ]
     sent = np.frombuffer(tap.payloads("backbone", "embedding", "activations")[0], "f4", 64 * first.shape[1])
     read = bytes(np.square((sent.reshape(64, -1) - places[:64])[:, None] - first).sum(2).argmin(1).tolist()).decode()
     assert read.startswith(f"{stand_ins(run)[NAME]} has card {stand_ins(run)[CARD]}.")
