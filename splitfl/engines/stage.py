@@ -95,6 +95,15 @@ class MicroBatch:
         return f"MicroBatch({place}, training={self.training}, last={self.last})"
 
 
+class Graph(NamedTuple):
+    """The ends of what a forward has recorded for its backward, by name."""
+
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    # At the head: the gradients of those outputs.
+    seeds: dict[str, Any]
+
+
 class Update(NamedTuple):
     number: int
     lr: float

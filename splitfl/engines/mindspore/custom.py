@@ -1,7 +1,7 @@
 """The user's own cells on MindSpore."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -11,7 +11,7 @@ from splitfl.core.tensors import Tensors
 from splitfl.engines import custom
 from splitfl.engines.mindspore import autograd, layers
 from splitfl.engines.mindspore.weights import Weights
-from splitfl.engines.stage import Contents, MicroBatch, OwnPlan
+from splitfl.engines.stage import Contents, Graph, MicroBatch, OwnPlan
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -33,12 +33,6 @@ def build(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: in
     return Contents(cell, values, trained, named.keys() - trained)
 
 
-class Pass(NamedTuple):
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
-    seeds: Tensors
-
-
 class OwnModel:
     def __init__(self, plan: OwnPlan, weights: Weights) -> None:
         self._plan, self._weights = plan, weights
@@ -46,7 +40,7 @@ class OwnModel:
             weights.adopt(_parameters(party, cell))
         self._trained = {name: weights.values[name] for name, parameter in plan.parameters.items() if parameter.trained}
 
-    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
         for cell in self._plan.modules.values():
             if cell.training != micro.training:
                 cell.set_train(micro.training)
@@ -55,9 +49,9 @@ class OwnModel:
         with autograd.recording(leaves.values(), micro.training and self._plan.output_gradients):
             outputs = custom.call(self._plan.modules, cut, inputs, Tensor, Tensor)
         results, seeds = custom.results(self._plan.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
-        return results, Pass(leaves, outputs, seeds)
+        return results, Graph(leaves, outputs, seeds)
 
-    def backward(self, kept: Pass, gradients: Tensors) -> Tensors:
+    def backward(self, kept: Graph, gradients: Tensors) -> Tensors:
         seeds = {
             name: seed for name, seed in (kept.seeds | gradients).items() if autograd.is_recorded(kept.outputs[name])
         }

@@ -43,8 +43,8 @@ class _Taken(NamedTuple):
     output: Tensor | None
 
 
-class Pass(NamedTuple):
-    """What a forward leaves for its backward."""
+class Trace(NamedTuple):
+    """The segments that a forward has run, for its backward to unwind."""
 
     taken: list[_Taken]
     shape: tuple[int, ...]
@@ -79,7 +79,7 @@ class LanguageModel:
         self._index = sequence.CacheIndex()
         self._names_in = functools.cache(self._layer_names)
 
-    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Trace]:
         shape, taken = inputs[HIDDEN].shape, list[_Taken]()
         x, wanted = Tensor(inputs[HIDDEN].reshape(-1, shape[-1])), self._plan.input_gradients or micro.input_gradients
         room: float = _KEPT_BYTES
@@ -93,11 +93,11 @@ class LanguageModel:
                 taken.append(_Taken(segment, x, output := self._record(segment, x)))
                 x, room = ops.stop_gradient(output), room - segment.kept_bytes
         if not self._plan.part.scores:
-            return {HIDDEN: x.asnumpy().reshape(shape).copy()}, Pass(taken, shape, None, wanted)
+            return {HIDDEN: x.asnumpy().reshape(shape).copy()}, Trace(taken, shape, None, wanted)
         losses, seed = self._score(x, inputs[LABELS].reshape(-1), inputs[WEIGHTS].reshape(-1), micro.training)
-        return {LOSSES: losses.reshape(shape[:2])}, Pass(taken, shape, seed, wanted)
+        return {LOSSES: losses.reshape(shape[:2])}, Trace(taken, shape, seed, wanted)
 
-    def backward(self, kept: Pass, gradients: Tensors) -> Tensors:
+    def backward(self, kept: Trace, gradients: Tensors) -> Tensors:
         gradient = Tensor(gradients[HIDDEN].reshape(-1, kept.shape[-1])) if gradients else kept.seed
         while kept.taken:
             segment, x, output = kept.taken.pop()

@@ -1,7 +1,7 @@
 """A stage on TensorFlow: its weights, the user's layers, and the forwards in flight."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,16 +9,9 @@ import tensorflow as tf
 from splitfl.core.tensors import Lazy, Tensors
 from splitfl.engines import custom
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import MicroBatch, OwnPlan, Update
+from splitfl.engines.stage import Graph, MicroBatch, OwnPlan, Update
 from splitfl.engines.tensorflow import layers
 from splitfl.engines.tensorflow.weights import Weights
-
-
-class Pass(NamedTuple):
-    tape: Any
-    inputs: dict[str, Any]
-    outputs: dict[str, Any]
-    seeds: Tensors
 
 
 class TensorFlowStage:
@@ -27,7 +20,7 @@ class TensorFlowStage:
         named = {name: x for party, one in plan.modules.items() for name, x in layers.variables(party, one).items()}
         self._weights = Weights(plan, named)
         self._trained = {name: self._weights.values[name] for name, one in plan.parameters.items() if one.trained}
-        self._in_flight: dict[int, Pass] = {}
+        self._in_flight: dict[int, tuple[tf.GradientTape, Graph]] = {}
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         plan = self._plan
@@ -41,11 +34,11 @@ class TensorFlowStage:
             outputs = custom.call(self._modules, cut, inputs, tf.constant, tf.Tensor)
         results, seeds = custom.results(plan.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
         if micro.training:
-            self._in_flight[micro.index] = Pass(tape, leaves, outputs, seeds)
+            self._in_flight[micro.index] = tape, Graph(leaves, outputs, seeds)
         return results
 
     def backward(self, index: int, gradients: Tensors) -> Tensors:
-        tape, leaves, outputs, seeds = self._in_flight.pop(index)
+        tape, (leaves, outputs, seeds) = self._in_flight.pop(index)
         seeds = seeds | gradients
         if not (seeds and self._plan.output_gradients):
             return {name: np.zeros(x.shape, np.float32) for name, x in leaves.items()}

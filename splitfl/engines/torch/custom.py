@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from splitfl.core.tensors import LOSSES, SCORES, WEIGHTS, Tensors
 from splitfl.engines import custom
-from splitfl.engines.stage import Contents, MicroBatch, OwnPlan
-from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.engines.stage import Contents, Graph, MicroBatch, OwnPlan
+from splitfl.engines.torch.device import Device, to_array
 from splitfl.job.topology import Party
 
 
@@ -32,22 +32,22 @@ class OwnModel(nn.Module):
             self.add_module(party.module, module)
         self.to(device.place).train()
 
-    def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
         plan, device = self._plan, self._device
         cut = {name: device.tensor(array) for name, array in custom.cut_of(inputs).items()}
         for x in cut.values():
             x.requires_grad_(micro.training and plan.input_gradients and x.is_floating_point())
         device.seed(plan.seed, "layers", plan.party.module, micro.step, micro.rows.start)
         with device.autocast():
-            outputs = self(cut, inputs)
+            outputs = self.compute(cut, inputs)
         if not plan.scores:
-            return {name: to_array(value).copy() for name, value in outputs.items()}, Pass(cut, outputs, {})
+            return {name: to_array(value).copy() for name, value in outputs.items()}, Graph(cut, outputs, {})
         shares, loss = device.tensor(inputs[WEIGHTS]), outputs[custom.LOSS]
         results = {LOSSES: np.broadcast_to(to_array(loss), shares.shape)}
         results |= {SCORES: to_array(outputs[SCORES])} if SCORES in outputs else {}
-        return results, Pass(cut, outputs, {custom.LOSS: shares if loss.ndim else shares.sum()})
+        return results, Graph(cut, outputs, {custom.LOSS: shares if loss.ndim else shares.sum()})
 
-    def forward(self, cut: dict[str, Tensor], inputs: Tensors) -> dict[str, Tensor]:
+    def compute(self, cut: dict[str, Tensor], inputs: Tensors) -> dict[str, Tensor]:
         """On clones, because a module may change its input in place."""
         cut = {name: x.clone() for name, x in cut.items()}
         return custom.call(self._plan.modules, cut, inputs, self._device.tensor, Tensor)

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +13,6 @@ from splitfl.engines.stage import Plan
 from splitfl.engines.torch.matmul import WeightGradients
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-
-class Pass(NamedTuple):
-    """What a forward leaves for its backward."""
-
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
-    # At the head: the gradients of those outputs.
-    seeds: dict[str, Tensor]
 
 
 class Device:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from splitfl.core.errors import InputError
@@ -41,6 +41,8 @@ class Sharded(Placement):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         assert isinstance(network, FSDPModule)
+        # A network's `forward` takes arrays, and bypasses the hooks. Its `compute` has the tensors that FSDP2 follows.
+        register_fsdp_forward_method(network, "compute")
         self._root = network
         fits = plan.group.all_gather(np.array([_gradients_fit(network, device)], np.int32)).all()
         self._once = plan.local.reduce == "step" or (plan.local.reduce == "auto" and bool(fits))

@@ -9,10 +9,10 @@ import torch
 
 from splitfl.core.tensors import Lazy, Tensors
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import HubPlan, LanguagePlan, MicroBatch, OwnPlan, Plan, Update
+from splitfl.engines.stage import Graph, HubPlan, LanguagePlan, MicroBatch, OwnPlan, Plan, Update
 from splitfl.engines.torch import LOCK
 from splitfl.engines.torch.custom import OwnModel
-from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.language import LanguageModel
 from splitfl.engines.torch.weights import Weights
 
@@ -31,7 +31,7 @@ class TorchStage:
         self._device = Device(plan)
         self.network: Any = _NETWORKS[type(plan)](plan, self._device)
         self._weights = Weights(plan, self.network, self._device)
-        self._in_flight: dict[int, tuple[Pass, MicroBatch, Tensors]] = {}
+        self._in_flight: dict[int, tuple[Graph, MicroBatch, Tensors]] = {}
         self._placement, self._begun = self._weights.placement, False
         # A micro-batch whose gradients have not been added up across the ranks, with all that it was given.
         self._unreduced: tuple[MicroBatch, Tensors, Tensors] | None = None
@@ -39,7 +39,7 @@ class TorchStage:
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         with LOCK, torch.set_grad_enabled(micro.training):
             self._set_mode(micro.training)
-            outputs, kept = self.network.take(micro, inputs)
+            outputs, kept = self.network.forward(micro, inputs)
         if micro.training:
             self._in_flight[micro.index], self._begun = (kept, micro, inputs), True
         return outputs

@@ -25,7 +25,7 @@ class Slice:
         network = self._stage.network.eval()
         with torch.no_grad():
             parts = [
-                network(
+                network.compute(
                     torch.from_numpy(hidden[rows]), sequence.positions(starts[rows]), MicroBatch(0, 0, range(0), False)
                 )
                 for rows in _groups(hidden)

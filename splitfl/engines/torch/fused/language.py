@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from splitfl.core.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
 from splitfl.engines import sequence
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import LanguagePlan, MicroBatch
+from splitfl.engines.stage import Graph, LanguagePlan, MicroBatch
 from splitfl.engines.torch import loss, modules
-from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.attention import Attention
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
 
@@ -37,19 +37,19 @@ class LanguageModel(nn.Module):
         self.table = self._family.embedding_table
         modules.attach_slice(self, plan, device.deferred)
 
-    def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
         wanted = self._plan.input_gradients or micro.input_gradients
         x = self._device.tensor(inputs[HIDDEN]).requires_grad_(micro.training and wanted)
         with self._device.autocast():
-            y = self(x, sequence.positions(inputs[STARTS]), micro)
+            y = self.compute(x, sequence.positions(inputs[STARTS]), micro)
         if not self._plan.part.scores:
-            return {HIDDEN: to_array(y)}, Pass({HIDDEN: x}, {HIDDEN: y}, {})
+            return {HIDDEN: to_array(y)}, Graph({HIDDEN: x}, {HIDDEN: y}, {})
         labels, shares = (self._device.tensor(inputs[name]).flatten() for name in (LABELS, WEIGHTS))
         table = self.get_parameter(output_table(self._plan.model))
         losses, seed = loss.cross_entropy(
             y.detach().flatten(0, 1), table, labels.long(), shares, micro.training, self._device, self._plan
         )
-        kept = Pass({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed.view_as(y)})
+        kept = Graph({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed.view_as(y)})
         return {LOSSES: to_array(losses).reshape(y.shape[:2])}, kept
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
@@ -59,13 +59,13 @@ class LanguageModel(nn.Module):
         if not (hidden := inputs[HIDDEN]).size:
             return {HIDDEN: hidden[0]}
         with self._device.autocast():
-            y = self(self._device.tensor(hidden), self._index.positions, None)
+            y = self.compute(self._device.tensor(hidden), self._index.positions, None)
         if self._plan.part.scores:
             table = self.get_parameter(output_table(self._plan.model))
             y = F.linear(y[0, self._index.ends], table.to(self._device.dtype))
         return {HIDDEN: to_array(y)}
 
-    def forward(self, x: Tensor, positions: np.ndarray, micro: MicroBatch | None) -> Tensor:
+    def compute(self, x: Tensor, positions: np.ndarray, micro: MicroBatch | None) -> Tensor:
         """Without a micro-batch, the layers use their cache."""
         model, part, family, device = self._plan.model, self._plan.part, self._family, self._device
         attend = Attention(positions, model, device, None if micro else self._index.visible)

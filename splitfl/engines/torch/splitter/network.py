@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from splitfl.core.errors import InputError, RunError
 from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, LABELS, LOSSES, PIXELS, PREDICTED, STARTS, WEIGHTS, Tensors
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import HubPlan, MicroBatch
-from splitfl.engines.torch.device import Device, Pass, to_array
+from splitfl.engines.stage import Graph, HubPlan, MicroBatch
+from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.splitter import skeleton
 from splitfl.engines.torch.splitter.decoding import Decoder
 from splitfl.engines.torch.splitter.documents import Unpacking
@@ -66,7 +66,7 @@ class HubNetwork(nn.Module):
                 module._buffers.update(values)
         return self
 
-    def take(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Pass]:
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
         plan, device = self._plan, self._device
         _check_extents(inputs, plan, math.prod(self.whole.narrow.shape) if plan.narrow else 0)
         # A head that has had to read the images needs only their sizes.
@@ -76,11 +76,11 @@ class HubNetwork(nn.Module):
         for leaf in leaves.values():
             leaf.requires_grad_(micro.training and plan.input_gradients)
         with device.autocast():
-            outputs = self(given, micro)
+            outputs = self.compute(given, micro)
         seeds = {LOSSES: given[WEIGHTS]} if plan.part.scores else {}
-        return {name: to_array(x) for name, x in outputs.items()}, Pass(leaves, outputs, seeds)
+        return {name: to_array(x) for name, x in outputs.items()}, Graph(leaves, outputs, seeds)
 
-    def forward(self, given: Given, micro: MicroBatch) -> Given:
+    def compute(self, given: Given, micro: MicroBatch) -> Given:
         if STARTS not in given or self._plan.abilities.packs or not given[STARTS][:, 1:].any():
             return self._run(given, micro)
         unpacking = Unpacking(given[STARTS])

@@ -58,30 +58,30 @@ class Slice:
                 f"the cut lacks {min(missing)}; give every party the same release of transformers", public=True
             )
         values = {port: _moved(given[name].clone(), (0, 1), port.axes) for name, port in self.inward.items()}
-        work = _Pass(self, values, list(given[ROUTER_LOGITS].unbind(2)) if ROUTER_LOGITS in given else [], seed)
+        hooks = _Hooks(self, values, list(given[ROUTER_LOGITS].unbind(2)) if ROUTER_LOGITS in given else [], seed)
         if self._table is not None:
             self._table.ids, self._table.vectors = given[IDS], given[HIDDEN]
         with ExitStack() as undo:
             for index, block in enumerate(self._blocks):
                 if index not in self.part.blocks:
-                    undo.enter_context(blocks.forward_replaced(block, functools.partial(work.skip, index)))
+                    undo.enter_context(blocks.forward_replaced(block, functools.partial(hooks.skip, index)))
                     continue
                 if self._recompute and self.model.training:
                     again = functools.partial(_recomputed, block.forward)
                     undo.enter_context(blocks.forward_replaced(block, again))
                 # Around any hooks of FSDP2's.
-                before, after = functools.partial(work.enter, index), functools.partial(work.leave, index)
+                before, after = functools.partial(hooks.enter, index), functools.partial(hooks.leave, index)
                 undo.enter_context(block.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
                 undo.enter_context(block.register_forward_hook(after))
             if self.balances:
-                undo.enter_context(self._trunk.register_forward_hook(work.join_routers))
-            work.cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
+                undo.enter_context(self._trunk.register_forward_hook(hooks.join_routers))
+            hooks.cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
             seed(BEFORE)
             try:
                 return call(**arguments)
             except Stop:
                 sent = {name: _moved(known(values[port]), port.axes, (0, 1)) for name, port in self.onward.items()}
-        return sent | ({ROUTER_LOGITS: torch.stack(work.routers, 2)} if work.routers else {})
+        return sent | ({ROUTER_LOGITS: torch.stack(hooks.routers, 2)} if hooks.routers else {})
 
     @functools.cached_property
     def _trunk(self) -> nn.Module:
@@ -94,7 +94,7 @@ class Slice:
         return list(models)[-1]
 
 
-class _Pass:
+class _Hooks:
     """The hooks of one `Slice.run`."""
 
     def __init__(
