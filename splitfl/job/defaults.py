@@ -3,13 +3,13 @@
 import math
 import textwrap
 
+from splitfl.job import keys
 from splitfl.job.load import Settings
+from splitfl.job.schema import Trait
 
-# Every party must have the same values of these.
-SHAPE = ("model.embedding_blocks", "model.head_blocks", "data.seq_length", "train.batch_size", "train.micro_batches")
-# The scheduler alone acts on these, so no other process has to know them.
+SHAPE, SCHEDULE = keys.marked(Trait.SHAPE), keys.marked(Trait.SCHEDULE)
+# A job has one or the other.
 LENGTH = ("train.steps", "train.epochs")
-SCHEDULE = (*LENGTH, "train.eval_every", "train.early_stopping", "optimizer.warmup_steps", "optimizer.decay_steps")
 
 _EPOCHS, _MAX_EPOCHS, _MIN_STEPS, _PATIENCE = 3, 10, 30, 3
 _MAX_HELD_OUT_ROWS, _MICRO_BATCH_TOKENS = 256, 1024

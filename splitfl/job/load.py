@@ -3,8 +3,7 @@
 import difflib
 import json
 import os
-import typing
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +12,14 @@ from pydantic_core import ErrorDetails
 
 from splitfl.core.errors import InputError
 from splitfl.job import tabular, yaml_text
-from splitfl.job.names import owner_of, role_of
-from splitfl.job.schema import TABULAR, Config, Owner, Parties, Section
+from splitfl.job.keys import ANY_OWNER, KEYS, is_marked, is_off_by_default, is_section, listed_as
+from splitfl.job.names import owner_of
+from splitfl.job.schema import TABULAR, Config, Owner, Parties, Trait
 
 # Dotted key to value. A list is one value.
 Settings = dict[str, Any]
 
 
-def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section):
-                yield from _keys(kind, f"{prefix}{name}.")
-
-
-# Every owner has the keys that are listed under this one.
-_ANY_OWNER = "owners.NAME"
-KEYS = (*_keys(Config), _ANY_OWNER, *_keys(Owner, f"{_ANY_OWNER}."))
-_SECTIONS = {key.rpartition(".")[0] for key in KEYS}
-_OPTIONAL_SECTIONS = (
-    *("loss_scale", "tls", "owners", "provider"),
-    *("embedding_dp", "activations", "gradients", "mask", "narrow", "max_recovered"),
-)
-# These hold keys of the user's choosing, and count as one value.
-_OPEN = (
-    "model.rope_scaling",
-    "model.options",
-    "model.hub_config",
-    "data.chat_template_kwargs",
-    "data.image_processor",
-    *(f"{section}.{key}" for section in ("data", _ANY_OWNER) for key in ("columns", "types")),
-)
 _PENDING, _TRUST = "origins.pending", "privacy.trust"
 _RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
@@ -71,7 +46,9 @@ def build(*layers: Settings) -> Config:
     tree: dict[str, Any] = {}
     pending: list[str] = []
     family = next((layer["model.family"] for layer in reversed(layers) if "model.family" in layer), None)
-    for layer in (*[tabular.DEFAULTS] * (str(family).strip().lower() == TABULAR), *layers):
+    if str(family).strip().lower() == TABULAR:
+        layers = (tabular.DEFAULTS, *layers)
+    for layer in layers:
         displaced = {rival: None for key, rival in _RIVALS.items() if layer.get(key) is not None and rival not in layer}
         for key, value in (displaced | layer).items():
             _assign(tree, key, value)
@@ -97,7 +74,7 @@ def load_over(stored: Settings, files: Sequence[Path], pairs: Sequence[str]) -> 
     layers = read_layers(files, pairs)
     given = {key for layer in layers for key in layer}
     return build(
-        {key: value for key, value in stored.items() if _listed_as(key) == key or _listed_as(key) not in given}, *layers
+        {key: value for key, value in stored.items() if listed_as(key) == key or listed_as(key) not in given}, *layers
     )
 
 
@@ -157,13 +134,13 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> Settings:
     for name, value in tree.items():
         key = prefix + str(name).strip().lower()
         value = _named_owners(value) if key == "owners" else value
-        if _listed_as(section := key.rpartition(".")[0]) in _OPEN:
+        section = key.rpartition(".")[0]
+        if is_marked(section, Trait.OPEN):
             key = f"{section}.{str(name).strip().rpartition('.')[2]}"
-        flat |= (
-            flatten(value, key + ".")
-            if isinstance(value, dict) and value and _listed_as(key) not in _OPEN
-            else {key: value}
-        )
+        if isinstance(value, dict) and value and not is_marked(key, Trait.OPEN):
+            flat |= flatten(value, key + ".")
+        else:
+            flat[key] = value
     return flat
 
 
@@ -179,17 +156,9 @@ def _named_owners(value: Any) -> Any:
     return {owner.strip().lower(): {} for owner in value}
 
 
-def _listed_as(key: str) -> str:
-    """A named party has the keys of its role."""
-    section, *rest = key.split(".")
-    if section == "parties" and rest and (role := role_of(rest[0])):
-        return ".".join([section, role, *rest[1:]])
-    return ".".join([_ANY_OWNER, *rest[1:]]) if section == "owners" and rest else key
-
-
 def _known(settings: Settings, source: str) -> Settings:
     for key in settings:
-        if _listed_as(key) not in KEYS and _listed_as(key.rpartition(".")[0]) not in _OPEN:
+        if listed_as(key) not in KEYS and not is_marked(key.rpartition(".")[0], Trait.OPEN):
             raise InputError(f"unknown key {key} in {source}; {_suggestion(key)}")
     return settings
 
@@ -201,7 +170,7 @@ def _suggestion(key: str) -> str:
         return "an owner's name cannot hold a dot"
     if top == "parties" and not difflib.get_close_matches(second, list(Parties.model_fields), cutoff=0.7):
         return f"parties takes a role or a party's name, such as head or {second:.40}-head"
-    siblings = [known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == _listed_as(section)]
+    siblings = [known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == listed_as(section)]
     near = (
         [f"{section}.{match}".lstrip(".") for match in difflib.get_close_matches(name, siblings, cutoff=0.7)]
         or difflib.get_close_matches(key, [known for known in KEYS if known.endswith("." + name)], cutoff=0)
@@ -219,10 +188,10 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     if isinstance(value, _AlsoTrusted):
         earlier = tree.get(name) or []
         tree[name] = [*earlier, *value] if isinstance(earlier, list) else [earlier, *value]
-    elif _listed_as(key) in _SECTIONS and (value == {} or (value is None and _listed_as(key) == _ANY_OWNER)):
+    elif is_section(key) and (value == {} or (value is None and listed_as(key) == ANY_OWNER)):
         tree[name] = tree.get(name) or {}
-    elif _listed_as(key) in _SECTIONS and value is None:
-        if name in _OPTIONAL_SECTIONS:  # Any other was just left empty.
+    elif is_section(key) and value is None:
+        if is_off_by_default(key):  # Any other was just left empty.
             tree[name] = None
     else:
         tree[name] = _named_owners(value) if key == "owners" else value
@@ -237,6 +206,6 @@ def _explain(error: ErrorDetails, section: tuple[str, ...]) -> str:
         problem = "should hold keys and values"
     elif key.endswith(".[key]"):
         return f"{key.removesuffix('.[key]'):.200}: {problem}"
-    elif key != "owners" and _listed_as(key) in _SECTIONS:
+    elif key != "owners" and is_section(key):
         return problem
     return f"{key} is {error['input']!r:.80}: {problem}"

@@ -1,6 +1,7 @@
 """Every configuration key, with its type and default. The defaults are the demo job; see also `planning.settling`."""
 
 import re
+from enum import Enum, auto
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
@@ -27,6 +28,12 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _augmentations(value: Any) -> Any:
+    if isinstance(value, bool):
+        return ["crop", "flip", "color"] if value else []
+    return _listed(value)
+
+
 def _address(value: str) -> str:
     match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", value, re.ASCII)
     if not match or not 0 < int(match[2]) < 65536:
@@ -43,9 +50,8 @@ def _family(value: str) -> str:
 
 
 def _codec(value: str) -> str:
-    if not re.fullmatch(
-        r"raw|fp16|bf16|q8|q4|min_max:[1-8]|entropy:(1\.[5-9]|[2-5](\.\d)?)", value := value.replace(" ", "")
-    ):
+    value = value.replace(" ", "")
+    if not re.fullmatch(r"raw|fp16|bf16|q8|q4|min_max:[1-8]|entropy:(1\.[5-9]|[2-5](\.\d)?)", value):
         raise ValueError(
             "should be raw, fp16, bf16, q8, q4, entropy:BITS with 1.5 to 5.9 bits, or min_max:BITS with 1 to 8 bits"
         )
@@ -79,10 +85,35 @@ def _short_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: value if isinstance(value, dict | BaseModel | None) else {key: value})
 
 
+class Trait(Enum):
+    """What a key says of itself, in its annotation. `splitfl.job.keys` looks these up."""
+
+    # Other sites are told only the keys that are marked so, in sections that are marked too. All others are private.
+    SHARED = auto()
+    # It may change between two starts of one run.
+    ADJUSTABLE = auto()
+    # It settles which processes the job has.
+    TOPOLOGY = auto()
+    # It settles the model that a checkpoint holds, so inference cannot change it.
+    MODEL = auto()
+    # It comes with the data, so a backbone may never learn it.
+    FROM_DATA = auto()
+    # It says where a job runs, or with whom. A run never keeps it from an earlier start.
+    WIRING = auto()
+    # When it is unset, the scheduler's folder has the last word on its value, and not a party's.
+    SCHEDULER = auto()
+    # Its default is None, but a run keeps what was fitted. Other such keys are read from the model at every start.
+    KEPT = auto()
+    # When it is unset, it is fitted to the data. Every party needs the batch's shape; only the scheduler the schedule.
+    SHAPE = auto()
+    SCHEDULE = auto()
+    # It holds keys of the user's choosing, and counts as one value.
+    OPEN = auto()
+
+
 T = TypeVar("T")
-# Other sites are told only the keys that are marked so, in sections that are marked too. Every other key is private.
-SHARED = "shared"
-Shared = Annotated[T, SHARED]
+Shared = Annotated[T, Trait.SHARED]
+Adjustable = Annotated[T, Trait.SHARED, Trait.ADJUSTABLE]
 AnyCase = BeforeValidator(_lower)
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
@@ -115,7 +146,7 @@ Task = Literal[
 ]
 Augmentations = Annotated[
     list[Annotated[Literal["crop", "flip", "color"], AnyCase]],
-    BeforeValidator(lambda value: ["crop", "flip", "color"] * value if isinstance(value, bool) else _listed(value)),
+    BeforeValidator(_augmentations),
 ]
 
 
@@ -130,7 +161,7 @@ class Section(BaseModel):
 
     def shared(self) -> dict[str, Any]:
         """What other sites may be told of it, as JSON values."""
-        names = [name for name, field in type(self).model_fields.items() if SHARED in field.metadata]
+        names = [name for name, field in type(self).model_fields.items() if Trait.SHARED in field.metadata]
         sections = {name: value.shared() for name in names if isinstance(value := getattr(self, name), Section)}
         return self.model_dump(mode="json", include=set(names)) | sections
 
@@ -139,36 +170,36 @@ class Model(Section):
     """What is left at None comes from the pretrained weights, or else from `splitfl.models.resolve`."""
 
     family: Shared[Annotated[str, AfterValidator(_family)] | None] = None
-    task: Shared[Annotated[Task, AnyCase] | None] = None
+    task: Annotated[Shared[Annotated[Task, AnyCase] | None], Trait.FROM_DATA] = None
     classes: Annotated[list[str], Field(min_length=1)] | None = None
-    options: Shared[dict[str, JsonValue] | None] = None
+    options: Annotated[Shared[dict[str, JsonValue] | None], Trait.OPEN] = None
     # splitfl sets it, from the pretrained model's config.json.
-    hub_config: Shared[dict[str, JsonValue] | None] = None
+    hub_config: Annotated[Shared[dict[str, JsonValue] | None], Trait.FROM_DATA, Trait.OPEN] = None
     pretrained: str | None = None
     revision: str | None = None
     leave_out: Shared[Paths | None] = None
-    vocab_size: Shared[Count | None] = None
+    vocab_size: Annotated[Shared[Count | None], Trait.FROM_DATA] = None
     hidden_size: Shared[Count | None] = None
     num_layers: Shared[Count | None] = None
     num_heads: Shared[Count | None] = None
     ffn_hidden_size: Shared[Count | None] = None
-    max_positions: Shared[Count | None] = None
+    max_positions: Annotated[Shared[Count | None], Trait.FROM_DATA] = None
     activation: Shared[Annotated[Activation, AnyCase] | None] = None
     tie_embeddings: Shared[bool | None] = None
     norm_eps: Shared[Positive | None] = None
     num_kv_heads: Shared[Count | None] = None
     head_size: Shared[Count | None] = None
     rope_theta: Shared[Positive | None] = None
-    rope_scaling: Shared[dict[str, JsonValue] | None] = None
+    rope_scaling: Annotated[Shared[dict[str, JsonValue] | None], Trait.OPEN] = None
     attention_bias: Shared[bool | None] = None
     mlp_bias: Shared[bool | None] = None
     sliding_window: Shared[Whole | None] = None
     full_attention_layers: Shared[list[Whole] | None] = None
     pad_id: Shared[Whole | None] = None
     dropout: Shared[Fraction] = 0.0
-    embedding_blocks: Shared[Whole] = 0
-    head_blocks: Shared[Whole] = 0
-    backbones: Shared[Annotated[Count, Field(le=MAX_BACKBONES)]] = 1
+    embedding_blocks: Annotated[Shared[Whole], Trait.SHAPE] = 0
+    head_blocks: Annotated[Shared[Whole], Trait.SHAPE] = 0
+    backbones: Annotated[Shared[Annotated[Count, Field(le=MAX_BACKBONES)]], Trait.TOPOLOGY] = 1
     added_tokens: Annotated[list[Annotated[Whole, Field(lt=2**24)]], Field(max_length=1 << 14)] | None = None
 
     @property
@@ -201,23 +232,25 @@ class Data(Section):
     train: Paths | None = None
     eval: Paths | None = None
     tokenizer: str | None = None
-    seq_length: Shared[Count] = 32
+    seq_length: Annotated[Shared[Count], Trait.SHAPE] = 32
     eod_id: Whole | None = None
     eod_reset: Shared[bool] = True
     shuffle: Shared[bool] = True
     cache_dir: str | None = None
     labels: KeyColumns = ["labels"]
     image_size: Shared[tuple[Count, Count] | None] = None
-    image_processor: dict[str, JsonValue] | None = None
+    image_processor: Annotated[dict[str, JsonValue] | None, Trait.OPEN] = None
     augment: Augmentations | None = None
-    eval_fraction: Annotated[Amount, Field(le=0.5)] | None = None
-    columns: dict[Annotated[str, AnyCase], str] | None = None
+    eval_fraction: Annotated[Annotated[Amount, Field(le=0.5)] | None, Trait.KEPT] = None
+    columns: Annotated[dict[Annotated[str, AnyCase], str] | None, Trait.OPEN] = None
     id: KeyColumns | None = None
     features: ColumnNames | None = None
-    types: ColumnTypes | None = None
+    types: Annotated[ColumnTypes | None, Trait.OPEN] = None
     decimal: Literal[".", ","] | None = None
     chat_template: str | None = None
-    chat_template_kwargs: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] | None = None
+    chat_template_kwargs: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] | None, Trait.OPEN
+    ] = None
 
 
 class Owner(Section):
@@ -225,34 +258,34 @@ class Owner(Section):
 
     train: Paths | None = None
     eval: Paths | None = None
-    columns: dict[Annotated[str, AnyCase], str] | None = None
+    columns: Annotated[dict[Annotated[str, AnyCase], str] | None, Trait.OPEN] = None
     id: KeyColumns | None = None
     labels: KeyColumns | None = None
     features: ColumnNames | None = None
-    types: ColumnTypes | None = None
+    types: Annotated[ColumnTypes | None, Trait.OPEN] = None
     decimal: Literal[".", ","] | None = None
 
 
 class Federation(Section):
     by: Shared[Annotated[Literal["rows", "columns"], AnyCase]] = "rows"
     ends: Shared[Annotated[Literal["shared", "averaged", "private"], AnyCase]] = "shared"
-    average_every: Shared[Count] = 10
-    min_owners: Shared[Count | None] = None
+    average_every: Adjustable[Count] = 10
+    min_owners: Adjustable[Count | None] = None
 
     def averages_at(self, step: int) -> bool:
         return self.ends == "averaged" and step % self.average_every == 0
 
 
 class Train(Section):
-    steps: Shared[Whole | None] = None
-    epochs: Shared[Positive | None] = None
-    batch_size: Shared[Count] = 16
-    micro_batches: Shared[Count] = 1
-    eval_every: Shared[Whole] = 100
-    checkpoint_every: Shared[Whole] = 100
-    keep_checkpoints: Shared[Count] = 3
-    frozen: Shared[PartyNames] = []
-    early_stopping: Whole = 0
+    steps: Annotated[Adjustable[Whole | None], Trait.KEPT, Trait.SCHEDULE] = None
+    epochs: Annotated[Adjustable[Positive | None], Trait.SCHEDULE] = None
+    batch_size: Annotated[Shared[Count], Trait.SHAPE] = 16
+    micro_batches: Annotated[Adjustable[Count], Trait.SHAPE] = 1
+    eval_every: Annotated[Adjustable[Whole], Trait.SCHEDULE] = 100
+    checkpoint_every: Adjustable[Whole] = 100
+    keep_checkpoints: Adjustable[Count] = 3
+    frozen: Annotated[Shared[PartyNames], Trait.MODEL] = []
+    early_stopping: Annotated[Whole, Trait.SCHEDULE] = 0
 
     @model_validator(mode="after")
     def _check(self) -> "Train":
@@ -273,14 +306,14 @@ class Train(Section):
 class Optimizer(Section):
     type: Shared[Annotated[Literal["adamw", "sgd"], AnyCase]] = "adamw"
     lr: Shared[Amount] = 3e-3
-    end_lr: Shared[Amount] = 0.0
-    schedule: Shared[Annotated[Literal["cosine", "polynomial", "step", "constant"], AnyCase]] = "cosine"
-    warmup_steps: Shared[Whole] = 20
+    end_lr: Adjustable[Amount] = 0.0
+    schedule: Adjustable[Annotated[Literal["cosine", "polynomial", "step", "constant"], AnyCase]] = "cosine"
+    warmup_steps: Annotated[Adjustable[Whole], Trait.SCHEDULE] = 20
     # Not derived from train.steps, so that a run which is extended gives the result of one that was longer at once.
-    decay_steps: Shared[Count] = 200_000
-    power: Shared[Positive] = 1.0
-    step_size: Shared[Count] = 1000
-    gamma: Shared[Annotated[Positive, Field(le=1)]] = 0.1
+    decay_steps: Annotated[Adjustable[Count], Trait.SCHEDULE] = 200_000
+    power: Adjustable[Positive] = 1.0
+    step_size: Adjustable[Count] = 1000
+    gamma: Adjustable[Annotated[Positive, Field(le=1)]] = 0.1
     momentum: Shared[Fraction] = 0.9
     nesterov: Shared[bool] = False
     ema_decay: Shared[Fraction] = 0.0
@@ -295,13 +328,15 @@ class Optimizer(Section):
     @property
     def decay(self) -> float:
         """SGD adds it to the gradient, where AdamW's usual 0.1 would swamp all else."""
-        return 0.1 * (self.type == "adamw") if self.weight_decay is None else self.weight_decay
+        if self.weight_decay is not None:
+            return self.weight_decay
+        return 0.1 if self.type == "adamw" else 0.0
 
 
 class Wire(Section):
-    activations: Shared[Codec] = "raw"
-    gradients: Shared[Codec] = "raw"
-    in_flight: Shared[Count | None] = None
+    activations: Adjustable[Codec] = "raw"
+    gradients: Adjustable[Codec] = "raw"
+    in_flight: Adjustable[Count | None] = None
 
     @property
     def max_in_flight(self) -> int:
@@ -486,20 +521,25 @@ class Origins(Section):
 
 class Config(Section):
     seed: Shared[Whole] = 0
-    model: Shared[Model] = Model()
-    lora: Shared[Lora] = Lora()
+    model: Annotated[Shared[Model], Trait.MODEL] = Model()
+    lora: Annotated[Shared[Lora], Trait.MODEL] = Lora()
     data: Shared[Data] = Data()
-    owners: Annotated[dict[OwnerName, Owner], Field(min_length=1, max_length=MAX_OWNERS)] | None = None
-    federation: Shared[Federation] = Federation()
-    train: Shared[Train] = Train()
-    optimizer: Shared[Optimizer] = Optimizer()
+    owners: Annotated[
+        Annotated[dict[OwnerName, Owner], Field(min_length=1, max_length=MAX_OWNERS)] | None,
+        Trait.ADJUSTABLE,
+        Trait.TOPOLOGY,
+        Trait.WIRING,
+    ] = None
+    federation: Annotated[Shared[Federation], Trait.TOPOLOGY] = Federation()
+    train: Annotated[Shared[Train], Trait.SCHEDULER] = Train()
+    optimizer: Annotated[Shared[Optimizer], Trait.SCHEDULER] = Optimizer()
     wire: Shared[Wire] = Wire()
-    privacy: Shared[Privacy] = Privacy()
-    parties: Parties = Parties()
-    timeouts: Timeouts = Timeouts()
-    mirror: str | None = None
-    provider: Service | None = None
-    origins: Origins = Origins()
+    privacy: Annotated[Shared[Privacy], Trait.MODEL] = Privacy()
+    parties: Annotated[Parties, Trait.WIRING] = Parties()
+    timeouts: Annotated[Timeouts, Trait.WIRING] = Timeouts()
+    mirror: Annotated[str | None, Trait.WIRING] = None
+    provider: Annotated[Service | None, Trait.WIRING] = None
+    origins: Annotated[Origins, Trait.WIRING] = Origins()
 
     @model_validator(mode="before")
     @classmethod
@@ -547,7 +587,8 @@ class Config(Section):
 
     def _check_columns(self) -> None:
         owners = self.owners or {}
-        if len(labelled := [name for name, owner in owners.items() if owner.labels]) != 1:
+        labelled = [name for name, owner in owners.items() if owner.labels]
+        if len(labelled) != 1:
             raise ValueError(
                 "by columns, exactly one owner has the labels, as in owners.NAME.labels: COLUMN;"
                 f" here {' and '.join(labelled) or 'none'} has them"

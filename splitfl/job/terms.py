@@ -6,39 +6,16 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from splitfl.core.errors import InputError
-from splitfl.job.load import KEYS, Settings, flatten, override
-from splitfl.job.schema import DEFAULT_STEPS, Config, Model
+from splitfl.job.keys import KEYS, has
+from splitfl.job.load import Settings, flatten, override
+from splitfl.job.schema import DEFAULT_STEPS, Config, Model, Trait
 
 Terms = dict[str, str]
 
-# These may change between two starts of one run.
-ADJUSTABLE = frozenset(
-    {
-        "train.steps",
-        "train.epochs",
-        "train.micro_batches",
-        "train.eval_every",
-        "train.checkpoint_every",
-        "train.keep_checkpoints",
-        "wire.activations",
-        "wire.gradients",
-        "wire.in_flight",
-        "owners",
-        "federation.min_owners",
-        "federation.average_every",
-        *(
-            f"optimizer.{key}"
-            for key in ("schedule", "end_lr", "warmup_steps", "decay_steps", "power", "step_size", "gamma")
-        ),
-    }
-)
 # The keys of a model's config.json whose text says how to build it. Any other text may be a path or a class's name.
 _ARCHITECTURE = re.compile(
     r"architectures|backbone|out_features|stage_names|__float__|(.*_)?(types?|act|activation|fn|proj|mode|norm)(_.*)?"
 )
-# The backbone has no data, so it may never learn these.
-_FROM_THE_DATA = {"model.vocab_size", "model.max_positions", "model.task", "model.hub_config"}
-_TOPOLOGY = ("model.backbones", "owners", "federation.")
 
 
 def job_terms(config: Config, resolved: bool = False) -> Terms:
@@ -63,7 +40,7 @@ def job_terms(config: Config, resolved: bool = False) -> Terms:
         key: json.dumps(value, sort_keys=True)
         for key, value in settings.items()
         if key not in config.origins.pending
-        if value is not None or not key.startswith("model.") or (resolved and key not in _FROM_THE_DATA)
+        if value is not None or not key.startswith("model.") or (resolved and not has(key, Trait.FROM_DATA))
     }
 
 
@@ -95,7 +72,7 @@ def _shares_of_columns(config: Config) -> dict[str, dict[str, list[str]]]:
 
 def topology_terms(terms: Mapping[str, str]) -> Terms:
     """Those that settle which processes the job has."""
-    return {key: value for key, value in terms.items() if key.startswith(_TOPOLOGY)}
+    return {key: value for key, value in terms.items() if has(key, Trait.TOPOLOGY)}
 
 
 def adopted(config: Config, theirs: Mapping[str, str], keys: Collection[str]) -> Config:
@@ -141,7 +118,7 @@ def agree(terms_by_name: Mapping[str, Mapping[str, str]]) -> Terms:
 
 
 def check_continuation(stored: Mapping[str, str], terms: Mapping[str, str]) -> None:
-    fixed = {key: value for key, value in stored.items() if key not in ADJUSTABLE}
+    fixed = {key: value for key, value in stored.items() if not has(key, Trait.ADJUSTABLE)}
     before, after = (settings_in({"owners": one["owners"]})["owners"] or [None] for one in (stored, terms))
     may_go_on = before == after if isinstance(before, dict) else set(before) & set(after)
     if key := first_difference(fixed, terms) if may_go_on else "owners":

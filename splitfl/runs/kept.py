@@ -6,25 +6,19 @@ from pathlib import Path
 
 from splitfl.core.errors import InputError
 from splitfl.job import saved
+from splitfl.job.keys import has
 from splitfl.job.load import Settings, build, settings_of
 from splitfl.job.names import SCHEDULER
-from splitfl.job.schema import Config
+from splitfl.job.schema import Config, Trait
 from splitfl.job.topology import topology_of
 from splitfl.runs.checkpoints import manifest, migrations, mirror
 from splitfl.runs.checkpoints.store import Store
-
-# These say where a job runs, and with whom. They are only ever what the command says.
-_NEVER_KEPT = ("owners", "parties", "timeouts", "mirror", "provider", "origins")
-# The scheduler has the last word on these. On all others it is a party that reads the data.
-_SCHEDULERS = ("train", "optimizer")
-# Any other key that is None by default is filled in from the model's files, which are read at every start.
-_FITTED = ("train.steps", "data.eval_fraction")
 
 log = logging.getLogger(__name__)
 
 
 def can_be_kept(key: str) -> bool:
-    return key.split(".")[0] not in _NEVER_KEPT or key.endswith(".engine")
+    return not has(key, Trait.WIRING) or key.endswith(".engine")
 
 
 def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
@@ -41,9 +35,9 @@ def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
         _check_same_model(config.model.pretrained, found[name].model.pretrained)
     kept = _unset(config, found[(ends or list(found))[-1]])
     if SCHEDULER in found:
-        kept = {key: value for key, value in kept.items() if key.split(".")[0] not in _SCHEDULERS}
+        kept = {key: value for key, value in kept.items() if not has(key, Trait.SCHEDULER)}
         theirs = _unset(config, found[SCHEDULER])
-        kept |= {key: value for key, value in theirs.items() if key.split(".")[0] in _SCHEDULERS}
+        kept |= {key: value for key, value in theirs.items() if has(key, Trait.SCHEDULER)}
     for name in set(parties) & set(names):
         kept |= _engine(config, found[name], name)
     return kept
@@ -110,12 +104,12 @@ def _unset(config: Config, earlier: Config) -> Settings:
     given -= set(config.origins.shorthands) & set(before.shorthands)
     kept = {}
     for key, value in settings_of(earlier).items():
-        if key.split(".")[0] in _NEVER_KEPT or key in given or _has_section(given, key):
+        if has(key, Trait.WIRING) or key in given or _has_section(given, key):
             continue
         if key not in now:  # It belongs to a section that is now off, or it is one that was off.
             if _has_section(now, key):
                 kept[key] = value
-        elif now[key] is not None or value is None or key in _FITTED:
+        elif now[key] is not None or value is None or has(key, Trait.KEPT):
             kept[key] = value
     if config.data.eval:
         kept.pop("data.eval_fraction", None)

@@ -8,9 +8,10 @@ from splitfl.core.files import Pin, sha256
 from splitfl.core.tensors import Lazy
 from splitfl.data.text import tokenizer
 from splitfl.job import saved, terms
+from splitfl.job.keys import has
 from splitfl.job.load import Settings, build, load, load_over, override, settings_of, with_owners
 from splitfl.job.names import HEAD, PROVIDER, owner_of
-from splitfl.job.schema import Config
+from splitfl.job.schema import Config, Trait
 from splitfl.job.topology import Party, Topology, topology_of
 from splitfl.models.export import Destination
 from splitfl.privacy import masking
@@ -21,9 +22,6 @@ from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Store
 from splitfl.tasks.registry import task_type
 from splitfl.tasks.task import BASE
-
-# What settles the model that a checkpoint holds.
-_FIXED = ("model.", "lora.", "train.frozen", "privacy.")
 
 
 def records_folder(run: Path, owner: str | None = None) -> Path:
@@ -141,7 +139,8 @@ class StoredRun:
             with_owners(settings_of(changed), self.topology.owners), {"model.pretrained": None, "train.steps": 0}
         )
         before, after = (terms.job_terms(one, resolved=True) for one in (base, config))
-        if key := terms.first_difference({key: before[key] for key in before if key.startswith(_FIXED)}, after):
+        fixed = {key: value for key, value in before.items() if has(key, Trait.MODEL)}
+        if key := terms.first_difference(fixed, after):
             raise InputError(f"{key} is {before[key]} in this run, and cannot be changed")
         check_mask(base, config)
         return config
@@ -213,7 +212,7 @@ class StoredRun:
         part, others = self.commit.parts[party.name], []
         step, digest = part.step, part.digest
         copy = Store(self.run / fetch.FOLDER / party.name)
-        fetched = [copy.folder] * (copy.path(step) / fetch.WHOLE).exists()
+        fetched = [copy.folder] if (copy.path(step) / fetch.WHOLE).exists() else []
         for store in map(Store, places or [self.run / party.name, *fetched]):
             try:
                 pin = store.pin(step)

@@ -3,7 +3,8 @@ import math
 import pytest
 
 from splitfl.core.errors import InputError
-from splitfl.job.load import KEYS, build, load
+from splitfl.job.keys import KEYS
+from splitfl.job.load import build, load
 from splitfl.job.schema import Config
 from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of

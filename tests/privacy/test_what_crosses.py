@@ -18,7 +18,8 @@ from examples import customers
 from splitfl.core.control import Control
 from splitfl.federation.horizontal.secure_group import SecureGroup
 from splitfl.job import schema
-from splitfl.job.load import KEYS, build
+from splitfl.job.keys import KEYS
+from splitfl.job.load import build
 from splitfl.job.terms import job_terms
 from splitfl.launch.threads import Threads
 from splitfl.provider import jobs
@@ -57,7 +58,7 @@ def filled(kind, prefix="", is_shared=True):
     """The section with its key planted in every private key, valid or not. Also the shared keys that take any text."""
     values, free = {}, set()
     for name, field in kind.model_fields.items():
-        key, shared = prefix + name, is_shared and schema.SHARED in field.metadata
+        key, shared = prefix + name, is_shared and schema.Trait.SHARED in field.metadata
         inner = [one for one in (field.annotation, *getattr(field.annotation, "__args__", ())) if is_section(one)]
         if inner:
             values[name], more = filled(inner[0], f"{key}.", shared)

@@ -104,6 +104,8 @@ def surface():
     import typer
 
     from splitfl.cli.commands import app
+    from splitfl.job.keys import KEYS
+    from splitfl.job.schema import Config
 
     def flags(command):
         options = (one for one in command.params if not getattr(one, "hidden", False))
@@ -117,7 +119,6 @@ def surface():
         parameters = inspect.signature(thing).parameters.values()
         return [f"{one.kind.name} {one.name}={'' if one.default is one.empty else one.default}" for one in parameters]
 
-    config, load = (importlib.import_module(f"splitfl.job.{name}") for name in ("schema", "load"))
     python = {}
     for module in (splitfl, importlib.import_module("splitfl.compat")):
         for name in module.__all__:
@@ -130,8 +131,8 @@ def surface():
                     python[path + suffix] = []
     return {
         "commands": {name: flags(command) for name, command in typer.main.get_command(app).commands.items()},
-        "keys": list(load.KEYS),
-        "defaults": dict(leaves(yaml.safe_load(config.Config().model_dump_json()))),
+        "keys": list(KEYS),
+        "defaults": dict(leaves(yaml.safe_load(Config().model_dump_json()))),
         "python": python,
     }
 
