@@ -60,10 +60,10 @@ class Edge(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """Two parties that read the same rows. The holder lends the rows of an embedding table that both use."""
+    """Two parties that read the same data. The holder of a tied embedding table sends the reader the rows it needs."""
 
     holder: str
-    borrower: str
+    reader: str
 
 
 class Route(NamedTuple):

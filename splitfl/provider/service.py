@@ -181,7 +181,7 @@ class _Service:
                     with {path.name: path for path in paths}[call.file].open("rb") as file:
                         while chunk := file.read(CHUNK_BYTES):
                             job.bytes += len(chunk)
-                            yield pb.Parcel(data=chunk).SerializeToString()
+                            yield pb.Chunk(data=chunk).SerializeToString()
             except (Damaged, OSError, KeyError):
                 raise InputError(f"the job {job.id} has no {call.file:.80} of step {call.step}") from None
 

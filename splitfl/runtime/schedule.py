@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from splitfl.job.topology import Route, Topology
 
-# The holder of a tied embedding table *lends* a batch's rows of it, with which the borrower *reads* its inputs. After
-# the last backward the borrower *returns* those rows' gradients, and the holder *collects* them.
-Kind = Literal["lend", "read", "forward", "backward", "return", "collect"]
+# The holder of a tied embedding table *sends* a batch's rows of it, with which the reader *reads* its inputs. After
+# the last backward the reader *returns* those rows' gradients, and the holder *collects* them.
+Kind = Literal["send_rows", "read", "forward", "backward", "return", "collect"]
 # So that a backbone's memory does not grow with the owners.
 _MAX_FROM_ALL_ROUTES = 32
 
@@ -52,7 +52,7 @@ def training(topology: Topology, name: str, micro_batches: int, in_flight: int, 
     backwards = [Action("backward", *forward[1:3], forward.targets, forward.sources) for forward in forwards]
     opening, closing = [], []
     for number, route in routes.items():
-        opening += _lend(name, number, route, 0) + _read(name, number, route, 0)
+        opening += _send_rows(name, number, route, 0) + _read(name, number, route, 0)
         partner = _partner(name, route) if returns_rows else ()
         if not route.into(name):
             closing.append(Action("return", number, 0, (), partner))
@@ -64,13 +64,13 @@ def training(topology: Topology, name: str, micro_batches: int, in_flight: int, 
 
 
 def evaluation(topology: Topology, name: str, micro_batches: Mapping[int, range], in_flight: int) -> Schedule:
-    """`micro_batches` is by route. A borrower waits for each loan, even an empty one, so they bound what flows."""
+    """`micro_batches` is by route. A reader waits for its tied rows, even for none, so they bound what flows."""
     routes = topology.routes_through(name)
     turns = sorted((index, number) for number in routes for index in micro_batches.get(number, ()))
-    loans = [loan for index, number in turns for loan in _lend(name, number, routes[number], index)]
+    sends = [send for index, number in turns for send in _send_rows(name, number, routes[number], index)]
     forwards = [_forward(name, number, routes[number], index) for index, number in turns]
     work = [action for one in forwards for action in (*_read(name, one.route, routes[one.route], one.micro_batch), one)]
-    return Schedule([loans, work], _interlocked(loans, forwards, in_flight))
+    return Schedule([sends, work], _interlocked(sends, forwards, in_flight))
 
 
 def _interlocked(first: Sequence[Action], second: Sequence[Action], lead: int) -> dict[Action, Action]:
@@ -84,8 +84,9 @@ def _forward(name: str, number: int, route: Route, index: int) -> Action:
     return Action("forward", number, index, sources, (onward.target,) if onward else ())
 
 
-def _lend(name: str, number: int, route: Route, index: int) -> list[Action]:
-    return [Action("lend", number, index, (), _partner(name, route))] if route.tie and route.tie.holder == name else []
+def _send_rows(name: str, number: int, route: Route, index: int) -> list[Action]:
+    holds_table = route.tie and route.tie.holder == name
+    return [Action("send_rows", number, index, (), _partner(name, route))] if holds_table else []
 
 
 def _read(name: str, number: int, route: Route, index: int) -> list[Action]:

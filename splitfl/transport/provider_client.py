@@ -103,7 +103,7 @@ class ProviderClient:
         with self._channel() as channel:
             call = channel.unary_stream(f"/{PROVIDER_SERVICE}/Fetch")
             for data in call(wanted.SerializeToString(), metadata=version.METADATA):
-                yield pb.Parcel.FromString(data).data
+                yield pb.Chunk.FromString(data).data
 
     def _name_for(self, folder: Path) -> str:
         """The provider's own name for the model in that folder. Only a service on plain loopback is told a path."""

@@ -126,7 +126,7 @@ def test_a_partner_is_sent_and_keeps_the_same_whatever_the_labels_are(tmp_path, 
         # The others hold random ids, or the blinded customers.
         kinds = "train", "decision", "evaluate", "gradients", "chunk", "save", "finish"
         others = {frame.WhichOneof("body") for sent in frames.values() for frame in sent}.difference(kinds)
-        assert others <= {"invite", "begin", "parcel", "release", "bye"}
+        assert others <= {"invite", "begin", "relayed_chunk", "release", "bye"}
         kept = {path.name: path.read_bytes() for path in sorted(folder.glob("insurer/**/*.safetensors"))}
         return {pair: [one for one in sent if one.WhichOneof("body") in kinds] for pair, sent in frames.items()}, kept
 

@@ -11,7 +11,7 @@ from splitfl.job.topology import Edge, Party, Route, Tie, Topology
 from splitfl.runtime import schedule
 
 # What an action sends is taken by this action of the receiver.
-TAKEN_BY = {"lend": "read", "forward": "forward", "backward": "backward", "return": "collect"}
+TAKEN_BY = {"send_rows": "read", "forward": "forward", "backward": "backward", "return": "collect"}
 
 
 @st.composite
@@ -75,7 +75,7 @@ def test_an_evaluation_ends_and_a_tie_bounds_it(topology, count, bound, random):
     for name, action in play(topology, schedules, random):
         done[name, (number := action.route)] += [action.micro_batch] * (action.kind == "forward")
         route = topology.routes[number]
-        assert not route.tie or len(done[route.tie.borrower, number]) - len(done[route.last, number]) <= bound
+        assert not route.tie or len(done[route.tie.reader, number]) - len(done[route.last, number]) <= bound
     for number, route in enumerate(topology.routes):
         assert all(done[name, number] == list(batches[number]) for name in route.names)
 

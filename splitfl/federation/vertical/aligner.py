@@ -30,7 +30,7 @@ class Aligner:
         (route,) = topology.routes
         self._leader, self._partners = route.last, topology.partners
         # The embedding of the labels' owner has the head's ids, and is simply told the result.
-        self._twin = route.tie.borrower if route.tie else None
+        self._twin = route.tie.reader if route.tie else None
         self._cached = {key: Cached(cache, name, key, own) for key, own in ids.items()}
         self._forms = {key: overlap.form_of(own) for key, own in ids.items()}
         self._told: set[str] = set()

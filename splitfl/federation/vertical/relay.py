@@ -1,4 +1,4 @@
-"""The messages of an intersection, as parcels that the scheduler passes on. So it needs no link of its own."""
+"""The messages of an intersection, as chunks that the scheduler passes on. So it needs no link of its own."""
 
 from collections import defaultdict, deque
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from splitfl.transport.wire import splitfl_pb2 as pb
 _MAX_UNREAD = 8
 
 
-class Parcels:
+class RelayedChannel:
     """A party's end. What is for a party that it has a link to goes straight there."""
 
     def __init__(self, mailbox: Mailbox) -> None:
@@ -20,15 +20,15 @@ class Parcels:
         self._unread: dict[str, deque[bytes]] = defaultdict(deque)
 
     def send(self, peer: str, data: bytes) -> None:
-        self._mailbox.send(self._way_to(peer), parcel=pb.Parcel(peer=peer, data=data))
+        self._mailbox.send(self._way_to(peer), relayed_chunk=pb.Chunk(peer=peer, data=data))
 
     def receive(self, peer: str) -> bytes:
         while not self._unread[peer]:
-            parcel = self._mailbox.receive(way := self._way_to(peer), "parcel", 0)
-            sender = parcel.peer if way == SCHEDULER else way
+            chunk = self._mailbox.receive(way := self._way_to(peer), "relayed_chunk", 0)
+            sender = chunk.peer if way == SCHEDULER else way
             if sender not in self._mailbox.topology.parties or len(self._unread[sender]) >= _MAX_UNREAD:
-                raise ProtocolError(way, "a parcel that nobody waits for")
-            self._unread[sender].append(parcel.data)
+                raise ProtocolError(way, "a chunk that nobody waits for")
+            self._unread[sender].append(chunk.data)
         return self._unread[peer].popleft()
 
     def _way_to(self, peer: str) -> str:
@@ -40,10 +40,10 @@ def pass_on(mailbox: Mailbox, leader: str, partners: Collection[str]) -> None:
     busy = [leader, *partners]
     while busy:
         sender = busy[mailbox.first_ready(*((name,) for name in busy))]
-        if mailbox.next_body(sender) != "parcel":
+        if mailbox.next_body(sender) != "relayed_chunk":
             busy.remove(sender)
             continue
-        parcel = mailbox.receive(sender, "parcel", 0)
-        if parcel.peer not in (partners if sender == leader else (leader,)):
-            raise ProtocolError(sender, f"a parcel for {parcel.peer:.80}")
-        mailbox.send(parcel.peer, parcel=pb.Parcel(peer=sender, data=parcel.data))
+        chunk = mailbox.receive(sender, "relayed_chunk", 0)
+        if chunk.peer not in (partners if sender == leader else (leader,)):
+            raise ProtocolError(sender, f"a chunk for {chunk.peer:.80}")
+        mailbox.send(chunk.peer, relayed_chunk=pb.Chunk(peer=sender, data=chunk.data))

@@ -169,16 +169,16 @@ class _Pass:
         if onward or not (near_end and all(map(mailbox.has_frame, action.targets))):
             self._stage.backward_weights(micro.index)
 
-    def _lend(self, action: Action) -> None:
-        loan = self._task.loan(self._batch(action), self._stage.stage)
-        self._mailbox.send_tensors(action.targets[0], "rows", self._step, action.micro_batch, loan)
+    def _send_rows(self, action: Action) -> None:
+        tied_rows = self._task.loan(self._batch(action), self._stage.stage)
+        self._mailbox.send_tensors(action.targets[0], "rows", self._step, action.micro_batch, tied_rows)
 
     def _read(self, action: Action) -> None:
-        batch, loan = self._batch(action), dict[str, np.ndarray]()
+        batch, tied_rows = self._batch(action), dict[str, np.ndarray]()
         for holder in action.sources:
             expected = self._task.loan_layout(batch)
-            loan = self._mailbox.receive_tensors(holder, "rows", self._step, action.micro_batch, expected).tensors
-        self._inputs = self._task.inputs(batch, loan, self._stage.stage)
+            tied_rows = self._mailbox.receive_tensors(holder, "rows", self._step, action.micro_batch, expected).tensors
+        self._inputs = self._task.inputs(batch, tied_rows, self._stage.stage)
 
     def _return(self, action: Action) -> None:
         assert self._inputs

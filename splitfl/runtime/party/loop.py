@@ -15,7 +15,7 @@ from splitfl.data.batches import batches_in
 from splitfl.data.files.discovery import cache_folder
 from splitfl.engines.stage import Stage, Update
 from splitfl.federation.vertical.aligner import Aligner, Shared
-from splitfl.federation.vertical.relay import Parcels
+from splitfl.federation.vertical.relay import RelayedChannel
 from splitfl.job.names import SCHEDULER
 from splitfl.job.terms import first_difference, job_terms
 from splitfl.privacy.defences import Defences
@@ -105,8 +105,8 @@ class PartyLoop:
                 case "average", False if self._replica:
                     self._replica.average(frame.average)
                     mailbox.send(SCHEDULER, step=state.step, averaged=pb.Empty())
-                case "news", False if self._keeps_records:
-                    owner_records.keep(state.folder, frame.news, self._log)
+                case "owner_update", False if self._keeps_records:
+                    owner_records.keep(state.folder, frame.owner_update, self._log)
                 case "evaluate", _:
                     self._evaluate(frame.evaluate)
                 case "compare", False if self._run and self._shared and self._task.party.reads == "labels":
@@ -126,7 +126,11 @@ class PartyLoop:
                     text.take_part(frame.generate)
                 case _:
                     raise ProtocolError(SCHEDULER, f"{command}, which this {mailbox.name} was not started for")
-            if command not in ("train", "average", "news"):  # The next vote accounts for what followed the last.
+            if command not in (
+                "train",
+                "average",
+                "owner_update",
+            ):  # The next vote accounts for what followed the last.
                 mailbox.stopwatch.take()
                 mailbox.received_bytes.clear()
 
@@ -264,7 +268,7 @@ class PartyLoop:
 
     def _align(self) -> None:
         """By columns, the model's shape follows from the shared rows, so it is built once those are known."""
-        shared = self._aligner.align(Parcels(self._mailbox)) if self._aligner else {}
+        shared = self._aligner.align(RelayedChannel(self._mailbox)) if self._aligner else {}
         if any(key not in self._shared or (rows != self._shared[key]).any() for key, rows in shared.items()):
             self._task.keep_rows(shared)
             self._prepare()
@@ -294,7 +298,7 @@ class PartyLoop:
         theirs = self._mailbox.receive(partner, "data_terms", step)
         if key := first_difference(task.dataset.terms(), theirs.terms):
             raise InputError(
-                f"the {tie.borrower} and the {tie.holder} differ on {key}; give both the same rows, in the same order",
+                f"the {tie.reader} and the {tie.holder} differ on {key}; give both the same rows, in the same order",
                 public=True,
             )
         return theirs.private_seed

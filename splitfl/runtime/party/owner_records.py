@@ -21,13 +21,13 @@ def rewind(folder: Path, step: int, evaluated: bool) -> None:
         metrics.rewind(folder, step, evaluated)
 
 
-def keep(folder: Path, news: pb.News, log: SiteLog) -> None:
+def keep(folder: Path, update: pb.OwnerUpdate, log: SiteLog) -> None:
     try:
-        if news.manifest:
-            manifest.write(folder, manifest.Manifest.model_validate_json(news.manifest))
-        if news.line:
+        if update.manifest:
+            manifest.write(folder, manifest.Manifest.model_validate_json(update.manifest))
+        if update.line:
             with writing(folder / metrics.FILE):
-                metrics.append(folder, record := metrics.record_of(json.loads(news.line)))
+                metrics.append(folder, record := metrics.record_of(json.loads(update.line)))
             log.recorded(record)
     except (ValidationError, ValueError, KeyError, TypeError, RecursionError):
         raise ProtocolError(SCHEDULER, "a manifest or a line of metrics that is none") from None

@@ -136,7 +136,7 @@ class Scheduler:
 
     def _record(self, record: StepRecord | EvalRecord) -> None:
         self._reporter.add(record)
-        self._quorum.inform(self._step, lambda owner: pb.News(line=metrics.line(record.seen_by(owner))))
+        self._quorum.inform(self._step, lambda owner: pb.OwnerUpdate(line=metrics.line(record.seen_by(owner))))
 
     def _change_of_owners(self) -> str | None:
         changes = [f"{owner} joins" for owner in self._quorum.attendance.arrivals()]
@@ -182,7 +182,7 @@ class Scheduler:
         """True if the mirrors, where there are any, have every checkpoint."""
         commits = self._commits
         self._quorum.inform(
-            self._step, lambda owner: pb.News(manifest=commits.manifest.seen_by(owner).model_dump_json())
+            self._step, lambda owner: pb.OwnerUpdate(manifest=commits.manifest.seen_by(owner).model_dump_json())
         )
         is_last = self._step >= self._total
         return commits.mirrored(self._quorum.release(self._step, commits.manifest.branch.id, commits.steps_of, is_last))

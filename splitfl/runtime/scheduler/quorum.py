@@ -202,11 +202,11 @@ class Quorum:
         questions = {name: pb.Release(keep=steps_of(name), branch=branch, last=last) for name in self.topology.present}
         return list(self._ask_each(step, "released", "release", questions).values())
 
-    def inform(self, step: int, news_for: Callable[[str], pb.News]) -> None:
+    def inform(self, step: int, update_for: Callable[[str], pb.OwnerUpdate]) -> None:
         """Gives each owner its own view of the run."""
         for head, owner in self.heads.items():
             if owner:
-                self._mailbox.send(head, step=step, news=news_for(owner))
+                self._mailbox.send(head, step=step, owner_update=update_for(owner))
 
     def generate(self, step: int, request: pb.Generate) -> Iterator[str]:
         (head,) = self.heads

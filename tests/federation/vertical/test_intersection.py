@@ -59,22 +59,22 @@ def test_what_is_no_blinded_id_is_refused(data, problem):
         intersection.lead(End(0, queues), ["a"], {1: 1})
 
 
-def parcel_bytes(tap):
-    return sum(len(frame.parcel.data) for frame in tap.frames("insurer-embedding"))
+def relayed_bytes(tap):
+    return sum(len(frame.relayed_chunk.data) for frame in tap.frames("insurer-embedding"))
 
 
 def test_no_id_and_no_plain_hash_of_one_crosses_any_link(tmp_path):
     train(by_columns(tmp_path, ("bank", "insurer", "shop")), tmp_path / "run", network=(tap := Tap()))
     traffic = b"".join(data for _, _, data in tap.traffic if len(data) < 20_000)
     assert (
-        parcel_bytes(tap) > 32 * len(known_to("bank"))
-        and max(len(f.parcel.data) for f in tap.frames("scheduler")) < 19_000
+        relayed_bytes(tap) > 32 * len(known_to("bank"))
+        and max(len(f.relayed_chunk.data) for f in tap.frames("scheduler")) < 19_000
     )
     for id_ in map(str.encode, IDS):
         digests = [hashlib.new(name, id_).digest()[:8] for name in ("md5", "sha1", "sha256", "sha512", "blake2b")]
         assert not any(part in traffic for part in (id_, *digests, *(one.hex().encode() for one in digests)))
     kinds = {frame.WhichOneof("body") for frame in tap.frames("insurer-embedding")}
-    assert kinds.isdisjoint({"data_terms", "news", "score", "comparison"})
+    assert kinds.isdisjoint({"data_terms", "owner_update", "score", "comparison"})
 
 
 def test_the_alignment_is_kept_until_the_ids_change(tmp_path):
@@ -84,7 +84,7 @@ def test_the_alignment_is_kept_until_the_ids_change(tmp_path):
     train(job | {"train.steps": 5}, run, network=(kept := Tap()))
     customers.write(tmp_path / "insurer.csv", INSURER, shared_rows(["bank", "insurer"]))
     continued = train(job, run, network=(again := Tap()))
-    assert parcel_bytes(kept) < 200 < 32 * len(known_to("bank")) < parcel_bytes(again)
+    assert relayed_bytes(kept) < 200 < 32 * len(known_to("bank")) < relayed_bytes(again)
     assert continued.losses == train(job, tmp_path / "at once").losses
     customers.write(tmp_path / "insurer.csv", INSURER, known_to("insurer")[:200])
     with pytest.raises(splitfl.InputError, match=r"started with another data\.(train|eval) \(row ids\)"):

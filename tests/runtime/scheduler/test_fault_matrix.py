@@ -178,8 +178,8 @@ BY_COLUMNS = {
     for phase, moment in PHASES.items()
 } | {
     "evaluation": ("backbone", "bank-head", "activations", 4, 4),
-    "intersection": ("insurer-embedding", "scheduler", "parcel", 0, 4),
-    "result sent to some": ("scheduler", "shop-embedding", "parcel", 0, 6),
+    "intersection": ("insurer-embedding", "scheduler", "relayed_chunk", 0, 4),
+    "result sent to some": ("scheduler", "shop-embedding", "relayed_chunk", 0, 6),
     "comparison": ("bank-head", "scheduler", "comparison", 7, 1),
 }
 COLUMN_VICTIMS = ("scheduler", "backbone", "insurer-embedding", "bank-embedding", "bank-head")
