@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from splitfl.core import files, seeds
-from splitfl.core.errors import InputError, RunError, full_disk_as_error
+from splitfl.core.errors import InputError, NoFiles, RunError, full_disk_as_error
 from splitfl.core.failures import is_permanent
 from splitfl.core.object_store import Refused, Unreachable, open_store, reaching
 
@@ -40,7 +40,7 @@ def _copies(url: str, cache: Path, key: str) -> list[str]:
         try:
             with reaching(), full_disk_as_error():
                 if not _refresh(url, folder, key):
-                    raise InputError(f"{key}: no data file matches {url}")
+                    raise NoFiles(f"{key}: no data file matches {url}")
         except Refused as error:
             raise InputError(f"{key}: cannot read {url}: {error}") from None
         except Unreachable as error:

@@ -37,6 +37,10 @@ class InputError(SplitflError):
     status = 2
 
 
+class NoFiles(InputError):
+    """A path or a pattern of the job's matches no data on this machine."""
+
+
 class RunError(SplitflError):
     """The run failed."""
 

@@ -13,16 +13,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, NoFiles
 from splitfl.core.tensors import LABEL_PREFIX, WEIGHTS, Tensors
 from splitfl.data import holdout, ids
 from splitfl.data.batches import rows_of_step, rows_of_whole_batch
 from splitfl.data.files import discovery
 from splitfl.data.images import Images, list_images
 from splitfl.data.labels import Labels
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Party
 
 IDS, IMAGES = "ids", "images"
 MAX_ARCHIVE_BYTES = 16 << 30
@@ -59,18 +58,17 @@ class _Piece(NamedTuple):
 
 
 class Examples:
-    def __init__(
-        self, config: Config, party: Party, run: Path, history: Terms | None = None, predicts: bool = False
-    ) -> None:
-        """It is ready once `keep` has been called. One that `predicts` needs no labels."""
-        self._config, self._name, self._what = config, party.name, party.reads
-        if config.train.steps != 0 and not config.data.train:
+    def __init__(self, job: ResolvedJob, run: Path, history: Terms | None = None) -> None:
+        """It is ready once `keep` has been called."""
+        self._job, self._config, self._name, self._what = job, job.config, job.party.name, job.party.reads
+        keys, predicts = discovery.keys_to_read(job, has_demo=False), job.predicts
+        if job.trains and not job.data.train:
             raise InputError("a model of your own needs data.train: .npz files, or a folder of images")
         self.warnings: list[str] = []
         self._predicts = predicts
         self._kept, self._needs_no_labels = Labels.kept_in(history), predicts and self._what == "labels"
-        self._history, keys = history or {}, discovery.keys_to_read(config, has_demo=False)
-        self._pieces = {key: self._read(discovery.patterns(config, run, key), key) for key in keys}
+        self._history = history or {}
+        self._pieces = {key: self._read(discovery.patterns(job, run, key), key) for key in keys}
         # Each key's rows, as their places among those of its files.
         self._usable = {key: self._ordered_rows(key) for key in keys}
         pieces = [piece for group in self._pieces.values() for piece in group]
@@ -94,7 +92,9 @@ class Examples:
             self._rows["data.train"], self._rows["data.eval"] = holdout.split(whole["data.train"], fraction)
             self._pieces["data.eval"], whole["data.eval"] = self._pieces["data.train"], whole["data.train"]
         if "data.train" in whole and not self.rows("data.train"):
-            raise InputError(f"data.train has fewer rows than train.batch_size ({config.train.batch_size})")
+            raise InputError(
+                f"{self._job.key('data.train')} has fewer rows than train.batch_size ({config.train.batch_size})"
+            )
         self._terms = {"data.eval (row ids)": "none", "data.eval_fraction": str(config.data.eval_fraction or 0)}
         for key, rows in whole.items():
             names = [ids.normalised([id_]) if shared else id_ for id_ in self._ids(key, rows)]
@@ -108,8 +108,8 @@ class Examples:
         """Of the head. Numbers that are not all whole, and are no classes' probabilities, are a regression's."""
         pieces = next(iter(self._pieces.values()), [])
         if self._needs_no_labels or not pieces:
-            return self._kept or Labels(layout=dict.fromkeys(self._config.data.labels, ("int64", ())))
-        first = np.concatenate([piece.arrays.get(self._config.data.labels[0], np.zeros(1)) for piece in pieces])
+            return self._kept or Labels(layout=dict.fromkeys(self._job.data.labels, ("int64", ())))
+        first = np.concatenate([piece.arrays.get(self._job.data.labels[0], np.zeros(1)) for piece in pieces])
         first = first.reshape(len(first), -1)
         are_probabilities = first.shape[1] > 1 and np.allclose(first.sum(1), 1, atol=1e-3)
         return Labels(
@@ -153,7 +153,7 @@ class Examples:
 
     def training_batch(self, step: int) -> ExampleBatch:
         size, count = self._config.train.batch_size, self._count("data.train")
-        seed = self._config.seed if self._config.data.shuffle else None
+        seed = self._config.seed if self._job.data.shuffle else None
         return self._batch("data.train", rows_of_whole_batch(step, count, size, seed))
 
     def evaluation_batch(self, index: int, size: int) -> ExampleBatch:
@@ -172,8 +172,10 @@ class Examples:
         if not self._config.by_columns:
             return rows
         if not all(piece.named or piece.is_folder for piece in self._pieces[key]):
-            raise InputError(f'{key} needs an array "{IDS}", by which the owners\' rows are matched')
-        return ids.in_order([ids.normalised([id_]) for id_ in self._ids(key, rows)], key, lambda row: f"row {row + 1}")
+            raise InputError(f'{self._job.key(key)} needs an array "{IDS}", by which the owners\' rows are matched')
+        return ids.in_order(
+            [ids.normalised([id_]) for id_ in self._ids(key, rows)], self._job.key(key), lambda row: f"row {row + 1}"
+        )
 
     def _batch(self, key: str, indices: list[int]) -> ExampleBatch:
         if self._needs_no_labels:
@@ -191,21 +193,24 @@ class Examples:
         paths, folders = [], []
         for pattern in patterns:
             if not (found := discovery.matches(pattern)):
-                raise InputError(f"{key}: no data file matches {pattern}")
+                raise NoFiles(f"{self._job.key(key)}: no data file matches {pattern}")
             paths += [inner for path in found for inner in sorted(path.glob("*.[nN][pP][zZ]")) or [path]]
             folders += [path for path in found if path.is_dir()]
         read = {inner for path in paths for inner in (list_images(path) if path.is_dir() else [path])}
         unread = [path for folder in folders for path in discovery.every_file(folder) if path not in read]
-        self.warnings += discovery.describe_unread(f"{key} at the {self._name}", unread)
+        self.warnings += discovery.describe_unread(f"{self._job.key(key)} at the {self._name}", unread)
         pieces = [self._folder(path) if path.is_dir() else self._archive(path) for path in paths]
         if not (pieces := [piece for piece in pieces if piece.ids and (piece.arrays or self._needs_no_labels)]):
-            named = ", ".join(self._config.data.labels)
-            raise InputError(f"{key} holds no {self._what} for the {self._name}; the labels are {named} (data.labels)")
+            named = ", ".join(self._job.data.labels)
+            raise InputError(
+                f"{self._job.key(key)} holds no {self._what} for the {self._name};"
+                f" the labels are {named} ({self._job.key('data.labels')})"
+            )
         counts = Counter(id_ for piece in pieces if piece.named for id_ in piece.ids)
         repeated = [id_ for id_, count in counts.items() if count > 1]
         if repeated and not self._has_begun_with(key, pieces):
             raise InputError(
-                f"{key}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
+                f"{self._job.key(key)}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
                 f' give each row an id of its own in "{IDS}"'
             )
         return pieces
@@ -223,13 +228,13 @@ class Examples:
         if self._predicts:  # Two subfolders may hold files of one name.
             names = names if self._config.by_columns else list(map("/".join, places))
         if self._what == "inputs":
-            return _Piece({IMAGES: Images(paths, self._config.data.image_size)}, names, is_folder=True)
+            return _Piece({IMAGES: Images(paths, self._job.data.image_size)}, names, is_folder=True)
         if self._needs_no_labels or any(len(place) == 1 for place in places):
             return _Piece({}, names, is_folder=True)
         classes = tuple(sorted(path.name for path in folder.glob("[!.]*") if path.is_dir()))
         numbers = {name: number for number, name in enumerate(classes)}
         return _Piece(
-            {self._config.data.labels[0]: np.array([numbers.get(place[0], 0) for place in places])},
+            {self._job.data.labels[0]: np.array([numbers.get(place[0], 0) for place in places])},
             names,
             classes,
             is_folder=True,
@@ -241,7 +246,7 @@ class Examples:
                 if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_ARCHIVE_BYTES:
                     raise InputError(f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB")
                 names = sorted(set(archive) - {IDS})
-                ours = [name for name in names if (name in self._config.data.labels) == (self._what == "labels")]
+                ours = [name for name in names if (name in self._job.data.labels) == (self._what == "labels")]
                 ours = [] if self._needs_no_labels else ours
                 arrays = {name: np.atleast_1d(archive[name]) for name in ours}
                 counted = (ours or names * self._needs_no_labels)[:1]

@@ -8,7 +8,9 @@ from splitfl.data.text import prompts
 from splitfl.inference import prediction
 from splitfl.inference.prediction import Predictions
 from splitfl.inference.session import with_parties
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
+from splitfl.job.topology import topology_of
 from splitfl.reporting.records import EvalRecord
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party import texts
@@ -52,7 +54,7 @@ def predict(stored: StoredRun, given: Sequence[str], files: Sequence[Path], pair
 
 def _continue(stored: StoredRun, config: Config, path: Path) -> int:
     """Each prompt's likeliest continuation, of at most `data.seq_length` tokens."""
-    found = prompts.read(config.as_read_by(next(iter(stored.topology.owners), None)), stored.run)
+    found = prompts.read(resolve(config, topology_of(config).routes[0].last, Mode.PREDICT), stored.run)
     requests = [texts.request(prompt.text, False, config.data.seq_length, 0, 0, 1, 0) for prompt in found]
     for request, prompt in zip(requests, found, strict=True):
         request.messages.extend(pb.Message(role=role, content=content) for role, content in prompt.messages)

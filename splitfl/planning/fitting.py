@@ -25,7 +25,7 @@ from splitfl.models.resolve import architecture, open_pretrained, with_sizes
 from splitfl.models.slices import block_count
 from splitfl.planning import hub_sizes
 from splitfl.tasks.registry import open_dataset
-from splitfl.tasks.task import Dataset, reading_as
+from splitfl.tasks.task import Dataset
 
 IMAGE_TASKS = ("image-classification", "detection")
 
@@ -149,24 +149,19 @@ class Fitting:
         """Ids that were cut into rows beforehand leave no choice of length."""
         if self.described.model.task not in (None, CAUSAL_LM):
             return None
-        with reading_as(config, reader) as own:
-            for key, patterns in (("data.train", own.data.train), ("data.eval", own.data.eval)):
-                for source in sources.find(patterns, key)[0] if patterns else ():
-                    block = None if source.is_text else next(source.id_blocks(), None)
-                    if block is not None and block.ndim == 2 and block.shape[1] > 1:
-                        return int(block.shape[1]) - 1
+        job = resolve(config, reader.name)
+        for key, patterns in (("data.train", job.data.train), ("data.eval", job.data.eval)):
+            for source in sources.find(job, patterns, key)[0] if patterns else ():
+                block = None if source.is_text else next(source.id_blocks(), None)
+                if block is not None and block.ndim == 2 and block.shape[1] > 1:
+                    return int(block.shape[1]) - 1
         return None
 
     def _downloaded(self, reader: Party, run: Path) -> Settings:
         """The reader's files as they lie in the run's cache, where training finds them again."""
-        found: Settings = {}
-        with reading_as(self._config, reader) as own:
-            for key in ("train", "eval"):
-                is_owners = reader.owner and not getattr(self._config.data, key)
-                if getattr(own.data, key):
-                    section = f"owners.{reader.owner}" if is_owners else "data"
-                    found[f"{section}.{key}"] = discovery.patterns(own, run, f"data.{key}")
-        return found
+        job = resolve(self._config, reader.name)
+        given = {"data.train": job.data.train, "data.eval": job.data.eval}
+        return {job.key(key): discovery.patterns(job, run, key) for key in given if given[key]}
 
 
 def _measured(dataset: Dataset, length: int | None) -> Size:

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, NoFiles
 from splitfl.data.text.preview import CLOSE, OPEN
 from splitfl.job.load import override
 from splitfl.job.resolved import resolve
@@ -14,7 +14,6 @@ from splitfl.models import auto
 from splitfl.privacy import exposure
 from splitfl.runs.checkpoints.store import Store
 from splitfl.tasks.registry import open_dataset
-from splitfl.tasks.task import in_owners_keys
 
 # Each figure's line. One that a dataset lacks is left out.
 _LINES = {
@@ -38,16 +37,15 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
         if party.reads and (not owner or party.owner == topology.owner_named(owner)):
             try:
                 dataset = open_dataset(resolve(config, party.name), run, Store(run / party.name).data_terms())
-            except InputError as error:
-                is_elsewhere = "no data file matches" in str(error) and topology.owners[1:] and not owner
-                raise InputError(
-                    str(error) + "; to see one owner's data alone, add --owner" * bool(is_elsewhere)
-                ) from None
+            except NoFiles as error:
+                if owner or len(topology.owners) < 2:
+                    raise
+                raise InputError(f"{error}; to see one owner's data alone, add --owner") from None
             own = found.setdefault(party.owner, {})
             for key, figures in dataset.describe(examples).items():
                 earlier = own.get(key := key.removeprefix("data."), {}).get("columns", [])
                 own[key] = figures | ({"columns": earlier + figures["columns"]} if earlier else {})
-            warnings += [in_owners_keys(warning, party) for warning in dataset.warnings]
+            warnings += dataset.warnings
     exposed = exposure.exposures(_with_task(config), sites=[topology.owner_named(owner)] if owner else None)
     return found.get(None, {"owners": found}) | {
         "readable": [_readable(one, config) for one in exposed],

@@ -13,6 +13,7 @@ from splitfl.core.tensors import Lazy, Tensors
 from splitfl.data.examples import ExampleBatch, Examples
 from splitfl.data.tabular.dataset import LABELS, Tabular
 from splitfl.engines.stage import OwnPlan, Plan, Stage, build_module
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party
@@ -23,7 +24,7 @@ from splitfl.models.spec import Parameter
 from splitfl.privacy.secret import Secret
 from splitfl.runs.checkpoints import migrations
 from splitfl.tasks.metrics import Quality
-from splitfl.tasks.task import Task, check_left_out, reading_as
+from splitfl.tasks.task import Task, check_left_out
 
 
 class OwnTask(Task):
@@ -33,26 +34,23 @@ class OwnTask(Task):
     dataset: Examples | Tabular | None
     _drawn: Tensors | None = None
 
-    def __init__(
-        self, config: Config, name: str, run: Path | None, history: Terms | None = None, predicts: bool = False
-    ) -> None:
-        super().__init__(config, name, open_pretrained(config, [], described=False))
+    def __init__(self, job: ResolvedJob, run: Path | None, history: Terms | None = None) -> None:
+        config, name = job.config, job.party.name
+        super().__init__(job, open_pretrained(config, [], described=False))
         is_partner = name in self.topology.partners
         self._keeps_weights_secret = is_partner and not migrations.started_from_seed(history, config, name)
-        self.dataset = self.read(config, self.party, run, history, predicts) if run and self.party.reads else None
+        self.dataset = self.read(job, run, history) if run and self.party.reads else None
         if not self.ids:
             self.keep_rows(None)
 
     @staticmethod
-    def read(config: Config, party: Party, run: Path, history: Terms | None, predicts: bool) -> Examples | Tabular:
-        with reading_as(config, party) as own:
-            return Examples(own, party, run, history, predicts)
+    def read(job: ResolvedJob, run: Path, history: Terms | None) -> Examples | Tabular:
+        return Examples(job, run, history)
 
     @classmethod
-    def open_dataset(cls, config: Config, party: Party, run: Path, history: Terms | None) -> Examples | Tabular:
-        dataset = cls.read(config, party, run, history, False)
-        with reading_as(config, party):
-            dataset.keep()
+    def open_dataset(cls, job: ResolvedJob, run: Path, history: Terms | None) -> Examples | Tabular:
+        dataset = cls.read(job, run, history)
+        dataset.keep()
         return dataset
 
     @property
@@ -62,8 +60,7 @@ class OwnTask(Task):
     def keep_rows(self, shared: dict[str, np.ndarray] | None) -> None:
         config, party, parties = self.config, self.party, self.topology.parties.values()
         if self.dataset:
-            with reading_as(config, party):
-                self.dataset.keep(shared)
+            self.dataset.keep(shared)
         fields = self._plan_fields([other for other in parties if not self._is_frozen(other)])
         seed = int.from_bytes(seeds.digest(fields["seed"], "init", party.module)[:4], "little") >> 1
         module, self._built, trained, buffers = build_module(party, fields["local"], self._factory(), seed)
@@ -97,7 +94,7 @@ class OwnTask(Task):
     def quality(self) -> Quality:
         if not (self.dataset and self.party.reads == "labels"):
             return Quality()
-        named = self.config.as_read_by(self.party.owner).data.labels[0]
+        named = self.job.data.labels[0]
         return Quality(named if self.config.model.is_own else LABELS, self.dataset.labels)
 
     def warnings(self, partner_has_seed: bool) -> list[str]:

@@ -11,10 +11,10 @@ from splitfl.core import seeds
 from splitfl.core.tensors import EXTENTS, IDS, NARROWING, ROWS, STARTS, Layout, Lazy, Tensors, TensorType
 from splitfl.engines import torch as engine
 from splitfl.engines.stage import HubPlan, Plan, Stage
-from splitfl.job.load import override
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Edge, topology_of
+from splitfl.job.topology import Edge
 from splitfl.models import export
 from splitfl.models.auto import Recipe
 from splitfl.models.custom import refuse_other_keys
@@ -38,13 +38,14 @@ class HubTask(Task):
 
     plan: HubPlan
 
-    def __init__(self, config: Config, name: str, companions: list[str]) -> None:
-        """`config` is as `auto.described` gives it. `companions` are the files that a party which reads data needs."""
+    def __init__(self, job: ResolvedJob, companions: list[str]) -> None:
+        """The job is as `auto.described` gives it. `companions` are the files that a party which reads data needs."""
+        config = job.config
         refuse_other_keys(config, _OWN_KEYS, "a model that transformers builds", adapts=True)
         narrow.check(config)
-        self._files = open_files(config, companions if topology_of(config).parties[name].reads else [])
+        self._files = open_files(config, companions if job.party.reads else [])
         engine.require(f"{Recipe.of(config).architecture} runs on the torch engine, which")
-        super().__init__(override(config, {f"parties.{name}.engine": "torch"}), name, None)
+        super().__init__(job.with_settings({f"parties.{job.party.name}.engine": "torch"}), None)
 
     def _make_plan(self, keeps_head: bool = True, generation: dict[str, Any] | None = None) -> None:
         """Once the data has settled the classes. Without `keeps_head`, what depends on their number starts afresh."""

@@ -9,15 +9,15 @@ from splitfl.data.labelled.coco import Objects
 from splitfl.data.labelled.dataset import Labelled
 from splitfl.engines import torch as engine
 from splitfl.job.load import Settings, override
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Party, topology_of
 from splitfl.models import auto
 from splitfl.models.hub_model import GENERATION_SETTINGS, HubModel, read_json
 from splitfl.tasks import detections
 from splitfl.tasks.hub import HubTask, open_files
 from splitfl.tasks.metrics import Quality
-from splitfl.tasks.task import BASE, open_masker, reading_as
+from splitfl.tasks.task import BASE, open_masker
 from splitfl.tasks.text_metrics import Classified, Rewritten, Tags
 
 _FILES = [*texts.FILES, pictures.SETTINGS]
@@ -44,27 +44,26 @@ KINDS = {
 class LabelledTask(HubTask):
     dataset: Labelled | None
 
-    def __init__(
-        self, config: Config, name: str, run: Path | None, history: Terms | None = None, predicts: bool = False
-    ) -> None:
-        super().__init__(config, name, _FILES)
+    def __init__(self, job: ResolvedJob, run: Path | None, history: Terms | None = None) -> None:
+        super().__init__(job, _FILES)
+        config = job.config
         if config.model.task == "detection":
             detections.require()
         self._keeps_head, generation = True, None
         if run and self.party.reads:
-            self.dataset = dataset = _read(self.config, self.party, run, self._files, predicts, history)
+            self.dataset = dataset = _read(self.job, run, self._files, history)
             found: Settings = {"model.classes": dataset.classes.names} if dataset.has_classes else {}
             found |= {"data.image_processor": dataset.settings} if isinstance(dataset, pictures.Pictures) else {}
             self.config = override(self.config, found)
             self._keeps_head = not dataset.has_classes or dataset.classes.are(_known(config, self._files))
-            if predicts and not dataset.has_classes and self.party.reads == "labels":
-                generation = _generation(config, _base(config, self.party, run, self._files))
+            if job.predicts and not dataset.has_classes and self.party.reads == "labels":
+                generation = _generation(config, _base(job, run, self._files))
         self._make_plan(self._keeps_head, generation)
 
     @classmethod
-    def open_dataset(cls, config: Config, party: Party, run: Path, history: Terms | None) -> Labelled:
-        engine.require(f"model.task: {config.model.task} needs the torch engine, which")
-        return _read(config, party, run, open_files(config, _FILES), False, history)
+    def open_dataset(cls, job: ResolvedJob, run: Path, history: Terms | None) -> Labelled:
+        engine.require(f"model.task: {job.config.model.task} needs the torch engine, which")
+        return _read(job, run, open_files(job.config, _FILES), history)
 
     def quality(self) -> Quality:
         is_judge = self.dataset and self.party.reads == "labels"
@@ -84,22 +83,19 @@ class LabelledTask(HubTask):
             self.dataset.save(folder)
 
 
-def _read(
-    config: Config, party: Party, run: Path, files: HubModel | None, predicts: bool, history: Terms | None
-) -> Labelled:
-    with reading_as(config, party) as own:
-        dataset = KINDS[str(config.model.task)].dataset
-        more = [open_masker(config, party, run, history)] if issubclass(dataset, texts.Texts) else []
-        return dataset(own, run, _known(config, files), predicts, _base(config, party, run, files), *more)
+def _read(job: ResolvedJob, run: Path, files: HubModel | None, history: Terms | None) -> Labelled:
+    dataset = KINDS[str(job.config.model.task)].dataset
+    more = [open_masker(job, run, history)] if issubclass(dataset, texts.Texts) else []
+    return dataset(job, run, _known(job.config, files), _base(job, run, files), *more)
 
 
 def _known(config: Config, files: HubModel | None) -> list[str]:
     return auto.classes_of(files.settings, str(config.model.task)) if files else []
 
 
-def _base(config: Config, party: Party, run: Path, files: HubModel | None) -> Path:
+def _base(job: ResolvedJob, run: Path, files: HubModel | None) -> Path:
     """The pretrained model's folder, or the copy of its settings that the head keeps."""
-    route, *_ = topology_of(config).routes_through(party.name).values()
+    route, *_ = job.topology.routes_through(job.party.name).values()
     return files.folder if files else run / route.last / BASE
 
 

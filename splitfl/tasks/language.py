@@ -14,9 +14,10 @@ from splitfl.data.text import tokenizer
 from splitfl.data.text.dataset import Base, Feed
 from splitfl.engines.stage import LanguagePlan, Plan, Stage
 from splitfl.job.load import Settings, override
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Edge, Party, topology_of
+from splitfl.job.topology import Edge, Party
 from splitfl.models import export, slices
 from splitfl.models.families import family_of, output_table
 from splitfl.models.resolve import architecture, open_pretrained, with_sizes
@@ -24,7 +25,7 @@ from splitfl.models.spec import Part, Pretrained
 from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.lookup import Lookup
-from splitfl.tasks.task import Task, TextModel, check_left_out, open_masker, reading_as
+from splitfl.tasks.task import Task, TextModel, check_left_out, open_masker
 
 
 class LanguageTask(Task):
@@ -33,16 +34,12 @@ class LanguageTask(Task):
 
     plan: LanguagePlan
 
-    def __init__(
-        self, config: Config, name: str, run: Path | None, history: Terms | None = None, predicts: bool = False
-    ) -> None:
+    def __init__(self, job: ResolvedJob, run: Path | None, history: Terms | None = None) -> None:
+        config, name, reads = job.config, job.party.name, job.party.reads
         narrow.check(config)
-        reads = topology_of(config).parties[name].reads
         pretrained = open_pretrained(config, tokenizer.FILES if reads else [], described=True)
-        super().__init__(config, name, pretrained)
-        self.dataset = self._feed = feed = (
-            open_feed(config, self.party, run, pretrained, history) if run and reads else None
-        )
+        super().__init__(job, pretrained)
+        self.dataset = self._feed = feed = open_feed(job, run, pretrained, history) if run and reads else None
         config = with_sizes(config, pretrained, feed.vocab_size if feed else None)
         if feed:
             found: Settings = {"data.eod_id": feed.eod_id, "data.tokenizer": feed.tokenizer_name}
@@ -71,8 +68,8 @@ class LanguageTask(Task):
         self._check_pretrained()
 
     @classmethod
-    def open_dataset(cls, config: Config, party: Party, run: Path, history: Terms | None) -> Feed:
-        return open_feed(config, party, run, open_pretrained(config, tokenizer.FILES, described=True), history)
+    def open_dataset(cls, job: ResolvedJob, run: Path, history: Terms | None) -> Feed:
+        return open_feed(job, run, open_pretrained(job.config, tokenizer.FILES, described=True), history)
 
     def cut(self, edge: Edge, rows: int) -> Layout:
         shape = rows, self.config.data.seq_length
@@ -157,10 +154,9 @@ class LanguageTask(Task):
         return value
 
 
-def open_feed(config: Config, party: Party, run: Path, pretrained: Pretrained | None, history: Terms | None) -> Feed:
+def open_feed(job: ResolvedJob, run: Path, pretrained: Pretrained | None, history: Terms | None) -> Feed:
     base = None
     if pretrained:
         own = pretrained.folder / tokenizer.FILE
         base = Base(str(own) if own.exists() else None, pretrained.eod_id, pretrained.stated.get("vocab_size"))
-    with reading_as(config, party) as job:
-        return Feed(job, run, base, history, masker=open_masker(config, party, run, history))
+    return Feed(job, run, base, history, masker=open_masker(job, run, history))

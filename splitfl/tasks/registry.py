@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from splitfl.engines.torch import LOCK
-from splitfl.job.resolved import ResolvedJob
+from splitfl.job.resolved import ResolvedJob, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.terms import Terms
 from splitfl.models import auto
@@ -38,7 +38,7 @@ def load_task(job: ResolvedJob, run: Path | None, history: Terms | None = None) 
     config, name = auto.described(job.config), job.party.name
     # transformers imports its parts when they are first named, which fails if two parties' threads do so at once.
     with LOCK if config.model.family == TRANSFORMERS else nullcontext():
-        task = task_type(config)(config, name, run, history, job.predicts)
+        task = task_type(config)(resolve(config, name, job.mode), run, history)
     task.warmed = run / name / WARMED if run and task.party.reads and config.privacy.warmup_steps else None
     return task
 
@@ -46,4 +46,4 @@ def load_task(job: ResolvedJob, run: Path | None, history: Terms | None = None) 
 def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> Dataset:
     """What that party reads, without building the model."""
     config = auto.described(job.config)
-    return task_type(config).open_dataset(config, job.party, run, history)
+    return task_type(config).open_dataset(resolve(config, job.party.name, job.mode), run, history)

@@ -17,14 +17,13 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.data.tabular.dataset import Tabular
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Party
 from splitfl.models import export
 from splitfl.models.custom import refuse_other_keys
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.custom import OwnTask
-from splitfl.tasks.task import reading_as
 
 PREPROCESSING_FILE = "preprocessing.json"
 # What goes into the tanh of an embedding that is never trained has this standard deviation, over this many rows.
@@ -35,9 +34,8 @@ class TabularTask(OwnTask):
     dataset: Tabular | None
 
     @staticmethod
-    def read(config: Config, party: Party, run: Path, history: Terms | None, predicts: bool) -> Tabular:
-        with reading_as(config, party) as own:
-            return Tabular(own, party, run, history, predicts)
+    def read(job: ResolvedJob, run: Path, history: Terms | None) -> Tabular:
+        return Tabular(job, run, history)
 
     @property
     def _starts_from_secret(self) -> bool:

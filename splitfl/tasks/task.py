@@ -1,11 +1,9 @@
 """The interface between the loops and a model: one party's data, plan and first weights, and what crosses its cuts."""
 
 import json
-import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -16,9 +14,10 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
 from splitfl.engines.stage import Plan, Stage
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Edge, Party, topology_of
+from splitfl.job.topology import Edge, Party
 from splitfl.models import export, hub_config, slices
 from splitfl.models.hub_model import GENERATION_SETTINGS
 from splitfl.models.spec import Pretrained
@@ -106,18 +105,17 @@ class Task(ABC):
     # The file of the weights that take the place of the first ones.
     warmed: Path | None = None
 
-    def __init__(self, config: Config, name: str, pretrained: Pretrained | None) -> None:
+    def __init__(self, job: ResolvedJob, pretrained: Pretrained | None) -> None:
         # A subclass fills in what the job leaves to the model or the data.
-        self.config = config
-        self.topology = topology_of(config)
-        self.party = self.topology.parties[name]
+        self.config = job.config
+        self.job, self.topology, self.party = job, job.topology, job.party
         self.dataset: Dataset | None = None
         self._pretrained = pretrained
         self._pretrained_types: dict[str, str] = {}
 
     @classmethod
     @abstractmethod
-    def open_dataset(cls, config: Config, party: Party, run: Path, history: Terms | None) -> Dataset:
+    def open_dataset(cls, job: ResolvedJob, run: Path, history: Terms | None) -> Dataset:
         """What that party reads, without building the model. See `load_task` for `history`."""
 
     @abstractmethod
@@ -194,7 +192,7 @@ class Task(ABC):
         return self.dataset.common_terms() if self.dataset else {}
 
     def data_warnings(self) -> list[str]:
-        return [in_owners_keys(warning, self.party) for warning in self.dataset.warnings] if self.dataset else []
+        return self.dataset.warnings if self.dataset else []
 
     def warnings(self, partner_has_seed: bool) -> list[str]:
         """What the user should know before training. The partner is the other end of this party's tie."""
@@ -259,7 +257,7 @@ class Task(ABC):
     def _plan_fields(self, learners: Collection[Party]) -> dict[str, Any]:
         """What every plan has. `learners` are the parties in which anything is trained."""
         config, name = self.config, self.party.name
-        if not learners and config.train.steps != 0:
+        if not learners and self.job.trains:
             raise InputError("train.frozen and lora.parties leave nothing to train", public=True)
         return {
             "party": self.party,
@@ -270,32 +268,14 @@ class Task(ABC):
         }
 
 
-def in_owners_keys(message: str, party: Party) -> str:
-    """A dataset knows its files as `data.train` and `data.eval`, where an owner has given them under its name."""
-    keys = r"\bdata\.(train|eval|id|labels|features|types|decimal)\b"
-    return re.sub(keys, rf"owners.{party.owner}.\1", message) if party.owner else message
-
-
-@contextmanager
-def reading_as(config: Config, party: Party) -> Iterator[Config]:
-    """The job with that party's own files under `data`."""
-    own = config.as_read_by(party.owner)
-    try:
-        if party.owner and not own.data.train and config.train.steps != 0:
-            raise InputError(f"data.train is not set; name {party.owner}'s files there")
-        yield own
-    except InputError as error:
-        raise InputError(in_owners_keys(str(error), party), public=error.public) from None
-
-
-def open_masker(config: Config, party: Party, run: Path, history: Terms | None) -> "Masker | None":
+def open_masker(job: ResolvedJob, run: Path, history: Terms | None) -> "Masker | None":
     """The two ends of a route share the table that is in the head's folder."""
-    if not config.privacy.mask:
+    if not job.config.privacy.mask:
         return None
     from splitfl.privacy.masking.masker import Masker  # Its libraries take a moment to import.
 
-    route, *_ = topology_of(config).routes_through(party.name).values()
-    return Masker(config.privacy.mask, run / route.last, history)
+    route, *_ = job.topology.routes_through(job.party.name).values()
+    return Masker(job.config.privacy.mask, run / route.last, history)
 
 
 def check_left_out(patterns: Iterable[str], names: Collection[str]) -> None:

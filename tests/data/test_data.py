@@ -16,6 +16,7 @@ from splitfl.data.text.rows import flagged
 from splitfl.data.text.tokenizer import open_tokenizer, pieces_of
 from splitfl.engines import sequence
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from tests.support.jobs import REFERENCE
 
 
@@ -26,7 +27,8 @@ def feed_of(tmp_path, files, **settings):
         else:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     job = {"data.train": [str(tmp_path / name) for name in files], "data.seq_length": 4, "data.shuffle": False}
-    return Feed(build(job | {f"data.{key}": value for key, value in settings.items()}), tmp_path / "run")
+    config = build(job | {f"data.{key}": value for key, value in settings.items()})
+    return Feed(resolve(config, "head"), tmp_path / "run")
 
 
 def text_of(feed, length):
@@ -76,7 +78,7 @@ def test_bad_data_is_refused_with_its_cause(tmp_path, files, message):
 
 def test_a_pattern_that_matches_nothing_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"data\.train: no data file matches"):
-        Feed(build({"data.train": str(tmp_path / "*.txt")}), tmp_path)
+        Feed(resolve(build({"data.train": str(tmp_path / "*.txt")}), "head"), tmp_path)
 
 
 def test_own_training_data_is_never_evaluated_against_the_demo(tmp_path):

@@ -11,7 +11,7 @@ from splitfl.core.errors import InputError
 from splitfl.data.tabular import numbers
 from splitfl.data.tabular.dataset import Tabular
 from splitfl.job.load import build
-from splitfl.job.topology import topology_of
+from splitfl.job.resolved import resolve
 
 ROWS = [
     ("001", 1234.5, 12000, "red", 0.125),
@@ -42,7 +42,7 @@ def read(path, party="embedding", **data):
     config = build(
         {"model.family": "tabular", "train.batch_size": 6} | settings | {f"data.{k}": v for k, v in data.items()}
     )
-    (dataset := Tabular(config, topology_of(config).parties[party], path.parent, None)).keep()
+    (dataset := Tabular(resolve(config, party), path.parent, None)).keep()
     return dataset
 
 

@@ -12,7 +12,7 @@ from splitfl.core.errors import InputError
 from splitfl.data.examples import Examples
 from splitfl.data.text.dataset import Base, Feed
 from splitfl.job.load import build
-from splitfl.job.topology import topology_of
+from splitfl.job.resolved import resolve
 from splitfl.reporting.page import render
 from splitfl.runs.checkpoints import migrations
 from tests.release import record
@@ -135,16 +135,21 @@ def test_of_plain_texts_only_those_with_their_own_marks_are_read_differently(tmp
     settings = {"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": text}]))}
     settings["data.tokenizer"] = str(make_tokenizer(tmp_path / "tokenizer"))
     (tmp_path / "config.yaml").write_text(json.dumps(settings))
-    feed = Feed(config := build(settings), tmp_path)
+    config = build(settings)
+    feed = Feed(resolve(config, "head"), tmp_path)
     assert list(migrations.corrections(FIRST_TERMS, feed.terms(), feed.readings(), config, tmp_path)) == corrected
 
 
 def test_added_tokens_never_change_the_shape_of_such_a_run(tmp_path):
     settings = {"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": "Plain text."}]))}
     config, base = build(settings), Base(str(make_tokenizer(tmp_path / "tokenizer") / "tokenizer.json"), None)
-    assert Feed(config, tmp_path, base).added_tokens(rows=9) == [9, 10]
-    first = Feed(config, tmp_path, base, FIRST_TERMS)
-    assert first.added_tokens(rows=9) == Feed(config, tmp_path, base, first.terms()).added_tokens(rows=9) == []
+    assert Feed(resolve(config, "head"), tmp_path, base).added_tokens(rows=9) == [9, 10]
+    first = Feed(resolve(config, "head"), tmp_path, base, FIRST_TERMS)
+    assert (
+        first.added_tokens(rows=9)
+        == Feed(resolve(config, "head"), tmp_path, base, first.terms()).added_tokens(rows=9)
+        == []
+    )
 
 
 def test_repeated_ids_are_accepted_only_in_a_run_that_began_with_them(tmp_path):
@@ -153,10 +158,10 @@ def test_repeated_ids_are_accepted_only_in_a_run_that_began_with_them(tmp_path):
     np.savez(folder / "rows.npz", **rows, ids=np.arange(22) // 2)
     names = repr([str(number // 2) for number in range(22)]).encode()
     began = {f"data.{key} (row ids)": hashlib.sha256(names).hexdigest() for key in ("train", "eval")}
-    head = topology_of(config).parties["head"]
-    assert len(Examples(config, head, tmp_path, began).ids["data.train"]) == 22
+    head = resolve(config, "head")
+    assert len(Examples(head, tmp_path, began).ids["data.train"]) == 22
     with pytest.raises(InputError, match="11 ids name more than one row"):
-        Examples(config, head, tmp_path, dict.fromkeys(began, "a hash of other ids"))
+        Examples(head, tmp_path, dict.fromkeys(began, "a hash of other ids"))
 
 
 def test_tokens_that_only_the_settings_list_do_not_widen_its_table(folder):
@@ -183,10 +188,10 @@ def test_a_pretrained_table_of_such_a_run_takes_the_listed_tokens_that_it_has_ro
     path = make_tokenizer(tmp_path / "tokenizer") / "tokenizer_config.json"
     config = build({"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": "Plain <a> and <b>."}]))})
     base = Base(str(path.with_name("tokenizer.json")), None)
-    size = Feed(config, tmp_path, base).vocab_size
+    size = Feed(resolve(config, "head"), tmp_path, base).vocab_size
     listed = {str(size): {"content": "<a>"}, str(size + 1): {"content": "<b>"}}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
-    feed = Feed(config, tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_TERMS)
+    feed = Feed(resolve(config, "head"), tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_TERMS)
     feed.check_vocabulary(size + spare_rows)
     assert feed.vocab_size == size + spare_rows
 

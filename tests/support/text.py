@@ -6,6 +6,7 @@ import tokenizers
 
 from splitfl.data.text.dataset import Feed
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from tests.support.jobs import ROOT
 
 FIELD_INPUTS = ROOT / "tests" / "fixtures" / "field-inputs"
@@ -37,7 +38,8 @@ def write_records(path, records):
 
 def feed_of(path, run, **data):
     settings = {"train": path, "seq_length": 256, "shuffle": False} | data
-    return Feed(build(json.loads(json.dumps({f"data.{k}": v for k, v in settings.items()}, default=str))), run)
+    config = build(json.loads(json.dumps({f"data.{k}": v for k, v in settings.items()}, default=str)))
+    return Feed(resolve(config, "head"), run)
 
 
 def rows_of(feed, key="data.train"):

@@ -9,6 +9,7 @@ import splitfl
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.data.examples import Examples
 from splitfl.job.load import build
+from splitfl.job.resolved import resolve
 from splitfl.job.topology import topology_of
 from splitfl.launch.verify import compare
 from splitfl.tasks.metrics import Quality
@@ -99,7 +100,7 @@ def test_a_share_of_the_rows_is_held_out_and_a_stray_file_is_named(tmp_path):
     np.savez(folder / "rows.npz", **arrays(40))
     (folder / "more.csv").touch()
     config = build({"data.train": str(folder), "data.eval_fraction": 0.25, "train.batch_size": 30})
-    examples = Examples(config, PARTIES["embedding"], tmp_path)
+    examples = Examples(resolve(config, "embedding"), tmp_path)
     examples.keep()
     parts = [batch.arrays["x"][:, 0] for batch in (examples.training_batch(1), examples.evaluation_batch(0, 99))]
     assert list(map(len, parts)) == [30, 10] and sorted(np.concatenate(parts)) == sorted(arrays(40)["x"][:, 0])
@@ -112,9 +113,9 @@ def test_a_folder_of_images_gives_pixels_to_the_embedding_and_classes_to_the_hea
         Image.new("RGB", (4 + index, 3), colour).save(tmp_path / "images" / kind / f"{index}.PNG")
     settings = {"data.train": str(tmp_path / "images"), "train.batch_size": 4, "data.shuffle": False}
     with pytest.raises(InputError, match=r"differ in size; set data\.image_size"):
-        Examples(build(settings), PARTIES["embedding"], tmp_path)
+        Examples(resolve(build(settings), "embedding"), tmp_path)
     inputs, labels = (
-        Examples(build(settings | {"data.image_size": [2, 3]}), PARTIES[role], tmp_path)
+        Examples(resolve(build(settings | {"data.image_size": [2, 3]}), role), tmp_path)
         for role in ("embedding", "head")
     )
     inputs.keep(), labels.keep()

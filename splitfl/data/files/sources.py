@@ -8,12 +8,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, NoFiles
 from splitfl.data.files import discovery, tables, unpacking
 from splitfl.data.files.tables import NoSuchColumns, Table
 from splitfl.data.text import records
 from splitfl.data.text.encoding import Example
 from splitfl.data.text.tokenizer import PART_CHARACTERS
+from splitfl.job.resolved import ResolvedJob
 
 _BLOCK_IDS = 1 << 20
 _TEXT_SUFFIXES = (".txt", *tables.TEXT_SUFFIXES)
@@ -116,33 +117,34 @@ class File:
             for ours in sorted(unseen) if found else ():
                 reading.on_note(f"{name} has no column {reading.columns[ours]} (data.columns)")
         except NoSuchColumns as error:
-            advice = "" if "data.columns" in str(error) else "; name your own columns in data.columns"
+            advice = "; name your own columns in data.columns"
             if found or not self.optional:
                 raise InputError(f"{error}{advice}") from None
             reading.on_note(f"not read: {error}{advice}")
 
 
-def find(patterns: list[str], key: str) -> tuple[list[Source], list[Path]]:
+def find(job: ResolvedJob, patterns: list[str], key: str) -> tuple[list[Source], list[Path]]:
     """Each pattern's files in name order and each file once, and the files in their folders that are not read."""
     found: dict[Path, Source] = {}
     unread: list[Path] = []
+    name = job.key(key)
     for pattern in patterns:
         count = len(unread)
         if in_folder := (folder := Path(pattern).expanduser()).is_dir():
-            paths, others = discovery.in_folder(folder, key, lambda path: bool(_format(path)))
+            paths, others = discovery.in_folder(job, folder, key, lambda path: bool(_format(path)))
         else:
             matched = discovery.matches(pattern)
             paths, others = [p for p in matched if p.is_file()], [p for p in matched if not p.is_file()]
         paths = [path for path in paths if not _is_index(path)]
         unread += [path for path in others if not _is_index(path)]
         if not paths:
-            raise InputError(
-                "; ".join([f"{key}: no data file matches {pattern}", *discovery.describe_unread(key, unread[count:])])
+            raise NoFiles(
+                "; ".join([f"{name}: no data file matches {pattern}", *discovery.describe_unread(name, unread[count:])])
             )
         for path in paths:
             if not (format_ := _format(path)):
                 known = ", ".join([*_TEXT_SUFFIXES, *tables.BINARY_SUFFIXES, *_ID_SUFFIXES])
-                raise InputError(f"{key}: {path} is in none of the formats {known}; text may also be in .gz or .zst")
+                raise InputError(f"{name}: {path} is in none of the formats {known}; text may also be in .gz or .zst")
             found.setdefault(path.resolve(), File(path, format_, in_folder and format_ in _MAYBE_NO_DATA))
     return list(found.values()), [path for path in unread if path.resolve() not in found]
 

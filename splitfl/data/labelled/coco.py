@@ -15,7 +15,7 @@ from splitfl.core.tensors import BOXES, LABELS, NO_LABEL, Tensors
 from splitfl.data.labelled.classes import Classes
 from splitfl.data.labelled.dataset import Example
 from splitfl.data.labelled.pictures import Picture, Pictures
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 
 MAX_FILE_BYTES = 2 << 30
 _DETECTED = {"classes": "labels", "boxes": "boxes", "scores": "scores"}
@@ -47,9 +47,9 @@ class _File(BaseModel):
 
 
 class Objects(Pictures):
-    def __init__(self, config: Config, run: Path, known: Sequence[str], predicts: bool, base: Path) -> None:
+    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], base: Path) -> None:
         self._categories: list[str] = []
-        super().__init__(config, run, known, predicts, base)
+        super().__init__(job, run, known, base)
 
     def targets(self, key: str, places: list[int], step: int | None) -> Tensors:
         """A box is its centre and its size, as shares of the image's."""
@@ -84,7 +84,9 @@ class Objects(Pictures):
         if self._predicts and (path.is_dir() or not files):
             yield from super()._read(path, key)
         elif len(files) != 1:
-            raise InputError(f"{key}: name one .json file of annotations in COCO's format; {path} has {len(files)}")
+            raise InputError(
+                f"{self._job.key(key)}: name one .json file of annotations in COCO's format; {path} has {len(files)}"
+            )
         else:
             yield from self._annotated(files[0])
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, NoFiles
 from splitfl.core.tensors import IDS, WEIGHTS, Tensors
 from splitfl.data import holdout
 from splitfl.data.batches import rows_of_step, rows_of_whole_batch
 from splitfl.data.files import discovery, tables, unpacking
 from splitfl.data.labelled.classes import Classes
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 from splitfl.privacy import masking
 from splitfl.runs.checkpoints import migrations
@@ -66,20 +66,19 @@ class Labelled(ABC):
     fields: ClassVar[dict[str, tuple[str, ...]]]
     has_classes: ClassVar[bool] = True
 
-    def __init__(
-        self, config: Config, run: Path, known: Sequence[str], predicts: bool, masker: "Masker | None" = None
-    ) -> None:
-        """`known` are the classes of the pretrained head. One that `predicts` reads no labels."""
-        self._config, self._predicts, self.masker, data = config, predicts, masker, config.data
+    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], masker: "Masker | None" = None) -> None:
+        """`known` are the classes of the pretrained head."""
+        config, data = job.config, job.data
+        self._job, self._config, self._predicts, self.masker = job, config, job.predicts, masker
         self.warnings: list[str] = []
         if unknown := sorted(set(data.columns or ()) - self.fields.keys() - {"id"}):
             raise InputError(
                 f"data.columns has the key {unknown[0]:.80}; this task's keys are {', '.join(self.fields)}"
             )
-        if config.train.steps != 0 and not data.train:
+        keys = discovery.keys_to_read(job, has_demo=False)
+        if job.trains and not data.train:
             raise InputError(f"model.task: {config.model.task} needs data.train")
-        keys = discovery.keys_to_read(config, has_demo=False)
-        self.examples_of = {key: self._read_all(discovery.patterns(config, run, key), key) for key in keys}
+        self.examples_of = {key: self._read_all(discovery.patterns(job, run, key), key) for key in keys}
         self._tallies: dict[str, Any] = {}
         self._readings: dict[str, migrations.Reading] = {}
         for key, examples in self.examples_of.items():
@@ -95,8 +94,10 @@ class Labelled(ABC):
             self.examples_of = {
                 key: [whole[i] for i in part] for key, part in zip(("data.train", "data.eval"), parts, strict=True)
             }
-        if "data.train" in keys and config.train.steps != 0 and not self.rows("data.train"):
-            raise InputError(f"data.train has fewer rows than train.batch_size ({config.train.batch_size})")
+        if "data.train" in keys and job.trains and not self.rows("data.train"):
+            raise InputError(
+                f"{job.key('data.train')} has fewer rows than train.batch_size ({config.train.batch_size})"
+            )
         everything = [example for examples in self.examples_of.values() for example in examples]
         self.classes = Classes(config.model.classes or known)
         if self.has_classes and everything and not config.model.classes:
@@ -194,20 +195,22 @@ class Labelled(ABC):
         found: list[Example] = []
         for pattern in patterns:
             if not (paths := discovery.matches(pattern)):
-                raise InputError(f"{key}: no data file matches {pattern}")
+                raise NoFiles(f"{self._job.key(key)}: no data file matches {pattern}")
             found += [example for path in paths for example in self._read(path, key)]
         if not found:
-            raise InputError(f"{key} is empty: {', '.join(patterns)} holds no example")
+            raise InputError(f"{self._job.key(key)} is empty: {', '.join(patterns)} holds no example")
         return found
 
     def _read(self, path: Path, key: str) -> Iterator[Example]:
-        read, unread = discovery.in_folder(path, key, is_table) if path.is_dir() else ([path], [])
-        self.warnings += discovery.describe_unread(key, unread) + discovery.describe_suspects(key, read * path.is_dir())
+        read, unread = discovery.in_folder(self._job, path, key, is_table) if path.is_dir() else ([path], [])
+        self.warnings += discovery.describe_unread(self._job.key(key), unread) + discovery.describe_suspects(
+            self._job, key, read * path.is_dir()
+        )
         for file in read:
             yield from self._table(file)
 
     def _table(self, path: Path) -> Iterator[Example]:
-        data, fields = self._config.data, self.fields | {"id": ("id",)}
+        data, fields = self._job.data, self.fields | {"id": ("id",)}
         chosen = dict(data.columns or {}) | ({"id": data.id[0]} if data.id else {})
         chosen = ({"label": data.labels[0]} if data.labels != ["labels"] else {}) | chosen
         names = {field: (chosen[field].strip().lower(),) if field in chosen else own for field, own in fields.items()}

@@ -18,7 +18,7 @@ from splitfl.data.files import discovery
 from splitfl.data.labelled.augmentation import augmented
 from splitfl.data.labelled.classes import name_of
 from splitfl.data.labelled.dataset import Example, Labelled, is_table
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 
 SETTINGS = "preprocessor_config.json"
@@ -37,9 +37,10 @@ class Pictures(Labelled):
 
     fields = {"image": ("file_name", "image", "file", "path"), "label": ("label", "labels")}  # noqa: RUF012
 
-    def __init__(self, config: Config, run: Path, known: Sequence[str], predicts: bool, base: Path) -> None:
+    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], base: Path) -> None:
         """`base` holds the model's own image processor, whose settings `data.image_processor` overrides."""
-        super().__init__(config, run, known, predicts)
+        super().__init__(job, run, known)
+        config = job.config
         self.settings = (_read_settings(base / SETTINGS) if (base / SETTINGS).exists() else {}) | (
             config.data.image_processor or {}
         )
@@ -94,11 +95,13 @@ class Pictures(Labelled):
                 yield from self._table(listing)
             return
         files = images.list_images(path) if path.is_dir() else [path]
-        self.warnings += discovery.describe_unread(key, sorted({*discovery.every_file(path)} - {*files}))
+        self.warnings += discovery.describe_unread(self._job.key(key), sorted({*discovery.every_file(path)} - {*files}))
         for file in sorted(files):
             parts = file.relative_to(path if path.is_dir() else path.parent).parts
             if not (parts[1:] or self._predicts):
-                raise InputError(f"{key}: {file} has no label; put each class's images in a subfolder of its name")
+                raise InputError(
+                    f"{self._job.key(key)}: {file} has no label; put each class's images in a subfolder of its name"
+                )
             yield Example(Picture(file), None if self._predicts else [parts[0]], str(file), "/".join(parts))
 
     def _example(self, fields: dict[str, Any], place: str, path: Path) -> Example:

@@ -14,7 +14,7 @@ from splitfl.core.tensors import EXTENTS, IDS, LABELS, NO_LABEL, SEGMENTS, Tenso
 from splitfl.data.labelled.classes import Classes, name_of
 from splitfl.data.labelled.dataset import Example, Labelled
 from splitfl.data.text import tokenizer
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 
 if TYPE_CHECKING:
@@ -40,11 +40,10 @@ class Texts(Labelled):
         "label": ("label", "labels"),
     }
 
-    def __init__(
-        self, config: Config, run: Path, known: Sequence[str], predicts: bool, base: Path, masker: "Masker | None"
-    ) -> None:
+    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], base: Path, masker: "Masker | None") -> None:
         """`base` holds the model's own tokenizer."""
-        super().__init__(config, run, known, predicts, masker)
+        super().__init__(job, run, known, masker)
+        config = job.config
         options = config.model.hub_settings
         self.tokenizer = self._open(config.data.tokenizer, base)
         padding = options.get("pad_token_id")
@@ -133,7 +132,7 @@ class Texts(Labelled):
                 cut += [example] * is_cut
         if cut:
             self.warnings.append(
-                f"{key}: {len(cut):,} of {len(examples):,} examples are cut to {self._longest} tokens"
+                f"{self._job.key(key)}: {len(cut):,} of {len(examples):,} examples are cut to {self._longest} tokens"
                 f"{' (data.seq_length)' * (self._longest == self._width)} (first: {cut[0].place})"
             )
         return found

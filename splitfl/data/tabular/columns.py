@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, NoFiles
 from splitfl.data.files import discovery, tables, unpacking
 from splitfl.data.files.tables import NoSuchColumns, Record, Table
 from splitfl.data.tabular import numbers
+from splitfl.job.resolved import ResolvedJob
 
 MAX_COLUMNS, MAX_CELL_CHARACTERS = 2000, 100
 _CHUNK_ROWS = 4096
@@ -65,6 +66,7 @@ class Request:
     # Which others to read.
     wants: Callable[[str], bool]
     decimal: str | None
+    decimal_key: str
     on_note: Callable[[str], None]
     # Names that may help to find the header.
     known: Collection[str] = ()
@@ -136,23 +138,23 @@ class Columns:
         self.by_name[name] = more
 
 
-def read(patterns: Sequence[str], key: str, request: Request) -> Columns:
+def read(job: ResolvedJob, patterns: Sequence[str], key: str, request: Request) -> Columns:
     found, paths = Columns(), dict[Path, Path]()
     for pattern in patterns:
         if not (matched := discovery.matches(pattern)):
-            raise InputError(f"{key}: no data file matches {pattern}")
+            raise NoFiles(f"{job.key(key)}: no data file matches {pattern}")
         for path in matched:
-            inside, unread = discovery.in_folder(path, key, _is_table) if path.is_dir() else ([path], [])
-            for warning in discovery.describe_unread(key, unread):
+            inside, unread = discovery.in_folder(job, path, key, _is_table) if path.is_dir() else ([path], [])
+            for warning in discovery.describe_unread(job.key(key), unread):
                 request.on_note(warning)
             paths |= {one.resolve(): one for one in inside}
     for path in paths.values():
         if not _is_table(path):
             known = ", ".join([*tables.TEXT_SUFFIXES, *tables.BINARY_SUFFIXES])
-            raise InputError(f"{key}: {path} is in none of the formats {known}; save the table as CSV")
+            raise InputError(f"{job.key(key)}: {path} is in none of the formats {known}; save the table as CSV")
         found.add_file(path, request)
     if not len(found):
-        raise InputError(f"{key} is empty: there is no row in {', '.join(patterns):.400}")
+        raise InputError(f"{job.key(key)} is empty: there is no row in {', '.join(patterns):.400}")
     return found
 
 
@@ -221,6 +223,6 @@ def _decimal_marks(path: Path, texts: dict[str, np.ndarray], delimiter: str, req
         if doubtful and not found[name] and (marks or delimiter != ",") and (delimiter or "," in doubtful):
             raise InputError(
                 f"{path}: {doubtful!r:.40} in the column {name:.80} may have a decimal mark or a thousands separator;"
-                ' set data.decimal to "." or ","'
+                f' set {request.decimal_key} to "." or ","'
             )
     return found

@@ -17,34 +17,34 @@ from splitfl.data.tabular import columns, preprocessing
 from splitfl.data.tabular.columns import Column, Columns, Request
 from splitfl.data.tabular.numbers import DOUBTFUL_DATE
 from splitfl.data.tabular.preprocessing import Preprocessing
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
-from splitfl.job.topology import Party
 
 FEATURES, LABELS = "features", "labels"
 _TRAIN, _EVAL = "data.train", "data.eval"
 
 
 class Tabular:
-    def __init__(self, config: Config, party: Party, run: Path, history: Terms | None, predicts: bool = False) -> None:
-        """It is ready once `keep` has been called. One that `predicts` needs no labels."""
-        self._config, self._party, self._predicts, data = config, party, predicts, config.data
+    def __init__(self, job: ResolvedJob, run: Path, history: Terms | None) -> None:
+        """It is ready once `keep` has been called."""
+        config, party, data = job.config, job.party, job.data
+        self._job, self._config, self._party, self._predicts = job, config, party, job.predicts
         if data.labels[1:]:
-            raise InputError("data.labels names several columns; a tabular model predicts one")
+            raise InputError(f"{job.key('data.labels')} names several columns; a tabular model predicts one")
         if config.by_columns and not data.id:
-            raise InputError("data.id is not set; name the column by which the owners' rows are matched")
+            raise InputError(f"{job.key('data.id')} is not set; name the column by which the owners' rows are matched")
         self._id, self._label = [name.strip().lower() for name in data.id or ()], data.labels[0].strip().lower()
         self._types = {name.strip().lower(): kind for name, kind in (data.types or {}).items()}
         self._has_labels = config.labels_owner in (None, party.owner)
         # Training fits them anew, and is refused if that gives other inputs than its checkpoint was trained on.
-        self._kept = self.fitted_in(history) if history and config.train.steps == 0 else None
-        keys = dict.fromkeys([*[_TRAIN] * (not self._kept), *discovery.keys_to_read(config, has_demo=False)])
+        self._kept = self.fitted_in(history) if history and not job.trains else None
+        keys = dict.fromkeys([*[_TRAIN] * (not self._kept), *discovery.keys_to_read(job, has_demo=False)])
         if _TRAIN in keys and not data.train:
             raise InputError("a tabular model needs data.train: CSV or Parquet files")
         self._notes: dict[str, None] = {}
         self._files: dict[str, Columns] = {}
         for key in keys:
-            self._files[key] = columns.read(discovery.patterns(config, run, key), key, self._request())
+            self._files[key] = columns.read(job, discovery.patterns(job, run, key), key, self._request())
         self._usable = {key: self._usable_rows(key) for key in keys}
         self.warnings: list[str] = []
 
@@ -55,12 +55,12 @@ class Tabular:
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
         """`shared` says which of `ids` all owners have. Without it, every row is kept."""
         self._rows = {key: rows[shared[key]] if shared else rows for key, rows in self._usable.items()}
-        self._tables, data = dict(self._files), self._config.data
+        self._tables, data = dict(self._files), self._job.data
         if _TRAIN in self._rows and data.eval_fraction and not data.eval:
             self._rows[_TRAIN], self._rows[_EVAL] = holdout.split(self._rows[_TRAIN], data.eval_fraction)
             self._tables[_EVAL] = self._tables[_TRAIN]
         if not (self._kept or self.rows(_TRAIN)):
-            raise InputError("data.train has no row left to train on")
+            raise InputError(f"{self._job.key(_TRAIN)} has no row left to train on")
         self._fitted, self.warnings = self._kept or self._fit(), list(self._notes)
         self._values = {key: self._encode(key) for key in self._rows}
         self._terms = {f"{_EVAL} (row ids)": "none"}
@@ -96,7 +96,7 @@ class Tabular:
     def columns(self) -> list[str]:
         """A line on each that this party reads."""
         if isinstance(self._fitted, Labels):
-            return preprocessing.aligned([(self._config.data.labels[0], preprocessing.describe_labels(self._fitted))])
+            return preprocessing.aligned([(self._job.data.labels[0], preprocessing.describe_labels(self._fitted))])
         return preprocessing.aligned((feature.name, feature.describe()) for feature in self._fitted.features.values())
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
@@ -128,7 +128,7 @@ class Tabular:
         return self._batch(self._values[_EVAL][index * size : (index + 1) * size])
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        if not self._config.data.shuffle:
+        if not self._job.data.shuffle:
             return np.arange(self.rows(_TRAIN))
         draws = seeds.generator(self._config.seed, "order", epoch).bit_generator.random_raw(self.rows(_TRAIN))
         return np.argsort(draws, kind="stable")
@@ -139,19 +139,21 @@ class Tabular:
         return ExampleBatch({LABELS: values}, np.ones(len(values), bool))
 
     def _request(self) -> Request:
-        data, reads_features = self._config.data, self._party.reads == "inputs"
-        needed = dict.fromkeys(self._id, "data.id")
-        needed |= {self._label: "data.labels"} if self._has_labels and not self._predicts else {}
+        data, reads_features = self._job.data, self._party.reads == "inputs"
+        needed = dict.fromkeys(self._id, self._job.key("data.id"))
+        needed |= {self._label: self._job.key("data.labels")} if self._has_labels and not self._predicts else {}
         known = list(self._kept.used) if isinstance(self._kept, Preprocessing) else []
         if reads_features and self._kept:
             needed |= dict.fromkeys(known, "the model was trained on it")
         elif reads_features:
-            needed |= {name.strip().lower(): "data.features" for name in data.features or ()}
-            needed |= {name: "data.types" for name in self._types if name not in needed}
+            needed |= {name.strip().lower(): self._job.key("data.features") for name in data.features or ()}
+            needed |= {name: self._job.key("data.types") for name in self._types if name not in needed}
 
         def wants(name: str) -> bool:
             if name == self._label and reads_features and not (self._has_labels or self._kept or data.features):
-                self._note(f"data.train: the column {name:.80} is not used, because it is named as the labels are")
+                self._note(
+                    f"{self._job.key(_TRAIN)}: the column {name:.80} is not used, because it is named as the labels are"
+                )
             return reads_features and not self._kept and data.features is None and name != self._label
 
         fitted = (
@@ -159,7 +161,16 @@ class Tabular:
         )
         marks = {name: one.decimal for name, one in fitted.items()}
         header = self._kept.header if isinstance(self._kept, Labels) else ()
-        return Request(self._id, needed, wants, data.decimal, self._note, [self._label, *known, *header], marks)
+        return Request(
+            self._id,
+            needed,
+            wants,
+            data.decimal,
+            self._job.key("data.decimal"),
+            self._note,
+            [self._label, *known, *header],
+            marks,
+        )
 
     def _note(self, text: str) -> None:
         self._notes[text] = None
@@ -169,14 +180,16 @@ class Tabular:
         table = self._files[key]
         rows = np.arange(len(table))
         if self._id:
-            order = ids.in_order(self._ids(key, rows), key, table.place)
+            order = ids.in_order(self._ids(key, rows), self._job.key(key), table.place)
             rows = order if self._config.by_columns else rows
         if self._has_labels and not self._predicts:
             column = table.by_name[self._label]
             is_empty = np.isin(column.codes, self._no_labels(column))
             if is_empty.any():
                 first = f"{column.text(row := int(is_empty.argmax()))!r:.40} in {table.place(row)}"
-                self._note(f"{key}: {is_empty.sum():,} rows have no label, and are dropped (first: {first})")
+                self._note(
+                    f"{self._job.key(key)}: {is_empty.sum():,} rows have no label, and are dropped (first: {first})"
+                )
             rows = rows[~is_empty[rows]]
         return rows
 
@@ -193,9 +206,11 @@ class Tabular:
         return [ids.normalised(written[row].split("\t")) for row in rows.tolist()] if self._id else []
 
     def _fit(self) -> Preprocessing | Labels:
-        by_name, rows, data = self._tables[_TRAIN].by_name, self._rows[_TRAIN], self._config.data
+        by_name, rows, data = self._tables[_TRAIN].by_name, self._rows[_TRAIN], self._job.data
         if self._party.reads == "labels":
-            labels = preprocessing.fit_labels(by_name[self._label], rows, self._types.get(self._label))
+            labels = preprocessing.fit_labels(
+                by_name[self._label], rows, self._types.get(self._label), self._job.key("data.labels")
+            )
             return labels.model_copy(update={"header": () if self._id else tuple(self._tables[_TRAIN].names)})
         names = by_name if data.features is None else [name.strip().lower() for name in data.features]
         left_out = {*self._id, self._label if self._has_labels else ""}
@@ -207,7 +222,7 @@ class Tabular:
         if isinstance(fitted, Labels):
             return np.zeros(len(rows), fitted.layout[LABELS][0]) if self._predicts else self._targets(key, fitted)
         if absent := [feature.name for name, feature in fitted.used.items() if name not in table.by_name]:
-            raise InputError(f"{key} has no column {absent[0]:.80}, which data.train has")
+            raise InputError(f"{self._job.key(key)} has no column {absent[0]:.80}, which {self._job.key(_TRAIN)} has")
         for column in (table.by_name[name] for name, feature in fitted.used.items() if feature.is_number):
             if len(odd := column.rows_with_words(rows)):
                 self.warnings.append(f"{self._cells(key, column, odd)} hold no number, and count as empty")
@@ -218,14 +233,16 @@ class Tabular:
             known_in_training = 1 - feature.empty if feature.is_number else feature.known
             if unknown > len(rows) * (1 - known_in_training / 2):
                 share = f"{unknown / len(rows):.0%} of {feature.name:.80}"
-                self.warnings.append(f"{key}: {share} is empty or new to the model, far more than in training")
+                self.warnings.append(
+                    f"{self._job.key(key)}: {share} is empty or new to the model, far more than in training"
+                )
         return places
 
     def _warn_of_dates(self, table: Columns) -> None:
         for column in table.by_name.values():
             if np.mean([bool(DOUBTFUL_DATE.match(text.decode())) for text in column.texts[:100]]) > 0.5:
                 self.warnings.append(
-                    f"{_TRAIN}: {column.name:.80} seems to hold dates, which are read as categories;"
+                    f"{self._job.key(_TRAIN)}: {column.name:.80} seems to hold dates, which are read as categories;"
                     " write them as 2026-12-31"
                 )
 
@@ -243,7 +260,7 @@ class Tabular:
     def _cells(self, key: str, column: Column, rows: np.ndarray) -> str:
         first = int(rows.min())
         example = f"{column.text(first)!r:.60} in {self._tables[key].place(first)}"
-        return f"{key}: {len(rows):,} cells of {column.name:.80}, such as {example},"
+        return f"{self._job.key(key)}: {len(rows):,} cells of {column.name:.80}, such as {example},"
 
 
 def _digest(data: Any) -> str:

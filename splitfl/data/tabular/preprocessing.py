@@ -140,7 +140,7 @@ class Preprocessing(Fitted, frozen=True):
         return tuple(np.array([one[part] for one in found], kind) for part, kind in enumerate(types))
 
 
-def fit_labels(column: Column, rows: np.ndarray, kind: str | None) -> Labels:
+def fit_labels(column: Column, rows: np.ndarray, kind: str | None, key: str) -> Labels:
     values = column.numbers[column.codes[rows]]
     known = values[~np.isnan(values)]
     is_measured = len(np.unique(known)) > (_MAX_NUMBERED_CLASSES if (known == np.rint(known)).all() else 2)
@@ -153,7 +153,7 @@ def fit_labels(column: Column, rows: np.ndarray, kind: str | None) -> Labels:
     if not 2 <= len(codes) <= MAX_CLASSES:
         raise InputError(
             f"the labels in {column.name:.80} have {len(codes):,} different values in the training rows, where"
-            f" classes need from 2 to {MAX_CLASSES:,}; check data.labels"
+            f" classes need from 2 to {MAX_CLASSES:,}; check {key}"
         )
     order = sorted(codes, key=str if np.isnan(values).any() else float)
     spelled = ((key, column.texts[codes[key]].decode()) for key in order)

@@ -14,7 +14,7 @@ from splitfl.data.text.corpus import Corpus, open_corpus
 from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.tokenizer import BYTES, FILE, TEMPLATE, TOOL_TEMPLATE, SubwordTokenizer, open_tokenizer
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 from splitfl.privacy import masking
 from splitfl.runs.checkpoints import migrations
@@ -37,7 +37,7 @@ class Base(NamedTuple):
 class Feed:
     def __init__(
         self,
-        config: Config,
+        job: ResolvedJob,
         run: Path,
         base: Base | None = None,
         history: Mapping[str, str] | None = None,
@@ -45,7 +45,8 @@ class Feed:
         masker: "Masker | None" = None,
     ) -> None:
         """`history` is what `terms` gave for the run's checkpoints, if it has any."""
-        self._config, self._base, self.masker, data = config, base, masker, config.data
+        config, data = job.config, job.data
+        self._job, self._config, self._base, self.masker = job, config, base, masker
         if unknown := sorted(set(data.columns or ()) - records.MAPPABLE):
             raise InputError(
                 f"data.columns has the key {unknown[0]:.80}; its keys are splitfl's names"
@@ -57,7 +58,7 @@ class Feed:
         self.warnings: list[str] = []
         # By key: the files that are read, and what else lies in their folders.
         self._files: dict[str, tuple[list[Path], list[Path]]] = {}
-        found = {key: self._find(key, run, demo_name) for key in discovery.keys_to_read(config, not demo_name)}
+        found = {key: self._find(key, run, demo_name) for key in discovery.keys_to_read(job, not demo_name)}
         has_text = any(source.is_text for group in found.values() for source in group)
         self.tokenizer_name = data.tokenizer or (base and base.tokenizer) or None
         if has_text and base and not self.tokenizer_name:
@@ -179,23 +180,24 @@ class Feed:
         return self._config.model.vocab_size or (self._base and self._base.vocab_size) or 0
 
     def _find(self, key: str, run: Path, demo_name: str | None) -> list[Source]:
-        if not getattr(self._config.data, key.removeprefix("data.")):
+        if not getattr(self._job.data, key.removeprefix("data.")):
             return [DemoText(key == "data.eval", demo_name)]
-        found, unread = sources.find(patterns := discovery.patterns(self._config, run, key), key)
+        found, unread = sources.find(self._job, patterns := discovery.patterns(self._job, run, key), key)
         self._files[key] = [Path(source.name) for source in found], unread
-        self.warnings += discovery.describe_unread(key, unread)
+        self.warnings += discovery.describe_unread(self._job.key(key), unread)
         given = set(map(Path, patterns))
         self.warnings += discovery.describe_suspects(
-            key, (path for one in found if (path := Path(one.name)) not in given)
+            self._job, key, (path for one in found if (path := Path(one.name)) not in given)
         )
         return found
 
     def _add(self, key: str, corpus: Corpus, first_source: str, split_by: str | None) -> None:
-        notes = [f"{key}: {note}" for note in _notes(corpus)]
+        name = self._job.key(key)
+        notes = [f"{name}: {note}" for note in _notes(corpus)]
         if corpus.contents.tokens == 0:
             split = f", after {split_by} has shared it out" if split_by else ""
             raise InputError(
-                "; ".join([f"{key} is empty: there is no token to predict in {first_source}{split}", *notes])
+                "; ".join([f"{name} is empty: there is no token to predict in {first_source}{split}", *notes])
             )
         self.corpora[key] = corpus
         self.warnings += notes

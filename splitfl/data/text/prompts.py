@@ -6,7 +6,7 @@ from typing import NamedTuple
 from splitfl.core.errors import InputError
 from splitfl.data.files import discovery, tables, unpacking
 from splitfl.data.text import records
-from splitfl.job.schema import Config
+from splitfl.job.resolved import ResolvedJob
 
 _COLUMNS = ("messages", "prompt", "text")
 
@@ -18,10 +18,10 @@ class Prompt(NamedTuple):
     id: str = ""
 
 
-def read(config: Config, run: Path) -> list[Prompt]:
+def read(job: ResolvedJob, run: Path) -> list[Prompt]:
     """Those of `data.eval`: a table's rows, or a text file's lines."""
-    columns, found = config.data.columns or {}, list[Prompt]()
-    for pattern in discovery.patterns(config, run, "data.eval"):
+    columns, found = job.data.columns or {}, list[Prompt]()
+    for pattern in discovery.patterns(job, run, "data.eval"):
         for path in discovery.matches(pattern):
             if unpacking.format_suffix(path) not in tables.TEXT_SUFFIXES + tables.BINARY_SUFFIXES:
                 with unpacking.open_text(path, None) as file:

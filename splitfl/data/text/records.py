@@ -90,8 +90,7 @@ def document(fields: dict[str, Any], place: str) -> str | Pair | Chat:
             return _chat(_alpaca(fields, place), 0, fields, place)
     raise NoSuchColumns(
         f'{place} should be a string, or an object with a "text", a "prompt" and a "completion", "messages",'
-        f' "conversations", or an "instruction" and an "output", but it has {", ".join(fields) or "nothing":.200};'
-        " name your own columns in data.columns"
+        f' "conversations", or an "instruction" and an "output", but it has {", ".join(fields) or "nothing":.200}'
     )
 
 

@@ -13,6 +13,7 @@ from splitfl.data.batches import Batch
 from splitfl.data.text.dataset import Feed
 from splitfl.engines import sequence
 from splitfl.job.load import override
+from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.privacy.audit import budget, canaries, evidence, scoring, trained
@@ -45,7 +46,8 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     secrets = canaries.make(effort.canaries if feed.tokenizer_name else 0, mask)
     with tempfile.TemporaryDirectory() as cache:
         purpose = "Python's help topics, as the attacker's public text"
-        public = Feed(with_data(config, as_public_data(effort.public_text, cache)), subject.run, demo_name=purpose)
+        attacker = resolve(with_data(config, as_public_data(effort.public_text, cache)), "head")
+        public = Feed(attacker, subject.run, demo_name=purpose)
         text = evidence.sample(public, _PUBLIC_TOKENS, length)
         if secrets:
             settings = canaries.as_data(secrets, feed.tokenizer.decode(truth[real].tolist()), config, Path(cache))
@@ -78,8 +80,7 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
 
 
 def _feed(config: Config, run: Path, history: dict[str, str] | None) -> Feed:
-    topology = topology_of(config)
-    return open_feed(config, topology.parties[topology.routes[0].last], run, None, history)
+    return open_feed(resolve(config, topology_of(config).routes[0].last), run, None, history)
 
 
 def _attacks(
