@@ -1,0 +1,97 @@
+"""The `ModelSpec` of a model that transformers builds."""
+
+import math
+from typing import Any
+
+from splitfl.core.tensors import NARROWING
+from splitfl.engines.torch.splitter.analysis import Analysis
+from splitfl.engines.torch.splitter.objectives import SAMPLE_LENGTH, SAMPLE_ROWS, SAMPLE_SIDE
+from splitfl.job.schema import Config
+from splitfl.models.auto import TASKS
+from splitfl.models.spec import BEFORE, Init, Matrix, ModelSpec, Weight
+
+_FIRST_DEVIATION = 0.02
+# At a learning rate that suits pretrained weights, a narrow cut's matrix and the head after it learn far too slowly.
+_NARROW_LR_FACTOR = 4.0
+# A detector's images have no fixed size. A provider is not told the owner's, and takes DETR's own.
+_DETECTED_PIXELS = 800 * 1066
+
+
+def describe(analysis: Analysis, config: Config) -> ModelSpec:
+    text, output_table = analysis.config.get_text_config(), _output_table(analysis)
+    weights = {name: _weight(analysis, name, output_table, config) for name in analysis.weights}
+    if config.privacy.narrow:
+        shape = config.privacy.narrow.width, analysis.narrowed(min(config.model.embedding_blocks, analysis.blocks))[1]
+        weights[NARROWING] = Weight(shape, BEFORE, "normal", True, may_be_new=True, lr_factor=_NARROW_LR_FACTOR)
+    adaptable = set(analysis.adaptable)
+    first = next(iter(analysis.cuts.crossing(0).values())).shape or (SAMPLE_ROWS, 1)
+    sample_tokens, width = math.prod(first[:-1]), first[-1]
+    cuts = (analysis.cuts.crossing(block).values() for block in range(analysis.blocks + 1))
+    return ModelSpec(
+        name=analysis.recipe.architecture,
+        blocks=analysis.blocks,
+        last_layers=analysis.blocks if getattr(analysis.config, "is_encoder_decoder", False) else 0,
+        weights=weights,
+        matrices={
+            path: Matrix(*shape, path in analysis.transposed, path in adaptable)
+            for path, shape in analysis.matrices.items()
+        },
+        deviation=_FIRST_DEVIATION,
+        embedding_table=analysis.table,
+        output_table=output_table,
+        is_tied=analysis.cuts.lent is not None,
+        pad_id=analysis.pad_id,
+        positions=analysis.positions,
+        tokens=round(_growth(analysis, config) * sample_tokens / SAMPLE_ROWS),
+        width=width,
+        cache_width=_cache_width(text, width),
+        cut_widths=tuple(sum(math.prod(port.shape or ()) for port in ports) // sample_tokens for ports in cuts),
+    )
+
+
+def _weight(analysis: Analysis, name: str, output_table: str | None, config: Config) -> Weight:
+    found, place = analysis.weights[name], analysis.cuts.places[name]
+    is_matrix = len(found.shape) > 1
+    init: Init = "ones" if name.endswith((".weight", "_var")) else "zeros"
+    may_be_new = TASKS[analysis.recipe.task].has_classes and (found.is_on_top or ".pooler." in name)
+    is_looked_up = place == BEFORE or (name == analysis.table and name != output_table)
+    work = math.prod(found.shape) if is_matrix and not (is_looked_up or found.is_buffer) else 0
+    if len(found.shape) == 3 and ".experts." in name:  # A token goes through only some of them.
+        chosen = getattr(analysis.config.get_text_config(), "num_experts_per_tok", None)
+        work = work * chosen // found.shape[0] if isinstance(chosen, int) else work
+    return Weight(
+        found.shape,
+        place,
+        init="normal" if is_matrix else init,
+        decay=is_matrix,
+        work=work,
+        is_buffer=found.is_buffer,
+        is_trainable=found.is_trainable,
+        may_be_new=may_be_new,
+        lr_factor=_NARROW_LR_FACTOR if may_be_new and config.privacy.narrow else 1.0,
+    )
+
+
+def _output_table(analysis: Analysis) -> str | None:
+    """The last matrix on top of the model that has a row for each token, or else the embedding table."""
+    if TASKS[analysis.recipe.task].has_classes or not analysis.table:
+        return None
+    rows = analysis.weights[analysis.table].shape[0]
+    for name, weight in reversed(analysis.weights.items()):
+        if weight.is_on_top and len(weight.shape) == 2 and weight.shape[0] == rows:
+            return name
+    return analysis.table
+
+
+def _growth(analysis: Analysis, config: Config) -> float:
+    """How much longer a real row is than the sample's."""
+    if analysis.table:
+        return config.data.seq_length / SAMPLE_LENGTH
+    return _DETECTED_PIXELS / SAMPLE_SIDE**2 if analysis.recipe.task == "detection" else 1.0
+
+
+def _cache_width(config: Any, width: int) -> int:
+    heads, shared, size = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
+    if not (isinstance(heads, int) and isinstance(shared, int)):
+        return 2 * width
+    return 2 * shared * (size if isinstance(size, int) else width // heads)
