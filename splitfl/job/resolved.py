@@ -52,9 +52,10 @@ class ResolvedJob:
         return resolve(override(self.config, settings), self.party.name, self.mode)
 
 
-def resolve(config: Config, party: str, mode: Mode = Mode.TRAIN) -> ResolvedJob:
-    if mode is Mode.TRAIN and config.train.steps == 0:  # Such a job evaluates and saves its first weights.
-        mode = Mode.EVALUATE
+def resolve(config: Config, party: str, mode: Mode | None = None) -> ResolvedJob:
+    """Without a `mode` the job trains, unless it has no steps: then it evaluates and saves its first weights."""
+    if mode is None:
+        mode = Mode.EVALUATE if config.train.steps == 0 else Mode.TRAIN
     topology = topology_of(config)
     own = topology.parties[party]
     return ResolvedJob(config, topology, own, mode, config.as_read_by(own.owner).data)

@@ -17,7 +17,7 @@ from splitfl.data.text.corpus import Corpus
 from splitfl.data.text.dataset import Feed
 from splitfl.job import defaults
 from splitfl.job.load import Settings, override
-from splitfl.job.resolved import resolve
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party
 from splitfl.models import auto
@@ -139,10 +139,10 @@ class Fitting:
             length = config.data.seq_length if "data.seq_length" in self._stated else self._cut_length(config, reader)
             longest = length or min(_LONGEST_EXAMPLE, self.outline.positions or _LONGEST_EXAMPLE)
             probe: Settings = {"data.seq_length": longest, "data.cache_dir": cache, "data.eval_fraction": None}
-            probe |= {"train.steps": 1, "train.batch_size": 1, "train.micro_batches": 1}
+            probe |= {"train.batch_size": 1, "train.micro_batches": 1}
             # The run's own table must not learn of anything but what the run reads, in the order that it does.
             probe |= {"privacy.mask.table": None} if config.privacy.mask else {}
-            dataset = open_dataset(resolve(override(config, probe), reader.name), Path(cache), None)
+            dataset = open_dataset(resolve(override(config, probe), reader.name, Mode.TRAIN), Path(cache), None)
             return _measured(dataset, length)
 
     def _cut_length(self, config: Config, reader: Party) -> int | None:

@@ -31,3 +31,7 @@ def test_a_party_reads_its_own_owners_files():
 def test_a_job_of_no_steps_only_evaluates():
     assert resolve(build({"train.steps": 0}), "head").mode is Mode.EVALUATE
     assert resolve(build({"train.steps": 0}), "head", Mode.PREDICT).predicts
+
+
+def test_a_mode_that_is_given_holds_whatever_the_number_of_steps():
+    assert resolve(build({"train.steps": 0}), "head", Mode.TRAIN).with_settings({"seed": 1}).trains

@@ -107,7 +107,7 @@ def as_data(canaries: Sequence[Canary], text: str, config: Config, folder: Path)
             ]
             print(json.dumps({"text": " ".join(sentence)}), file=file)
     settings: Settings = dict.fromkeys(f"data.{key}" for key in ("eval_fraction", "columns", "id"))
-    settings |= {"data.eval": str(path), "data.cache_dir": str(folder), "train.steps": 0}
+    settings |= {"data.eval": str(path), "data.cache_dir": str(folder)}
     return settings | ({"privacy.mask.table": str(folder / "stand-ins.jsonl")} if config.privacy.mask else {})
 
 

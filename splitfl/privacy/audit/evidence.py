@@ -11,7 +11,7 @@ from splitfl.data.batches import Batch
 from splitfl.data.text.dataset import Feed
 from splitfl.engines.stage import LanguagePlan
 from splitfl.job.load import override
-from splitfl.job.resolved import resolve
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.models.families import family_of, output_table
 from splitfl.privacy.audit.channel import Channel
@@ -67,7 +67,7 @@ class Knowledge(NamedTuple):
 
 def public_model(config: Config, names: Iterable[str]) -> Model:
     config = override(config, {f"parties.{name}.seed": None for name in names})
-    tasks, weights = {name: LanguageTask(resolve(config, name), None) for name in names}, Lazy.of({})
+    tasks, weights = {name: LanguageTask(resolve(config, name, Mode.TRAIN), None) for name in names}, Lazy.of({})
     for task in tasks.values():
         weights |= task.first_weights()
     return Model({name: task.plan for name, task in tasks.items()}, weights)

@@ -57,7 +57,7 @@ class _Audit:
         self._effort, self._subject = effort, subject
         self._config = config = override(on_this_cpu(subject.config), {"data.eval": None})
         (route,) = topology_of(config).routes
-        self._task: Any = (task := load_task(resolve(config, route.names[0]), subject.run, subject.history))
+        self._task: Any = (task := load_task(resolve(config, route.names[0], Mode.TRAIN), subject.run, subject.history))
         self._stage = build_stage(task.plan)
         self._stage.load(subject.weights.only(task.plan.parameters), Lazy.of({}))
         assert task.dataset
@@ -94,7 +94,7 @@ class _Audit:
     def _public_rows(self, folder: str) -> Iterator[Row]:
         config = with_data(self._config, as_public_data(self._effort.public_text, folder))
         config = override(config, {"model.classes": self._task.config.model.classes})
-        return self._rows(load_task(resolve(config, self._task.party.role), Path(folder)), "data.train")
+        return self._rows(load_task(resolve(config, self._task.party.role, Mode.TRAIN), Path(folder)), "data.train")
 
     def _rows(self, task: Any, key: str) -> Iterator[Row]:
         """Each once. Training rows come in the order of the first epoch."""

@@ -13,7 +13,7 @@ from splitfl.data.batches import Batch
 from splitfl.data.text.dataset import Feed
 from splitfl.engines import sequence
 from splitfl.job.load import override
-from splitfl.job.resolved import resolve
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.privacy.audit import budget, canaries, evidence, scoring, trained
@@ -37,7 +37,8 @@ _INVERTER = "inverter of the public layers"
 
 def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     config = override(on_this_cpu(subject.config, engine="torch"), {"data.eval": None})
-    feed, length, mask = _feed(config, subject.run, subject.history), config.data.seq_length, config.privacy.mask
+    feed = _feed(config, Mode.TRAIN, subject.run, subject.history)
+    length, mask = config.data.seq_length, config.privacy.mask
     batch = evidence.sample(feed, max(effort.tokens, _COUNTED_TOKENS), length)
     rows = attacked = min(len(batch.inputs), -(-effort.tokens // length))
     truth = batch.inputs[:rows].reshape(-1)
@@ -46,12 +47,12 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     secrets = canaries.make(effort.canaries if feed.tokenizer_name else 0, mask)
     with tempfile.TemporaryDirectory() as cache:
         purpose = "Python's help topics, as the attacker's public text"
-        attacker = resolve(with_data(config, as_public_data(effort.public_text, cache)), "head")
+        attacker = resolve(with_data(config, as_public_data(effort.public_text, cache)), "head", Mode.TRAIN)
         public = Feed(attacker, subject.run, demo_name=purpose)
         text = evidence.sample(public, _PUBLIC_TOKENS, length)
         if secrets:
             settings = canaries.as_data(secrets, feed.tokenizer.decode(truth[real].tolist()), config, Path(cache))
-            source = _feed(with_data(config, settings), Path(cache), None)
+            source = _feed(with_data(config, settings), Mode.EVALUATE, Path(cache), None)
             planted = source.evaluation_batch(0, count := source.rows("data.eval"))
             pairs = zip(astuple(batch), astuple(planted), strict=True)
             batch, attacked = Batch(*(np.concatenate([a[:rows], b, a[rows:]]) for a, b in pairs)), rows + count
@@ -79,8 +80,8 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     }
 
 
-def _feed(config: Config, run: Path, history: dict[str, str] | None) -> Feed:
-    return open_feed(resolve(config, topology_of(config).routes[0].last), run, None, history)
+def _feed(config: Config, mode: Mode, run: Path, history: dict[str, str] | None) -> Feed:
+    return open_feed(resolve(config, topology_of(config).routes[0].last, mode), run, None, history)
 
 
 def _attacks(

@@ -10,7 +10,7 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.core.tensors import Lazy
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER
-from splitfl.job.resolved import resolve
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.privacy.audit.subject import Effort, Subject
@@ -47,8 +47,7 @@ def audit(
             log.warning("The %s's folder is not in %s, so its first weights stand in for it.", name, run)
     else:
         public, weights = None, stored.weights(averaged=False, parties=(route.names[0], route.last))
-    config = override(reading(job, stored.head_folder), {"model.pretrained": public, "train.steps": 1})
-    config = override(config, {"privacy.warmup_steps": 0})
+    config = override(reading(job, stored.head_folder), {"model.pretrained": public, "privacy.warmup_steps": 0})
     step, history = stored.commit.step, Store(stored.head_folder).data_terms()
     findings = _attack(Subject(config, run, weights, history, step, step), effort) | {"defences": defences_of(job)}
     write(path, findings)
@@ -60,7 +59,7 @@ def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings:
     (route,), weights = topology_of(config).routes, Lazy.of({})
     history = Store(run / route.last).data_terms()
     for name in (route.names[0], route.last):
-        task = load_task(resolve(config, name), run, history)
+        task = load_task(resolve(config, name, Mode.TRAIN), run, history)
         weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())
     if step and task_type(config) is LanguageTask:
         run_id = Store(run / route.last).progress(step).run_id
