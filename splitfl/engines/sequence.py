@@ -37,17 +37,17 @@ class CacheIndex:
     """Whose keys and values a stage's KV cache holds. All texts share one row, and a mask keeps them apart."""
 
     def __init__(self) -> None:
-        self._texts, self._places, self._new = np.empty(0, np.uint64), np.empty(0, np.int32), 0
+        self._texts, self._new = np.empty(0, np.uint64), 0
+        # Each entry's place in its text.
+        self.places = np.empty(0, np.int32)
 
     def advance(self, runs: Sequence[Run], fresh: bool) -> np.ndarray | None:
         """Returns the entries that stay, unless all do. The runs' tokens come after them."""
         stay = ~np.isin(self._texts, np.array([run.text for run in runs if not run.past], np.uint64)) & (not fresh)
         texts = [np.full(run.count, run.text, np.uint64) for run in runs]
         places = [np.arange(run.past, run.past + run.count, dtype=np.int32) for run in runs]
-        self._texts, self._places = (
-            np.concatenate([self._texts[stay], *texts]),
-            np.concatenate([self._places[stay], *places]),
-        )
+        self._texts = np.concatenate([self._texts[stay], *texts])
+        self.places = np.concatenate([self.places[stay], *places])
         self._new = sum(run.count for run in runs)
         # The place of each run's last token among the new ones.
         self.ends = np.cumsum([run.count for run in runs if run.count], dtype=np.int64) - 1
@@ -55,10 +55,10 @@ class CacheIndex:
 
     @property
     def positions(self) -> np.ndarray:
-        return self._places[None, -self._new :]
+        return self.places[None, -self._new :]
 
     def visible(self, window: int = 0) -> np.ndarray:
-        distances = self.positions.T - self._places
+        distances = self.positions.T - self.places
         same = self._texts[-self._new :, None] == self._texts
         return (same & (distances >= 0) & (distances < (window or np.inf)))[None, None]
 

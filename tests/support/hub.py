@@ -35,6 +35,20 @@ SHAPES = {
     "qwen2": ROTARY | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2},
     "qwen3": ROTARY | {"head_dim": 16, "tie_word_embeddings": True},
 }
+# These have no fused kernels. The Gemma's cap and window are small enough to show in a short text.
+OTHER_SHAPES = {
+    "gemma2": ROTARY | {"head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 2.0},
+    "cohere": ROTARY | {"logit_scale": 0.5},
+    "phi": ROTARY,
+    "phi3": ROTARY
+    | {
+        "pad_token_id": None,
+        "original_max_position_embeddings": 12,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+    },
+    "mixtral": ROTARY | {"num_local_experts": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4},
+}
 
 
 def on(engine, roles=PARTIES):
@@ -46,7 +60,9 @@ def make_model(folder, family, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    settings = SHAPES[family] | {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None} | changes
+    settings = (
+        (SHAPES | OTHER_SHAPES)[family] | {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None} | changes
+    )
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, initializer_range=0.15, **settings))
     with torch.no_grad():
         for weight in model.parameters():
@@ -67,6 +83,18 @@ def load_model(folder):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def with_adapters(model, first, **options):
+    """`first` has the adapters' values, at a rank of 4 and an alpha of 12."""
+    from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+
+    targets = [name.partition(".lora_A")[0] for name in first if ".lora_A" in name]
+    transposed = model.config.model_type == "gpt2"
+    settings = LoraConfig(r=4, lora_alpha=12, target_modules=targets, fan_in_fan_out=transposed, **options)
+    model = get_peft_model(model, settings)
+    set_peft_model_state_dict(model, {f"base_model.model.{name}": torch.tensor(a) for name, a in first.items()})
+    return model
 
 
 def mean_loss(model, rows):

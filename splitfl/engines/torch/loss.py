@@ -1,19 +1,31 @@
 """Cross-entropy over a vocabulary, a few tokens at a time. Each chunk's logits turn into their gradient in place."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from splitfl.core.tensors import LABELS, WEIGHTS, Tensors
 from splitfl.engines.stage import Plan, loss_chunks
 from splitfl.engines.torch.device import Device
 from splitfl.engines.torch.matmul import linear
 
+# What a model does to some tokens' products with its table to make them logits, such as adding a bias or capping them.
+Finish = Callable[[Tensor], Tensor]
+# Autograd keeps several copies of what a `Finish` is given. Of this part of a chunk, they are less than one chunk.
+_FINISHED_PARTS = 8
+
 
 def cross_entropy(
-    x: Tensor, table: Tensor, labels: Tensor, shares: Tensor, training: bool, device: Device, plan: Plan
+    hidden: Tensor, table: Tensor, inputs: Tensors, device: Device, plan: Plan, finish: Finish | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The losses of the tokens that have a share, and in training the gradient of `x`. The table's is accumulated."""
+    """The losses of the tokens that have a weight, and in training the gradient of `hidden`.
+
+    The table's gradient is accumulated, as is that of any weight which `finish` uses.
+    """
+    labels, shares = device.tensor(inputs[LABELS]).flatten().long(), device.tensor(inputs[WEIGHTS]).flatten()
+    x, dtype, training = hidden.detach().flatten(0, 1), device.dtype, torch.is_grad_enabled()
     losses, onward = torch.zeros_like(shares), torch.zeros_like(x)
-    dtype = device.dtype
     counted, cast = shares.nonzero()[:, 0], table.detach().to(dtype)
     if training and table.requires_grad and table.grad is None:
         table.grad = torch.zeros_like(table)
@@ -21,15 +33,41 @@ def cross_entropy(
         if chunk.start:  # Frees the last chunk's logits.
             device.deferred.backward_weights()
         places = counted[chunk]
-        piece, picks = x[places].to(dtype), (torch.arange(len(places), device=x.device), labels[places])
-        logits = linear(piece, cast).float()
-        logits -= logits.amax(1, keepdim=True)
-        chosen = logits[picks]
-        totals = logits.exp_().sum(1)
-        losses[places] = totals.log() - chosen
+        piece = x[places].to(dtype)
+        products = linear(piece, cast).float()
+        if finish:
+            losses[places] = _finished_losses(products, labels[places], shares[places], finish)
+        else:
+            losses[places] = _losses(products, labels[places], shares[places])
         if training:
-            logits[picks] -= totals
-            gradient = logits.mul_((shares[places] / totals)[:, None]).to(dtype)
+            gradient = products.to(dtype)
             onward[places] = linear(gradient, cast.T).to(x.dtype)
             device.deferred.defer(table, gradient, piece)
-    return losses, onward
+    return losses.view(hidden.shape[:2]), onward.view(hidden.shape)
+
+
+def _losses(logits: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
+    """In training, it leaves their gradient in `logits`."""
+    picks = torch.arange(len(labels), device=labels.device), labels
+    logits -= logits.amax(1, keepdim=True)
+    chosen = logits[picks]
+    totals = logits.exp_().sum(1)
+    if torch.is_grad_enabled():
+        logits[picks] -= totals
+        logits.mul_((shares / totals)[:, None])
+    return totals.log() - chosen
+
+
+def _finished_losses(products: Tensor, labels: Tensor, shares: Tensor, finish: Finish) -> Tensor:
+    """In training, it leaves their gradient in `products`."""
+    losses = []
+    for part, *targets in zip(*(x.chunk(_FINISHED_PARTS) for x in (products, labels, shares)), strict=True):
+        leaf = part.detach().requires_grad_()
+        logits = finish(leaf)
+        gradient = logits.detach().to(torch.float32, copy=True)
+        losses.append(_losses(gradient, *targets))
+        if torch.is_grad_enabled():
+            logits.backward(gradient)
+            assert leaf.grad is not None
+            part.copy_(leaf.grad)
+    return torch.cat(losses)

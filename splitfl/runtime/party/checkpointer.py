@@ -171,8 +171,6 @@ class Checkpointer:
         if not (local.shared_weights and local.device == "cpu" and isinstance(self._task.plan, LanguagePlan | HubPlan)):
             return weights
         frozen, folder = weights.only(self._frozen), Path(local.shared_weights)
-        if isinstance(self._task.plan, HubPlan):  # Its layers compute in the type that their weights have.
-            local = local.model_copy(update={"frozen_precision": None})
         return weights | shared_weights.mapped(frozen, folder, lambda kind: frozen_type(local, len(kind.shape)))
 
     def _check_fit(self, weights: Lazy) -> None:

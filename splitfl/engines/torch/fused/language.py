@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from splitfl.core.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
+from splitfl.core.tensors import HIDDEN, LOSSES, STARTS, Tensors
 from splitfl.engines import sequence
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, LanguagePlan, MicroBatch
@@ -44,13 +44,9 @@ class LanguageModel(nn.Module):
             y = self.compute(x, sequence.positions(inputs[STARTS]), micro)
         if not self._plan.part.scores:
             return {HIDDEN: to_array(y)}, Graph({HIDDEN: x}, {HIDDEN: y}, {})
-        labels, shares = (self._device.tensor(inputs[name]).flatten() for name in (LABELS, WEIGHTS))
         table = self.get_parameter(output_table(self._plan.model))
-        losses, seed = loss.cross_entropy(
-            y.detach().flatten(0, 1), table, labels.long(), shares, micro.training, self._device, self._plan
-        )
-        kept = Graph({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed.view_as(y)})
-        return {LOSSES: to_array(losses).reshape(y.shape[:2])}, kept
+        losses, seed = loss.cross_entropy(y, table, inputs, self._device, self._plan)
+        return {LOSSES: to_array(losses)}, Graph({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed})
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
         if (stay := self._index.advance(runs, fresh)) is not None:

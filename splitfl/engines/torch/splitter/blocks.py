@@ -106,11 +106,14 @@ def stand_in(returns: Returns, index: int, given: dict[Path, Tensor]) -> list[An
 
 @contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:
         yield
     finally:
         del vars(module)["forward"]
+        if earlier:
+            vars(module)["forward"] = earlier
 
 
 def _returns(given: dict[Path, Tensor], result: Any) -> Returns:

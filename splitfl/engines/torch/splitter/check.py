@@ -1,6 +1,7 @@
 """Tries a split on a tiny version of the model, against the whole of that version."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 
 from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, LOSSES, PIXELS, STARTS
+from splitfl.engines.sequence import Run
 from splitfl.engines.torch.splitter import cuts
 from splitfl.engines.torch.splitter.blocks import Stack
-from splitfl.engines.torch.splitter.decoding import Decoder
+from splitfl.engines.torch.splitter.decoding import DECODERS, Packed
+from splitfl.engines.torch.splitter.logits import OutputLayer
 from splitfl.engines.torch.splitter.objectives import SAMPLE_LENGTH, Given, Objective
 from splitfl.engines.torch.splitter.slice import Slice
 from splitfl.models.spec import Part
@@ -20,6 +23,14 @@ TOLERANCE = 1e-5
 # Generation, and a packed row, add in another order than the whole model does.
 _ROUNDING = 1e-4
 _CPU = torch.device("cpu")
+# Two texts take turns and change places, and one of them ends.
+_ROUNDS = (
+    [Run(0, 0, 5)],
+    [Run(1, 0, 3), Run(0, 5, 3)],
+    [Run(0, 8, 1), Run(1, 3, 1)],
+    [Run(0, 0, 0), Run(1, 4, 1)],
+)
+_LONG_CACHE = 1 << 20
 
 
 class Differs(Exception):
@@ -31,8 +42,10 @@ class Abilities(NamedTuple):
 
     # It keeps apart the documents of one row.
     packs: bool = False
-    generates: bool = False
-    caches: bool = False
+    # Its loss can be computed a few tokens at a time.
+    chunks: bool = False
+    # The first of `DECODERS` that gives its logits. None: it cannot generate.
+    decoder: str | None = None
 
 
 class Trial:
@@ -65,8 +78,8 @@ class Trial:
         logits = [self._whole(input_ids=one, use_cache=False).logits[:, :half] for one in (ids, changed)]
         if not _passes(lambda: _compare("", logits[0], logits[1], 10 * _ROUNDING)):
             raise Differs("a token sees those after it, so it is no causal language model")
-        caches = _passes(lambda: self._check_decoding(True))
-        return Abilities(_passes(self._check_packing), caches or _passes(lambda: self._check_decoding(False)), caches)
+        decoder = next((name for name in DECODERS if _passes(functools.partial(self._check_decoding, name))), None)
+        return Abilities(_passes(self._check_packing), _passes(self._check_chunks), decoder)
 
     def _check_packing(self) -> None:
         starts, at = torch.zeros_like(self._sample[STARTS]), SAMPLE_LENGTH // 2
@@ -75,17 +88,32 @@ class Trial:
         alone = {name: x[:, at:] for name, x in self._sample.items()}
         _compare("", packed, self._whole(**self._objective.arguments(self._whole, alone, _CPU)).logits, _ROUNDING)
 
-    def _check_decoding(self, caches: bool) -> None:
+    @torch.enable_grad()
+    def _check_chunks(self) -> None:
+        layer = OutputLayer(self._slices[-1].model)
+        hidden = layer.run_without(lambda: self._through(self._sample))[HIDDEN].detach().flatten(0, 1)
+        whole = self._whole(**self._objective.arguments(self._whole, self._sample, _CPU)).logits.flatten(0, 1)
+        for chunk in (slice(1), slice(1, SAMPLE_LENGTH + 2)):
+            logits = (hidden[chunk] @ layer.table.detach().T).requires_grad_()
+            if layer.finish:
+                logits = layer.finish(logits)
+            _compare("", logits, whole[chunk], _ROUNDING)
+            logits.sum().backward()  # The second fails if the chunks share a part of their graphs.
+
+    def _check_decoding(self, name: str) -> None:
         if not all(port.axes for part in self._slices for port in part.onward.values()):
             raise Differs
-        ids, decoders = self._sample[IDS][:1], [Decoder(part, caches) for part in self._slices]
-        for start, stop in ((0, 5), (5, 8), (8, 9), (9, 10)):
-            flowing = self._first({IDS: ids[:, start:stop]})
+        ids, decoders = self._sample[IDS], [DECODERS[name](part) for part in self._slices]
+        for decoder in decoders:
+            if isinstance(decoder, Packed):  # A model that goes by the cache's length may show it only in a long text.
+                vars(decoder.cache)["get_seq_length"] = lambda *_, **__: _LONG_CACHE
+        for runs in _ROUNDS:
+            texts = [(ids[run.text, None, : run.past + run.count], run.past) for run in runs if run.count]
+            flowing = self._first({IDS: torch.cat([text[:, past:] for text, past in texts], 1)})
             for decoder in decoders:
-                flowing = decoder.extend(flowing)
-            _compare(
-                "", flowing[HIDDEN], self._whole(input_ids=ids[:, :stop], use_cache=False).logits[:, -1], _ROUNDING
-            )
+                flowing = decoder.extend(flowing, runs, False)
+            alone = [self._whole(input_ids=text, use_cache=False).logits[:, -1] for text, _ in texts]
+            _compare("", flowing[HIDDEN], torch.cat(alone), _ROUNDING)
 
     def _split_losses(self, given: Given) -> Tensor:
         return self._objective.score(self._through(given), given)[LOSSES]

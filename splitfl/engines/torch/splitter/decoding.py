@@ -1,46 +1,165 @@
-"""Generation through a slice, a few tokens of one text at a time."""
+"""Generation through a slice. A decoder takes and gives tensors of (1, tokens, ...), with the runs' tokens in order.
 
+The last part gives each run's last logits. What crosses a cut is the same for every kind of decoder.
+"""
+
+import functools
 import inspect
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from splitfl.core.tensors import HIDDEN, IDS
+from splitfl.engines.sequence import CacheIndex, Run
+from splitfl.engines.torch.splitter import skeleton
+from splitfl.engines.torch.splitter.objectives import Given
 from splitfl.engines.torch.splitter.slice import Slice
 from splitfl.engines.torch.splitter.unknown import Unknown, known
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 
-class Decoder:
-    """One text. Where the model's KV cache does not survive a split, it goes through the whole text each time."""
+class Decoder(Protocol):
+    def extend(self, given: Given, runs: Sequence[Run], fresh: bool) -> Given:
+        """As a stage's. If no run has tokens, it gives nothing."""
+
+
+class Packed:
+    """All the texts go through the model at once, and share a KV cache as they do on the fused kernels."""
+
+    def __init__(self, part: Slice) -> None:
+        self._slice, self._index = part, CacheIndex()
+        self.cache = DynamicCache(config=part.model.config)
+        if not _may_share(part.model, self.cache):
+            raise TypeError("the model's texts cannot share a cache")
+        # The last entries are not any one text's last, so a window is left to the mask.
+        self.cache.layers = [DynamicLayer() for _ in self.cache.layers]
+
+    def extend(self, given: Given, runs: Sequence[Run], fresh: bool) -> Given:
+        stay = self._index.advance(runs, fresh)
+        for layer in self.cache.layers:
+            if stay is not None and layer.is_initialized:
+                layer.keys, layer.values = layer.keys[:, :, stay], layer.values[:, :, stay]
+        if not any(run.count for run in runs):
+            return {}
+        device = next(iter(given.values())).device
+        positions, ends = (torch.from_numpy(x).long().to(device) for x in (self._index.positions, self._index.ends))
+        with self._masking(device):
+            return _run(self._slice, given, self.cache, ends, position_ids=positions)
+
+    @contextmanager
+    def _masking(self, device: torch.device) -> Iterator[None]:
+        """Each of the model's own rules, such as a window, is applied to the tokens' places within their texts."""
+        configs = list(skeleton.parts_of(self._slice.model.config))
+        kind = self._slice.model.config.get_text_config()._attn_implementation
+        plain = ALL_MASK_ATTENTION_FUNCTIONS[kind]
+        visible = torch.from_numpy(self._index.visible()[0, 0]).to(device)
+        keys = torch.from_numpy(self._index.places).long().to(device)
+        queries = keys[-len(visible) :]
+
+        def make_mask(**options: Any) -> Any:
+            if not any(options.get("config") is config for config in configs):  # Another thread's model.
+                return plain(**options)
+
+            def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+                return visible[query, key] & options["mask_function"](row, head, queries[query], keys[key])
+
+            return plain(**options | {"mask_function": sees, "q_offset": 0, "allow_is_causal_skip": False})
+
+        ALL_MASK_ATTENTION_FUNCTIONS[kind] = make_mask
+        try:
+            yield
+        finally:
+            del ALL_MASK_ATTENTION_FUNCTIONS[kind]
+
+
+class Separate:
+    """Each text goes through the model alone, with a state of its own, as a recurrent model needs."""
 
     def __init__(self, part: Slice, caches: bool) -> None:
-        self._slice, self._past = part, 0
-        self._cache = DynamicCache(config=part.model.config) if caches else None
-        self._history: dict[str, Tensor] = {}
+        self._slice, self._caches = part, caches
+        self._texts: dict[int, _Text] = {}
 
-    def extend(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Takes and gives tensors of (1, tokens, ...). The last part gives the last token's logits."""
-        model, first = self._slice.model, next(iter(given.values()))
-        keywords = inspect.signature(model.forward).parameters
-        count, device = first.shape[1], first.device
-        past, self._past = self._past, self._past + count
-        arguments: dict[str, Any] = {"attention_mask": torch.ones(1, self._past, dtype=torch.long, device=device)}
+    def extend(self, given: Given, runs: Sequence[Run], fresh: bool) -> Given:
+        if fresh:
+            self._texts.clear()
+        pieces, start = list[Given](), 0
+        for run in runs:
+            if not run.past:
+                self._texts.pop(run.text, None)
+            if run.count:
+                if run.text not in self._texts:
+                    self._texts[run.text] = _Text(self._slice, self._caches)
+                own = {name: x[:, start : start + run.count] for name, x in given.items()}
+                pieces.append(self._texts[run.text].extend(own, run))
+                start += run.count
+        if not pieces:
+            return {}
+        axis = 0 if self._slice.part.scores else 1
+        return {name: torch.cat([one[name] for one in pieces], axis) for name in pieces[0]}
+
+
+# The fastest first.
+DECODERS: dict[str, Callable[[Slice], Decoder]] = {
+    "packed": Packed,
+    "cached": functools.partial(Separate, caches=True),
+    "uncached": functools.partial(Separate, caches=False),
+}
+
+
+class _Text:
+    """Where the model's cache does not survive a split, it goes through the whole text each time."""
+
+    def __init__(self, part: Slice, caches: bool) -> None:
+        self._slice = part
+        self._cache = DynamicCache(config=part.model.config) if caches else None
+        self._history: Given = {}
+
+    def extend(self, given: Given, run: Run) -> Given:
         if self._cache is None:
-            given = self._history = {n: torch.cat([self._history[n], x], 1) if past else x for n, x in given.items()}
-            arguments |= {"use_cache": False}
-        else:
-            arguments |= {"use_cache": True, next(filter(keywords.__contains__, _CACHE_KEYWORDS)): self._cache}
-        shape = next(iter(given.values())).shape[:2]
-        arguments[IDS] = given[IDS].long() if IDS in given else Unknown(shape, torch.long, device, IDS)
-        if "logits_to_keep" in keywords:
-            arguments["logits_to_keep"] = 1
-        if self._slice.balances:
-            arguments["output_router_logits"] = False
-        result = self._slice.run(model, arguments, given)
+            if run.past:
+                given = {name: torch.cat([self._history[name], x], 1) for name, x in given.items()}
+            self._history = given
+        mask = torch.ones(1, run.past + run.count, dtype=torch.long, device=next(iter(given.values())).device)
+        result = _run(self._slice, given, self._cache, None, attention_mask=mask)
         if self._slice.part.scores:
-            return {HIDDEN: known(result.logits)[:, -1]}
-        return {name: x[:, -count:] for name, x in result.items()}
+            return result
+        return {name: x[:, -run.count :] for name, x in result.items()}
+
+
+def _run(part: Slice, given: Given, cache: DynamicCache | None, ends: Tensor | None, **arguments: Any) -> Given:
+    """The last part gives the logits at `ends`, or else the last token's."""
+    keywords, first = inspect.signature(part.model.forward).parameters, next(iter(given.values()))
+    arguments[IDS] = given[IDS].long() if IDS in given else Unknown(first.shape[:2], torch.long, first.device, IDS)
+    arguments["use_cache"] = cache is not None
+    if cache is not None:
+        arguments[next(keyword for keyword in _CACHE_KEYWORDS if keyword in keywords)] = cache
+    if "logits_to_keep" in keywords:
+        arguments["logits_to_keep"] = 1 if ends is None else ends
+    if part.balances:
+        arguments["output_router_logits"] = False
+    result = part.run(part.model, arguments, given)
+    if not part.part.scores:
+        return result
+    logits = known(result.logits)[0]
+    if ends is None:
+        return {HIDDEN: logits[-1:]}
+    return {HIDDEN: logits if "logits_to_keep" in keywords else logits[ends]}
+
+
+def _may_share(model: Any, cache: DynamicCache) -> bool:
+    """Rules out what would go wrong only in texts that are longer than those of the trial in `check.py`."""
+    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
+        return False
+    # Such rotary frequencies follow the longest text.
+    if any(re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))) for module in model.modules()):
+        return False
+    # A mask that is built in goes by a key's place in the cache.
+    return not any(buffer.ndim == 4 for buffer in model.buffers())

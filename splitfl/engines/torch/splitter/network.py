@@ -12,10 +12,13 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, LABELS, LOSSES, PIXELS, PREDICTED, STARTS, WEIGHTS, Tensors
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, HubPlan, MicroBatch
+from splitfl.engines.torch import loss
 from splitfl.engines.torch.device import Device, to_array
-from splitfl.engines.torch.splitter import skeleton
-from splitfl.engines.torch.splitter.decoding import Decoder
+from splitfl.engines.torch.modules import plain_name
+from splitfl.engines.torch.splitter import frozen, skeleton
+from splitfl.engines.torch.splitter.decoding import DECODERS
 from splitfl.engines.torch.splitter.documents import Unpacking
+from splitfl.engines.torch.splitter.logits import OutputLayer
 from splitfl.engines.torch.splitter.narrow import NarrowCut, damp
 from splitfl.engines.torch.splitter.objectives import OBJECTIVES, Given
 from splitfl.engines.torch.splitter.slice import ROUTER_LOGITS, Slice
@@ -41,14 +44,13 @@ class HubNetwork(nn.Module):
             self.whole.narrow = NarrowCut(plan.narrow[0], analysis.narrowed(plan.narrow[1]), plan.part.embeds)
             for block in () if plan.part.embeds else self.blocks:
                 block.register_forward_hook(damp, with_kwargs=True)
-        for path in analysis.matrices:  # A frozen matrix needs no master copy.
-            if (weight := plan.parameters.get(f"{path}.weight")) and weight.frozen:
-                matrix = self.whole.get_submodule(path).weight
-                matrix.data = matrix.data.to(device.dtype)
+        names = {name for name, _ in self.named_parameters() if plan.parameters[plain_name(name)].frozen}
+        self._narrowed = frozen.narrow(self.whole, self.blocks, names, plan.local)
         for module in self.whole.modules():
             module._buffers.update({name: x.to(device.place) for name, x in module._buffers.items() if x is not None})
         self._allocate(blocks_too=not plan.group)
-        self._decoders: dict[int, Decoder] = {}
+        self._decoder = DECODERS[plan.abilities.decoder](self._slice) if plan.abilities.decoder else None
+        self._output_layer = OutputLayer(self.whole) if plan.part.scores and plan.abilities.chunks else None
         self.train()
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
@@ -71,16 +73,27 @@ class HubNetwork(nn.Module):
         _check_extents(inputs, plan, math.prod(self.whole.narrow.shape) if plan.narrow else 0)
         # A head that has had to read the images needs only their sizes.
         given = {name: device.tensor(array) for name, array in inputs.items() if name != PIXELS or plan.part.embeds}
-        crossed = [*self._slice.inward, ROUTER_LOGITS] if not plan.part.embeds else [HIDDEN] * (not plan.part.scores)
+        crossed = [*self._slice.inward, ROUTER_LOGITS]
+        if plan.part.embeds:
+            crossed = [] if plan.part.scores else [HIDDEN]
         leaves = {name: given[name] for name in crossed if name in given and given[name].is_floating_point()}
         for leaf in leaves.values():
-            leaf.requires_grad_(micro.training and plan.input_gradients)
+            leaf.requires_grad_(micro.training and (plan.input_gradients or micro.input_gradients))
         with device.autocast():
             outputs = self.compute(given, micro)
         seeds = {LOSSES: given[WEIGHTS]} if plan.part.scores else {}
-        return {name: to_array(x) for name, x in outputs.items()}, Graph(leaves, outputs, seeds)
+        results = outputs
+        if self._output_layer:
+            table, finish = self._output_layer.table, self._output_layer.finish
+            losses, seeds[HIDDEN] = loss.cross_entropy(outputs[HIDDEN], table, inputs, device, plan, finish)
+            results = {LOSSES: losses + outputs[LOSSES]}
+        return {name: to_array(x) for name, x in results.items()}, Graph(leaves, outputs, seeds)
 
     def compute(self, given: Given, micro: MicroBatch) -> Given:
+        with frozen.widened(self._narrowed):
+            return self._run_documents(given, micro)
+
+    def _run_documents(self, given: Given, micro: MicroBatch) -> Given:
         if STARTS not in given or self._plan.abilities.packs or not given[STARTS][:, 1:].any():
             return self._run(given, micro)
         unpacking = Unpacking(given[STARTS])
@@ -93,25 +106,12 @@ class HubNetwork(nn.Module):
         return {name: x if name in go else unpacking.pack(x) for name, x in outputs.items()}
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
-        if not self._plan.abilities.generates:
+        if self._decoder is None:
             raise InputError("this architecture cannot generate while it is split; export it first", public=True)
-        if fresh:
-            self._decoders.clear()
-        pieces, start = list[Given](), 0
-        for run in runs:
-            if not run.past:
-                self._decoders.pop(run.text, None)
-            if run.count:
-                if run.text not in self._decoders:
-                    self._decoders[run.text] = Decoder(self._slice, self._plan.abilities.caches)
-                own = {name: self._device.tensor(x[:, start : start + run.count]) for name, x in inputs.items()}
-                with self._device.autocast():
-                    pieces.append(self._decoders[run.text].extend(own))
-                start += run.count
-        if not pieces:
-            return {HIDDEN: np.empty((0, 0), np.float32)}
-        axis = 0 if self._plan.part.scores else 1
-        return {name: to_array(torch.cat([one[name] for one in pieces], axis)) for name in pieces[0]}
+        given = {name: self._device.tensor(array) for name, array in inputs.items()}
+        with self._device.autocast(), frozen.widened(self._narrowed):
+            outputs = self._decoder.extend(given, runs, fresh)
+        return {name: to_array(x) for name, x in outputs.items()} or {HIDDEN: np.empty((0, 0), np.float32)}
 
     def _run(self, given: Given, micro: MicroBatch) -> Given:
         def seed(place: int) -> None:
@@ -126,6 +126,8 @@ class HubNetwork(nn.Module):
             arguments = {IDS: arguments[IDS], "attention_mask": arguments["attention_mask"]} | self._plan.generation
             written = self._slice.run(self.whole.generate, arguments, given)
             return {LOSSES: torch.zeros(given[LABELS].shape), PREDICTED: written}
+        if self._output_layer:
+            return self._output_layer.run_without(lambda: self._slice.run(self.whole, arguments, given, seed))
         result = self._slice.run(self.whole, arguments, given, seed)
         if narrow and part.embeds:
             return {HIDDEN: self.whole.narrow(result[HIDDEN], arguments.get("attention_mask"))}

@@ -1,0 +1,195 @@
+"""Each feature, on the same GPT-2 and Llama through both kinds of kernel and on a Gemma, against plain transformers."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from splitfl.core.tensors import HIDDEN, IDS, LABELS, STARTS, WEIGHTS, Lazy
+from splitfl.engines.sequence import Run
+from splitfl.engines.stage import MicroBatch, build_stage
+from splitfl.job.load import build
+from splitfl.job.resolved import resolve
+from splitfl.planning import estimate
+from splitfl.tasks.registry import load_task
+from tests.support.hub import load_model, on, train_plainly, trained_weights, with_adapters
+from tests.support.jobs import LENGTH, PARTIES, VOCAB, assert_close, train
+
+MODELS = ["gpt2-fused", "gpt2-transformers", "llama-fused", "llama-transformers", "gemma2-transformers"]
+LORA = {"lora.rank": 4, "lora.alpha": 12}
+ENDS = {"model.embedding_blocks": 1, "model.head_blocks": 1}
+WIDTH, CHUNK = 32, 24
+
+
+def on_models(*others):
+    """`others` are architectures that a feature has to treat in a way of their own."""
+    cases = MODELS + [pytest.param(f"{family}-transformers", marks=pytest.mark.slow) for family in others]
+    return pytest.mark.parametrize("settings", cases, indirect=True)
+
+
+@pytest.fixture
+def settings(request, pretrained, monkeypatch):
+    """A batch's loss always takes several chunks."""
+    monkeypatch.setattr("splitfl.engines.stage.LOSS_TOKENS", {"cpu": CHUNK})
+    family, kernels = request.param.split("-")
+    found = pretrained(family) | on("torch") | ENDS | {"train.steps": 3}
+    if kernels == "transformers":
+        found["model.family"] = "transformers"
+    return found
+
+
+def at_every_party(key, value):
+    return {f"parties.{role}.{key}": value for role in PARTIES}
+
+
+def task_of(settings, role):
+    return load_task(resolve(build(settings), role), None)
+
+
+def stage_of(settings, role):
+    task = task_of(settings, role)
+    stage = build_stage(task.plan)
+    stage.load(task.first_weights(), Lazy.of({}))
+    return stage
+
+
+def hidden_states(rows, length):
+    hidden = np.random.default_rng(0).standard_normal((rows, length, WIDTH), np.float32)
+    return {HIDDEN: hidden, STARTS: np.zeros((rows, length), np.uint8)}
+
+
+def plain_lora(settings):
+    """The whole model under peft, with the adapters that the job starts from."""
+    first = {name: a for role in PARTIES for name, a in task_of(settings, role).first_weights().items()}
+    adapters = {name: array for name, array in first.items() if ".lora_" in name}
+    return with_adapters(load_model(settings["model.pretrained"]), adapters)
+
+
+def assert_trains_as(model, settings, run):
+    losses, norms = train_plainly(model, settings)
+    assert run.losses == pytest.approx(losses, abs=1e-5)
+    assert run.column("grad_norm") == pytest.approx(norms, rel=1e-4)
+    # Phi's keys have a bias, whose gradient is in part rounding noise.
+    ours, theirs = (
+        {name: array for name, array in weights.items() if not name.endswith("k_proj.bias")}
+        for weights in (run.weights(), trained_weights(model))
+    )
+    assert_close(ours, theirs)
+
+
+@on_models("cohere", "phi", "mamba")
+def test_the_chunked_loss_trains_as_the_whole_one(settings, tmp_path):
+    assert_trains_as(load_model(settings["model.pretrained"]), settings, train(settings, tmp_path))
+
+
+class Shapes(TorchDispatchMode):
+    """Of all the tensors that are computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs)
+        if type(result) is torch.Tensor and not operator.is_view:
+            self.seen.add(result.shape)
+        return result
+
+
+@on_models("cohere", "phi", "mamba")
+def test_the_head_never_holds_more_logits_than_a_chunks(settings):
+    head = stage_of(settings | {"model.head_blocks": 0}, "head")
+    ids = np.ones((4, LENGTH), np.int32)
+    inputs = hidden_states(4, LENGTH) | {IDS: ids, LABELS: ids, WEIGHTS: ids.astype(np.float32)}
+    with Shapes() as shapes:
+        head.forward(MicroBatch(1, 0, range(4), True), inputs)
+        head.backward(0, {})
+    assert max(shape.numel() for shape in shapes.seen if shape[-1:] == (VOCAB,)) == CHUNK * VOCAB
+
+
+@on_models("mixtral", "mamba")
+def test_frozen_weights_in_bf16_train_as_rounded_ones_do_in_fp32(settings, tmp_path):
+    settings |= LORA | at_every_party("frozen_precision", "bf16") | {"parties.backbone.recompute": True}
+    model = plain_lora(settings)
+    for weight in model.parameters():
+        if weight.ndim > 1 and not weight.requires_grad:
+            weight.copy_(weight.bfloat16())
+    assert_trains_as(model, settings, train(settings, tmp_path))
+
+
+@on_models("mixtral", "mamba")
+@pytest.mark.parametrize("key", ["frozen_precision", "precision"])
+def test_frozen_weights_in_bf16_take_the_memory_that_is_planned(settings, key):
+    settings |= LORA | at_every_party(key, "bf16")
+    planned = estimate.estimate(estimate.resolved(build(settings)))
+    for role in PARTIES:
+        frozen = [weight for weight in stage_of(settings, role).network.parameters() if not weight.requires_grad]
+        assert all((weight.dtype == torch.bfloat16) == (weight.ndim > 1) for weight in frozen)
+        assert sum(weight.nbytes for weight in frozen) == pytest.approx(planned.parties[role].frozen, rel=0.04)
+
+
+@on_models("mixtral")
+def test_a_forward_keeps_no_fp32_copy_of_a_frozen_weight(settings):
+    """What it keeps for one token is smaller than the matrices are."""
+    backbone, sizes = stage_of(settings | LORA | at_every_party("frozen_precision", "bf16"), "backbone"), []
+
+    def keep(tensor):
+        if type(tensor) is torch.Tensor and tensor.dtype == torch.float32:
+            sizes.append(tensor.numel())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        backbone.forward(MicroBatch(1, 0, range(1), True), hidden_states(1, 1))
+    assert 0 < max(sizes) <= WIDTH * WIDTH // 2
+
+
+@pytest.mark.slow
+@on_models("mixtral", "mamba")
+def test_mixed_precision_trains_nearly_as_fp32_does(settings, tmp_path):
+    settings |= LORA
+    losses = train(settings | at_every_party("precision", "bf16"), tmp_path).losses
+    assert losses == pytest.approx(train_plainly(plain_lora(settings), settings)[0], rel=0.01)
+
+
+# Texts join, pause, end and start again. Together they are longer than the model's 32 positions.
+ROUNDS = [
+    [Run(1, 0, 9)],
+    [Run(1, 9, 1), Run(2, 0, 8), Run(3, 0, 11)],
+    [Run(3, 11, 1), Run(2, 8, 4)],
+    [Run(1, 10, 1), Run(3, 12, 1), Run(4, 0, 7)],
+    [Run(3, 0, 0)],
+    [Run(4, 7, 1), Run(1, 0, 4)],
+    [Run(1, 4, 1), Run(4, 8, 1)],
+]
+
+
+def decode(stages, model, ids, runs, fresh):
+    """One round through the three parties."""
+    flowing = {HIDDEN: model.get_input_embeddings().weight.detach().numpy()[ids][None], IDS: ids[None]}
+    for stage in stages:
+        inputs = flowing if len(ids) else {HIDDEN: np.empty((1, 0, WIDTH), np.float32)}
+        flowing = stage.extend(inputs, runs, fresh)
+    return flowing[HIDDEN]
+
+
+@on_models("mixtral", "mamba", "phi3")
+def test_texts_that_are_decoded_together_get_the_logits_that_each_has_alone(settings):
+    model, stages = load_model(settings["model.pretrained"]), [stage_of(settings, role) for role in PARTIES]
+    texts = np.random.default_rng(0).integers(13, VOCAB, (5, LENGTH))
+    decode(stages, model, texts[0], [Run(2, 0, LENGTH)], True)
+    for runs in ROUNDS:
+        ids = np.concatenate([texts[run.text, run.past : run.past + run.count] for run in runs])
+        found = decode(stages, model, ids, runs, runs is ROUNDS[0])
+        for run, logits in zip([run for run in runs if run.count], found, strict=True):
+            # Phi-3's frequencies change at 12 tokens, and its cache keeps what the earlier ones gave.
+            if model.config.model_type != "phi3" or run.past + run.count <= 12:
+                alone = model(torch.from_numpy(texts[None, run.text, : run.past + run.count])).logits[0, -1]
+                assert logits == pytest.approx(alone.detach().numpy(), abs=1e-4)
+
+
+@on_models("mixtral")
+def test_texts_that_are_decoded_together_share_each_matmul(settings):
+    backbone = stage_of(settings, "backbone")
+    with Shapes() as shapes:
+        backbone.extend({HIDDEN: hidden_states(1, 7 + 11)[HIDDEN]}, [Run(1, 0, 7), Run(2, 0, 11)], True)
+    assert not any({7, 11} & set(shape) for shape in shapes.seen)
