@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -124,27 +124,6 @@ class Stage(Protocol):
     def backward_weights(self) -> None:
         """Finishes the weights' gradients, which `backward` may put off so that the inputs' are sent sooner."""
 
-    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
-        """Continues some texts, whose earlier keys and values the stage has kept. With `fresh`, it first drops all.
-
-        Takes and gives (1, tokens, ...), with the runs' tokens in order. A head gives each run's last logits.
-        """
-
-    def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        """Rows of the embedding table, at the stage that holds it."""
-
-    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        """`ids` are distinct."""
-
-    def gradients(self) -> Tensors:
-        """Those that have accumulated, by their weights' names. They are valid until the next call."""
-
-    def replace_gradients(self, gradients: Tensors) -> None:
-        """A weight that is not among them has none."""
-
-    def assign(self, values: Tensors) -> None:
-        """Sets some weights and buffers between two steps, and leaves the optimizer's state."""
-
     def squared_norms(self, scale: float) -> dict[str, float]:
         """Of the accumulated gradient divided by `scale`, by clipping group. Those of several ranks add up.
 
@@ -168,6 +147,47 @@ class Stage(Protocol):
 
         A weight that is mapped from a file is used where it lies, if the device can do so.
         """
+
+
+@runtime_checkable
+class Decoding(Protocol):
+    """A stage that can generate text."""
+
+    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
+        """Continues some texts, whose earlier keys and values the stage has kept. With `fresh`, it first drops all.
+
+        Takes and gives (1, tokens, ...), with the runs' tokens in order. A head gives each run's last logits.
+        """
+
+
+@runtime_checkable
+class TiedRows(Protocol):
+    """A stage that may hold an embedding table, whose rows are looked up outside it."""
+
+    def read_rows(self, ids: np.ndarray) -> np.ndarray:
+        """Only at the stage that holds the table."""
+
+    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
+        """`ids` are distinct."""
+
+
+@runtime_checkable
+class Replicable(Stage, Protocol):
+    """A stage that can be kept in step with its copies at other owners. One on several ranks cannot."""
+
+    def gradients(self) -> Tensors:
+        """Those that have accumulated, by their weights' names. They are valid until the next call."""
+
+    def replace_gradients(self, gradients: Tensors) -> None:
+        """A weight that is not among them has none."""
+
+    def assign(self, values: Tensors) -> None:
+        """Sets some weights and buffers between two steps, and leaves the optimizer's state."""
+
+
+def tied_rows(stage: Stage) -> TiedRows:
+    assert isinstance(stage, TiedRows)
+    return stage
 
 
 def loss_chunks(tokens: int, plan: Plan) -> list[slice]:

@@ -229,9 +229,9 @@ def test_torch_works_without_mindspore_and_says_when_it_is_absent_itself(job, tm
 def test_mindspores_update_kernels_for_accelerators_give_the_cpu_result(job, tmp_path, monkeypatch):
     settings = job | {"train.micro_batches": 2}
     on_host = train(settings, tmp_path / "host")
-    from splitfl.engines.mindspore import arithmetic, weights
+    from splitfl.engines.mindspore import arithmetic, stage
 
-    monkeypatch.setattr(weights, "OnHost", arithmetic.OnDevice)
+    monkeypatch.setattr(stage, "OnHost", arithmetic.OnDevice)
     assert_close(train(settings, tmp_path / "device").weights(), on_host.weights())
 
 

@@ -33,24 +33,28 @@ def test_the_watchdog_tells_work_from_a_hang():
     assert first_verdict(cpu_share=1, attends_every=900)[0] == 501
 
 
-class Slow:
-    """A stage whose first evaluation, first step and first save each outlast the liveness time-out."""
+def slow_stage(spec):
+    """A backbone's first evaluation, first step and first save each outlast the liveness time-out."""
+    stage = build_stage(spec)
 
-    def __init__(self, plan):
-        self._stage = build_stage(plan)
-        self._pending = {"forward", "backward", "state"} if plan.party.name == "backbone" else set()
-
-    def __getattr__(self, name):
-        if name in self._pending:
-            self._pending.remove(name)
+    def delay_once(name):
+        def delayed(*arguments):
+            delattr(stage, name)
             time.sleep(3)
-        return getattr(self._stage, name)
+            return getattr(stage, name)(*arguments)
+
+        setattr(stage, name, delayed)
+
+    if spec.party.name == "backbone":
+        for name in ("forward", "backward", "state"):
+            delay_once(name)
+    return stage
 
 
 @pytest.mark.slow
 def test_a_long_evaluation_step_and_save_drop_nobody(job, tmp_path, ports, monkeypatch, caplog):
     expected = train(job, tmp_path / "quick")
-    monkeypatch.setattr("splitfl.launch.ranks.build_stage", Slow)
+    monkeypatch.setattr("splitfl.launch.ranks.build_stage", slow_stage)
     settings = job | ports.addresses() | {"timeouts.liveness": 1.5}
     assert_same_run(train(settings, tmp_path / "slow", network=GrpcNetwork(build(settings))), expected)
     assert "Interrupted" not in caplog.text

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from splitfl.engines.weights import Weights
 from splitfl.job.load import build
 from splitfl.launch.verify import compare, default_tolerance
 from splitfl.runtime.party.scaled import ScaledStage
@@ -24,11 +25,9 @@ def test_a_slip_between_loss_scales_is_found(pretrained, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("idle", [[], ["backbone"], list(PARTIES)])
 def test_a_party_that_never_updates_is_found_in_bf16_at_a_small_learning_rate(job, tmp_path, monkeypatch, idle):
-    from splitfl.engines.torch.weights import Weights
-
     def apply_unless_idle(weights, update, apply=Weights.apply):
         if threading.current_thread().name in idle:
-            return weights.clear()
+            return weights.discard()
         return apply(weights, update)
 
     monkeypatch.setattr(Weights, "apply", apply_unless_idle)

@@ -19,32 +19,34 @@ from splitfl.engines.stage import build_stage
 folder, faults = Path(sys.argv.pop(1)), json.loads(sys.argv.pop(1))
 
 
-class Rigged:
-    def __init__(self, plan):
-        self._stage, self._plan, self._micros = build_stage(plan), plan, {}
+class Rig:
+    """Replaces three methods of a real stage, which so keeps its optional interfaces."""
 
-    def __getattr__(self, name):
-        return getattr(self._stage, name)
+    def __init__(self, spec):
+        self._rank, self._micros = spec.group.rank, {}
+        self.stage = stage = build_stage(spec)
+        self._forward, self._backward, self._apply = stage.forward, stage.backward, stage.apply
+        stage.forward, stage.backward, stage.apply = self.forward, self.backward, self.apply
 
     def forward(self, micro, inputs):
         self._micros[micro.index] = micro
-        return self._stage.forward(micro, inputs)
+        return self._forward(micro, inputs)
 
     def backward(self, index, gradients):
         micro = self._micros[index]
-        fault = faults.get(str(micro.step)) if self._plan.group.rank == 1 and micro.last else None
+        fault = faults.get(str(micro.step)) if self._rank == 1 and micro.last else None
         if fault == "overflow":
             gradients = {name: np.full_like(array, np.inf) for name, array in gradients.items()}
         if fault and not (folder / fault).exists():
             (folder / fault).touch()
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
-        return self._stage.backward(index, gradients)
+        return self._backward(index, gradients)
 
     def apply(self, update):
-        self._stage.apply(update)
+        self._apply(update)
         if faults.get("weigh"):
-            (folder / f"bytes-{self._plan.group.rank}").write_text(str(bytes_held()))
+            (folder / f"bytes-{self._rank}").write_text(str(bytes_held()))
 
 
 def bytes_held():
@@ -57,5 +59,5 @@ def bytes_held():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-worker.build_stage = Rigged
+worker.build_stage = lambda spec: Rig(spec).stage
 main()

@@ -16,25 +16,26 @@ class Probe:
         self.fired = []
         self.calls = Counter()
         self.most_in_flight = Counter()
-        monkeypatch.setattr("splitfl.launch.ranks.build_stage", lambda plan: _Probed(self, plan))
+        monkeypatch.setattr("splitfl.launch.ranks.build_stage", lambda spec: _Watch(self, spec).stage)
 
 
-class _Probed:
-    def __init__(self, probe, plan):
-        self._probe, self._role, self._stage = probe, plan.party.name, build_stage(plan)
-        self._step = 0
+class _Watch:
+    """Replaces two methods of a real stage, which so keeps its optional interfaces."""
 
-    def __getattr__(self, name):
-        return getattr(self._stage, name)
+    def __init__(self, probe, spec):
+        self._probe, self._role, self._step = probe, spec.party.name, 0
+        self.stage = stage = build_stage(spec)
+        self._forward, self._backward = stage.forward, stage.backward
+        stage.forward, stage.backward = self.forward, self.backward
 
     def forward(self, micro, inputs):
         self._step = micro.step if micro.training else None
         # The head's backward starts from the weights that its forward is given.
         weights = self._disturbed("backward", {WEIGHTS: inputs[WEIGHTS]}) if WEIGHTS in inputs else {}
-        return self._stage.forward(micro, self._counted("forward", inputs) | weights)
+        return self._forward(micro, self._counted("forward", inputs) | weights)
 
     def backward(self, index, gradients):
-        return self._stage.backward(index, self._counted("backward", gradients))
+        return self._backward(index, self._counted("backward", gradients))
 
     def _counted(self, phase, tensors):
         if self._step is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.core.imports import import_mindspore
 from splitfl.engines.group import Group
-from splitfl.engines.stage import Contents, Plan, Stage
+from splitfl.engines.stage import Contents, LanguagePlan, OwnPlan, Plan, Stage
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -22,9 +22,12 @@ def build(plan: Plan) -> Stage:
         raise InputError(f"parties.{plan.party.name}.precision: MindSpore has no bf16 on a CPU; use fp32 or fp16")
     with LOCK:
         start(plan.local, f"parties.{plan.party.name}")
-        from splitfl.engines.mindspore.stage import MindSporeStage
+        from splitfl.engines.mindspore import custom, language
 
-        return MindSporeStage(plan)
+        if isinstance(plan, OwnPlan):
+            return custom.CustomStage(plan)
+        assert isinstance(plan, LanguagePlan)
+        return language.LanguageStage(plan)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

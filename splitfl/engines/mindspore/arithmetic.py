@@ -1,15 +1,62 @@
 """The arithmetic on whole weights and gradients that lies outside the compiled graphs."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+
 import numpy as np
 from mindspore import Tensor, ops
 
+from splitfl.core.tensors import TensorType
+from splitfl.engines.mindspore import LOCK
 from splitfl.engines.updates import AdamStep, SgdStep
+from splitfl.engines.weights import Arithmetic, Slot
 
 _BLOCK = 1 << 15
 
 
-class OnDevice:
+class OnDevice(Arithmetic[Tensor]):
     """With MindSpore's kernels."""
+
+    def scope(self) -> AbstractContextManager[object]:
+        return LOCK
+
+    def array(self, tensor: Tensor) -> np.ndarray:
+        return tensor.asnumpy()
+
+    def type_of(self, tensor: Tensor) -> TensorType:
+        return TensorType(str(tensor.dtype).lower(), tuple(tensor.shape))
+
+    def like(self, weight: Tensor, array: np.ndarray) -> Tensor:
+        return Tensor(array.astype(self.type_of(weight).dtype))
+
+    def zeros_like(self, weight: Tensor) -> Tensor:
+        return ops.zeros_like(weight)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return Tensor(tensor.asnumpy().copy())
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        ops.assign(target, value)
+
+    def squared_norm(self, gradients: list[Tensor], scale: float) -> float:
+        total = 0.0
+        for gradient in gradients:
+            total += self._squared_norm(gradient, scale)
+        return total
+
+    def update(self, step: AdamStep | SgdStep, slots: Iterable[Slot[Tensor]]) -> None:
+        for weight, gradient, moments in slots:
+            if isinstance(step, AdamStep):
+                self._adam(weight, moments["m"], moments["v"], gradient, step)
+            else:
+                self._sgd(weight, moments["m"], gradient, step)
+
+    def moved_average(self, average: Tensor, weight: Tensor, decay: float) -> Tensor:
+        ops.assign(average, average + (weight - average) * (1 - decay))
+        return average
+
+    def unshared(self, gradient: Tensor) -> Tensor:
+        return gradient.copy()
 
     def add(self, total: Tensor, gradient: Tensor) -> Tensor:
         return total + gradient
@@ -20,25 +67,16 @@ class OnDevice:
     def read_rows(self, table: Tensor, ids: np.ndarray) -> np.ndarray:
         return ops.gather(table, Tensor(ids), 0).asnumpy().copy()
 
-    def squared_norm(self, gradient: Tensor, scale: float) -> float:
+    def _squared_norm(self, gradient: Tensor, scale: float) -> float:
         return float(ops.square(gradient / scale).sum(-1).asnumpy().sum(dtype=np.float64))
 
-    def adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor, step: AdamStep) -> None:
+    def _adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor, step: AdamStep) -> None:
         ops.AdamWeightDecay()(weight, m, v, *step[:5], gradient * step.factor)
 
-    def sgd(self, weight: Tensor, m: Tensor, gradient: Tensor, step: SgdStep) -> None:
+    def _sgd(self, weight: Tensor, m: Tensor, gradient: Tensor, step: SgdStep) -> None:
         gradient = gradient * step.factor + weight * step.decay
         self.assign(m, m * step.momentum + gradient)
         self.assign(weight, weight - (gradient + m * step.momentum if step.nesterov else m) * step.lr)
-
-    def assign(self, target: Tensor, value: Tensor) -> None:
-        ops.assign(target, value)
-
-    def move_average(self, average: Tensor, weight: Tensor, decay: float) -> None:
-        ops.assign(average, average + (weight - average) * (1 - decay))
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.copy()
 
 
 class OnHost(OnDevice):
@@ -47,13 +85,14 @@ class OnHost(OnDevice):
     def assign(self, target: Tensor, value: Tensor) -> None:
         target.asnumpy()[...] = value.asnumpy()
 
-    def move_average(self, average: Tensor, weight: Tensor, decay: float) -> None:
+    def moved_average(self, average: Tensor, weight: Tensor, decay: float) -> Tensor:
         with np.errstate(all="ignore"):
             for mean, w in zip(_blocks(average), _blocks(weight), strict=True):
                 mean += (w - mean) * np.float32(1 - decay)
+        return average
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        return Tensor(tensor.asnumpy().copy())
+    def unshared(self, gradient: Tensor) -> Tensor:
+        return self.copy(gradient)
 
     def add(self, total: Tensor, gradient: Tensor) -> Tensor:
         with np.errstate(all="ignore"):
@@ -68,12 +107,12 @@ class OnHost(OnDevice):
     def read_rows(self, table: Tensor, ids: np.ndarray) -> np.ndarray:
         return table.asnumpy()[ids]
 
-    def squared_norm(self, gradient: Tensor, scale: float) -> float:
+    def _squared_norm(self, gradient: Tensor, scale: float) -> float:
         with np.errstate(all="ignore"):
             blocks = (block if scale == 1 else block / np.float32(scale) for block in _blocks(gradient))
             return sum(float(np.square(block).sum()) for block in blocks)
 
-    def adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor, step: AdamStep) -> None:
+    def _adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor, step: AdamStep) -> None:
         lr, beta1, beta2, eps, decay, factor = map(np.float32, step)
         rest1, rest2 = np.float32(1 - step.beta1), np.float32(1 - step.beta2)
         with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ from mindspore import Tensor, nn
 from splitfl.core.tensors import Tensors
 from splitfl.engines import custom
 from splitfl.engines.mindspore import autograd, layers
-from splitfl.engines.mindspore.weights import Weights
+from splitfl.engines.mindspore.stage import MindSporeStage
 from splitfl.engines.stage import Contents, Graph, MicroBatch, OwnPlan
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
@@ -33,37 +33,38 @@ def build(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: in
     return Contents(cell, values, trained, named.keys() - trained)
 
 
-class OwnModel:
-    def __init__(self, plan: OwnPlan, weights: Weights) -> None:
-        self._plan, self._weights = plan, weights
-        for party, cell in plan.modules.items():
-            weights.adopt(_parameters(party, cell))
-        self._trained = {name: weights.values[name] for name, parameter in plan.parameters.items() if parameter.trained}
+class CustomStage(MindSporeStage):
+    _spec: OwnPlan
 
-    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
-        for cell in self._plan.modules.values():
+    def __init__(self, spec: OwnPlan) -> None:
+        values = {name: x for party, cell in spec.modules.items() for name, x in _parameters(party, cell).items()}
+        super().__init__(spec, values)
+        self._trained = {name: values[name] for name, parameter in spec.parameters.items() if parameter.trained}
+
+    def _forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
+        for cell in self._spec.modules.values():
             if cell.training != micro.training:
                 cell.set_train(micro.training)
         cut = {name: Tensor(array) for name, array in custom.cut_of(inputs).items()}
-        leaves = {name: x for name, x in cut.items() if self._plan.input_gradients and x.is_floating_point()}
-        with autograd.recording(leaves.values(), micro.training and self._plan.output_gradients):
-            outputs = custom.call(self._plan.modules, cut, inputs, Tensor, Tensor)
-        results, seeds = custom.results(self._plan.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
+        leaves = {name: x for name, x in cut.items() if self._spec.input_gradients and x.is_floating_point()}
+        with autograd.recording(leaves.values(), micro.training and self._spec.output_gradients):
+            outputs = custom.call(self._spec.modules, cut, inputs, Tensor, Tensor)
+        results, seeds = custom.results(self._spec.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
         return results, Graph(leaves, outputs, seeds)
 
-    def backward(self, kept: Graph, gradients: Tensors) -> Tensors:
+    def _backward(self, kept: Graph, gradients: Tensors) -> Tensors:
         seeds = {
             name: seed for name, seed in (kept.seeds | gradients).items() if autograd.is_recorded(kept.outputs[name])
         }
         onward = {name: np.zeros(x.shape, np.float32) for name, x in kept.inputs.items()}
-        if seeds and self._plan.output_gradients:
+        if seeds and self._spec.output_gradients:
             outputs, leaves = [kept.outputs[name] for name in seeds], kept.inputs | self._trained
             starts = [Tensor(seed, kept.outputs[name].dtype) for name, seed in seeds.items()]
             for name, found in zip(leaves, autograd.gradients(outputs, starts, list(leaves.values())), strict=True):
                 if found is not None and name in onward:
                     onward[name] = _array(found)
                 elif found is not None:
-                    self._weights.accumulate(name, found, is_shared=True)
+                    self._accumulate(name, found, is_shared=True)
         return onward
 
 

@@ -16,8 +16,8 @@ from mindspore import Tensor, ops
 from splitfl.core import seeds
 from splitfl.core.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
 from splitfl.engines import sequence
-from splitfl.engines.mindspore import autograd, cells, layers
-from splitfl.engines.mindspore.weights import Weights
+from splitfl.engines.mindspore import LOCK, autograd, cells, layers
+from splitfl.engines.mindspore.stage import MindSporeStage
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import LanguagePlan, MicroBatch, loss_chunks
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
@@ -57,12 +57,12 @@ class _Places:
     """What the layers of one pass share."""
 
     def __init__(
-        self, positions: np.ndarray, plan: LanguagePlan, visible: Callable[[int], np.ndarray] | None = None
+        self, positions: np.ndarray, spec: LanguagePlan, visible: Callable[[int], np.ndarray] | None = None
     ) -> None:
         self.positions, visible = positions, visible or functools.partial(sequence.visible, positions)
         self.flat = Tensor(positions.reshape(-1))
         self.bias = functools.cache(lambda window: Tensor.from_numpy(np.where(visible(window), np.float32(0), _MASKED)))
-        tables = sequence.rotation(positions, plan.model) if family_of(plan.model).rotary else ()
+        tables = sequence.rotation(positions, spec.model) if family_of(spec.model).rotary else ()
         self.rotation = {name: Tensor(table[:, None]) for name, table in zip(("cos", "sin"), tables, strict=False)}
 
 
@@ -70,34 +70,65 @@ def _kept(cached: Tensor, entries: np.ndarray) -> Tensor:
     return Tensor(np.ascontiguousarray(cached.asnumpy()[:, :, entries]))
 
 
-class LanguageModel:
-    def __init__(self, plan: LanguagePlan, weights: Weights) -> None:
-        self._plan, self._model, self._family = plan, plan.model, family_of(plan.model)
-        self._weights = weights
-        self.table = self._family.embedding_table
+class LanguageStage(MindSporeStage):
+    """Also `Decoding` and `TiedRows`."""
+
+    _spec: LanguagePlan
+
+    def __init__(self, spec: LanguagePlan) -> None:
+        super().__init__(spec, dict.fromkeys(spec.parameters))
+        self._model, self._family = spec.model, family_of(spec.model)
         self._cache: dict[str, tuple[Tensor, Tensor]] = {}
         self._index = sequence.CacheIndex()
         self._names_in = functools.cache(self._layer_names)
 
-    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Trace]:
+    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
+        with LOCK:
+            return {HIDDEN: self._extend(inputs[HIDDEN], runs, fresh)}
+
+    def read_rows(self, ids: np.ndarray) -> np.ndarray:
+        with LOCK:
+            return self._arithmetic.read_rows(self.values[self._family.embedding_table], ids)
+
+    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
+        name = self._family.embedding_table
+        with LOCK:
+            total = self.accumulated[name] if name in self.accumulated else ops.zeros_like(self.values[name])
+            self.accumulated[name] = self._arithmetic.add_rows(total, ids, gradients)
+
+    def squared_norms(self, scale: float) -> dict[str, float]:
+        with LOCK:
+            for name, gradient in self.accumulated.items():
+                if trained := self._spec.parameters[name].rows:
+                    ids = np.array(trained)
+                    kept = self._arithmetic.read_rows(gradient, ids)
+                    self.accumulated[name] = self._arithmetic.add_rows(ops.zeros_like(gradient), ids, kept)
+        return super().squared_norms(scale)
+
+    def _load_weight(self, name: str, target: Tensor | None, array: np.ndarray) -> None:
+        """No cell holds a weight, so each is replaced, and there is none before the first load."""
+        array = array.astype(np.float32, copy=False)
+        self.values[name] = Tensor.from_numpy(array) if isinstance(array, np.memmap) else Tensor(array)
+
+    def _forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Trace]:
         shape, taken = inputs[HIDDEN].shape, list[_Taken]()
-        x, wanted = Tensor(inputs[HIDDEN].reshape(-1, shape[-1])), self._plan.input_gradients or micro.input_gradients
+        x, wanted = Tensor(inputs[HIDDEN].reshape(-1, shape[-1])), self._spec.input_gradients or micro.input_gradients
         room: float = _KEPT_BYTES
-        for segment in self._segments(_Places(sequence.positions(inputs[STARTS]), self._plan), micro):
+        for segment in self._segments(_Places(sequence.positions(inputs[STARTS]), self._spec), micro):
             if not (micro.training and (taken or segment.names or wanted)):
                 x = segment.run(x)
-            elif self._plan.local.recompute or segment.kept_bytes > room:
+            elif self._spec.local.recompute or segment.kept_bytes > room:
                 taken.append(_Taken(segment, x, None))
                 x = segment.run(x)
             else:
                 taken.append(_Taken(segment, x, output := self._record(segment, x)))
                 x, room = ops.stop_gradient(output), room - segment.kept_bytes
-        if not self._plan.part.scores:
+        if not self._spec.part.scores:
             return {HIDDEN: x.asnumpy().reshape(shape).copy()}, Trace(taken, shape, None, wanted)
         losses, seed = self._score(x, inputs[LABELS].reshape(-1), inputs[WEIGHTS].reshape(-1), micro.training)
         return {LOSSES: losses.reshape(shape[:2])}, Trace(taken, shape, seed, wanted)
 
-    def backward(self, kept: Trace, gradients: Tensors) -> Tensors:
+    def _backward(self, kept: Trace, gradients: Tensors) -> Tensors:
         gradient = Tensor(gradients[HIDDEN].reshape(-1, kept.shape[-1])) if gradients else kept.seed
         while kept.taken:
             segment, x, output = kept.taken.pop()
@@ -106,7 +137,7 @@ class LanguageModel:
             return {}
         return {HIDDEN: gradient.asnumpy().reshape(kept.shape).copy()}
 
-    def extend(self, hidden: np.ndarray, runs: Sequence[Run], fresh: bool) -> np.ndarray:
+    def _extend(self, hidden: np.ndarray, runs: Sequence[Run], fresh: bool) -> np.ndarray:
         """Not compiled: the keys grow with every token."""
         if (stay := self._index.advance(runs, fresh)) is not None:
             pairs = self._cache.items() if len(stay) else ()
@@ -114,34 +145,34 @@ class LanguageModel:
         if not hidden.size:
             return hidden[0]
         x = Tensor(hidden[0])
-        for segment in self._segments(_Places(self._index.positions, self._plan, self._index.visible), None):
+        for segment in self._segments(_Places(self._index.positions, self._spec, self._index.visible), None):
             x = segment.run(x)
-        if self._plan.part.scores:
-            table = self._weights.values[output_table(self._model)]
+        if self._spec.part.scores:
+            table = self.values[output_table(self._model)]
             return layers.project(Tensor(x.asnumpy()[self._index.ends]), table, ms.float32).asnumpy().copy()
         return x.asnumpy()[None].copy()
 
     def _record(self, segment: Segment, x: Tensor) -> Tensor:
-        with autograd.recording([x, *(self._weights.values[name] for name in segment.names)]):
+        with autograd.recording([x, *(self.values[name] for name in segment.names)]):
             return segment.run(x)
 
     def _unwind(self, segment: Segment, x: Tensor, output: Tensor, gradient: Tensor) -> Tensor:
-        leaves = [x, *(self._weights.values[name] for name in segment.names)]
+        leaves = [x, *(self.values[name] for name in segment.names)]
         onward, *own = autograd.gradients([output], [gradient], leaves)
         for name, found in zip(segment.names, own, strict=True):
-            self._weights.accumulate(name, found)
+            self._accumulate(name, found)
         return onward
 
     def _score(
         self, x: Tensor, labels: np.ndarray, shares: np.ndarray, training: bool
     ) -> tuple[np.ndarray, Tensor | None]:
         name = output_table(self._model)
-        cell = cells.losses(self._plan.local.precision, training, self._plan.parameters[name].trained)
+        cell = cells.losses(self._spec.local.precision, training, self._spec.parameters[name].trained)
         losses, onward = [], []
-        for chunk in loss_chunks(len(labels), self._plan):
+        for chunk in loss_chunks(len(labels), self._spec):
             given = (
                 x[chunk].contiguous(),
-                self._weights.values[name],
+                self.values[name],
                 Tensor(labels[chunk]),
                 Tensor(shares[chunk, None]),
             )
@@ -149,12 +180,12 @@ class LanguageModel:
             losses.append(found.asnumpy().copy())
             onward += gradients[:1]
             if gradients[1:]:
-                self._weights.accumulate(name, gradients[1])
+                self._accumulate(name, gradients[1])
         return np.concatenate(losses), ops.cat(onward) if training else None
 
     def _segments(self, places: _Places, micro: MicroBatch | None) -> Iterator[Segment]:
         """Without a micro-batch, the layers use their cache."""
-        family, part = self._family, self._plan.part
+        family, part = self._family, self._spec.part
         if part.embeds and family.position_table:
             yield Segment(functools.partial(self._place, places, micro), self._trained([family.position_table]))
         for index in part.blocks:
@@ -165,15 +196,15 @@ class LanguageModel:
                 yield from self._layer_segments(QUERY_LAYER, places, 0, micro)
 
     def _norm_segment(self, prefix: str, micro: MicroBatch | None) -> Segment:
-        names = [name for name in (f"{prefix}.weight", f"{prefix}.bias") if name in self._plan.parameters]
-        given, eps = {name: self._weights.values[name] for name in names}, self._model.norm_eps
+        names = [name for name in (f"{prefix}.weight", f"{prefix}.bias") if name in self._spec.parameters]
+        given, eps = {name: self.values[name] for name in names}, self._model.norm_eps
         if micro:
-            cell = cells.instance(cells.Norm, tuple(self._plan.parameters[name].trained for name in names), eps)
+            cell = cells.instance(cells.Norm, tuple(self._spec.parameters[name].trained for name in names), eps)
             return Segment(lambda x: cell(x, *given.values()), self._trained(names))
         return Segment(lambda x: layers.norm(x, given, prefix, eps), [])
 
     def _rows(self, name: str, places: _Places, micro: MicroBatch | None) -> Tensor:
-        table, cell = self._weights.values[name], cells.instance(cells.LookUp, (self._plan.parameters[name].trained,))
+        table, cell = self.values[name], cells.instance(cells.LookUp, (self._spec.parameters[name].trained,))
         return cell(table, places.flat) if micro else ops.gather(table, places.flat, 0)
 
     def _place(self, places: _Places, micro: MicroBatch | None, x: Tensor) -> Tensor:
@@ -199,7 +230,7 @@ class LanguageModel:
     def _layer_segment(
         self, prefix: str, names: dict[str, str], places: _Places, window: int, micro: MicroBatch | None
     ) -> Segment:
-        values, model, attends = self._weights.values, self._model, "norm1.weight" in names
+        values, model, attends = self.values, self._model, "norm1.weight" in names
         asks = attends and prefix == QUERY_LAYER
         trained = self._trained([*names.values(), *[QUERY_TABLE] * asks])
 
@@ -218,9 +249,9 @@ class LanguageModel:
                 model.activation,
                 model.norm_eps,
                 self._family.transposed,
-                self._plan.lora_scale,
+                self._spec.lora_scale,
                 model.dropout if micro and micro.training else 0.0,
-                self._plan.local.precision,
+                self._spec.local.precision,
             )
             layer = cells.layer(form)
             if micro:
@@ -239,12 +270,12 @@ class LanguageModel:
         return {
             kind + name.removeprefix(module): name
             for module, kind in modules.items()
-            for name in self._plan.parameters
+            for name in self._spec.parameters
             if name.startswith(module)
         }
 
     def _trained(self, names: list[str]) -> list[str]:
-        return [name for name in names if self._plan.parameters[name].trained]
+        return [name for name in names if self._spec.parameters[name].trained]
 
     def _masks(self, prefix: str, names: dict[str, str], length: int, micro: MicroBatch) -> dict[str, Tensor]:
         shapes: dict[str, tuple[int, ...]] = {"keep.weights": (self._model.num_heads, length, length)}
@@ -254,5 +285,5 @@ class LanguageModel:
         return {name: Tensor.from_numpy(self._keep(shape, micro, f"{prefix}.{name}")) for name, shape in shapes.items()}
 
     def _keep(self, shape: tuple[int, ...], micro: MicroBatch, place: str) -> np.ndarray:
-        key = (self._plan.seed, "dropout", micro.step, place)
+        key = (self._spec.seed, "dropout", micro.step, place)
         return np.stack([seeds.keep_mask(shape, self._model.dropout, *key, row) for row in micro.rows])

@@ -1,86 +1,70 @@
-"""A stage on MindSpore: its weights, its network, and the forwards in flight."""
+"""What every stage on MindSpore has: its weights, and the forwards in flight."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
+from mindspore import Tensor
 
-from splitfl.core.tensors import HIDDEN, Lazy, Tensors
+from splitfl.core.tensors import Tensors
+from splitfl.engines.messages import Message, tell
 from splitfl.engines.mindspore import LOCK
-from splitfl.engines.mindspore.custom import OwnModel
-from splitfl.engines.mindspore.language import LanguageModel
-from splitfl.engines.mindspore.weights import Weights
-from splitfl.engines.sequence import Run
-from splitfl.engines.stage import LanguagePlan, MicroBatch, OwnPlan, Plan, Update
-
-_NETWORKS: dict[type[Plan], Any] = {LanguagePlan: LanguageModel, OwnPlan: OwnModel}
+from splitfl.engines.mindspore.arithmetic import OnDevice, OnHost
+from splitfl.engines.mindspore.group import add_up
+from splitfl.engines.stage import MicroBatch, Plan
+from splitfl.engines.weights import Weights
 
 
-class MindSporeStage:
-    def __init__(self, plan: Plan) -> None:
-        self._weights = Weights(plan)
-        self._network: Any = _NETWORKS[type(plan)](plan, self._weights)
+class MindSporeStage(Weights[Tensor], ABC):
+    _arithmetic: OnDevice
+
+    def __init__(self, spec: Plan, values: dict[str, Tensor]) -> None:
+        super().__init__(spec, OnHost() if spec.local.device == "cpu" else OnDevice(), values)
         self._in_flight: dict[int, Any] = {}
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         with LOCK:
-            outputs, kept = self._network.forward(micro, inputs)
+            outputs, kept = self._forward(micro, inputs)
             if micro.training:
                 self._in_flight[micro.index] = kept
             return outputs
 
     def backward(self, index: int, gradients: Tensors) -> Tensors:
         with LOCK:
-            return self._network.backward(self._in_flight.pop(index), gradients)
+            return self._backward(self._in_flight.pop(index), gradients)
 
     def backward_weights(self) -> None:
         """A compiled backward leaves nothing for later."""
 
-    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
-        with LOCK:
-            return {HIDDEN: self._network.extend(inputs[HIDDEN], runs, fresh)}
-
-    def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        with LOCK:
-            return self._weights.read_rows(self._network.table, ids)
-
-    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        with LOCK:
-            self._weights.add_row_gradients(self._network.table, ids, gradients)
-
-    def gradients(self) -> Tensors:
-        with LOCK:
-            return {name: gradient.asnumpy() for name, gradient in self._weights.gradients.items()}
-
-    def replace_gradients(self, gradients: Tensors) -> None:
-        with LOCK:
-            self._weights.replace_gradients(gradients)
-
-    def assign(self, values: Tensors) -> None:
-        with LOCK:
-            self._weights.assign(values)
-
     def squared_norms(self, scale: float) -> dict[str, float]:
-        with LOCK:
-            return self._weights.squared_norms(scale)
-
-    def apply(self, update: Update) -> None:
-        with LOCK:
-            self._weights.apply(update)
-
-    def swap_averages(self) -> None:
-        with LOCK:
-            self._weights.swap_averages()
+        if group := self._spec.group:
+            with LOCK:
+                add_up(self.accumulated, self.values, group)
+            if group.rank:  # All now have the same gradients, which must count once.
+                return {}
+        return super().squared_norms(scale)
 
     def discard(self) -> None:
         with LOCK:
-            self._weights.clear()
             self._in_flight.clear()
+            super().discard()
 
-    def state(self) -> tuple[Lazy, Lazy]:
-        return self._weights.state()
+    @abstractmethod
+    def _forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Any]:
+        """The outputs, and what `_backward` needs."""
 
-    def load(self, weights: Lazy, optimizer: Lazy) -> None:
-        with LOCK:
-            self.discard()
-            self._weights.load(weights, optimizer)
+    @abstractmethod
+    def _backward(self, kept: Any, gradients: Tensors) -> Tensors: ...
+
+    def _accumulate(self, name: str, gradient: Tensor, is_shared: bool = False) -> None:
+        """A gradient that `is_shared` may have its memory in common with another weight's."""
+        if name in self.accumulated:
+            self.accumulated[name] = self._arithmetic.add(self.accumulated[name], gradient)
+        else:
+            self.accumulated[name] = self._arithmetic.unshared(gradient) if is_shared else gradient
+
+    def _keep_buffers(self) -> None:
+        if group := self._spec.group:  # Each rank has seen other rows, and rank 0's statistics are kept.
+            ours = {name: buffer.asnumpy() for name, buffer in self._buffers().items()}
+            for name, array in tell(group, Message({}, ours)).tensors.items():
+                self._arithmetic.fill(self.values[name], array)
+        super()._keep_buffers()

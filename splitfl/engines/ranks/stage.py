@@ -47,21 +47,6 @@ class DataParallelStage:
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
         return self._order("extend", inputs, runs=runs, fresh=fresh)[0].tensors
 
-    def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        raise AssertionError("a backbone holds no embedding table")
-
-    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        raise AssertionError("a backbone holds no embedding table")
-
-    def gradients(self) -> Tensors:
-        raise AssertionError("a backbone has no copies at other owners")
-
-    def replace_gradients(self, gradients: Tensors) -> None:
-        raise AssertionError("a backbone has no copies at other owners")
-
-    def assign(self, values: Tensors) -> None:
-        raise AssertionError("a backbone has no copies at other owners")
-
     def squared_norms(self, scale: float) -> dict[str, float]:
         totals: Counter[Any] = Counter()
         for answer in self._order("norms", scale=scale):

@@ -10,7 +10,7 @@ from splitfl.engines.group import Group
 from splitfl.engines.messages import Message, deal, tell
 from splitfl.engines.ranks.rows import Shares
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import MicroBatch, Plan, Stage, Update, build_stage
+from splitfl.engines.stage import Decoding, MicroBatch, Plan, Stage, Update, build_stage
 
 
 class Worker:
@@ -35,6 +35,7 @@ class Worker:
                 result = stage.backward(fields["index"], deal(self._group, self.shares))
                 stage.backward_weights()
             case "extend":
+                assert isinstance(stage, Decoding)
                 extended = stage.extend(tensors, [Run(*run) for run in fields["runs"]], fields["fresh"])
                 result = {} if rank else extended
             case "norms":

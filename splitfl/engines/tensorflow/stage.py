@@ -1,38 +1,39 @@
 """A stage on TensorFlow: its weights, the user's layers, and the forwards in flight."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from splitfl.core.tensors import Lazy, Tensors
+from splitfl.core.tensors import Tensors
 from splitfl.engines import custom
-from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Graph, MicroBatch, OwnPlan, Update
+from splitfl.engines.stage import Graph, MicroBatch, OwnPlan
 from splitfl.engines.tensorflow import layers
-from splitfl.engines.tensorflow.weights import Weights
+from splitfl.engines.tensorflow.arithmetic import TensorFlowArithmetic
+from splitfl.engines.weights import Weights
 
 
-class TensorFlowStage:
-    def __init__(self, plan: OwnPlan) -> None:
-        self._plan, self._modules = plan, {party: layers.Module(party, one) for party, one in plan.modules.items()}
-        named = {name: x for party, one in plan.modules.items() for name, x in layers.variables(party, one).items()}
-        self._weights = Weights(plan, named)
-        self._trained = {name: self._weights.values[name] for name, one in plan.parameters.items() if one.trained}
+class TensorFlowStage(Weights[Any]):
+    _spec: OwnPlan
+
+    def __init__(self, spec: OwnPlan) -> None:
+        named = {name: x for party, one in spec.modules.items() for name, x in layers.variables(party, one).items()}
+        super().__init__(spec, TensorFlowArithmetic(spec.local), {name: x.value for name, x in named.items()})
+        self._modules = {party: layers.Module(party, one) for party, one in spec.modules.items()}
+        self._trained = {name: self.values[name] for name, one in spec.parameters.items() if one.trained}
         self._in_flight: dict[int, tuple[tf.GradientTape, Graph]] = {}
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
-        plan = self._plan
+        spec = self._spec
         for party, module in self._modules.items():
             module.training = micro.training
-            module.seed(plan.seed, "layers", party.module, micro.step, micro.rows.start)
-        with layers.device_of(plan.local), tf.GradientTape(watch_accessed_variables=False) as tape:
+            module.seed(spec.seed, "layers", party.module, micro.step, micro.rows.start)
+        with layers.device_of(spec.local), tf.GradientTape(watch_accessed_variables=False) as tape:
             cut = {name: tf.constant(array) for name, array in custom.cut_of(inputs).items()}
-            leaves = {name: x for name, x in cut.items() if plan.input_gradients and x.dtype.is_floating}
+            leaves = {name: x for name, x in cut.items() if spec.input_gradients and x.dtype.is_floating}
             tape.watch([*leaves.values(), *self._trained.values()] if micro.training else [])
             outputs = custom.call(self._modules, cut, inputs, tf.constant, tf.Tensor)
-        results, seeds = custom.results(plan.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
+        results, seeds = custom.results(spec.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
         if micro.training:
             self._in_flight[micro.index] = tape, Graph(leaves, outputs, seeds)
         return results
@@ -40,57 +41,23 @@ class TensorFlowStage:
     def backward(self, index: int, gradients: Tensors) -> Tensors:
         tape, (leaves, outputs, seeds) = self._in_flight.pop(index)
         seeds = seeds | gradients
-        if not (seeds and self._plan.output_gradients):
+        if not (seeds and self._spec.output_gradients):
             return {name: np.zeros(x.shape, np.float32) for name, x in leaves.items()}
-        with layers.device_of(self._plan.local):
+        with layers.device_of(self._spec.local):
             starts = [tf.cast(seed, outputs[name].dtype) for name, seed in seeds.items()]
             onward, found = tape.gradient([outputs[name] for name in seeds], (leaves, self._trained), starts)
             for name, gradient in found.items():
                 if gradient is not None:
-                    self._weights.accumulate(name, gradient)
+                    dense = tf.convert_to_tensor(gradient)
+                    self.accumulated[name] = self.accumulated[name] + dense if name in self.accumulated else dense
         return {name: _array(tf.zeros_like(leaves[name]) if x is None else x) for name, x in onward.items()}
 
     def backward_weights(self) -> None:
         """A tape leaves nothing for later."""
 
-    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
-        raise AssertionError("this engine runs no language model")
-
-    def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        raise AssertionError("this engine runs no language model")
-
-    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        raise AssertionError("this engine runs no language model")
-
-    def gradients(self) -> Tensors:
-        return {name: _array(gradient) for name, gradient in self._weights.gradients.items()}
-
-    def replace_gradients(self, gradients: Tensors) -> None:
-        self._weights.gradients = {name: tf.constant(array.copy()) for name, array in gradients.items()}
-
-    def assign(self, values: Tensors) -> None:
-        self._weights.assign(values)
-
-    def squared_norms(self, scale: float) -> dict[str, float]:
-        return self._weights.squared_norms(scale)
-
-    def apply(self, update: Update) -> None:
-        with layers.device_of(self._plan.local):
-            self._weights.apply(update)
-
-    def swap_averages(self) -> None:
-        self._weights.swap_averages()
-
     def discard(self) -> None:
-        self._weights.clear()
         self._in_flight.clear()
-
-    def state(self) -> tuple[Lazy, Lazy]:
-        return self._weights.state()
-
-    def load(self, weights: Lazy, optimizer: Lazy) -> None:
-        self.discard()
-        self._weights.load(weights, optimizer)
+        super().discard()
 
 
 def _array(tensor: Any) -> np.ndarray:

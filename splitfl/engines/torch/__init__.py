@@ -21,9 +21,9 @@ def build(plan: Plan) -> Stage:
         _start(
             plan.local, f"parties.{plan.party.name}", not (isinstance(plan, LanguagePlan) or plan.local.deterministic)
         )
-        from splitfl.engines.torch.stage import TorchStage
+        from splitfl.engines.torch.stage import stage_of
 
-        return TorchStage(plan)
+        return stage_of(plan)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

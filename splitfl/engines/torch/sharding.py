@@ -1,7 +1,7 @@
 """A stage's weights, divided among its ranks by FSDP2. A block is whole only while it computes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -14,25 +14,26 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from splitfl.core.errors import InputError
 from splitfl.engines.stage import HubPlan, LanguagePlan, Plan
+from splitfl.engines.torch.arithmetic import TorchArithmetic
 from splitfl.engines.torch.device import Device
-from splitfl.engines.torch.placement import Placement
 from splitfl.models.families import family_of
 
 # The most of a rank's memory that `reduce: auto` spends on whole gradients.
 _GRADIENT_SHARE = 0.25
 
 
-class Sharded(Placement):
-    def __init__(self, plan: Plan, network: nn.Module, device: Device) -> None:
-        assert plan.group
+class Shards(TorchArithmetic):
+    def __init__(self, spec: Plan, network: nn.Module, device: Device) -> None:
+        super().__init__(device)
+        assert spec.group
         if scalar := next((name for name, weight in network.named_parameters() if not weight.ndim), None):
             raise InputError(f"FSDP2 cannot shard the scalar parameter {scalar}; give it the shape (1,)", public=True)
-        mesh = init_device_mesh(device.place.type, (plan.group.size,))
+        mesh = init_device_mesh(device.place.type, (spec.group.size,))
         # Gathered in the type of the matmuls. Autocast would make a copy, which backward would keep.
         narrow = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
-        for unit, is_narrow in _units(plan, network, device):
+        for unit, is_narrow in _units(spec, network, device):
             policy = narrow if is_narrow else MixedPrecisionPolicy()
-            if unit is not network and not isinstance(plan, LanguagePlan):
+            if unit is not network and not isinstance(spec, LanguagePlan):
                 unit.register_forward_hook(_without_view)
             others = set(nn.Module.parameters(getattr(network, "whole", network))) - set(network.parameters())
             sharded: Any = fully_shard(
@@ -44,41 +45,47 @@ class Sharded(Placement):
         # A network's `forward` takes arrays, and bypasses the hooks. Its `compute` has the tensors that FSDP2 follows.
         register_fsdp_forward_method(network, "compute")
         self._root = network
-        fits = plan.group.all_gather(np.array([_gradients_fit(network, device)], np.int32)).all()
-        self._once = plan.local.reduce == "step" or (plan.local.reduce == "auto" and bool(fits))
+        fits = spec.group.all_gather(np.array([_gradients_fit(network, device)], np.int32)).all()
+        self._once = spec.local.reduce == "step" or (spec.local.reduce == "auto" and bool(fits))
 
-    def local(self, tensor: Tensor) -> Tensor:
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    def array(self, tensor: Tensor) -> np.ndarray:
+        tensor = tensor.detach()
+        return super().array(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-    def fill(self, target: Tensor, value: Tensor) -> None:
+    def fill(self, target: Tensor, array: np.ndarray) -> None:
+        value = self._device.tensor(array)
         if isinstance(target, DTensor):
             value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
-        self.local(target).copy_(self.local(value))
+        self.assign(target, value)
 
-    def agree(self, buffer: Tensor) -> None:
-        dist.broadcast(buffer, 0)
+    def agree(self, buffers: Iterable[Tensor]) -> None:
+        """Gives them rank 0's values."""
+        for buffer in buffers:
+            dist.broadcast(buffer, 0)
 
     def prepare_backward(self, last: bool) -> bool:
+        """True if that backward will leave gradients that only a later one adds up across the ranks."""
         self._root.set_is_last_backward(last)
         self._root.set_requires_gradient_sync(last or not self._once)
         return self._once and not last
 
     def end_step(self) -> None:
+        """Forgets any forward that has had no backward."""
         self._root.reset_iter_state()
 
+    def _local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
-def _units(plan: Plan, network: nn.Module, device: Device) -> Iterator[tuple[nn.Module, bool]]:
+
+def _units(spec: Plan, network: nn.Module, device: Device) -> Iterator[tuple[nn.Module, bool]]:
     """What is gathered at once, from the inside out, and whether in 16 bits."""
     narrow = device.dtype != torch.float32
-    if isinstance(plan, LanguagePlan):
-        for block in network.get_submodule(family_of(plan.model).blocks).children():
+    if isinstance(spec, LanguagePlan):
+        for block in network.get_submodule(family_of(spec.model).blocks).children():
             norms = [module for module in block.modules() if type(module).__name__.endswith("Norm")]
             yield from ((norm, False) for norm in norms if narrow)
             yield block, narrow
-    elif isinstance(plan, HubPlan):  # Its network also holds the other parties' weights, as unknowns.
+    elif isinstance(spec, HubPlan):  # Its network also holds the other parties' weights, as unknowns.
         yield from ((block, False) for block in cast(Any, network).blocks)
     else:
         chains = [module for module in network.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]

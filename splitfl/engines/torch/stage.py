@@ -6,47 +6,72 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from splitfl.core.tensors import Lazy, Tensors
+from splitfl.core.tensors import Tensors
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Graph, HubPlan, LanguagePlan, MicroBatch, OwnPlan, Plan, Update
+from splitfl.engines.stage import Graph, LanguagePlan, MicroBatch, OwnPlan, Plan, Update
 from splitfl.engines.torch import LOCK
+from splitfl.engines.torch.arithmetic import TorchArithmetic
 from splitfl.engines.torch.custom import OwnModel
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.language import LanguageModel
-from splitfl.engines.torch.weights import Weights
+from splitfl.engines.torch.modules import plain_name
+from splitfl.engines.weights import Weights
 
 
-def _hub_network(plan: HubPlan, device: Device) -> Any:
+def stage_of(spec: Plan) -> "TorchStage":
+    if isinstance(spec, OwnPlan):
+        return TorchStage(spec, OwnModel)
+    if isinstance(spec, LanguagePlan):
+        return LanguageStage(spec, LanguageModel)
     from splitfl.engines.torch.splitter.network import HubNetwork  # transformers takes seconds to import.
 
-    return HubNetwork(plan, device)
+    return LanguageStage(spec, HubNetwork)
 
 
-_NETWORKS: dict[type[Plan], Any] = {LanguagePlan: LanguageModel, OwnPlan: OwnModel, HubPlan: _hub_network}
+class TorchStage(Weights[Tensor]):
+    def __init__(self, spec: Plan, network_type: Any) -> None:
+        self._device = device = Device(spec)
+        self.network = network = network_type(spec, device)
+        for name, weight in network.named_parameters():
+            weight.requires_grad_(spec.parameters[plain_name(name)].trained)
+        self._shards = None
+        if spec.group:
+            from splitfl.engines.torch.sharding import Shards  # It takes a second to import.
 
-
-class TorchStage:
-    def __init__(self, plan: Plan) -> None:
-        self._device = Device(plan)
-        self.network: Any = _NETWORKS[type(plan)](plan, self._device)
-        self._weights = Weights(plan, self.network, self._device)
+            self._shards = Shards(spec, network, device)
+        if any(weight.is_meta for weight in network.parameters()):
+            network.to_empty(device=device.place)
+        values = {plain_name(name): weight for name, weight in network.named_parameters()}
+        super().__init__(spec, self._shards or TorchArithmetic(device), values)
         self._in_flight: dict[int, tuple[Graph, MicroBatch, Tensors]] = {}
-        self._placement, self._begun = self._weights.placement, False
+        self._begun = False
         # A micro-batch whose gradients have not been added up across the ranks, with all that it was given.
         self._unreduced: tuple[MicroBatch, Tensors, Tensors] | None = None
+
+    @property
+    def accumulated(self) -> dict[str, Tensor]:
+        """Autograd keeps them on the weights."""
+        return {name: weight.grad for name, weight in self.values.items() if weight.grad is not None}
+
+    @accumulated.setter
+    def accumulated(self, gradients: dict[str, Tensor]) -> None:
+        for name, weight in self.values.items():
+            weight.grad = gradients.get(name)
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
         with LOCK, torch.set_grad_enabled(micro.training):
             self._set_mode(micro.training)
-            outputs, kept = self.network.forward(micro, inputs)
+            outputs, graph = self.network.forward(micro, inputs)
         if micro.training:
-            self._in_flight[micro.index], self._begun = (kept, micro, inputs), True
+            self._in_flight[micro.index], self._begun = (graph, micro, inputs), True
         return outputs
 
     def backward(self, index: int, gradients: Tensors) -> Tensors:
         (inputs, outputs, seeds), micro, given = self._in_flight.pop(index)
-        self._unreduced = (micro, given, gradients) if self._placement.prepare_backward(micro.last) else None
+        if self._shards:
+            self._unreduced = (micro, given, gradients) if self._shards.prepare_backward(micro.last) else None
         seeds = seeds | {name: self._device.tensor(array) for name, array in gradients.items()}
         names = [name for name in seeds if outputs[name].requires_grad]
         with LOCK:
@@ -59,38 +84,9 @@ class TorchStage:
     def backward_weights(self) -> None:
         self._device.deferred.backward_weights()
 
-    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
-        with LOCK, torch.no_grad():
-            self._set_mode(False)
-            return self.network.extend(inputs, runs, fresh)
-
-    def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        return self._weights.read_rows(self.network.table, ids)
-
-    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
-        self._weights.add_row_gradients(self.network.table, ids, gradients)
-
-    def gradients(self) -> Tensors:
-        return {name: to_array(weight.grad) for name, weight in self._weights.values.items() if weight.grad is not None}
-
-    def replace_gradients(self, gradients: Tensors) -> None:
-        for name, weight in self._weights.values.items():
-            weight.grad = (
-                torch.empty_like(weight).copy_(self._device.tensor(gradients[name])) if name in gradients else None
-            )
-
-    def assign(self, values: Tensors) -> None:
-        self._weights.assign(values)
-
-    def squared_norms(self, scale: float) -> dict[str, float]:
-        return self._weights.squared_norms(scale)
-
     def apply(self, update: Update) -> None:
         self._end_step()
-        self._weights.apply(update)
-
-    def swap_averages(self) -> None:
-        self._weights.swap_averages()
+        super().apply(update)
 
     def discard(self) -> None:
         if self._unreduced:  # FSDP2 lets go of them only in a backward that reduces.
@@ -99,21 +95,56 @@ class TorchStage:
             self.backward(micro.index, gradients)
         self._end_step()
         self._device.deferred.clear()
-        self._weights.clear()
         self._in_flight.clear()
+        super().discard()
 
-    def state(self) -> tuple[Lazy, Lazy]:
-        return self._weights.state()
+    def _load_weight(self, name: str, target: Tensor, array: np.ndarray) -> None:
+        if isinstance(array, np.memmap) and target.is_cpu and not self._shards:
+            mapped = self._device.tensor(array)
+            if mapped.dtype == target.dtype:
+                target.data = mapped
+                return
+        super()._load_weight(name, target, array)
 
-    def load(self, weights: Lazy, optimizer: Lazy) -> None:
-        self.discard()
-        self._weights.load(weights, optimizer)
+    def _buffers(self) -> dict[str, Tensor]:
+        """Looked up anew, because a module may replace one."""
+        return {name: self.network.get_buffer(name) for name, one in self._spec.parameters.items() if one.buffer}
+
+    def _keep_buffers(self) -> None:
+        if self._shards:
+            self._shards.agree(self._buffers().values())
+        super()._keep_buffers()
 
     def _end_step(self) -> None:
-        if self._begun:
-            self._placement.end_step()
+        if self._shards and self._begun:
+            self._shards.end_step()
         self._begun = False
 
     def _set_mode(self, training: bool) -> None:
         if self.network.training != training:
             self.network.train(training)
+
+
+class LanguageStage(TorchStage):
+    """Also `Decoding` and `TiedRows`."""
+
+    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
+        with LOCK, torch.no_grad():
+            self._set_mode(False)
+            return self.network.extend(inputs, runs, fresh)
+
+    def read_rows(self, ids: np.ndarray) -> np.ndarray:
+        return to_array(self.values[self.network.table].detach().index_select(0, self._device.tensor(ids)))
+
+    def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
+        table = self.values[self.network.table]
+        if table.grad is None:
+            table.grad = torch.zeros_like(table)
+        table.grad.index_add_(0, self._device.tensor(ids), self._device.tensor(gradients))
+
+    def squared_norms(self, scale: float) -> dict[str, float]:
+        for name, gradient in self.accumulated.items():
+            if trained := list(self._spec.parameters[name].rows):
+                kept = gradient[trained]
+                gradient.zero_()[trained] = kept
+        return super().squared_norms(scale)
