@@ -11,7 +11,7 @@ import numpy as np
 from splitfl.core.errors import InputError, ProtocolError, RunError
 from splitfl.core.tensors import HIDDEN, IDS, ROWS, Layout, Tensors, TensorType
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Stage
+from splitfl.engines.stage import Decoding, Stage, tied_rows
 from splitfl.job.names import SCHEDULER
 from splitfl.job.topology import Edge
 from splitfl.privacy.defences import Defences
@@ -35,7 +35,8 @@ class Pass:
     """A party's part in generating. Tokens go round the route, whose tie leads from the head back to the embedding."""
 
     def __init__(self, task: Task, stage: Stage, mailbox: Mailbox, defences: Defences, step: int, base: Path) -> None:
-        if not (model := task.text_model):
+        model = task.text_model
+        if not (model and isinstance(stage, Decoding)):
             raise InputError("only a causal language model generates text; use splitfl predict", public=True)
         self._model, self._limit = model, task.plan.local.max_cut_bytes
         self._open_vocabulary = functools.cache(lambda: Vocabulary(task.config, model, base))
@@ -117,7 +118,7 @@ class Pass:
         self._send_runs(self._first, runs)
         if ids:
             wanted = np.array(ids, np.int32)
-            loan = {ROWS: self._stage.read_rows(wanted)} if self._model.is_tied else {}
+            loan = {ROWS: tied_rows(self._stage).read_rows(wanted)} if self._model.is_tied else {}
             loan |= {_IDS: wanted} if self._model.takes_ids or not loan else {}
             self._mailbox.send_tensors(self._first, "rows", self._step, 0, loan)
         return self._extend(runs)[HIDDEN]
@@ -177,7 +178,7 @@ class Pass:
             raise ProtocolError(self._last, "an id that is outside the vocabulary")
         found = {IDS: loan[_IDS][None]} if model.takes_ids else {}
         if model.is_tied or not model.takes_ids:
-            found[HIDDEN] = (loan[ROWS] if model.is_tied else self._stage.read_rows(loan[_IDS]))[None]
+            found[HIDDEN] = (loan[ROWS] if model.is_tied else tied_rows(self._stage).read_rows(loan[_IDS]))[None]
         return found
 
     def _receive(self, peer: str, body: str, expected: Layout | int, coding: Coding) -> Tensors:

@@ -10,7 +10,7 @@ import numpy as np
 
 from splitfl.core.stopwatch import Stopwatch
 from splitfl.core.tensors import Tensors, all_finite, floating
-from splitfl.engines.stage import MicroBatch, Stage
+from splitfl.engines.stage import MicroBatch, Stage, tied_rows
 
 
 class ScaledStage:
@@ -39,7 +39,7 @@ class ScaledStage:
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray, scale: float) -> None:
         if np.isfinite(gradients).all():
-            self.stage.add_row_gradients(ids, self._convert(gradients, scale))
+            tied_rows(self.stage).add_row_gradients(ids, self._convert(gradients, scale))
         else:
             self._received_overflow = True
 
