@@ -124,6 +124,13 @@ class Stage(Protocol):
     def backward_weights(self) -> None:
         """Finishes the weights' gradients, which `backward` may put off so that the inputs' are sent sooner."""
 
+    # Until their callers ask for `TiedRows` and `Replicable`, which declare them.
+    read_rows: Any
+    add_row_gradients: Any
+    gradients: Any
+    replace_gradients: Any
+    assign: Any
+
     def squared_norms(self, scale: float) -> dict[str, float]:
         """Of the accumulated gradient divided by `scale`, by clipping group. Those of several ranks add up.
 

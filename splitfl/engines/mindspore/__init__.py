@@ -8,7 +8,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.core.imports import import_mindspore
 from splitfl.engines.group import Group
-from splitfl.engines.stage import Contents, LanguagePlan, OwnPlan, Plan, Stage
+from splitfl.engines.stage import Contents, LanguagePlan, OwnPlan, Plan
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -17,7 +17,7 @@ LOCK = threading.RLock()
 _device: str | None = None
 
 
-def build(plan: Plan) -> Stage:
+def build(plan: Plan) -> Any:
     if plan.local.precision == "bf16" and plan.local.device == "cpu":
         raise InputError(f"parties.{plan.party.name}.precision: MindSpore has no bf16 on a CPU; use fp32 or fp16")
     with LOCK:

@@ -13,13 +13,14 @@ from splitfl.engines.ranks.rows import Shares, cut_short
 from splitfl.engines.ranks.worker import Worker
 from splitfl.engines.ranks.world import World
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import MicroBatch, Plan, Update
+from splitfl.engines.stage import MicroBatch, Plan, Stage, Update
 
 
-class DataParallelStage:
+class DataParallelStage(Stage):
     def __init__(self, world: World, plan: Plan) -> None:
         """The other ranks have made their plans."""
         self._world = world
+        self.read_rows = self.add_row_gradients = self.gradients = self.replace_gradients = self.assign = None
         self._shares: dict[int, Shares] = {}
 
         def build(*_: object) -> Message:

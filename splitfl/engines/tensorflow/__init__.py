@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from splitfl.core.errors import InputError
-from splitfl.engines.stage import Contents, OwnPlan, Plan, Stage
+from splitfl.engines.stage import Contents, OwnPlan, Plan
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -17,7 +17,7 @@ from splitfl.job.topology import Party
 _LOCK = threading.Lock()
 
 
-def build(plan: Plan) -> Stage:
+def build(plan: Plan) -> Any:
     if not isinstance(plan, OwnPlan):
         raise InputError(
             f"parties.{plan.party.name}.engine: tensorflow runs tabular models and your own; use mindspore or torch"

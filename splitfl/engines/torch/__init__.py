@@ -8,7 +8,7 @@ from typing import Any
 
 from splitfl.core.errors import InputError
 from splitfl.engines.group import Group
-from splitfl.engines.stage import Contents, LanguagePlan, Plan, Stage
+from splitfl.engines.stage import Contents, LanguagePlan, Plan
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -16,7 +16,7 @@ from splitfl.job.topology import Party
 LOCK = threading.RLock()
 
 
-def build(plan: Plan) -> Stage:
+def build(plan: Plan) -> Any:
     with LOCK:
         _start(
             plan.local, f"parties.{plan.party.name}", not (isinstance(plan, LanguagePlan) or plan.local.deterministic)
