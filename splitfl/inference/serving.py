@@ -1,7 +1,6 @@
 """Generating and predicting through live parties, each of which keeps its weights where they are."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from splitfl.core.control import Control
 from splitfl.core.errors import InputError, RunError
 from splitfl.inference import prediction
 from splitfl.inference.prediction import Predictions
-from splitfl.inference.session import read_only_party
+from splitfl.inference.session import read_only_party, read_only_quorum
 from splitfl.job import saved
 from splitfl.job.load import Settings, load_over, override
 from splitfl.job.names import OWNER, PROVIDER, SCHEDULER, owner_of
@@ -94,7 +93,7 @@ def generate(
     only = owner and topology.owner_named(owner)
     consent.CheckpointGate(config, [SCHEDULER], "inference", run).begin(step)
     with GrpcNetwork(config)(SCHEDULER, topology) as endpoint:
-        quorum = Quorum(Mailbox(endpoint, config, topology), config, threading.Event(), only)
+        quorum = read_only_quorum(Mailbox(endpoint, config, topology), config, only)
         try:
             for piece in quorum.generate(_restore(quorum, run, which).step, request):
                 show(piece)
@@ -118,7 +117,7 @@ def _generate_at_an_owner(
         return read_only_party(config, run / mailbox.name, None, mailbox, Control(), gate=gate).run()
 
     def schedule(mailbox: Mailbox, _: ExitStack) -> None:
-        quorum = Quorum(mailbox, config, threading.Event(), owner)
+        quorum = read_only_quorum(mailbox, config, owner)
         try:
             step = _restore(quorum, head, which).step
             for piece in quorum.generate(step, request):
@@ -165,7 +164,7 @@ def predict(
         return read_only_party(config, run / mailbox.name, run, mailbox, Control(), None, predictions, gate).run()
 
     def schedule(mailbox: Mailbox, _: ExitStack) -> None:
-        quorum = Quorum(mailbox, config, threading.Event(), "".join(named) if topology.row_owners else None)
+        quorum = read_only_quorum(mailbox, config, "".join(named))
         try:
             quorum.evaluate(step := _restore(quorum, run, which).step, config.train.evaluation_size)
         except Interrupted as why:

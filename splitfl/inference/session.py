@@ -10,6 +10,7 @@ from typing import TypeVar
 from splitfl.core.control import Control
 from splitfl.core.errors import RunError
 from splitfl.engines.ranks.world import World
+from splitfl.federation import extensions
 from splitfl.inference.prediction import Predictions
 from splitfl.job.load import override
 from splitfl.job.names import SCHEDULER
@@ -23,6 +24,7 @@ from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party.checkpointer import Checkpointer
 from splitfl.runtime.party.gate import Gate
 from splitfl.runtime.party.loop import PartyLoop
+from splitfl.runtime.party.worker import Worker
 from splitfl.runtime.scheduler.quorum import Quorum
 from splitfl.tasks.registry import load_task
 from splitfl.transport.grpc_network import GrpcNetwork
@@ -50,7 +52,13 @@ def read_only_party(
     )
     own = predictions.of(task) if predictions and task.party.reads == "labels" else None
     state = Checkpointer(task, folder, read_only=True)
-    return PartyLoop(task, lambda: ranks.stage_for(task, world), state, mailbox, control, cache, quality=own, gate=gate)
+    worker = Worker(task, lambda: ranks.stage_for(task, world), state, mailbox, control, quality=own, gate=gate)
+    return PartyLoop(worker, extensions.for_party(worker, cache))
+
+
+def read_only_quorum(mailbox: Mailbox, config: Config, only: str | None = None) -> Quorum:
+    """With `only`, that owner alone takes part."""
+    return Quorum(mailbox, config, threading.Event(), extensions.for_scheduler(mailbox, config, only=only))
 
 
 def with_parties(
@@ -68,7 +76,7 @@ def with_parties(
     """
 
     def schedule(mailbox: Mailbox, _: ExitStack) -> T:
-        quorum = Quorum(mailbox, config, threading.Event())
+        quorum = read_only_quorum(mailbox, config)
         while True:
             try:
                 quorum.restore(stored.manifest.run_id, stored.commit, quorum.gather())

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -102,8 +102,9 @@ class Topology:
     parties: dict[str, Party]
     routes: tuple[Route, ...]
     scheduler_site: str
-    # Whether the owners keep their copies of the embedding and of the head in step.
-    ends_are_common: bool = False
+    # As in `federation`.
+    ends: str = "private"
+    min_owners: int | None = None
     by_columns: bool = False
     # The owners that the current quorum goes without.
     absent: frozenset[str] = frozenset()
@@ -112,6 +113,11 @@ class Topology:
     def owners(self) -> tuple[str, ...]:
         """In the order of their names. A job without that key has none."""
         return tuple(sorted({party.owner for party in self.parties.values() if party.owner}))
+
+    @property
+    def ends_are_common(self) -> bool:
+        """Whether the owners keep their copies of the embedding and of the head in step."""
+        return self.ends != "private"
 
     @property
     def row_owners(self) -> tuple[str, ...]:
@@ -136,6 +142,16 @@ class Topology:
         """By their numbers."""
         return {number: route for number, route in enumerate(self.routes) if route.last in self.present}
 
+    @property
+    def present_owners(self) -> list[str]:
+        return [owner for owner in self.owners if owner not in self.absent]
+
+    @property
+    def remote_heads(self) -> dict[str, str]:
+        """The heads that are present and not at the scheduler's site, each to its own site."""
+        sites = {route.last: self.site_of(route.last) for route in self.present_routes.values()}
+        return {head: site for head, site in sites.items() if site != self.scheduler_site}
+
     @functools.cached_property
     def replica_groups(self) -> tuple[tuple[str, ...], ...]:
         """The parties that are present and keep copies of one module in step."""
@@ -145,15 +161,22 @@ class Topology:
     def copies_of(self, module: str) -> tuple[str, ...]:
         return tuple(name for name, party in self.present.items() if party.module == module)
 
+    def is_optional(self, name: str) -> bool:
+        """Whether the run can go on without that process."""
+        return bool(self.min_owners and owner_of(name))
+
+    def may_go_without(self, owners: Collection[str]) -> bool:
+        left = set(self.owners).difference(owners)
+        return self.min_owners is not None and len(left) >= self.min_owners and set(owners) <= set(self.owners)
+
     def without(self, owners: Iterable[str]) -> "Topology":
         return replace(self, absent=frozenset(owners))
 
     def owner_named(self, name: str) -> str:
         """As a user gave it."""
         if name.lower() not in self.owners:
-            raise InputError(
-                f"this job has no owner {name:.80}" + f"; its owners are {', '.join(self.owners)}" * bool(self.owners)
-            )
+            known = f"; its owners are {', '.join(self.owners)}" if self.owners else ""
+            raise InputError(f"this job has no owner {name:.80}{known}")
         return name.lower()
 
     @functools.cached_property
@@ -239,7 +262,8 @@ def _by_rows(config: Config, backbones: list[Party]) -> Topology:
     heads = [Party(prefix + HEAD, HEAD, site, HEAD) for site, prefix in prefixes.items()]
     routes = tuple(_route(config, [first], backbones, last) for first, last in zip(embeddings, heads, strict=True))
     parties = {party.name: party for party in (*embeddings, *backbones, *heads)}
-    return Topology(parties, routes, COORDINATOR if config.owners else OWNER, config.federation.ends != "private")
+    site = COORDINATOR if config.owners else OWNER
+    return Topology(parties, routes, site, config.federation.ends, config.federation.min_owners)
 
 
 def _by_columns(config: Config, backbones: list[Party]) -> Topology:

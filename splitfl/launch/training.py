@@ -1,6 +1,6 @@
 """Trains in this process: one party or the scheduler over gRPC, or the whole job over links in memory."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from splitfl.core.control import Control
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
+from splitfl.federation import extensions
 from splitfl.job import defaults, saved
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER, SCHEDULER
@@ -27,8 +28,11 @@ from splitfl.runs.guard import guard_run
 from splitfl.runtime.party.checkpointer import Checkpointer
 from splitfl.runtime.party.loop import PartyLoop
 from splitfl.runtime.party.mirroring import open_mirror
+from splitfl.runtime.party.worker import Worker
+from splitfl.runtime.scheduler import loop as scheduler_loop
 from splitfl.runtime.scheduler.commits import CommitLog
-from splitfl.runtime.scheduler.loop import Scheduler
+from splitfl.runtime.scheduler.extension import SchedulerExtension
+from splitfl.runtime.scheduler.manager import Manager
 from splitfl.tasks.registry import load_task
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
@@ -50,6 +54,8 @@ class Options(NamedTuple):
     wired: Config | None = None
     # A backbone's other ranks.
     world: World | None = None
+    # Called after the job's own. Tests use them to act at an exact point of a run.
+    extensions: Sequence[SchedulerExtension] = ()
 
 
 def main_of(name: str, config: Config, run: Path, control: Control, options: Options | None = None) -> Main:
@@ -60,7 +66,8 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         cleanup.callback(commits.close)
         with Reporter(run, chosen.show, chosen.trace) as reporter:
             earlier = kept.settings(config, run, [SCHEDULER]) if config.origins.pending else {}
-            return Scheduler(config, run, commits, mailbox, control, reporter, earlier).run()
+            picked = [*extensions.for_scheduler(mailbox, config, commits), *chosen.extensions]
+            return scheduler_loop.run(Manager(config, commits, mailbox, control, reporter, picked, earlier))
 
     def take_part(mailbox: Mailbox, cleanup: ExitStack) -> Finished:
         if mirror := open_mirror(config, folder := run / name):
@@ -82,8 +89,10 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         # Where several owners' copies share one output, the first speaks for all.
         first = task.topology.copies_of(task.party.module)[0]
         advises = name == first or not (chosen.simulated or first in chosen.neighbours)
-        own_gate = gate.of(config, name, run, mailbox.poll)
-        return PartyLoop(task, build_stage, state, mailbox, control, run, advises, gate=own_gate).run()
+        worker = Worker(
+            task, build_stage, state, mailbox, control, advises, gate=gate.of(config, name, run, mailbox.poll)
+        )
+        return PartyLoop(worker, extensions.for_party(worker, run)).run()
 
     return schedule if name == SCHEDULER else take_part
 

@@ -12,7 +12,7 @@ from splitfl.job.topology import topology_of
 from splitfl.models.export import ORIGIN
 from splitfl.reporting import comparison, history, links, metrics, recoveries
 from splitfl.runs.checkpoints import manifest
-from splitfl.runtime.scheduler import sums
+from splitfl.runtime.scheduler.commits import SUMS_FILE
 from splitfl.tasks.task import BASE
 
 # A saved job has them all.
@@ -41,7 +41,7 @@ def _guard_records(run: Path) -> None:
     # Without either, it is a copy that the user has made a job of. A mirror gives the metrics back first.
     has_begun = has_manifest or (run / metrics.FILE).exists()
     _guard(run / saved.FILE, lambda path: has_begun and _is_saved_job(path))
-    _guard(run / sums.FILE, lambda _: has_begun)
+    _guard(run / SUMS_FILE, lambda _: has_begun)
     _guard(run / recoveries.FILE, lambda _: has_manifest or bool(recoveries.read(run)))
 
 

@@ -1,6 +1,6 @@
 """A job's whole model as one stage, trained without any link. `verify` compares with it, and so does a baseline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from splitfl.core.tensors import LOSSES, Lazy, Tensors
 from splitfl.data.batches import batches_in, micro_batches
 from splitfl.engines import custom
 from splitfl.engines.stage import MicroBatch, build_stage
-from splitfl.federation.vertical.aligner import Shared, in_the_clear
 from splitfl.job.load import override
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
@@ -19,6 +18,9 @@ from splitfl.job.topology import Route, topology_of
 from splitfl.tasks.metrics import Quality
 from splitfl.tasks.registry import load_task
 from splitfl.tasks.task import Batch, Task
+
+# For "data.train" and "data.eval": which of a party's rows all owners have.
+Shared = dict[str, np.ndarray]
 
 
 def load_tasks(
@@ -29,9 +31,19 @@ def load_tasks(
         name: load_task(resolve(config, name), run, (histories or {}).get(name)) for name in topology_of(config).parties
     }
     if ids := {name: task.ids for name, task in tasks.items() if task.ids}:
-        for name, rows in (dict.fromkeys(ids, shared) if shared else in_the_clear(ids)).items():
+        for name, rows in (dict.fromkeys(ids, shared) if shared else _intersected(ids)).items():
             tasks[name].keep_rows(rows)
     return tasks
+
+
+def _intersected(ids_by_party: Mapping[str, Mapping[str, Sequence[str]]]) -> dict[str, Shared]:
+    """In the clear, since this process holds every owner's files."""
+    found: dict[str, Shared] = {name: {} for name in ids_by_party}
+    for key in set.intersection(*map(set, ids_by_party.values())):
+        shared = set.intersection(*(set(ids[key]) for ids in ids_by_party.values()))
+        for name, ids in ids_by_party.items():
+            found[name][key] = np.array([id_ in shared for id_ in ids[key]], bool)
+    return found
 
 
 def in_fp32(config: Config, engine_of: str) -> Config:

@@ -45,7 +45,7 @@ class GrpcNetwork:
         dialled |= dict.fromkeys(hosted, config.provider.address) if config.provider else {}
         hello = handshake.hello(name, topology.role_of(name), topology_terms(job_terms(config)))
         address, identity = config.bound_address(name) if callers else "", Identity.of(config, name)
-        takes_any_scheduler = self._serves and topology.site_of(name) == PROVIDER and bool(topology.row_owners)
+        takes_any_scheduler = self._serves and topology.site_of(name) == PROVIDER
         local, liveness = config.node(name), config.timeouts.liveness
         return connected(
             Node(
@@ -59,7 +59,7 @@ class GrpcNetwork:
                 topology.nodes,
                 gateways,
                 local.metrics,
-                tuple(route.last for route in topology.routes) if takes_any_scheduler else (),
+                tuple(topology.remote_heads) if takes_any_scheduler else (),
             )
         )
 

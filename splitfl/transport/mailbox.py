@@ -12,7 +12,7 @@ from splitfl.core.control import SITE_LOGGER
 from splitfl.core.errors import InputError, PeerError, ProtocolError, RunError
 from splitfl.core.stopwatch import Stopwatch
 from splitfl.core.tensors import Layout, Tensors
-from splitfl.job.names import SCHEDULER, owner_of
+from splitfl.job.names import SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology
 from splitfl.transport.deadlock import DeadlockDetector
@@ -96,12 +96,12 @@ class Mailbox:
         self._unread: dict[str, deque[_Received]] = {peer: deque() for peer in self.peers}
         self._departed: set[str] = set()
         # The peers that the run can go on without, and those of them that it does.
-        self._min_owners = config.federation.min_owners
+        own_site = topology.site_of(self.name)
         self._optional = {
-            peer for peer in self.peers if self._min_owners and owner_of(peer) not in (None, owner_of(self.name))
+            peer for peer in self.peers if topology.is_optional(peer) and topology.site_of(peer) != own_site
         }
         self._absent, self._needed_since = self._optional, 0.0
-        # At the scheduler: what each owner's party has last said of its links. And at such a party, what it has said.
+        # At the scheduler: what each optional party has last said of its links. And at such a party, what it has said.
         self.presence: dict[str, bool] = {}
         self._stated_presence: tuple[Link, bool] | None = None
 
@@ -123,23 +123,19 @@ class Mailbox:
                 self._check_deadlock((SCHEDULER,))
             else:
                 break
-            self._pump()
+            self.poll()
         self._notice = ""
 
-    def go_without(self, owners: Iterable[str]) -> None:
+    def go_without(self, sites: Iterable[str]) -> None:
         """In the quorum that opens next."""
-        self.topology = self.topology.without(owners)
-        self._absent = {peer for peer in self._optional if owner_of(peer) in self.topology.absent}
+        self.topology = self.topology.without(sites)
+        self._absent = self._optional - self.topology.present.keys()
         self._needed_since = time.monotonic() if self._optional else 0.0
-
-    def poll(self) -> None:
-        """Waits a moment for news from the links."""
-        self._pump()
 
     def drain(self) -> None:
         """Handles all the news that there is."""
         while not self._endpoint.events.empty():
-            self._pump()
+            self.poll()
 
     def is_linked(self, peer: str) -> bool:
         return peer in self._links
@@ -208,7 +204,7 @@ class Mailbox:
                 if late and self.name != SCHEDULER:
                     self.stopwatch.add("waiting", f"wait for the {late[-1]}", "work", began, time.time())
                 return ready
-            self._pump()
+            self.poll()
             self._check_deadlock(sum(choices, ()))
 
     def next_frame(self, peer: str) -> pb.Frame:
@@ -252,7 +248,7 @@ class Mailbox:
             if done >= peers or (time.monotonic() >= deadline and self._endpoint.events.empty()):
                 return
             try:
-                self._pump()
+                self.poll()
             except (PeerError, RunError, Finished):
                 continue
 
@@ -273,7 +269,7 @@ class Mailbox:
         elif report := self._deadlock.report(awaited):
             self.send(SCHEDULER, waiting=report)
 
-    def _pump(self) -> None:
+    def poll(self) -> None:
         """Handles one event from the transport, if one comes soon."""
         self._attend()
         began = time.thread_time()
@@ -333,9 +329,7 @@ class Mailbox:
         elif body == "invite" and peer == SCHEDULER:
             self.invitation, self.invited_shape = frame.quorum_id, dict(frame.invite.shape)
             absent = set(frame.invite.absent)
-            present = set(self.topology.row_owners) - absent
-            is_enough = self._min_owners and len(present) >= self._min_owners and absent < set(self.topology.row_owners)
-            if absent and not (is_enough and owner_of(self.name) not in absent):
+            if absent and (self.topology.site_of(self.name) in absent or not self.topology.may_go_without(absent)):
                 raise ProtocolError(peer, "a quorum without owners that this job needs")
             self.go_without(absent)
             if self.quorum_id:
@@ -347,7 +341,8 @@ class Mailbox:
         return [peer for peer in self._missing_since if peer not in self._absent]
 
     def _state_presence(self) -> None:
-        if self._min_owners and owner_of(self.name) and (link := self._links.get(SCHEDULER)):
+        link = self._links.get(SCHEDULER)
+        if link and self.topology.is_optional(self.name):
             if self._stated_presence != (link, not self._missing_since):
                 self.send(SCHEDULER, presence=not self._missing_since)
             self._stated_presence = link, not self._missing_since

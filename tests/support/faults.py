@@ -9,8 +9,8 @@ from splitfl.core.control import Control
 from splitfl.job.load import build
 from splitfl.job.topology import topology_of
 from splitfl.launch import threads
-from splitfl.launch.training import main_of
-from splitfl.runtime.scheduler.commits import CommitLog
+from splitfl.launch.training import Options, main_of
+from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.memory import MemoryNetwork
 from tests.support.jobs import Run
@@ -21,7 +21,7 @@ class Killed(BaseException):
     """Passes every handler, so the victim says nothing more to anyone."""
 
 
-class Fault:
+class Fault(SchedulerExtension):
     """`moment` is (sender, receiver, body, step, occurrence): the victim dies just before that frame is sent.
 
     With `cut`, it lives on and loses its links instead.
@@ -34,7 +34,7 @@ class Fault:
         self._network = network or MemoryNetwork()
         self._seen = Counter()
         self._doomed, self._dead = threading.Event(), threading.Event()
-        fault, commit = self, CommitLog.commit
+        fault = self
 
         class Mortal(Mailbox):
             def send(self, peer, **fields):
@@ -46,16 +46,15 @@ class Fault:
                 fault._passing(self.name, peer, body, step)
                 super().send_tensors(peer, body, step, *rest, **options)
 
-            def _pump(self):
+            def poll(self):
                 fault._heed(self.name)
-                super()._pump()
-
-        def committing(commits, checkpoint, keep):
-            self._passing("scheduler", "disk", "manifest", checkpoint.step)
-            commit(commits, checkpoint, keep)
+                super().poll()
 
         monkeypatch.setattr(threads, "Mailbox", Mortal)
-        monkeypatch.setattr(CommitLog, "commit", committing)
+
+    def before_commit(self, manager, commit):
+        self._passing("scheduler", "disk", "manifest", commit.step)
+        return commit
 
     def train(self, settings, run):
         config = build(settings)
@@ -66,7 +65,7 @@ class Fault:
             while True:
                 self.starts[name] += 1
                 with suppress(Killed):
-                    return runner.serve(name, main_of(name, config, run, Control()))
+                    return runner.serve(name, main_of(name, config, run, Control(), Options(extensions=[self])))
                 self._doomed.clear()
                 self._dead.set()
 

@@ -39,8 +39,7 @@ def linked(first, second):
     """Waits until both mailboxes know of the link between them."""
     for ours, theirs in ((first, second), (second, first)):
         until(lambda ours=ours, theirs=theirs: theirs.name in ours.links)
-        while not ours.events.empty():
-            ours.mailbox._pump()
+        ours.mailbox.drain()
 
 
 def assert_talking(first, second):

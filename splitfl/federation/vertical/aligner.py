@@ -2,31 +2,35 @@
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from splitfl.core.errors import InputError, ProtocolError
+from splitfl.data.files.discovery import cache_folder
 from splitfl.federation.vertical import intersection, overlap
 from splitfl.federation.vertical.cache import Cached
 from splitfl.federation.vertical.intersection import Channel
-from splitfl.job.topology import Topology
+from splitfl.federation.vertical.relay import RelayedChannel
+from splitfl.runtime.party.extension import PartyExtension
+from splitfl.runtime.party.worker import Worker
+from splitfl.runtime.unsplit import Shared
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 MAX_IDS = 200_000_000
 
-# For "data.train" and "data.eval": a party's ids in order, and which of them are shared.
-Ids = Mapping[str, Sequence[str]]
-Shared = dict[str, np.ndarray]
-
 log = logging.getLogger(__name__)
 
 
-class Aligner:
-    def __init__(self, topology: Topology, name: str, ids: Ids, cache: Path) -> None:
-        self._topology, self._name, self._ids = topology, name, ids
+class Aligner(PartyExtension):
+    builds_stage = True
+
+    def __init__(self, worker: Worker, run: Path) -> None:
+        task = worker.task
+        topology, name, ids, cache = task.topology, task.party.name, task.ids, cache_folder(task.config, run)
+        self._worker, self._topology, self._name, self._ids = worker, topology, name, ids
+        self.shared: Shared = {}
         (route,) = topology.routes
         self._leader, self._partners = route.last, topology.partners
         # The embedding of the labels' owner has the head's ids, and is simply told the result.
@@ -35,7 +39,15 @@ class Aligner:
         self._forms = {key: overlap.form_of(own) for key, own in ids.items()}
         self._told: set[str] = set()
 
-    def align(self, channel: Channel) -> Shared:
+    def before_load(self) -> None:
+        """The model's shape follows from the shared rows, so it is built again if they have changed."""
+        shared = self._align(RelayedChannel(self._worker.mailbox))
+        if any(key not in self.shared or (rows != self.shared[key]).any() for key, rows in shared.items()):
+            self._worker.task.keep_rows(shared)
+            self._worker.build()
+            self.shared = shared
+
+    def _align(self, channel: Channel) -> Shared:
         if self._name == self._leader:
             return self._lead(channel)
         channel.send(self._leader, self._lists().SerializeToString())
@@ -99,7 +111,7 @@ class Aligner:
             raise InputError(f"the owners share {found}, so the overlap is empty: {cause}", public=True)
         if cached.token not in self._told:
             self._told.add(cached.token)
-            log.info("The owners share %s%s.", found, ", as found before" * is_kept)
+            log.info("The owners share %s%s.", found, ", as found before" if is_kept else "")
             if cause:
                 log.warning("That overlap may be too small: %s.", cause)
 
@@ -115,16 +127,6 @@ class Aligner:
 
     def _owner(self, name: str) -> str:
         return str(self._topology.parties[name].owner)
-
-
-def in_the_clear(ids_by_party: Mapping[str, Ids]) -> dict[str, Shared]:
-    """For a process that holds every owner's files."""
-    found: dict[str, Shared] = {name: {} for name in ids_by_party}
-    for key in set.intersection(*map(set, ids_by_party.values())):
-        shared = set.intersection(*(set(ids[key]) for ids in ids_by_party.values()))
-        for name, ids in ids_by_party.items():
-            found[name][key] = np.array([id_ in shared for id_ in ids[key]], bool)
-    return found
 
 
 def _receive_lists(channel: Channel, peer: str) -> Mapping[str, pb.IdList]:

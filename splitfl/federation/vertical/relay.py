@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from splitfl.core.errors import ProtocolError
 from splitfl.job.names import SCHEDULER
+from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -24,7 +25,8 @@ class RelayedChannel:
 
     def receive(self, peer: str) -> bytes:
         while not self._unread[peer]:
-            chunk = self._mailbox.receive(way := self._way_to(peer), "relayed_chunk", 0)
+            way = self._way_to(peer)
+            chunk = self._mailbox.receive(way, "relayed_chunk", 0)
             sender = chunk.peer if way == SCHEDULER else way
             if sender not in self._mailbox.topology.parties or len(self._unread[sender]) >= _MAX_UNREAD:
                 raise ProtocolError(way, "a chunk that nobody waits for")
@@ -35,15 +37,23 @@ class RelayedChannel:
         return peer if peer in self._mailbox.peers else SCHEDULER
 
 
-def pass_on(mailbox: Mailbox, leader: str, partners: Collection[str]) -> None:
-    """The scheduler's part, until each of them has something else to say."""
-    busy = [leader, *partners]
-    while busy:
-        sender = busy[mailbox.first_ready(*((name,) for name in busy))]
-        if mailbox.next_body(sender) != "relayed_chunk":
-            busy.remove(sender)
-            continue
-        chunk = mailbox.receive(sender, "relayed_chunk", 0)
-        if chunk.peer not in (partners if sender == leader else (leader,)):
-            raise ProtocolError(sender, f"a chunk for {chunk.peer:.80}")
-        mailbox.send(chunk.peer, relayed_chunk=pb.Chunk(peer=sender, data=chunk.data))
+class ChunkRelay(SchedulerExtension):
+    """The scheduler's end."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+
+    def relay(self, command: str, asked: Collection[str]) -> None:
+        """Until the head and each partner have something else to say."""
+        mailbox = self._mailbox
+        leader, partners = mailbox.topology.routes[0].last, mailbox.topology.partners
+        busy = [leader, *partners] if command == "begin" else []
+        while busy:
+            sender = busy[mailbox.first_ready(*((name,) for name in busy))]
+            if mailbox.next_body(sender) != "relayed_chunk":
+                busy.remove(sender)
+                continue
+            chunk = mailbox.receive(sender, "relayed_chunk", 0)
+            if chunk.peer not in (partners if sender == leader else (leader,)):
+                raise ProtocolError(sender, f"a chunk for {chunk.peer:.80}")
+            mailbox.send(chunk.peer, relayed_chunk=pb.Chunk(peer=sender, data=chunk.data))

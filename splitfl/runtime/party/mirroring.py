@@ -6,16 +6,17 @@ from splitfl.job import saved
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.privacy import masking
+from splitfl.reporting import metrics
+from splitfl.runs.checkpoints import manifest
 from splitfl.runs.checkpoints.mirror import StoreMirror
 from splitfl.runs.checkpoints.store import Store
-from splitfl.runtime.party import owner_records
 
 
 def open_mirror(config: Config, folder: Path) -> StoreMirror | None:
     """Fills an empty `folder` from the mirror."""
     if not config.mirror:
         return None
-    local_only = [saved.LIVE_FILE, saved.SERVING_FILE, *owner_records.FILES]
+    local_only = [saved.LIVE_FILE, saved.SERVING_FILE, manifest.FILE, metrics.FILE]
     mask, outside = config.privacy.mask, {}
     if mask and mask.table and topology_of(config).parties[folder.name].reads == "labels":
         outside[masking.TABLE] = Path(mask.table).expanduser()

@@ -16,9 +16,11 @@ from splitfl.runs.checkpoints import manifest
 from splitfl.runs.checkpoints.lineage import Place
 from splitfl.runs.checkpoints.manifest import Commit, Manifest, Part
 from splitfl.runs.checkpoints.mirror import ManifestMirror
-from splitfl.runtime.scheduler import sums
 from splitfl.runtime.scheduler.resumption import Joins, Resumption, check_branch, lacking
 from splitfl.transport.wire import splitfl_pb2 as pb
+
+# Which batches the owners have added up. A mirror holds it beside the manifest.
+SUMS_FILE = "sums.json"
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +28,8 @@ log = logging.getLogger(__name__)
 class CommitLog:
     def __init__(self, run: Path, config: Config) -> None:
         """Fills an empty folder from the mirror, and refuses a mirror that belongs to another folder."""
-        self._run, self._topology = run, topology_of(config)
-        companions = [metrics.FILE, saved.FILE, sums.FILE]
+        self.run, self._topology = run, topology_of(config)
+        companions = [metrics.FILE, saved.FILE, SUMS_FILE]
         self._mirror = ManifestMirror(config.mirror, run, companions, config.timeouts.wait) if config.mirror else None
         # The newest step that is whole in every mirror. It is kept until a newer one is, so one always is.
         self._pinned: int | None = None
@@ -130,7 +132,7 @@ class CommitLog:
             opened["comparable_from"] = unevaluated
         if len(kept) > len(reached):
             aside = self.manifest.model_copy(update=opened | {"checkpoints": kept})
-            manifest.write(self._run, aside, manifest.SET_ASIDE_FILE)
+            manifest.write(self.run, aside, manifest.SET_ASIDE_FILE)
         self._write(checkpoints=reached, **opened)
         self._set_aside(kept)
         self._incomplete = {commit.step for commit in reached if lacking(commit, joins)}
@@ -175,9 +177,9 @@ class CommitLog:
     def _set_aside(self, commits: Sequence[Commit]) -> None:
         self.ahead = tuple(commit for commit in commits if self.last and commit.step > self.last.step)
         if not self.ahead:
-            (self._run / manifest.SET_ASIDE_FILE).unlink(missing_ok=True)
+            (self.run / manifest.SET_ASIDE_FILE).unlink(missing_ok=True)
 
     def _write(self, **changes: object) -> None:
         changed = self.manifest.model_copy(update=changes)
-        manifest.write(self._run, changed)
+        manifest.write(self.run, changed)
         self.manifest = changed

@@ -67,7 +67,7 @@ def decide(
     return pb.Decision(apply=True, update=updates + 1, lr=lr, clip_factors=factors), norm
 
 
-def weigh(topology: Topology, ends: str, votes: Mapping[str, pb.Vote]) -> tuple[list[pb.Vote], dict[str, float]]:
+def weigh(topology: Topology, votes: Mapping[str, pb.Vote]) -> tuple[list[pb.Vote], dict[str, float]]:
     """With owners: the votes' squared norms as those of the mean loss, and by party what rescales its gradient.
 
     Ends that are averaged follow their own owner's mean loss, and count towards the norm by that owner's share.
@@ -78,9 +78,9 @@ def weigh(topology: Topology, ends: str, votes: Mapping[str, pb.Vote]) -> tuple[
         topology.parties[route.last].owner: votes[route.last].loss_weight for route in topology.present_routes.values()
     }
     total, weighed, rescales = sum(weights.values()) or 1.0, [], {}
-    copies = {name for group in topology.replica_groups for name in group[1:]} if ends == "shared" else ()
+    copies = {name for group in topology.replica_groups for name in group[1:]} if topology.ends == "shared" else ()
     for name, vote in votes.items():
-        own = weights.get(topology.parties[name].owner, total) if ends == "averaged" else total
+        own = weights.get(topology.parties[name].owner, total) if topology.ends == "averaged" else total
         rescales[name] = 1 / own if own else 0.0
         # Shared copies all hold the same sum, which counts once. An overflow still shows: 0 times infinity is NaN.
         factor = 0.0 if name in copies else rescales[name] / total

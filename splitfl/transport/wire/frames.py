@@ -13,14 +13,12 @@ MAX_FRAME_BYTES = CHUNK_BYTES + 1024
 MAX_EVAL_BATCHES = 64
 # The most that a vote carries, so that it fits a frame.
 MAX_SPANS = 8000
-# The scheduler's questions, and what a process is doing until they are answered.
+# The scheduler's questions, and what a process is doing until they are answered. Any other changes nothing.
 ACTIVITIES = {
     "invite": "joining",
     "begin": "loading weights",
     "train": "training",
-    "average": "training",
     "evaluate": "evaluating",
-    "compare": "evaluating",
     "save": "saving",
     "release": "saving",
     "generate": "generating",

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from splitfl.core.errors import InputError, RunError
+from splitfl.launch.training import Options
 from splitfl.runs.checkpoints.mirror import StoreMirror
 from splitfl.runs.checkpoints.store import Store
-from splitfl.runtime.scheduler.loop import Scheduler
+from splitfl.runtime.scheduler.extension import SchedulerExtension
 from tests.support.hub import on
 from tests.support.jobs import PARTIES, Run, assert_same_run, train
 from tests.support.processes import until
@@ -41,24 +42,19 @@ def test_a_run_reads_its_corpus_from_the_store_and_resumes_from_it_on_a_wiped_di
 
 
 @pytest.mark.slow
-def test_a_store_that_is_down_costs_no_step_and_catches_up(
-    settings, plain, bucket, server, tmp_path, monkeypatch, caplog
-):
-    (store, url), take_step, await_mirrors = bucket, Scheduler._take_step, Scheduler._await_mirrors
+def test_a_store_that_is_down_costs_no_step_and_catches_up(settings, plain, bucket, server, tmp_path, caplog):
+    store, url = bucket
 
-    def step(scheduler, number):
-        server.down = True
-        take_step(scheduler, number)
+    class Outage(SchedulerExtension):
+        def before_step(self, manager, step, command):
+            server.down = True
 
-    def at_the_end(scheduler):
-        until(lambda: "Cannot write to the mirror" in caplog.text)
-        server.down = False
-        until(lambda: all(store.exists(f"{url}/{role}/step-00000008/state.json") for role in PARTIES))
-        await_mirrors(scheduler)
+        def after_training(self, manager, regroups):
+            until(lambda: "Cannot write to the mirror" in caplog.text)
+            server.down = False
+            until(lambda: all(store.exists(f"{url}/{role}/step-00000008/state.json") for role in PARTIES))
 
-    monkeypatch.setattr(Scheduler, "_take_step", step)
-    monkeypatch.setattr(Scheduler, "_await_mirrors", at_the_end)
-    assert_same_run(train(settings | {"mirror": url}, tmp_path), plain)
+    assert_same_run(train(settings | {"mirror": url}, tmp_path, options=Options(extensions=[Outage()])), plain)
     assert server.refused and store.exists(f"{url}/manifest.json")
 
 

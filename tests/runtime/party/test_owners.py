@@ -134,7 +134,7 @@ def test_verify_passes_with_lora_a_chain_and_both_engines(settings, tmp_path):
 
 
 def test_verify_fails_when_an_owners_share_is_lost(settings, tmp_path, monkeypatch):
-    from splitfl.runtime.party.replica import Replica
+    from splitfl.federation.horizontal.replica import Replica
 
     add = Replica.add_gradients
     monkeypatch.setattr(

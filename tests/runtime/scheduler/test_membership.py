@@ -12,8 +12,8 @@ from splitfl.core.errors import RunError
 from splitfl.job.load import build
 from splitfl.job.topology import topology_of
 from splitfl.launch.threads import Threads
-from splitfl.launch.training import main_of
-from splitfl.runtime.scheduler.loop import Scheduler
+from splitfl.launch.training import Options, main_of
+from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.transport.memory import MemoryNetwork
 from tests.support.faults import Fault, Killed
 from tests.support.jobs import Run, assert_close, assert_identical, train
@@ -33,11 +33,12 @@ class Sites:
     def __init__(self, settings, run):
         self.config, self.run, self.network = build(settings), run, MemoryNetwork()
         self.pool, self.controls, self.futures = ThreadPoolExecutor(16), {}, []
+        self.hook = BeforeStep()
 
     def start(self, *sites):
         for name in (name for site in sites for name in topology_of(self.config).at_site(site)):
             self.controls[name] = control = Control()
-            mains = {name: main_of(name, self.config, self.run, control)}
+            mains = {name: main_of(name, self.config, self.run, control, Options(extensions=[self.hook]))}
             self.futures.append(self.pool.submit(Threads(self.config, control, self.network).run, mains, self.run))
         return self
 
@@ -47,14 +48,19 @@ class Sites:
         return Run(self.run)
 
 
-def before_step(monkeypatch, actions):
-    """Each action runs once, on the scheduler's thread, and is given the scheduler."""
-    take = Scheduler._take_step
-    monkeypatch.setattr(Scheduler, "_take_step", lambda self, step: (actions.pop(step, id)(self), take(self, step)))
+class BeforeStep(SchedulerExtension):
+    """By step. Each action runs once, on the scheduler's thread, and is given its manager."""
+
+    def __init__(self):
+        self.actions = {}
+
+    def before_step(self, manager, step, command):
+        if step in self.actions:
+            self.actions.pop(step)(manager)
 
 
 def arrive(sites, owner):
-    return lambda scheduler: (sites.start(owner), until(scheduler._quorum.attendance.arrivals))
+    return lambda manager: (sites.start(owner), until(manager.change))
 
 
 def assert_pooled(run, settings, first, numbers=None):
@@ -79,17 +85,18 @@ def took_part(run):
     return ["".join(owner[0] for owner in owners) for owners in run.column("owners")]
 
 
-def test_an_owner_comes_late_another_leaves_and_comes_back(settings, first, tmp_path, monkeypatch):
+def test_an_owner_comes_late_another_leaves_and_comes_back(settings, first, tmp_path):
     sites = Sites(settings | {"train.steps": 8, "train.keep_checkpoints": 1}, tmp_path)
 
-    def return_of_north(scheduler):
+    def return_of_north(manager):
         until(lambda: sum(future.done() for future in sites.futures) == 2)
-        arrive(sites, "north")(scheduler)
+        arrive(sites, "north")(manager)
 
-    before_step(
-        monkeypatch,
-        {2: arrive(sites, "east"), 4: lambda _: sites.controls["north-head"].stop.set(), 6: return_of_north},
-    )
+    sites.hook.actions = {
+        2: arrive(sites, "east"),
+        4: lambda _: sites.controls["north-head"].stop.set(),
+        6: return_of_north,
+    }
     run = sites.start("provider", "coordinator", "north", "south").wait()
     assert took_part(run) == ["ns", "ns", "ens", "ens", "es", "es", "ens", "ens"]
     assert_pooled(run, settings, first)
@@ -171,10 +178,10 @@ def test_an_owner_that_fails_does_not_end_the_run_for_the_others(settings, tmp_p
     ("change", "reason"),
     [({"parties.head.seed": 5}, "differ on their first weights"), ({"optimizer.lr": 1}, "optimizer.lr is")],
 )
-def test_a_latecomer_that_does_not_fit_is_turned_away_alone(settings, tmp_path, monkeypatch, change, reason):
+def test_a_latecomer_that_does_not_fit_is_turned_away_alone(settings, tmp_path, change, reason):
     sites, late = Sites(settings, tmp_path), Sites(settings | change, tmp_path)
     late.network = sites.network
-    before_step(monkeypatch, {2: arrive(late, "east")})
+    sites.hook.actions = {2: arrive(late, "east")}
     assert took_part(sites.start("provider", "coordinator", "north", "south").wait()) == ["ns"] * 6
     assert all(reason in str(future.exception(60)) for future in late.futures)
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from splitfl.core.errors import InputError
 from splitfl.federation.horizontal import fixed_point
+from splitfl.federation.horizontal.sums import SumLog
 from splitfl.runs.checkpoints.manifest import Commit
-from splitfl.runtime.scheduler.sums import SumLog
 from tests.support.jobs import train
 from tests.support.owners import federation, only
 

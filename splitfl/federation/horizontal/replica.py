@@ -10,21 +10,24 @@ import numpy as np
 
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.core.tensors import Lazy, Tensors, TensorType
-from splitfl.engines.stage import Stage
 from splitfl.federation.horizontal.secure_group import SecureGroup
 from splitfl.federation.vertical.equality import first_holders
+from splitfl.job.names import SCHEDULER
 from splitfl.job.terms import Terms, first_difference
-from splitfl.tasks.task import Task
-from splitfl.transport.mailbox import Interrupted, Mailbox
+from splitfl.runtime.party.extension import PartyExtension
+from splitfl.runtime.party.worker import Gradients, Worker
+from splitfl.transport.mailbox import Interrupted
 from splitfl.transport.signatures import Signer
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 _MAX_TERMS = 16
 
 
-class Replica:
-    def __init__(self, task: Task, stage: Stage, mailbox: Mailbox) -> None:
-        self._task, self._stage, self._mailbox = task, stage, mailbox
+class Replica(PartyExtension):
+    def __init__(self, worker: Worker) -> None:
+        task = worker.task
+        self._worker, self._task, self._mailbox = worker, task, worker.mailbox
+        self.commands = {"average": self._take_average}
         self._signer = Signer(task.config, task.party.name)
         self._parameters = task.plan.parameters
         self._trained = [name for name, parameter in self._parameters.items() if parameter.trained]
@@ -33,12 +36,13 @@ class Replica:
     @functools.cached_property
     def averaged(self) -> list[str]:
         """What `average` covers. Shared ends take the same steps, so only their running statistics can part."""
-        layout = self._stage.state()[0].layout
+        layout = self._worker.stage.state()[0].layout
         floats = [name for name in self._parameters if name in layout and layout[name].dtype.startswith("float")]
         return [name for name in floats if not (self.adds_gradients and self._parameters[name].trained)]
 
-    def join(self, begin: pb.Begin) -> None:
+    def after_load(self, begin: pb.Begin, ready: pb.Ready) -> None:
         """Opens this quorum's group, and brings the owners that lack the checkpoint up to date."""
+        ready.averages = bool(self.averaged)
         topology, party = self._mailbox.topology, self._task.party
         self._group = SecureGroup(self._mailbox, topology.copies_of(party.module), self._signer)
         current = [name for name in self._group.members if topology.parties[name].owner not in begin.behind]
@@ -46,7 +50,7 @@ class Replica:
         if not begin.behind:
             return
         if not current:
-            raise ProtocolError("scheduler", "a quorum in which no owner holds the checkpoint")
+            raise ProtocolError(SCHEDULER, "a quorum in which no owner holds the checkpoint")
         if self.adds_gradients:
             self._copy_state(current[0], adopt=party.owner in begin.behind)
             return
@@ -54,19 +58,31 @@ class Replica:
         for newcomer in (name for name in self._group.members if name not in current):
             self.average(begin.share, reader=newcomer)
 
+    def after_backward(self, gradients: Gradients) -> Gradients:
+        if not self.adds_gradients:
+            return gradients
+        self.add_gradients(gradients.scale, gradients.are_finite)
+        return Gradients(
+            self._worker.stage.squared_norms(1.0) if gradients.are_finite else gradients.squared_norms, 1.0
+        )
+
     def add_gradients(self, scale: float, sound: bool) -> None:
         """Replaces them by the sum of all copies' unscaled gradients. A copy that is not `sound` adds nothing."""
-        own = self._stage.gradients()
-        self._stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None))
+        own = self._worker.stage.gradients()
+        self._worker.stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None))
 
     def average(self, share: float, reader: str | None = None) -> None:
         """`share` is this copy's weight in the mean. All copies take the mean, or only the `reader`."""
         if not 0 <= share <= 1:
-            raise ProtocolError("scheduler", f"a share of {share} in an average")
-        weights, _ = self._stage.state()
+            raise ProtocolError(SCHEDULER, f"a share of {share} in an average")
+        weights, _ = self._worker.stage.state()
         mean = self._add_up({name: weights[name] for name in self.averaged}, self.averaged, share, weights, reader)
         if reader in (None, self._task.party.name):
-            self._stage.assign(mean)
+            self._worker.stage.assign(mean)
+
+    def _take_average(self, frame: pb.Frame) -> None:
+        self.average(frame.average)
+        self._mailbox.send(SCHEDULER, step=frame.step, averaged=pb.Empty())
 
     def _compare_terms(self, current: Sequence[str]) -> None:
         """Where the run can go on without some owners, only those fail that differ from most of the `current` ones."""
@@ -110,19 +126,20 @@ class Replica:
     def _copy_state(self, donor: str, adopt: bool) -> None:
         """The weights and the optimizer's state, to the bit."""
         gives, received = donor == self._task.party.name, list[Lazy]()
-        for state in self._stage.state():
+        for state in self._worker.stage.state():
             notes = self._group.all_gather(json.dumps(state.layout).encode() if gives else b"")
             tensors: Tensors = {}
             for name, kind in self._checked_layout(notes[self._group.members.index(donor)], donor).items():
                 data = self._group.broadcast(state[name].tobytes() if gives else b"", kind.size)
-                tensors |= {name: np.frombuffer(data, kind.dtype).reshape(kind.shape).copy()} if adopt else {}
+                if adopt:
+                    tensors[name] = np.frombuffer(data, kind.dtype).reshape(kind.shape).copy()
             received.append(Lazy.of(tensors))
         if adopt:
-            self._stage.load(self._task.first_weights() | received[0], received[1])
+            self._worker.stage.load(self._task.first_weights() | received[0], received[1])
 
     def _checked_layout(self, note: bytes, donor: str) -> dict[str, TensorType]:
         """Each tensor is one of this party's weights, or belongs to one in the optimizer's state."""
-        own, layout = self._stage.state()[0].layout, {}
+        own, layout = self._worker.stage.state()[0].layout, {}
         for name, stated in _parsed(note, donor).items():
             kind = own.get(name) or own.get(name.partition(".")[2])
             if kind is None or stated != [kind.dtype, list(kind.shape)]:

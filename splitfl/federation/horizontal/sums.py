@@ -13,8 +13,7 @@ from splitfl.core.errors import InputError
 from splitfl.runs.checkpoints.manifest import Commit
 from splitfl.runs.checkpoints.record import Damaged, Step, Versioned, read_record
 from splitfl.runs.checkpoints.store import writing
-
-FILE = "sums.json"
+from splitfl.runtime.scheduler.commits import SUMS_FILE
 
 
 class Sums(Versioned):
@@ -39,7 +38,7 @@ class SumLog:
     """The record is on the disk before the sum that it tells of is taken."""
 
     def __init__(self, run: Path, run_id: str) -> None:
-        self._path, self._sums = run / FILE, Sums(run_id=run_id)
+        self._path, self._sums = run / SUMS_FILE, Sums(run_id=run_id)
         try:
             stored = read_record(Sums, self._path) if self._path.exists() else self._sums
         except Damaged as damage:
