@@ -35,6 +35,13 @@ _AFTER_CARD = re.compile(
     r"\d{4}[ ,]{1,3}(?:exp\w{0,6}[ :]{1,2})?[01]\d/(?:20)?\d\d[ ,]{1,3}(\d{3,4})\b(?![ -]?\d)", re.I
 )
 _WORDS_AFTER, _CHARACTERS_AFTER = 9, 160
+_PHRASE = re.compile(r"[^\W\d_]{2,24}+(?: [^\W_]{1,24}+){2,7}")
+# What people say about a password.
+_DESCRIPTION = re.compile(
+    r"\w{3,}(?:ed|ing|ly|able)|min(?:imum)?|max(?:imum)?|length|char(?:acter)?s?|letters?|digits?|symbols?|reset|field"
+    r"|link|error|invalid|incorrect|weak|strong|short|broken|empty|blank|fine|pretty|quite|super|kinda"
+)
+_FEWEST_WORDS = 3
 
 # The prefixes that services give their keys, so that scanners find them.
 _PREFIXED = re.compile(
@@ -94,12 +101,25 @@ def _after_label(text: str, place: int, label: str) -> Iterator[Found]:
         if quoted and is_sure and is_announced:
             yield Found(*quoted.span(1), "password")
             return
+        if is_sure and is_announced and _IS.fullmatch(gap) and (end := _end_of_passphrase(text, start)):
+            yield Found(start, end, "password")
+            return
         if (
             (is_sure and not gap.strip() and len(value) > 7 and value.isalpha() and not _is_word(words.folded(value)))
             or _looks_secret(value)
             or (is_sure and (is_announced or is_whole_answer) and _is_no_word(value, gap))
         ):
             yield Found(start, stop, "password")
+
+
+def _end_of_passphrase(text: str, start: int) -> int | None:
+    """Of several words that make no sentence, as in "correct horse battery staple"."""
+    if not (phrase := _PHRASE.match(text, start)):
+        return None
+    parts = list(itertools.takewhile(lambda word: not words.is_very_common(words.folded(word)), phrase[0].split()))
+    if len(parts) < _FEWEST_WORDS or any(_DESCRIPTION.fullmatch(word.lower()) for word in parts[:_FEWEST_WORDS]):
+        return None
+    return start + len(" ".join(parts))
 
 
 def _trimmed(text: str, start: int, stop: int) -> tuple[int, int]:

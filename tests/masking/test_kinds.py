@@ -39,10 +39,29 @@ def test_messy_chats_are_masked_as_well():
         "error 0x80070057, code 4031234567, ERR_CONN_RESET",
         "i will pay the bill in may, and my password is incorrect",
         "order 112-4839201-5573842 of 12/03/2024 cost $1,249.99",
+        "my password is wrong again today. password: required field missing",
     ],
 )
 def test_harmless_text_stays(tmp_path, text):
     assert masker_in(tmp_path).mask(text) == text
+
+
+def found_in(text):
+    return [text[one.start : one.stop] for one in Detector(Mask(model=None)).find(text)]
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("my passphrase is {} and it fails", "correct horse battery staple"),
+        ("password: {}, can u check", "purple monkey dishwasher"),
+        ("the wifi password is {}", "green lamp 77"),
+    ],
+)
+def test_a_password_of_several_words_is_masked_whole_and_comes_back(tmp_path, text, phrase):
+    text, masker = text.format(phrase), masker_in(tmp_path)
+    assert found_in(text) == [phrase]
+    assert masker.restore(masker.mask(text)) == text
 
 
 def test_every_kind_comes_back(tmp_path):
