@@ -19,6 +19,7 @@ _INTRODUCTION = re.compile(
     r"(?:\b(?:(?:my|his|her|full|first|last|given|family|middle|maiden|legal|customer|patient|holder|'s|the) ?name"
     r"|surname|(?:card|account|policy) ?holder|nombre|nome|nom|vorname|nachname|mein name|naam)(?:'?s)?"
     r"(?: on (?:the|my) \w+)?(?: is| was| ist| es| est| é| of)?[\"']?[ :=-]{1,3}[\"']?"
+    r"|\bname on (?:the |my )?\w+(?: is| was|:|=) ?"
     r"|(?:^|[\n,.;\d] ?)name(?:'?s| is| ?[:=-])? ?"
     r"|\b(?:mr|mrs|miss|mx|dr|prof|herrn?|frau|mme|madame|monsieur|sra?|se[nñ]ora?|signora?|(?<!\d )ms)\.? "
     r"|\b(?:je m'appelle|me llamo|ich hei(?:ss|ß)e|mi chiamo|me chamo|ik heet|attn:?|c/o) )$",
@@ -44,6 +45,7 @@ _INITIALS = re.compile(r"(?<![\w'\u2019/.-])(?:[a-z]\. ?|[b-hj-mopstvwz] ){1,3}(
 _ALONE_BEFORE = re.compile(r"(?:[\n,;:]|\d|\s-|\b(?:for|from|is|to|with|by)) ?$", re.I)
 _ALONE_AFTER = re.compile(r" ?(?:$|[\n,;.(]|\+?\d{3}|(?:here|speaking|dob|born|from|and|btw)\b)", re.I)
 _PARTICLES = re.compile("de|da|di|del|della|dos|du|van|von|der|den|ten|ter|la|le|al|el|bin|binti|ibn|mac|mc|ni|ben|abu")
+_PARTICLE_BEFORE = re.compile(rf"\b(?:{_PARTICLES.pattern}) $", re.I)
 # Some country has each of these as a given name.
 _NO_NAMES = ("my", "an", "the", "so", "no", "on", "in", "me", "do", "he", "can", "than")
 _LONGEST = 4
@@ -192,7 +194,9 @@ def _more(run: list[_Word]) -> int:
         if word.is_very_common and not (is_title and word.text.istitle() and word.is_listed):
             break
         is_same_case = word.text.istitle() == is_title or word.text[0].isupper()
-        if word.is_unusual and (is_same_case or word.is_listed):
+        follows_particle = run[0].is_given and place > 1 and _PARTICLES.fullmatch(run[place - 1].text.lower())
+        ends_a_surname = follows_particle and not words.is_common(words.folded(word.text))
+        if ends_a_surname or (word.is_unusual and (is_same_case or word.is_listed)):
             count = place
         elif count < 2 and ((word.is_listed and is_same_case) or (is_title and word.text.istitle() and not count)):
             is_surname = words.folded(word.text) in words.names().usual or word.text.istitle()
@@ -223,4 +227,6 @@ def _is_misread(text: str, word: re.Match[str]) -> bool:
     if before.isdecimal() or after.isdecimal() or after == "@":
         return True
     name = words.folded(word[0])
+    if _PARTICLE_BEFORE.search(text, max(0, word.start() - 8), word.start()) and not words.is_common(name):
+        return False
     return word[0].islower() and len(name) > 1 and words.is_ordinary(name) and not words.is_listed(name)

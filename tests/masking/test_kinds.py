@@ -39,6 +39,7 @@ def test_messy_chats_are_masked_as_well():
         "error 0x80070057, code 4031234567, ERR_CONN_RESET",
         "i will pay the bill in may, and my password is incorrect",
         "order 112-4839201-5573842 of 12/03/2024 cost $1,249.99",
+        "name on card is wrong, and the name on my account is misspelled",
         "my password is wrong again today. password: required field missing",
     ],
 )
@@ -62,6 +63,14 @@ def test_a_password_of_several_words_is_masked_whole_and_comes_back(tmp_path, te
     text, masker = text.format(phrase), masker_in(tmp_path)
     assert found_in(text) == [phrase]
     assert masker.restore(masker.mask(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "surname"),
+    [("name on card: t. okafor", "okafor"), ("name on acct is o. adeyemi", "adeyemi"), ("im femke de wit", "wit")],
+)
+def test_a_surname_is_found_after_an_initial_and_after_a_particle(text, surname):
+    assert surname in found_in(text)
 
 
 def test_every_kind_comes_back(tmp_path):
