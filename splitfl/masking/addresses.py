@@ -116,6 +116,12 @@ _PLACE_ALONE = re.compile(
 )
 # After a street or a town: a second number, as in "tampines st 11", or a province.
 _MORE = re.compile(r" \d{1,3}(?= #|,)| \([a-z]{2}\)| / [a-z]{2}\b", re.I)
+# A floor with its number first, as in "2nd floor", "3. OG" and "3º izq".
+_FLOOR = re.compile(
+    r"\d{1,2}(?:(?:st|nd|rd|th|er|[eè]me|e|[ºª°.])? ?(?:floor|fl|[ée]tage|og|stock|piso|andar|piano)\b"
+    r"|\.?[ºª](?: ?(?:izq(?:da|uierda)?|dcha|derecha|esq|dto|[a-d]|\d[ºª])\b)?)",
+    re.I,
+)
 _FLAT = re.compile(r"\b(?:apt|apartment|flat)\.? ?#?\d{1,4}[a-z]?(?:/\d{1,3})?\b(?![%.,]\d|%)(?= ?(?:[,\n\d]|$))", re.I)
 # A street of any name with its house, a postcode and a town, as in much of Europe.
 _STREET_FIRST = re.compile(
@@ -304,7 +310,8 @@ def _end(text: str, stop: int) -> int:
         start, token, word = match.start("token"), match["token"], words.folded(match["token"])
         if match["gap"] == ". " and not re.search(r"\b\w{2,4}$", text[max(0, place - 5) : place]):
             break
-        if code := _POSTCODE.match(text, start) or _ANY_POSTCODE.match(text, start) or _UNIT_AT.match(text, start):
+        parts = (part.match(text, start) for part in (_POSTCODE, _ANY_POSTCODE, _UNIT_AT, _FLOOR))
+        if code := next(filter(None, parts), None):
             place = stop = code.end()
             doubtful = 0
             continue

@@ -73,6 +73,21 @@ def test_a_surname_is_found_after_an_initial_and_after_a_particle(text, surname)
     assert surname in found_in(text)
 
 
+@pytest.mark.parametrize(
+    "address",
+    [
+        "12 high street, 2nd floor, london ec1a 1bb",
+        "calle mayor 23, 3º izq, 28013 madrid",
+        "8 rue victor hugo, 4ème étage, 69002 lyon",
+        "lindenallee 14, 3. og, 50968 köln",
+    ],
+)
+def test_an_address_is_masked_with_its_floor_and_comes_back(tmp_path, address):
+    masker = masker_in(tmp_path)
+    assert found_in(address) == address.split(", ")
+    assert masker.restore(masker.mask(address)) == address
+
+
 def test_every_kind_comes_back(tmp_path):
     masker = masker_in(tmp_path)
     values = ["priya raman", "3/4/88", "512-44-9087", "88213345", "42 wallaby way", "203.0.113.42", "hunter2"]
