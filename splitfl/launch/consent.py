@@ -24,7 +24,7 @@ def require(config: Config, names: Collection[str], use: Use = "training") -> No
     It takes the job's limit as met, so an owner's ends need a gate too: an `AuditGate`, or a `CheckpointGate`.
     """
     if found := _refused(config, names, use):
-        raise InputError(_refusal(found))
+        raise InputError(_refusal(found, config))
 
 
 class CheckpointGate(Gate):
@@ -45,7 +45,7 @@ class CheckpointGate(Gate):
             untested = f"no audit in training has met privacy.max_recovered for the checkpoint of step {step:,}"
             remedy = "run the training command again with that limit, which tests the last checkpoint, and use that one"
             found = [one._replace(how=f"{one.how}, and {untested}", remedies=(remedy,)) for one in found]
-            raise InputError(_refusal(found))
+            raise InputError(_refusal(found, config))
 
     def _folder(self, name: str) -> Path:
         return self._folders / name if isinstance(self._folders, Path) else self._folders[name]
@@ -82,11 +82,17 @@ def _risks(found: Sequence[Exposure]) -> str:
     return "; ".join(risks)
 
 
-def _refusal(found: Sequence[Exposure]) -> str:
+def _refusal(found: Sequence[Exposure], config: Config) -> str:
     readers = list(dict.fromkeys(one.reader for one in found))
     flags = " ".join(f"--trust {reader}" for reader in readers)
     whom = site_name(readers[0]) if len(readers) == 1 else "those sites"
     ways = [f"if {whom} may read that, add {flags}, or privacy.trust: [{', '.join(readers)}] in the job"]
     ways += dict.fromkeys(remedy for one in found for remedy in one.remedies)
-    listed = "".join(f"\n  - {way}" for way in ways)
-    return f"nothing was sent, because {_risks(found)}. To go on:{listed}"
+    listed = "\n  - or ".join(ways)
+    return f"nothing was sent, because {_risks(found)}.{_unknown_site(config)} To go on:\n  - {listed}"
+
+
+def _unknown_site(config: Config) -> str:
+    """Whoever mistyped a name believes that the trust is given."""
+    unknown = [name for name in config.privacy.trust if name not in topology_of(config).sites]
+    return f" The job trusts {unknown[0]:.80}, which is none of its sites." if unknown else ""

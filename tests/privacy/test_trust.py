@@ -82,6 +82,18 @@ def test_only_a_peer_that_is_started_elsewhere_and_is_not_on_plain_loopback_need
     assert wanted in refusal if wanted else refusal is None
 
 
+def refusal_of(settings, use="training"):
+    config = build(AWAY | settings)
+    with pytest.raises(InputError) as error:
+        consent.require(config, topology_of(config).at_site("owner"), use)
+    return str(error.value)
+
+
+def test_a_refusal_names_a_trusted_site_that_the_job_does_not_have():
+    assert "trusts providr, which is none of its sites" in refusal_of({"privacy.trust": "providr"})
+    assert "none of its sites" not in refusal_of({})
+
+
 class Site:
     """The other organisation: a port that only counts its callers."""
 
