@@ -39,7 +39,7 @@ def exposures(config: Config, use: Use = "training", sites: Collection[str] | No
     if topology.by_columns:
         found = _between_partners(config, topology, use)
     else:
-        found = _to_the_provider(config, topology) + _between_owners(config, topology, use)
+        found = _to_the_provider(config, topology, use) + _between_owners(config, topology, use)
     return [one for one in found if sites is None or one.owner in sites]
 
 
@@ -67,15 +67,25 @@ def site_name(site: str) -> str:
     return f"the {site}" if site in (PROVIDER, COORDINATOR, OWNER) else site
 
 
-def _to_the_provider(config: Config, topology: Topology) -> list[Exposure]:
+def _to_the_provider(config: Config, topology: Topology, use: Use) -> list[Exposure]:
     """Whoever sends under a limit has to show that an audit has met it, or else to ask about `without_limit`."""
     if limit_of(config) is not None:
         return []
-    defence = "send a narrow cut (privacy.narrow), and " if narrow.applies(config) and not config.privacy.narrow else ""
-    remedy = f"{defence}set a limit that splitfl's audit meets first, such as privacy.max_recovered: 0.2"
     how = "from what the backbone is sent" + (", but for what is masked" if config.privacy.mask else "")
     owners = [topology.site_of(route.last) for route in topology.routes]
-    return [Exposure(owner, PROVIDER, _kind_of_data(config), how, (remedy,)) for owner in owners]
+    return [Exposure(owner, PROVIDER, _kind_of_data(config), how, _limits(config, use)) for owner in owners]
+
+
+def _limits(config: Config, use: Use) -> tuple[str, ...]:
+    """The gate runs only in training, and passes no model that it has no full attack on."""
+    if config.model.task in ("seq2seq", "detection"):
+        return ()
+    limit = "a limit that splitfl's audit meets first, such as privacy.max_recovered: 0.2"
+    if use != "training":
+        return (f"run the training command again with {limit}",)
+    if narrow.applies(config) and not config.privacy.narrow:
+        return (f"send a narrow cut (privacy.narrow), and set {limit}",)
+    return (f"set {limit}",)
 
 
 def _between_owners(config: Config, topology: Topology, use: Use) -> list[Exposure]:

@@ -94,6 +94,12 @@ def test_a_refusal_names_a_trusted_site_that_the_job_does_not_have():
     assert "none of its sites" not in refusal_of({})
 
 
+def test_a_refusal_offers_a_limit_only_where_the_gate_would_test_it():
+    assert "or set a limit" in refusal_of({})
+    assert "or run the training command again with a limit" in refusal_of({}, "inference")
+    assert "limit" not in refusal_of({"model.task": "seq2seq"}) + refusal_of({"model.task": "detection"})
+
+
 class Site:
     """The other organisation: a port that only counts its callers."""
 
