@@ -63,9 +63,10 @@ def _describe_labels(findings: dict[str, Any]) -> str:
             lines.append(
                 f"Knowing {partner}'s columns for most rows, the labels' owner rebuilds {share:.1%} of the rest."
             )
+    if not findings["gradients_sent"]:
+        return "\n".join([*lines, "A partner is sent no gradients, from which it could read the labels."])
     verdict = f"A partner can read the labels from the gradients at an AUC of {findings['label_leak_auc']:.3f}."
-    verdict += " privacy.labels: true ends that." if findings["gradients_sent"] else " None is sent to it."
-    return "\n".join([*lines, f"{verdict} {LABELS_LOWER_BOUND}"])
+    return "\n".join([*lines, f"{verdict} privacy.labels: true ends that. {LABELS_LOWER_BOUND}"])
 
 
 def _describe_data(findings: dict[str, Any]) -> str:

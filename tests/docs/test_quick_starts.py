@@ -55,7 +55,7 @@ def test_shared_customers(shell):
     output = shell.run(command=["sh", "-ec", commands], env={"PYTHONPATH": str(ROOT)})
     together, alone = map(float, re.search(r"AUC ([\d.]+) together, and AUC ([\d.]+) for bank alone", output).groups())
     assert job == (shell.cwd / "customers" / "job.yaml").read_text() and together > alone + 0.05
-    assert len(list(csv.reader((shell.cwd / "customers/scores.csv").open()))) > 8000 and "None is sent to it" in output
+    assert len(list(csv.reader((shell.cwd / "customers/scores.csv").open()))) > 8000 and "sent no gradients" in output
 
 
 @needs_namespaces

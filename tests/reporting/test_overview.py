@@ -11,6 +11,7 @@ import pytest
 
 from splitfl.audit import run as auditing
 from splitfl.core.errors import InputError
+from splitfl.reporting import findings
 from splitfl.reporting.page import render
 from tests.support.columns import by_columns
 from tests.support.commands import command
@@ -34,8 +35,8 @@ def verdict(run, **options):
     return tone, html.unescape(words)
 
 
-def audited(run, step, **findings):
-    (run / "audit.json").write_text(json.dumps(FOUND | {"step": step} | findings))
+def audited(run, step, **found):
+    (run / "audit.json").write_text(json.dumps(FOUND | {"step": step} | found))
 
 
 @pytest.fixture
@@ -170,6 +171,13 @@ def test_an_audit_that_reads_a_partners_columns_is_not_called_the_best_that_can_
     assert re.search(r"this site can learn to read \d+% of insurer's columns", page)
     assert "no setting" not in page and "Leave out any of insurer's columns" in page
     assert verdict(run) == ("bad", "This site can work out insurer's columns.")
+
+
+def test_a_partner_that_is_sent_no_gradients_is_not_said_to_read_the_labels(shared, tmp_path):
+    shutil.copytree(shared, run := tmp_path / "run")
+    command("audit", run)
+    for told in text_of(render([run])), findings.describe(findings.read(run / "audit.json")):
+        assert "is sent no gradients" in told and "can read the labels" not in told
 
 
 # It lists each element that scrolls sideways, and each word that stands on two lines.
