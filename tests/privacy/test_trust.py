@@ -82,6 +82,24 @@ def test_only_a_peer_that_is_started_elsewhere_and_is_not_on_plain_loopback_need
     assert wanted in refusal if wanted else refusal is None
 
 
+def refusal_of(settings, use="training"):
+    config = build(AWAY | settings)
+    with pytest.raises(InputError) as error:
+        consent.require(config, topology_of(config).at_site("owner"), use)
+    return str(error.value)
+
+
+def test_a_refusal_names_a_trusted_site_that_the_job_does_not_have():
+    assert "trusts providr, which is none of its sites" in refusal_of({"privacy.trust": "providr"})
+    assert "none of its sites" not in refusal_of({})
+
+
+def test_a_refusal_offers_a_limit_only_where_the_gate_would_test_it():
+    assert "or set a limit" in refusal_of({})
+    assert "or run the training command again with a limit" in refusal_of({}, "inference")
+    assert "limit" not in refusal_of({"model.task": "seq2seq"}) + refusal_of({"model.task": "detection"})
+
+
 class Site:
     """The other organisation: a port that only counts its callers."""
 
