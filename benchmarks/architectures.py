@@ -25,6 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import splitfl
 from splitfl.engines.torch.splitter import skeleton, tiny
 from splitfl.models.auto import Recipe
+from splitfl.tasks import causal_lm
 
 TOLERANCE = 1e-5
 LAYERS, LENGTH, EOD, PROMPT, NEW_TOKENS = 4, 16, 10, "Once upon", 6
@@ -49,7 +50,7 @@ class Result(NamedTuple):
 
 def small_model(name: str) -> Any:
     """From the architecture's default config, with few layers if it allows that."""
-    recipe = Recipe("{}", "causal-lm")
+    recipe = Recipe("{}", causal_lm.MODEL)
     for config in _small_configs(name):
         with suppress(Exception), tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
@@ -120,7 +121,7 @@ def _small_configs(name: str) -> Iterator[Any]:
     for is_short in (True, False):
         for hidden_too in (True, False):
             with suppress(Exception):
-                config = skeleton.config_of(Recipe(f'{{"model_type": "{name}"}}', "causal-lm"))
+                config = skeleton.config_of(Recipe(f'{{"model_type": "{name}"}}', causal_lm.MODEL))
                 for part in skeleton.parts_of(config):
                     unset = [key for key, value in vars(part).items() if value is None and key in _NEEDED]
                     vars(part).update({key: _NEEDED[key] for key in unset})

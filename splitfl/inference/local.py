@@ -9,19 +9,19 @@ from splitfl.inference import prediction
 from splitfl.inference.prediction import Predictions
 from splitfl.inference.session import with_parties
 from splitfl.job.resolved import Mode, resolve
-from splitfl.job.schema import Config
+from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
 from splitfl.reporting.records import EvalRecord
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party import texts
 from splitfl.runtime.scheduler.quorum import Quorum
-from splitfl.tasks.registry import task_type, unit_of
+from splitfl.tasks.registry import task_of, unit_of
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 
 def evaluate(stored: StoredRun, config: Config) -> EvalRecord:
     sources = [config.as_read_by(owner).data for owner in config.owners or [""]]
-    is_demo = task_type(config).has_demo and not (config.owners or config.data.train)
+    is_demo = task_of(config).name == CAUSAL_LM and not (config.owners or config.data.train)
     if not (is_demo or any(data.eval or data.eval_fraction for data in sources)):
         raise InputError("this run has no held-out data; add --set data.eval=FILE")
 

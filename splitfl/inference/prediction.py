@@ -14,16 +14,15 @@ import numpy as np
 from splitfl.core import outputs
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Tensors
+from splitfl.data.examples import Examples
 from splitfl.data.files import discovery
+from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.tabular.dataset import Tabular
 from splitfl.job.load import Settings
-from splitfl.job.schema import Config
+from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
-from splitfl.tasks.custom import OwnTask
-from splitfl.tasks.hub_language import HubLanguageTask
-from splitfl.tasks.labelled import LabelledTask
-from splitfl.tasks.language import LanguageTask
 from splitfl.tasks.metrics import Quality
-from splitfl.tasks.registry import task_type
+from splitfl.tasks.registry import task_of
 from splitfl.tasks.task import Task
 
 _HEADER = re.compile(rb"(id,)?prediction(,score)?\r\n")
@@ -59,7 +58,7 @@ class Predictions(Quality):
     def write(self, path: Path) -> int:
         """In the order of the head's own file. Returns the number of rows."""
         task = self._task
-        assert isinstance(task, OwnTask | LabelledTask) and task.dataset
+        assert isinstance(task.dataset, Examples | Tabular | Labelled)
         places, ids = task.dataset.examples()
         write_csv(path, ({"id": ids} if ids else {}) | self._columns, np.argsort(places))
         if left_out := task.ids and len(task.ids["data.eval"]) - len(places):
@@ -75,7 +74,7 @@ def write_csv(path: Path, columns: dict[str, list[str]], order: Iterable[int]) -
 
 
 def continues_texts(job: Config) -> bool:
-    return task_type(job) in (LanguageTask, HubLanguageTask)
+    return task_of(job).name == CAUSAL_LM
 
 
 def data_settings(job: Config, given: Sequence[str]) -> tuple[Settings, list[str]]:

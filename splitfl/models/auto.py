@@ -1,6 +1,7 @@
 """A model that transformers builds from its `config.json`: which task it has, and which jobs need one."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from splitfl.core.errors import InputError
@@ -12,33 +13,34 @@ from splitfl.models.resolve import is_built_in
 from splitfl.models.upstream import checkpoints_in
 
 
-class TaskSpec(NamedTuple):
+class AutoModel(NamedTuple):
+    """How transformers builds a task's model."""
+
+    task: str
     auto_class: str
     # How the names of such models' classes end.
     endings: tuple[str, ...]
-    # What the loss is a mean over.
-    unit: str
-    has_classes: bool
-    # Its name in peft.
-    adapter_type: str | None
+    peft_type: str | None = None
+    # It has a head for the task's labels, where another model writes tokens.
+    has_classes: bool = True
+    # What it needs beside torch and transformers. The extra that installs them has the task's name.
+    libraries: tuple[str, ...] = ()
+    # In a config, it tells apart the tasks that share one class.
+    problem_type: str | None = None
+
+    def is_class_of(self, settings: dict[str, Any]) -> bool:
+        names = settings.get("architectures")
+        return isinstance(names, list) and bool(names) and str(names[0]).endswith(self.endings)
+
+    def classes_in(self, settings: dict[str, Any]) -> list[str]:
+        """Those of a checkpoint's own head, if it has one of this class."""
+        if not self.is_class_of(settings):
+            return []
+        named = {str(key): str(name) for key, name in (settings.get("id2label") or {}).items()}
+        count = len(named) or settings.get("num_labels") or 2
+        return [named.get(str(number), f"LABEL_{number}") for number in range(count)]
 
 
-TASKS = {
-    CAUSAL_LM: TaskSpec("AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel"), "tokens", False, "CAUSAL_LM"),
-    "seq2seq": TaskSpec(
-        "AutoModelForSeq2SeqLM", ("ForConditionalGeneration", "MTModel"), "tokens", False, "SEQ_2_SEQ_LM"
-    ),
-    "text-classification": TaskSpec(
-        "AutoModelForSequenceClassification", ("ForSequenceClassification",), "rows", True, "SEQ_CLS"
-    ),
-    "token-classification": TaskSpec(
-        "AutoModelForTokenClassification", ("ForTokenClassification",), "tokens", True, "TOKEN_CLS"
-    ),
-    "image-classification": TaskSpec(
-        "AutoModelForImageClassification", ("ForImageClassification",), "rows", True, None
-    ),
-    "detection": TaskSpec("AutoModelForObjectDetection", ("ForObjectDetection",), "rows", True, None),
-}
 # What a config says of its classes stays with the owner, as `model.classes`.
 _CLASS_KEYS = ("id2label", "label2id", "num_labels", "_num_labels")
 _PASSED_OVER = (
@@ -57,27 +59,32 @@ class Recipe(NamedTuple):
 
     # Its config, as JSON.
     settings: str
-    task: str
+    auto_model: AutoModel
     classes: tuple[str, ...] = ()
     dropout: float = 0.0
+    # The fewest tokens that it must have rows for.
+    vocab_size: int = 0
 
     @classmethod
-    def of(cls, resolved: Config) -> "Recipe":
+    def of(cls, resolved: Config, auto_model: AutoModel) -> "Recipe":
         model = resolved.model
         settings = json.dumps(model.hub_settings, sort_keys=True)
-        return cls(settings, model.task or CAUSAL_LM, tuple(model.classes or ()), model.dropout)
+        tokens = max(model.added_tokens or [-1]) + 1
+        return cls(settings, auto_model, tuple(model.classes or ()), model.dropout, tokens)
+
+    @property
+    def task(self) -> str:
+        return self.auto_model.task
 
     @property
     def architecture(self) -> str:
         return f"{json.loads(self.settings).get('model_type')!s:.80}"
 
 
-def described(config: Config) -> Config:
-    """With `model.family: transformers` and a task, if that is what it needs. Only `config.json` is fetched."""
+def described(config: Config, auto_models: Mapping[str, AutoModel]) -> Config:
+    """See `tasks.registry.described`."""
     model = config.model
     is_other = model.task not in (None, CAUSAL_LM)
-    if model.is_own or model.is_tabular:
-        return config
     if model.family == TRANSFORMERS and not model.pretrained and model.task and model.hub_config:
         return config
     if not model.pretrained and (is_other or model.family == TRANSFORMERS):
@@ -87,7 +94,7 @@ def described(config: Config) -> Config:
     if not model.pretrained or checkpoints_in(model.pretrained):
         return config
     settings = HubModel(model.pretrained, model.revision, [], described=True, built_in=False).settings
-    task = model.task or task_of(settings)
+    task = model.task or _made_for(settings, auto_models)
     if task in (None, CAUSAL_LM) and model.family != TRANSFORMERS and is_built_in(settings):
         return config
     if model.family not in (None, TRANSFORMERS):
@@ -99,40 +106,32 @@ def described(config: Config) -> Config:
     if task is None and settings.get("architectures"):
         raise InputError(
             f"model.pretrained: {settings['architectures']!s:.80} is made for no task that splitfl has;"
-            f" set model.task to one of {', '.join(TASKS)}",
+            f" set model.task to one of {', '.join(auto_models)}",
             public=True,
         )
-    found: Settings = {"model.family": TRANSFORMERS, "model.task": task or CAUSAL_LM}
-    return override(config, found | {"model.hub_config": _hub_config(settings, model.options or {}, task)})
+    auto_model = auto_models[task or CAUSAL_LM]
+    found: Settings = {"model.family": TRANSFORMERS, "model.task": auto_model.task}
+    return override(config, found | {"model.hub_config": _hub_config(settings, model.options or {}, auto_model)})
 
 
-def task_of(settings: dict[str, Any]) -> str | None:
-    """That which a checkpoint was made for."""
-    names = settings.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else ""
-    task = next((task for task, spec in TASKS.items() if name.endswith(spec.endings)), None)
+def _made_for(settings: dict[str, Any], auto_models: Mapping[str, AutoModel]) -> str | None:
+    """The task of a checkpoint. As in transformers, a head with one output regresses unless its config says more."""
+    fitting = {one.problem_type: one for one in auto_models.values() if one.is_class_of(settings)}
+    if not fitting:
+        return None
+    problem = settings.get("problem_type")
+    if not problem and len(fitting[None].classes_in(settings)) == 1:
+        problem = "regression"
+    task = fitting.get(str(problem), fitting[None]).task
     # A decoder that also takes images has the name of a model with an encoder.
     return CAUSAL_LM if task == "seq2seq" and "text_config" in settings else task
 
 
-def classes_of(settings: dict[str, Any], task: str) -> list[str]:
-    """Those of a checkpoint's own head, if it has one for that task."""
-    if task_of(settings) != task:
-        return []
-    named = {str(key): str(name) for key, name in (settings.get("id2label") or {}).items()}
-    return [
-        named.get(str(number), f"LABEL_{number}") for number in range(len(named) or settings.get("num_labels") or 2)
-    ]
-
-
-def _hub_config(settings: dict[str, Any], given: dict[str, Any], task: str | None) -> dict[str, Any]:
+def _hub_config(settings: dict[str, Any], given: dict[str, Any], auto_model: AutoModel) -> dict[str, Any]:
     """`given` is `model.options`. A provider builds from it, so it can change no size, and name nothing to fetch."""
     found = timm_resnet.without_timm({key: value for key, value in settings.items() if key not in _PASSED_OVER})
-    if (
-        task == "text-classification"
-        and found.get("pad_token_id") is None
-        and (end := found.get("eos_token_id")) is not None
-    ):
+    end = found.get("eos_token_id")
+    if auto_model.peft_type == "SEQ_CLS" and found.get("pad_token_id") is None and end is not None:
         found["pad_token_id"] = end[0] if isinstance(end, list) else end  # A decoder finds a text's end by its padding.
     for key, value in given.items():
         if not (isinstance(value, bool | float) and type(found.get(key)) in (bool, float)):

@@ -43,6 +43,7 @@ def describe(resolved: Config) -> ModelSpec:
         positions=model.max_positions,
         added_tokens=tuple(model.added_tokens),
         token_tables=(family.embedding_table, output_table(model)),
+        added_rows=model.vocab_size - (resolved.model.vocab_size or 0),
         tokens=resolved.data.seq_length,
         width=model.hidden_size,
         cache_width=2 * model.num_kv_heads * model.head_size,

@@ -1,7 +1,7 @@
 """Writes a trained model as a folder that transformers loads: merged, or as a peft adapter."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,9 @@ from splitfl.core.tensor_file import write_tensors
 from splitfl.core.tensors import Lazy, TensorType
 from splitfl.job.schema import Config
 from splitfl.models import hub_config
-from splitfl.models.export_text import text_files
-from splitfl.models.families import family_of, output_table
 from splitfl.models.hub_model import WEIGHTS, read_json
-from splitfl.models.resolve import architecture
-from splitfl.models.slices import LORA_A, LORA_B, is_adapter
+from splitfl.models.partition import LORA_A, LORA_B, is_adapter
+from splitfl.models.spec import Architecture, ModelSpec
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_SETTINGS = "adapter_config.json"
@@ -47,15 +45,15 @@ def origin(config: Config) -> dict[str, str | None]:
     return {"base_model_name_or_path": name, "revision": config.model.revision}
 
 
-def merged(weights: Lazy, scale: float, is_transposed: Callable[[str], bool]) -> Lazy:
-    """In FP32, with each adapter added to its matrix. A module that `is_transposed` stores that as (in, out)."""
+def merged(model: ModelSpec, weights: Lazy, scale: float) -> Lazy:
+    """In FP32, with each adapter added to its matrix."""
 
     def read(name: str) -> np.ndarray:
         weight, module = weights[name].astype(layout[name].dtype, copy=False), name.removesuffix(".weight")
         if module + LORA_A not in weights:
             return weight
         change = weights[module + LORA_B] @ weights[module + LORA_A] * np.float32(scale)
-        return weight + (change.T if is_transposed(module) else change)
+        return weight + (change.T if model.matrices[module].is_transposed else change)
 
     layout = {
         name: TensorType("float32" if "float" in dtype else dtype, shape)
@@ -69,46 +67,39 @@ def write_weights(destination: Destination, weights: Lazy, texts: dict[str, str]
     return _write(destination, texts or {}, WEIGHTS, weights)
 
 
-def write_model(destination: Destination, config: Config, weights: Lazy) -> Path:
-    original = destination.base / hub_config.FILE
-    ends = {"bos_token_id": None, "eos_token_id": config.data.eod_id}
-    settings = read_json(original) if original.exists() else ends
+def built_in_settings(base: Path, config: Config, model: Architecture) -> dict[str, Any]:
+    """The export's config.json. `base` may hold the pretrained model's."""
+    original = base / hub_config.FILE
+    settings = read_json(original) if original.exists() else {"bos_token_id": None, "eos_token_id": config.data.eod_id}
     settings = {key: value for key, value in settings.items() if key not in _RESTATED}
-    settings |= hub_config.write(architecture(config)) | {"dtype": "float32", "eod_id": config.data.eod_id}
-    texts = text_files(destination.base, config) | {hub_config.FILE: as_json(settings)}
-    is_transposed = family_of(architecture(config)).transposed
-    return _write(destination, texts, WEIGHTS, merged(weights, config.lora.scale, lambda _: is_transposed))
+    return settings | hub_config.write(model) | {"dtype": "float32", "eod_id": config.data.eod_id}
 
 
-def write_adapter(destination: Destination, config: Config, trained: Lazy) -> Path:
-    # The tables that hold the rows of added tokens go with it, as peft saves them.
-    model = architecture(config)
-    tables = {family_of(model).embedding_table, output_table(model)} if model.added_tokens else set()
-    own = {"task_type": "CAUSAL_LM", "fan_in_fan_out": family_of(model).transposed}
-    return write_peft(destination, config, trained, tables, own, text_files(destination.base, config))
-
-
-def write_peft(
-    destination: Destination,
-    config: Config,
-    trained: Lazy,
-    whole: Collection[str],
-    settings: dict[str, Any],
-    texts: dict[str, str],
+def write_adapter(
+    destination: Destination, config: Config, model: ModelSpec, trained: Lazy, task: str | None, texts: dict[str, str]
 ) -> Path:
-    """`whole` are the weights that peft takes beside the adapters."""
-    prefix = "base_model.model."
-    if not config.model.pretrained or config.model.family == "pangu" or config.model.leave_out:
+    """Beside the adapters, peft takes a whole head, and the tables that hold added tokens. `task` is in its words."""
+    if not config.model.pretrained or model.name == "pangu" or config.model.leave_out:
         raise InputError("an adapter needs a whole model.pretrained that transformers loads; export without --adapter")
-    if odd := [name for name in trained if not is_adapter(name) and name not in whole]:
+    trained = trained.only(name for name in trained if is_adapter(name) or not model.weights[name].is_buffer)
+    whole = [name for name in trained if not is_adapter(name)]
+    head = [name for name in whole if model.weights[name].may_be_new]
+    tables = model.token_tables if model.added_tokens else ()
+    if odd := [name for name in whole if name not in (*head, *tables)]:
         raise InputError(f"this run trained {odd[0]} itself, which an adapter cannot hold; export without --adapter")
-    settings = settings | {
+    # peft itself saves a whole `classifier`, and fails if it is also told of that module's parts.
+    modules = {name.rpartition(".")[0] if ".pooler." in name else name.partition(".")[0] for name in head}
+    settings = {
         "peft_type": "LORA",
+        "task_type": task,
         **read_json(destination.base / ORIGIN),
         "r": config.lora.rank,
         "lora_alpha": config.lora.scale * config.lora.rank,
         "target_modules": sorted(name.removesuffix(LORA_A) for name in trained if name.endswith(LORA_A)),
+        "fan_in_fan_out": any(matrix.is_transposed for matrix in model.matrices.values()),
+        "modules_to_save": sorted(modules) or None,
     }
+    prefix = "base_model.model."
     layout = {prefix + name: kind for name, kind in trained.layout.items()}
     tensors = Lazy(layout, lambda name: trained[name.removeprefix(prefix)])
     return _write(destination, texts | {_ADAPTER_SETTINGS: as_json(settings)}, ADAPTER_WEIGHTS, tensors)

@@ -5,11 +5,10 @@ from typing import Any
 
 from splitfl.core.errors import InputError
 from splitfl.job.load import override
-from splitfl.job.schema import ACTIVATIONS, Config
+from splitfl.job.schema import ACTIVATIONS, TRANSFORMERS, Config
 from splitfl.models import hub_config
 from splitfl.models.families import FAMILIES, family_of
 from splitfl.models.hub_model import HubModel
-from splitfl.models.slices import block_count
 from splitfl.models.spec import Architecture, Pretrained
 from splitfl.models.upstream import UpstreamCheckpoints, checkpoints_in
 
@@ -25,9 +24,11 @@ def open_pretrained(config: Config, companions: list[str], described: bool) -> P
     """See `HubModel` for `companions` and `described`."""
     if config.model.pretrained is None:
         return None
-    if checkpoints := checkpoints_in(config.model.pretrained):
+    is_built_in = config.model.family != TRANSFORMERS
+    checkpoints = checkpoints_in(config.model.pretrained)
+    if checkpoints and is_built_in:
         return UpstreamCheckpoints(Path(config.model.pretrained).expanduser(), checkpoints)
-    return HubModel(config.model.pretrained, config.model.revision, companions, described)
+    return HubModel(config.model.pretrained, config.model.revision, companions, described, is_built_in)
 
 
 def is_built_in(settings: dict[str, Any]) -> bool:
@@ -99,13 +100,6 @@ def _problem(model: Architecture, config: Config) -> str | None:
         return f"model.num_heads ({model.num_heads}) must be a multiple of model.num_kv_heads ({model.num_kv_heads})"
     if family_of(model).rotary and model.head_size % 2:
         return f"rotary positions need an even model.head_size, not {model.head_size}"
-    if (kept := model.embedding_blocks + model.head_blocks) >= block_count(model):
-        return (
-            f"model.num_layers ({model.num_layers}) leaves the backbone no block: the model has {block_count(model)},"
-            f" and model.embedding_blocks and model.head_blocks keep {kept}"
-        )
-    if (left := block_count(model) - kept) < config.model.backbones:
-        return f"model.backbones ({config.model.backbones}) exceeds the {left} blocks that the owner leaves to them"
     if 0 < model.max_positions < config.data.seq_length:
         return f"data.seq_length ({config.data.seq_length}) exceeds the model's {model.max_positions} positions"
     if model.rope_scaling:

@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from splitfl.core.seeds import Draws
-
 # The place of what comes before the first block. That of what follows the last is the number of blocks.
 BEFORE = -1
 Init = Literal["normal", "uniform", "zeros", "ones"]
@@ -116,6 +114,8 @@ class ModelSpec:
     # The ids that the pretrained model has not learnt, and the weights that have a row for each id.
     added_tokens: tuple[int, ...] = ()
     token_tables: tuple[str, ...] = ()
+    # How many more rows those weights have than the pretrained ones.
+    added_rows: int = 0
 
     # In a row of this job: `data.seq_length`, or an image's patches.
     tokens: int
@@ -131,6 +131,10 @@ class ModelSpec:
     @property
     def vocab_size(self) -> int:
         return self.weights[self.embedding_table].shape[0] if self.embedding_table else 0
+
+    @property
+    def table_width(self) -> int:
+        return self.weights[self.embedding_table].shape[1] if self.embedding_table else 0
 
     @property
     def whole(self) -> Part:
@@ -167,27 +171,20 @@ class Parameter(NamedTuple):
     def frozen(self) -> bool:
         return not (self.trained or self.buffer)
 
-    def initial(self, name: str, draws: Draws, hidden_size: int) -> np.ndarray:
-        if self.init == "normal":
-            # 0.018 at a width of 1280. Narrow models stall at letter frequencies if they start that small.
-            weight = draws.normal(self.shape, "init", name)
-            weight *= np.float32((2 / (5 * hidden_size)) ** 0.5)
-            return weight
-        if self.init == "uniform":
-            return ((2 * draws.uniform(self.shape, "init", name) - 1) / self.shape[-1] ** 0.5).astype(np.float32)
-        return np.full(self.shape, self.init == "ones", np.float32)
 
-
-class Pretrained(Protocol):
+class StoredWeights(Protocol):
     """Starting weights, of which a party reads its own slice."""
-
-    # The `model` keys that the weights settle.
-    stated: dict[str, Any]
-    eod_id: int | None
-    # Where its settings are, and its tokenizer if it has one.
-    folder: Path
 
     def check(self, name: str, shape: tuple[int, ...]) -> str:
         """Returns the type that `read` gives. Raises `InputError` if the parameter is missing or has another shape."""
 
     def read(self, name: str) -> np.ndarray: ...
+
+
+class Pretrained(StoredWeights, Protocol):
+    # Its config.json, and the `model` keys that it or the weights settle.
+    settings: dict[str, Any]
+    stated: dict[str, Any]
+    eod_id: int | None
+    # Where its settings are, and its tokenizer if it has one.
+    folder: Path

@@ -53,7 +53,7 @@ class UpstreamCheckpoints:
     eod_id: int | None = 6
 
     def __init__(self, folder: Path, paths: list[Path]) -> None:
-        self.folder = folder
+        self.folder, self.settings = folder, dict[str, Any]()
         self._entries: dict[str, ckpt.Entry] = {}
         for path in paths:
             for name, entry in ckpt.index(path).items():

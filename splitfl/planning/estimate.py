@@ -10,12 +10,12 @@ from splitfl.engines.stage import frozen_type
 from splitfl.job.names import BACKBONE
 from splitfl.job.schema import TRANSFORMERS, Config
 from splitfl.job.topology import Party, Topology, topology_of
-from splitfl.models import auto
 from splitfl.models.resolve import open_pretrained, with_sizes
 from splitfl.planning import hub_sizes, sizes
 from splitfl.planning.sizes import PartySizes
 from splitfl.runtime.party.flow import MIN_IN_FLIGHT
 from splitfl.runtime.party.generation import CACHE_BUDGET
+from splitfl.tasks import registry
 from splitfl.transport.wire.chunks import Coding
 
 _MIB = 1 << 20
@@ -65,7 +65,7 @@ def resolved(config: Config, reads_tokenizer: bool = True) -> Config:
         raise InputError(
             "a plan is not for a tabular model or your own, whose sizes are known only once they are built"
         )
-    if (config := auto.described(config)).model.family == TRANSFORMERS:
+    if (config := registry.described(config)).model.family == TRANSFORMERS:
         return config
     pretrained, name = open_pretrained(config, [], described=True), config.data.tokenizer or tokenizer.BYTES
     is_known = pretrained or config.model.vocab_size

@@ -20,10 +20,9 @@ from splitfl.job.load import Settings, override
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party
-from splitfl.models import auto
-from splitfl.models.resolve import architecture, open_pretrained, with_sizes
-from splitfl.models.slices import block_count
-from splitfl.planning import hub_sizes
+from splitfl.models.resolve import open_pretrained, with_sizes
+from splitfl.tasks import registry
+from splitfl.tasks.description import describe
 from splitfl.tasks.registry import open_dataset
 from splitfl.tasks.task import Dataset
 
@@ -68,15 +67,15 @@ class Fitting:
 
     @functools.cached_property
     def described(self) -> Config:
-        return auto.described(self._config)
+        return registry.described(self._config)
 
     @functools.cached_property
     def outline(self) -> Outline:
-        if self.described.model.family == TRANSFORMERS:
-            return Outline(*hub_sizes.outline(self.described))
-        pretrained = open_pretrained(self.described, [], True)
-        shape = architecture(with_sizes(override(self.described, {"data.seq_length": 1}), pretrained, None))
-        return Outline(block_count(shape), shape.max_positions, True)
+        config = override(self.described, {"data.seq_length": 1, "privacy.narrow": None})
+        if config.model.family != TRANSFORMERS:
+            config = with_sizes(config, open_pretrained(config, [], True), None)
+        model = describe(config)
+        return Outline(model.blocks, model.positions, any(matrix.is_adapted for matrix in model.matrices.values()))
 
     @functools.cached_property
     def size(self) -> Size:

@@ -10,9 +10,9 @@ from splitfl.job.load import override
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
-from splitfl.models import auto
 from splitfl.privacy import exposure
 from splitfl.runs.checkpoints.store import Store
+from splitfl.tasks import registry
 from splitfl.tasks.registry import open_dataset
 
 # Each figure's line. One that a dataset lacks is left out.
@@ -55,7 +55,7 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
 
 def _with_task(config: Config) -> Config:
     """So that what could be read is called text or images, although the job names only a pretrained model."""
-    described = auto.described(config)
+    described = registry.described(config)
     return override(described, {"model.task": described.model.task or CAUSAL_LM})
 
 

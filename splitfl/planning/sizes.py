@@ -1,13 +1,12 @@
 """The sizes from which a job is estimated, and their values for the built-in language models."""
 
-import math
 from typing import NamedTuple
 
 from splitfl.core.errors import InputError
 from splitfl.engines.stage import LOSS_TOKENS
 from splitfl.job.schema import Config, PartyConfig
 from splitfl.job.topology import Party, topology_of
-from splitfl.models import slices
+from splitfl.models import built_in, partition
 from splitfl.models.families import family_of
 from splitfl.models.resolve import architecture
 from splitfl.models.spec import Architecture, Parameter
@@ -47,19 +46,19 @@ def of_parties(config: Config) -> dict[str, PartySizes]:
 
 
 def _sizes(config: Config, model: Architecture, party: Party) -> PartySizes:
-    local, part, length = config.party(party.name), slices.part_of(model, party), config.data.seq_length
+    spec = built_in.describe(config)
+    local, part, length = config.party(party.name), partition.part_of(spec, party, config), config.data.seq_length
     layers = len(part.blocks) + (part.scores and family_of(model).query_layer)
-    layer = sum(map(math.prod, slices.matrices(model).values())) + length * model.num_heads * model.head_size
     scored = min(config.train.evaluation_size * length, LOSS_TOKENS[local.device]) * part.scores
     is_plain = model.family == "pangu" and not config.lora.rank
     return PartySizes(
-        held=slices.parameters(model, party, config),
+        held=partition.parameters(spec, party, config),
         tokens=length,
         width=model.hidden_size,
         sent_width=model.hidden_size,
         layers=layers,
         kept=_kept_by_a_layer(config, model, local),
-        work=layers * layer + part.scores * model.vocab_size * model.hidden_size,
+        work=round(spec.work(part)) + layers * length * model.num_heads * model.head_size,
         logits=scored * model.vocab_size * (2 if local.engine == "torch" else 4),
         cache=2 * model.num_kv_heads * model.head_size,
         engine=local.engine,

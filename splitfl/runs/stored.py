@@ -20,7 +20,7 @@ from splitfl.runs.checkpoints import manifest, migrations
 from splitfl.runs.checkpoints.manifest import Commit, Manifest
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Store
-from splitfl.tasks.registry import task_type
+from splitfl.tasks.registry import task_of
 from splitfl.tasks.task import BASE
 
 
@@ -173,7 +173,7 @@ class StoredRun:
             raise InputError(f"{folder} is this run's model.pretrained; choose an empty folder")
         destination = Destination(folder, self.head_folder / BASE, receipt, branch.replaces)
         try:
-            return task_type(job).export(destination, job, self.weights(frozen=not adapter), adapter, self.histories())
+            return task_of(job).export(destination, job, self.weights(frozen=not adapter), adapter, self.histories())
         except OSError as error:
             raise write_error(f"the model to {folder}", error) from None
 

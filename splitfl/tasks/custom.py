@@ -11,47 +11,39 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy, Tensors
 from splitfl.data.examples import ExampleBatch, Examples
-from splitfl.data.tabular.dataset import LABELS, Tabular
+from splitfl.data.tabular.dataset import Tabular
 from splitfl.engines.stage import OwnPlan, Plan, Stage, build_module
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party
-from splitfl.models import export
 from splitfl.models.custom import factory_for
+from splitfl.models.export import Destination, write_weights
+from splitfl.models.first_weights import check_left_out
 from splitfl.models.resolve import open_pretrained
 from splitfl.models.spec import Parameter
 from splitfl.privacy.secret import Secret
 from splitfl.runs.checkpoints import migrations
 from splitfl.tasks.metrics import Quality
-from splitfl.tasks.task import Task, check_left_out
+from splitfl.tasks.registry import CUSTOM, task_of
+from splitfl.tasks.spec import TaskSpec
+from splitfl.tasks.task import Task
 
 
-class OwnTask(Task):
-    rows_are_vectors = True
-
+class CustomTask(Task):
     plan: OwnPlan
     dataset: Examples | Tabular | None
     _drawn: Tensors | None = None
 
-    def __init__(self, job: ResolvedJob, run: Path | None, history: Terms | None = None) -> None:
+    def __init__(self, job: ResolvedJob, run: Path | None, history: Terms | None) -> None:
         config, name = job.config, job.party.name
-        super().__init__(job, open_pretrained(config, [], described=False))
+        files = open_pretrained(config, [], described=False)
+        dataset = _reader(config)(job, run, history) if run and job.party.reads else None
+        super().__init__(task_of(config), job, files, dataset)
         is_partner = name in self.topology.partners
         self._keeps_weights_secret = is_partner and not migrations.started_from_seed(history, config, name)
-        self.dataset = self.read(job, run, history) if run and self.party.reads else None
         if not self.ids:
             self.keep_rows(None)
-
-    @staticmethod
-    def read(job: ResolvedJob, run: Path, history: Terms | None) -> Examples | Tabular:
-        return Examples(job, run, history)
-
-    @classmethod
-    def open_dataset(cls, job: ResolvedJob, run: Path, history: Terms | None) -> Examples | Tabular:
-        dataset = cls.read(job, run, history)
-        dataset.keep()
-        return dataset
 
     @property
     def ids(self) -> Mapping[str, Sequence[str]]:
@@ -61,6 +53,9 @@ class OwnTask(Task):
         config, party, parties = self.config, self.party, self.topology.parties.values()
         if self.dataset:
             self.dataset.keep(shared)
+            self.data_state = self.dataset.fitted()
+        if self._keeps_weights_secret:
+            self.data_state = self.data_state | migrations.SECRET_START
         fields = self._plan_fields([other for other in parties if not self._is_frozen(other)])
         seed = int.from_bytes(seeds.digest(fields["seed"], "init", party.module)[:4], "little") >> 1
         module, self._built, trained, buffers = build_module(party, fields["local"], self._factory(), seed)
@@ -72,11 +67,7 @@ class OwnTask(Task):
             for key, array in self._built.items()
         }
         self.plan = OwnPlan(**fields, parameters=parameters, modules={party: module})
-        self._check_pretrained()
-
-    def fitted(self) -> Terms:
-        found = self.dataset.fitted() if self.dataset else {}
-        return found | migrations.SECRET_START if self._keeps_weights_secret else found
+        self._start_from(self._files, parameters)
 
     @property
     def needs_secret(self) -> bool:
@@ -90,12 +81,6 @@ class OwnTask(Task):
         """
         own = self.config.parties.named.get(self.party.name) or {}
         return self._keeps_weights_secret and own.get("seed") is None
-
-    def quality(self) -> Quality:
-        if not (self.dataset and self.party.reads == "labels"):
-            return Quality()
-        named = self.job.data.labels[0]
-        return Quality(named if self.config.model.is_own else LABELS, self.dataset.labels)
 
     def warnings(self, partner_has_seed: bool) -> list[str]:
         if self.config.privacy.labels and self.config.model.is_own and self.party.name in self.topology.partners:
@@ -113,20 +98,11 @@ class OwnTask(Task):
     def inputs(self, batch: ExampleBatch, loan: Tensors, stage: Stage) -> ExampleBatch:
         return batch
 
-    @staticmethod
-    def unsplit(plan: Plan, parts: Sequence[Plan]) -> Plan:
+    def unsplit(self, plan: Plan, parts: Sequence[Plan]) -> Plan:
         if len({part.local.engine for part in parts}) > 1:
             raise InputError("modules of two frameworks make no unsplit model to compare with")
         assert isinstance(plan, OwnPlan)
         return replace(plan, modules={p.party: p.modules[p.party] for p in parts if isinstance(p, OwnPlan)})
-
-    @staticmethod
-    def export(
-        destination: export.Destination, config: Config, weights: Lazy, adapter: bool, fitted: Mapping[str, Terms]
-    ) -> Path:
-        if adapter:
-            raise InputError("a model of your own has no adapter; export without --adapter")
-        return export.write_weights(destination, weights)
 
     def _factory(self) -> Callable[[], Any]:
         return factory_for(self.config, self.party)
@@ -155,5 +131,32 @@ class OwnTask(Task):
                 values[is_random] = values[is_random][order]
         return self._drawn
 
-    def _initial_types(self) -> dict[str, str]:
-        return {name: array.dtype.name for name, array in self._built.items()}
+    def _dtype(self, name: str) -> str:
+        return self._built[name].dtype.name
+
+
+def _reader(config: Config) -> type[Examples | Tabular]:
+    return Tabular if config.model.is_tabular else Examples
+
+
+def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> Examples | Tabular:
+    dataset = _reader(job.config)(job, run, history)
+    dataset.keep()
+    return dataset
+
+
+def _export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, Terms]) -> Path:
+    if adapter:
+        raise InputError("a model of your own has no adapter; export without --adapter")
+    return write_weights(destination, weights)
+
+
+TASK = TaskSpec(
+    name=CUSTOM,
+    unit="rows",
+    reads="rows",
+    load=CustomTask,
+    open_dataset=open_dataset,
+    export=_export,
+    metrics=lambda job, dataset: Quality(job.data.labels[0], dataset.labels),
+)

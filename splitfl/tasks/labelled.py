@@ -1,24 +1,28 @@
-"""The tasks whose examples have labels. Each is a line of one table: what it reads, and how it is judged."""
+"""What the tasks whose examples have labels share: from a dataset and its metrics, the whole `TaskSpec`."""
 
+import functools
+import importlib.util
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
+from splitfl.core.errors import InputError
 from splitfl.data.labelled import pictures, texts
-from splitfl.data.labelled.coco import Objects
 from splitfl.data.labelled.dataset import Labelled
 from splitfl.engines import torch as engine
-from splitfl.job.load import Settings, override
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
-from splitfl.models import auto
-from splitfl.models.hub_model import GENERATION_SETTINGS, HubModel, read_json
-from splitfl.tasks import detections
-from splitfl.tasks.hub import HubTask, open_files
+from splitfl.models.auto import AutoModel
+from splitfl.models.hub_model import GENERATION_SETTINGS, read_json
+from splitfl.models.resolve import open_pretrained
+from splitfl.models.spec import Pretrained
+from splitfl.tasks.described import DescribedTask, checked
+from splitfl.tasks.export import export
 from splitfl.tasks.metrics import Quality
+from splitfl.tasks.registry import task_of
+from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import BASE, open_masker
-from splitfl.tasks.text_metrics import Classified, Rewritten, Tags
 
 _FILES = [*texts.FILES, pictures.SETTINGS]
 # Of a model's generation settings: all that decide a text that is not sampled, but for its greatest length.
@@ -27,80 +31,76 @@ _WRITING = re.compile(
 )
 
 
-class Kind(NamedTuple):
-    dataset: Any
-    quality: Any
+def task(
+    auto_model: AutoModel,
+    dataset: type[Labelled],
+    metrics: Callable[[Any], Quality],
+    unit: Literal["tokens", "rows"] = "rows",
+) -> TaskSpec:
+    return TaskSpec(
+        name=auto_model.task,
+        unit=unit,
+        reads="text" if issubclass(dataset, texts.Texts) else "images",
+        load=functools.partial(_load, auto_model, dataset),
+        open_dataset=functools.partial(_open_dataset, auto_model, dataset),
+        export=export,
+        metrics=lambda _, dataset: metrics(dataset),
+        auto_model=auto_model,
+    )
 
 
-KINDS = {
-    "seq2seq": Kind(texts.Pairs, Rewritten),
-    "text-classification": Kind(texts.Texts, Classified),
-    "token-classification": Kind(texts.Tagged, Tags),
-    "image-classification": Kind(pictures.Pictures, Classified),
-    "detection": Kind(Objects, detections.Detections),
-}
+def _load(
+    auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path | None, history: Terms | None
+) -> DescribedTask:
+    job, reads = checked(job, "classes"), job.party.reads
+    if not all(map(importlib.util.find_spec, auto_model.libraries)):
+        name = auto_model.task
+        raise InputError(f"model.task: {name} needs more libraries; run: pip install 'splitfl[{name}]'")
+    files = open_pretrained(job.config, _FILES if reads else [], described=True)
+    if not (run and reads):
+        return DescribedTask(task_of(job.config), job, files, None)
+    dataset = _read(auto_model, reader, job, run, files, history)
+    keeps_head, generation = True, None
+    if isinstance(dataset, pictures.Pictures):
+        job = job.with_settings({"data.image_processor": dataset.settings})
+    if dataset.has_classes:
+        job = job.with_settings({"model.classes": dataset.classes.names})
+        keeps_head = dataset.classes.are(auto_model.classes_in(files.settings if files else {}))
+    elif job.predicts and reads == "labels":
+        generation = _generation(job, _base(job, run, files))
+    task = DescribedTask(task_of(job.config), job, files, dataset, keeps_head, generation)
+    task.save_preprocessing = dataset.save
+    if dataset.has_classes and reads == "labels":
+        task.notes.append(_head_note(dataset.classes.names, keeps_head))
+    return task
 
 
-class LabelledTask(HubTask):
-    dataset: Labelled | None
-
-    def __init__(self, job: ResolvedJob, run: Path | None, history: Terms | None = None) -> None:
-        super().__init__(job, _FILES)
-        config = job.config
-        if config.model.task == "detection":
-            detections.require()
-        self._keeps_head, generation = True, None
-        if run and self.party.reads:
-            self.dataset = dataset = _read(self.job, run, self._files, history)
-            found: Settings = {"model.classes": dataset.classes.names} if dataset.has_classes else {}
-            found |= {"data.image_processor": dataset.settings} if isinstance(dataset, pictures.Pictures) else {}
-            self.config = override(self.config, found)
-            self._keeps_head = not dataset.has_classes or dataset.classes.are(_known(config, self._files))
-            if job.predicts and not dataset.has_classes and self.party.reads == "labels":
-                generation = _generation(config, _base(job, run, self._files))
-        self._make_plan(self._keeps_head, generation)
-
-    @classmethod
-    def open_dataset(cls, job: ResolvedJob, run: Path, history: Terms | None) -> Labelled:
-        engine.require(f"model.task: {job.config.model.task} needs the torch engine, which")
-        return _read(job, run, open_files(job.config, _FILES), history)
-
-    def quality(self) -> Quality:
-        is_judge = self.dataset and self.party.reads == "labels"
-        return KINDS[str(self.config.model.task)].quality(self.dataset) if is_judge else Quality()
-
-    def data_notes(self) -> list[str]:
-        if not (self.dataset and self.dataset.has_classes and self.party.reads == "labels"):
-            return []
-        names, which = (
-            self.dataset.classes.names,
-            "pretrained head is kept, with its" if self._keeps_head else "head is new, with",
-        )
-        return [f"The {which} {len(names):,} classes: {', '.join(names[:8]):.300}" + ", ..." * bool(names[8:])]
-
-    def _save_preprocessing(self, folder: Path) -> None:
-        if self.dataset:
-            self.dataset.save(folder)
+def _open_dataset(auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path, history: Terms | None) -> Labelled:
+    engine.require(f"model.task: {auto_model.task} needs the torch engine, which")
+    return _read(auto_model, reader, job, run, open_pretrained(job.config, _FILES, described=True), history)
 
 
-def _read(job: ResolvedJob, run: Path, files: HubModel | None, history: Terms | None) -> Labelled:
-    dataset = KINDS[str(job.config.model.task)].dataset
-    more = [open_masker(job, run, history)] if issubclass(dataset, texts.Texts) else []
-    return dataset(job, run, _known(job.config, files), _base(job, run, files), *more)
+def _read(
+    auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path, files: Pretrained | None, history: Terms | None
+) -> Labelled:
+    more = [open_masker(job, run, history)] if issubclass(reader, texts.Texts) else []
+    return reader(job, run, auto_model.classes_in(files.settings if files else {}), _base(job, run, files), *more)
 
 
-def _known(config: Config, files: HubModel | None) -> list[str]:
-    return auto.classes_of(files.settings, str(config.model.task)) if files else []
-
-
-def _base(job: ResolvedJob, run: Path, files: HubModel | None) -> Path:
+def _base(job: ResolvedJob, run: Path, files: Pretrained | None) -> Path:
     """The pretrained model's folder, or the copy of its settings that the head keeps."""
     route, *_ = job.topology.routes_through(job.party.name).values()
     return files.folder if files else run / route.last / BASE
 
 
-def _generation(config: Config, base: Path) -> dict[str, Any]:
+def _generation(job: ResolvedJob, base: Path) -> dict[str, Any]:
     """The model's own way of writing, but never by chance."""
     own = read_json(base / GENERATION_SETTINGS) if (base / GENERATION_SETTINGS).exists() else {}
     kept = {key: value for key, value in own.items() if _WRITING.fullmatch(key)}
-    return kept | {"do_sample": False, "max_new_tokens": config.data.seq_length}
+    return kept | {"do_sample": False, "max_new_tokens": job.data.seq_length}
+
+
+def _head_note(names: list[str], keeps_head: bool) -> str:
+    which = "pretrained head is kept, with its" if keeps_head else "head is new, with"
+    more = ", ..." if names[8:] else ""
+    return f"The {which} {len(names):,} classes: {', '.join(names[:8]):.300}{more}"

@@ -1,9 +1,14 @@
 """Accuracy and AUC, or a regression's RMSE, which the head works out over a whole evaluation. No score leaves it."""
 
+from abc import ABC, abstractmethod
+from collections import Counter
+
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import LABEL_PREFIX, SCORES, Tensors
+from splitfl.core.tensors import LABEL_PREFIX, LABELS, NO_LABEL, PREDICTED, SCORES, Tensors
+from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.labelled.texts import Texts
 from splitfl.data.labels import Labels
 
 # Every score is kept until the evaluation ends, so past this many classes there is no AUC.
@@ -89,6 +94,42 @@ class Quality:
             ]
             found |= {"auc": float(np.mean(areas))} if areas else {}
         return found
+
+
+class Classified(Quality):
+    def __init__(self, dataset: Labelled) -> None:
+        super().__init__(labels=Labels(classes=tuple(dataset.classes.names)))
+
+    def observe(self, outputs: Tensors, targets: Tensors) -> None:
+        self.add(outputs[SCORES], targets[LABELS])
+
+    @property
+    def _positive(self) -> int:
+        """A pretrained head's classes are not in sorted order."""
+        return self.labels.classes.index(max(self.labels.classes))
+
+
+class ByToken(Quality, ABC):
+    """Of a task that predicts a label for each token."""
+
+    def __init__(self, dataset: Texts) -> None:
+        self._dataset = dataset
+        super().__init__()
+
+    def clear(self) -> None:
+        self._counts = Counter[str]()
+
+    def observe(self, outputs: Tensors, targets: Tensors) -> None:
+        for predicted, labels in zip(outputs[PREDICTED], targets[LABELS], strict=True):
+            predicted, labels = predicted[labels != NO_LABEL], labels[labels != NO_LABEL]
+            self._counts.update(rows=1, tokens=len(labels), right=int((predicted == labels).sum()))
+            self._add_row(predicted, labels)
+
+    def figures(self) -> dict[str, float]:
+        return {"rows": self._counts["rows"], "accuracy": self._counts["right"] / max(1, self._counts["tokens"])}
+
+    @abstractmethod
+    def _add_row(self, predicted: np.ndarray, labels: np.ndarray) -> None: ...
 
 
 def log_probabilities(scores: np.ndarray) -> np.ndarray:

@@ -1,33 +1,54 @@
-"""Which task a job is."""
+"""The table of tasks, and which of them a job is."""
 
+import functools
+import importlib
+import pkgutil
 from contextlib import nullcontext
 from pathlib import Path
 
+from splitfl.core.errors import InputError
 from splitfl.engines.torch import LOCK
 from splitfl.job.resolved import ResolvedJob, resolve
-from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
+from splitfl.job.schema import CAUSAL_LM, TABULAR, TRANSFORMERS, Config
 from splitfl.job.terms import Terms
 from splitfl.models import auto
-from splitfl.tasks.custom import OwnTask
-from splitfl.tasks.hub_language import HubLanguageTask
-from splitfl.tasks.labelled import LabelledTask
-from splitfl.tasks.language import LanguageTask
-from splitfl.tasks.tabular import TabularTask
+from splitfl.models.auto import AutoModel
+from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import WARMED, Dataset, Task
 
+CUSTOM = "custom"
 
-def task_type(config: Config) -> type[LanguageTask | OwnTask | HubLanguageTask | LabelledTask]:
-    """Of a job that the parties have resolved, or that `auto.described` has given."""
+
+@functools.cache
+def tasks() -> dict[str, TaskSpec]:
+    """By name: the `TASK` of each file in this package that has one."""
+    files = pkgutil.iter_modules([str(Path(__file__).parent)])
+    modules = [importlib.import_module(f"{__package__}.{file.name}") for file in files]
+    return {module.TASK.name: module.TASK for module in modules if hasattr(module, "TASK")}
+
+
+def auto_models() -> dict[str, AutoModel]:
+    """By the values that `model.task` can have."""
+    return {name: task.auto_model for name, task in tasks().items() if task.auto_model}
+
+
+def task_of(config: Config) -> TaskSpec:
+    """Of a job that the parties have resolved, or that `described` has given."""
     model = config.model
-    if model.family == TRANSFORMERS:
-        return HubLanguageTask if model.task == CAUSAL_LM else LabelledTask
-    return TabularTask if model.is_tabular else OwnTask if model.is_own else LanguageTask
+    if model.task and model.task not in auto_models():
+        raise InputError(f"model.task should be one of {', '.join(auto_models())}", public=True)
+    if model.is_own:
+        return tasks()[CUSTOM]
+    return tasks()[TABULAR if model.is_tabular else model.task or CAUSAL_LM]
 
 
 def unit_of(config: Config) -> str:
-    """What the loss of such a job is a mean over."""
-    model = config.model
-    return "rows" if model.is_own or model.is_tabular else auto.TASKS[model.task or CAUSAL_LM].unit
+    return task_of(config).unit
+
+
+def described(config: Config) -> Config:
+    """With `model.family: transformers` and a task, if that is what it needs. Only `config.json` is fetched."""
+    return auto.described(config, auto_models()) if task_of(config).auto_model else config
 
 
 def load_task(job: ResolvedJob, run: Path | None, history: Terms | None = None) -> Task:
@@ -35,15 +56,15 @@ def load_task(job: ResolvedJob, run: Path | None, history: Terms | None = None) 
 
     `history` is how the run's checkpoints say that it reads its data.
     """
-    config, name = auto.described(job.config), job.party.name
+    config, name = described(job.config), job.party.name
     # transformers imports its parts when they are first named, which fails if two parties' threads do so at once.
     with LOCK if config.model.family == TRANSFORMERS else nullcontext():
-        task = task_type(config)(resolve(config, name, job.mode), run, history)
+        task = task_of(config).load(resolve(config, name, job.mode), run, history)
     task.warmed = run / name / WARMED if run and task.party.reads and config.privacy.warmup_steps else None
     return task
 
 
 def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> Dataset:
     """What that party reads, without building the model."""
-    config = auto.described(job.config)
-    return task_type(config).open_dataset(resolve(config, job.party.name, job.mode), run, history)
+    config = described(job.config)
+    return task_of(config).open_dataset(resolve(config, job.party.name, job.mode), run, history)

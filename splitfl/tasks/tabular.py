@@ -6,7 +6,6 @@ the embeddings under `privacy.narrow`.
 """
 
 import importlib
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,46 +15,32 @@ import numpy as np
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
-from splitfl.data.tabular.dataset import Tabular
-from splitfl.job.resolved import ResolvedJob
-from splitfl.job.schema import Config
+from splitfl.data.tabular.dataset import LABELS, Tabular
+from splitfl.job.schema import TABULAR, Config
 from splitfl.job.terms import Terms
-from splitfl.models import export
 from splitfl.models.custom import refuse_other_keys
+from splitfl.models.export import Destination, as_json, write_weights
 from splitfl.privacy.secret import Secret
-from splitfl.tasks.custom import OwnTask
+from splitfl.tasks.custom import CustomTask, open_dataset
+from splitfl.tasks.metrics import Quality
+from splitfl.tasks.spec import TaskSpec
 
 PREPROCESSING_FILE = "preprocessing.json"
 # What goes into the tanh of an embedding that is never trained has this standard deviation, over this many rows.
 _FROZEN_SPREAD, _SAMPLE_ROWS = 0.4, 4096
 
 
-class TabularTask(OwnTask):
+class TabularTask(CustomTask):
     dataset: Tabular | None
-
-    @staticmethod
-    def read(job: ResolvedJob, run: Path, history: Terms | None) -> Tabular:
-        return Tabular(job, run, history)
 
     @property
     def _starts_from_secret(self) -> bool:
         return super()._starts_from_secret or bool(self.party.reads and self.config.privacy.secret_init)
 
-    def data_notes(self) -> list[str]:
-        if not self.dataset:
-            return []
-        return ["\n  ".join([f"The {self.party.name} reads:", *(self.dataset.columns() or ["no column"])])]
-
-    @staticmethod
-    def export(
-        destination: export.Destination, config: Config, weights: Lazy, adapter: bool, fitted: Mapping[str, Terms]
-    ) -> Path:
-        if adapter:
-            raise InputError("a tabular model has no adapter; export without --adapter")
-        kept = {
-            name: one.model_dump(mode="json") for name, terms in fitted.items() if (one := Tabular.fitted_in(terms))
-        }
-        return export.write_weights(destination, weights, {PREPROCESSING_FILE: json.dumps(kept, indent=2) + "\n"})
+    def keep_rows(self, shared: dict[str, np.ndarray] | None) -> None:
+        super().keep_rows(shared)
+        if self.dataset:
+            self.notes = ["\n  ".join([f"The {self.party.name} reads:", *(self.dataset.columns() or ["no column"])])]
 
     def _factory(self) -> Callable[[], Any]:
         config, party = self.config, self.party
@@ -92,3 +77,24 @@ def _along_principal_components(weight: np.ndarray, mixing: np.ndarray, inputs: 
         basis = np.linalg.qr(scaled.T @ (scaled @ basis))[0]
     weight = np.linalg.qr(mixing)[0][:, : basis.shape[1]] @ basis.T / spreads
     return (weight * _FROZEN_SPREAD / max((inputs @ weight.T).std(), 1e-6)).astype(np.float32)
+
+
+def _export(
+    destination: Destination, config: Config, weights: Lazy, adapter: bool, states: Mapping[str, Terms]
+) -> Path:
+    if adapter:
+        raise InputError("a tabular model has no adapter; export without --adapter")
+    found = {name: Tabular.fitted_in(state) for name, state in states.items()}
+    kept = {name: one.model_dump(mode="json") for name, one in found.items() if one}
+    return write_weights(destination, weights, {PREPROCESSING_FILE: as_json(kept)})
+
+
+TASK = TaskSpec(
+    name=TABULAR,
+    unit="rows",
+    reads="rows",
+    load=TabularTask,
+    open_dataset=open_dataset,
+    export=_export,
+    metrics=lambda _, dataset: Quality(LABELS, dataset.labels),
+)

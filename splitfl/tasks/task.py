@@ -3,9 +3,9 @@
 import json
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,15 +15,15 @@ from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
 from splitfl.engines.stage import Plan, Stage
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party
-from splitfl.models import export, hub_config, slices
+from splitfl.models import export, first_weights, hub_config
 from splitfl.models.hub_model import GENERATION_SETTINGS
-from splitfl.models.spec import Pretrained
+from splitfl.models.spec import ModelSpec, Pretrained, StoredWeights
 from splitfl.privacy import masking
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.metrics import Quality
+from splitfl.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
@@ -88,14 +88,11 @@ class TextModel(NamedTuple):
 
 
 class Task(ABC):
-    """The methods that have a body here suit a model without an embedding table."""
-
-    # Whether a privacy defence clips each row as one vector, or each vector along the last axis.
-    rows_are_vectors: ClassVar[bool]
-    # Whether a job without data runs on the demo's.
-    has_demo: ClassVar[bool] = False
+    """One party's part in a job, as a `TaskSpec` loads it."""
 
     plan: Plan
+    # A tabular or a custom model has none.
+    model: ModelSpec | None = None
     # Of a model that can continue a text.
     text_model: TextModel | None = None
     # The gradients of the rows that the head lends go back to it.
@@ -104,19 +101,18 @@ class Task(ABC):
     asks_for_gradients = False
     # The file of the weights that take the place of the first ones.
     warmed: Path | None = None
+    # Writes what turns the user's data into the model's inputs, to a folder.
+    save_preprocessing: Callable[[Path], None] | None = None
 
-    def __init__(self, job: ResolvedJob, pretrained: Pretrained | None) -> None:
-        # A subclass fills in what the job leaves to the model or the data.
-        self.config = job.config
-        self.job, self.topology, self.party = job, job.topology, job.party
-        self.dataset: Dataset | None = None
-        self._pretrained = pretrained
-        self._pretrained_types: dict[str, str] = {}
-
-    @classmethod
-    @abstractmethod
-    def open_dataset(cls, job: ResolvedJob, run: Path, history: Terms | None) -> Dataset:
-        """What that party reads, without building the model. See `load_task` for `history`."""
+    def __init__(self, kind: TaskSpec, job: ResolvedJob, files: Pretrained | None, dataset: Dataset | None) -> None:
+        self.kind, self.job, self.dataset, self._files = kind, job, dataset, files
+        self.config, self.topology, self.party = job.config, job.topology, job.party
+        self.rows_are_vectors = kind.reads == "rows"
+        # What the user is shown before training.
+        self.notes: list[str] = []
+        # What it has worked out from its training rows and its first weights, and keeps with its checkpoints.
+        self.data_state: Terms = {}
+        self._pretrained = Lazy.of({})
 
     @abstractmethod
     def cut(self, edge: Edge, rows: int) -> Layout | int:
@@ -135,17 +131,9 @@ class Task(ABC):
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
         """The first value of a parameter that is not pretrained."""
 
-    @staticmethod
     @abstractmethod
-    def unsplit(plan: Plan, parts: Sequence[Plan]) -> Plan:
+    def unsplit(self, plan: Plan, parts: Sequence[Plan]) -> Plan:
         """Makes `plan`, which has all their parameters, compute all of `parts`."""
-
-    @staticmethod
-    @abstractmethod
-    def export(
-        destination: export.Destination, config: Config, weights: Lazy, adapter: bool, fitted: Mapping[str, Terms]
-    ) -> Path:
-        """Returns the file that holds the weights. `fitted` has the terms in each party's checkpoint."""
 
     @property
     def ids(self) -> Mapping[str, Sequence[str]]:
@@ -156,19 +144,18 @@ class Task(ABC):
         """`shared` says which of `ids` all owners have."""
 
     def fitted(self) -> Terms:
-        """What it has worked out from its training rows, and keeps with its checkpoints."""
-        return {}
+        return self.data_state
 
     @property
     def needs_secret(self) -> bool:
         return self.config.privacy.needs_secret and bool(self.party.reads or self.topology.by_columns)
 
     def quality(self) -> Quality:
-        return Quality()
+        is_judge = self.dataset and self.party.reads == "labels"
+        return self.kind.metrics(self.job, self.dataset) if self.kind.metrics and is_judge else Quality()
 
     def data_notes(self) -> list[str]:
-        """What the user is shown of the data before training."""
-        return []
+        return self.notes
 
     def context(self, inputs: Tensors) -> Tensors:
         """What goes on beside the activations, to a party that reads no data."""
@@ -199,25 +186,21 @@ class Task(ABC):
         return []
 
     def first_weights(self, secret: Secret | None = None) -> Lazy:
-        def read(name: str) -> np.ndarray:
-            if self._pretrained and name in self._pretrained_types:
-                return self._from_pretrained(name, self._pretrained.read(name))
-            return self._initial(name, secret)
-
-        types = self._initial_types() | self._pretrained_types
-        layout = {name: TensorType(types.get(name, "float32"), p.shape) for name, p in self.plan.parameters.items()}
         if self.warmed and not self.warmed.exists():
             raise InputError(f"{self.warmed} is missing; restore it, or choose another --out")
-        return Lazy(layout, read) | (read_tensors(self.warmed) if self.warmed else Lazy.of({}))
+        layout = {name: TensorType(self._dtype(name), one.shape) for name, one in self.plan.parameters.items()}
+        weights = Lazy(layout, lambda name: self._initial(name, secret)) | self._pretrained
+        return weights | read_tensors(self.warmed) if self.warmed else weights
 
     def save_base(self, folder: Path) -> None:
         draft = folder / f".{BASE}"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        self._save_preprocessing(draft)
+        if self.save_preprocessing:
+            self.save_preprocessing(draft)
         for name in (hub_config.FILE, GENERATION_SETTINGS):
-            if self._pretrained and (self._pretrained.folder / name).exists():
-                shutil.copyfile(self._pretrained.folder / name, draft / name)
+            if self._files and (self._files.folder / name).exists():
+                shutil.copyfile(self._files.folder / name, draft / name)
         (draft / export.ORIGIN).write_text(json.dumps(export.origin(self.config)))
         for path in draft.rglob("*"):
             files.sync(path)
@@ -229,30 +212,16 @@ class Task(ABC):
                 copy.touch(0o600)
                 copy.write_bytes(Path(mask.terms).expanduser().read_bytes())
 
-    def _initial_types(self) -> dict[str, str]:
-        """Of the first values that are not FP32."""
-        return {}
+    def _dtype(self, name: str) -> str:
+        """That of what `_initial` gives."""
+        return "float32"
 
-    def _save_preprocessing(self, folder: Path) -> None:  # noqa: B027
-        """Writes what turns the user's data into the model's inputs."""
-
-    def _pretrained_shape(self, name: str) -> tuple[int, ...]:
-        return self.plan.parameters[name].shape
-
-    def _from_pretrained(self, name: str, value: np.ndarray) -> np.ndarray:
-        """Brings a pretrained value to its parameter's shape."""
-        return value
-
-    def _check_pretrained(self, new: Collection[str] = ()) -> None:
-        """Once the plan is made. The `new` parameters start afresh."""
-        self._pretrained_types = {
-            name: self._pretrained.check(name, self._pretrained_shape(name))
-            for name in self.plan.parameters
-            if self._pretrained
-            and name not in new
-            and not slices.is_adapter(name)
-            and not slices.is_left_out(name, self.config.model.leave_out)
-        }
+    def _start_from(self, stored: StoredWeights | None, names: Collection[str]) -> None:
+        """Those parameters take their first values from `stored`, unless they are left out."""
+        if stored:
+            parameters = {name: one for name, one in self.plan.parameters.items() if name in names}
+            added = dict.fromkeys(self.model.token_tables, self.model.added_rows) if self.model else {}
+            self._pretrained = first_weights.pretrained(stored, parameters, self.config.model.leave_out, added)
 
     def _plan_fields(self, learners: Collection[Party]) -> dict[str, Any]:
         """What every plan has. `learners` are the parties in which anything is trained."""
@@ -276,9 +245,3 @@ def open_masker(job: ResolvedJob, run: Path, history: Terms | None) -> "Masker |
 
     route, *_ = job.topology.routes_through(job.party.name).values()
     return Masker(job.config.privacy.mask, run / route.last, history)
-
-
-def check_left_out(patterns: Iterable[str], names: Collection[str]) -> None:
-    for pattern in patterns:
-        if not any(slices.is_left_out(name, [pattern]) for name in names):
-            raise InputError(f"model.leave_out: the model has no parameter {pattern}", public=True)

@@ -8,9 +8,14 @@ from splitfl.job.load import build, load
 from splitfl.job.schema import Config
 from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of
-from splitfl.models import slices
-from splitfl.models.resolve import architecture, with_sizes
+from splitfl.models import built_in, partition
+from splitfl.models.resolve import with_sizes
 from tests.support.jobs import ROOT
+
+
+def parameters_of(config):
+    model, parties = built_in.describe(config), topology_of(config).parties.values()
+    return [one for party in parties for one in partition.parameters(model, party, config).values()]
 
 
 def loaded(tmp_path, data, *pairs):
@@ -77,13 +82,13 @@ def test_a_wrong_file_is_refused_with_its_cause(tmp_path, data, message):
     ("settings", "message"),
     [
         ({"model.hidden_size": 30}, "must be a multiple of model.num_heads"),
-        ({"model.head_blocks": 2}, "leaves the backbone no block"),
+        ({"model.head_blocks": 2}, "has 2 blocks, .* leave 0 for model.backbones"),
         ({"model.max_positions": 8}, "exceeds the model's 8 positions"),
     ],
 )
 def test_an_impossible_shape_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        with_sizes(build(settings), None, 256)
+        parameters_of(with_sizes(build(settings), None, 256))
 
 
 def test_the_demo_file_is_the_job_that_runs_without_a_file():
@@ -94,12 +99,7 @@ def test_the_demo_file_is_the_job_that_runs_without_a_file():
 @pytest.mark.parametrize(("name", "size"), [("pangu-350m", 0.369e9), ("pangu-2.6b", 2.626e9)])
 def test_the_pangu_files_have_the_size_that_they_are_named_for(name, size):
     config = with_sizes(load([ROOT / f"configs/{name}.yaml"]), None, 256)
-    shapes = [
-        parameter.shape
-        for party in topology_of(config).parties.values()
-        for parameter in slices.parameters(architecture(config), party, config).values()
-    ]
-    assert sum(map(math.prod, shapes)) == pytest.approx(size, rel=0.002)
+    assert sum(math.prod(one.shape) for one in parameters_of(config)) == pytest.approx(size, rel=0.002)
 
 
 def test_site_files_change_nothing_that_parties_must_agree_on():

@@ -180,7 +180,7 @@ def test_a_model_that_cannot_be_computed_is_refused_by_name(pretrained, tmp_path
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"lora.rank": 2, "lora.targets": "c_attn"}, "llama has no c_attn, only self_attn.q_proj"),
+        ({"lora.rank": 2, "lora.targets": "c_attn"}, "llama has no c_attn, only q_proj, k_proj"),
         ({"train.frozen": list(PARTIES)}, "nothing to train"),
         ({"model.sliding_window": 4}, "model.sliding_window does not apply to llama"),
         ({"data.train": None}, "has no tokenizer.json; set data.tokenizer"),

@@ -88,7 +88,7 @@ def test_a_factory_is_told_which_backbone_to_build(tmp_path):
 
 
 def test_a_chain_that_does_not_fit_the_model_or_the_run_is_refused(settings, runs):
-    with pytest.raises(splitfl.InputError, match=r"model.backbones \(5\) exceeds the 4 blocks"):
+    with pytest.raises(splitfl.InputError, match=r"leave 4 for model.backbones \(5\)"):
         train(settings | {"model.backbones": 5}, runs[1].path)
     with pytest.raises(splitfl.InputError, match=r"started with model\.backbones = 1, not 2"):
         train(settings | {"model.backbones": 2}, runs[1].path)

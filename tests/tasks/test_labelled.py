@@ -20,7 +20,7 @@ from splitfl.data.labelled.classes import Classes
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.tasks.registry import load_task
-from splitfl.tasks.text_metrics import entities
+from splitfl.tasks.token_classification import entities
 from splitfl.transport.mailbox import Mailbox
 from tests.support.columns import read_csv
 from tests.support.jobs import TINY, assert_same_run, train

@@ -16,7 +16,7 @@ from splitfl.job.schema import Config
 from splitfl.models.families import family_of, output_table
 from splitfl.privacy.audit.channel import Channel
 from splitfl.privacy.audit.parts import Slice
-from splitfl.tasks.language import LanguageTask
+from splitfl.tasks.registry import load_task
 
 
 class Seen(NamedTuple):
@@ -67,10 +67,10 @@ class Knowledge(NamedTuple):
 
 def public_model(config: Config, names: Iterable[str]) -> Model:
     config = override(config, {f"parties.{name}.seed": None for name in names})
-    tasks, weights = {name: LanguageTask(resolve(config, name, Mode.TRAIN), None) for name in names}, Lazy.of({})
+    tasks, weights = {name: load_task(resolve(config, name, Mode.TRAIN), None) for name in names}, Lazy.of({})
     for task in tasks.values():
         weights |= task.first_weights()
-    return Model({name: task.plan for name, task in tasks.items()}, weights)
+    return Model({name: task.plan for name, task in tasks.items() if isinstance(task.plan, LanguagePlan)}, weights)
 
 
 def sample(feed: Feed, tokens: int, length: int) -> Batch:

@@ -28,7 +28,6 @@ from splitfl.privacy.audit.context import Context
 from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
 from splitfl.privacy.audit.subject import Effort, Subject, as_public_data, on_this_cpu, with_data
 from splitfl.privacy.audit.trained import Tokens, TrainedInverter
-from splitfl.tasks.hub import HubTask
 from splitfl.tasks.registry import load_task
 
 _KNOWN_ROWS, _ATTACKED_ROWS, _KNOWN_IMAGES, _LEAST_ROWS, _LESSONS = 8192, 1024, 128, 8, 100
@@ -64,7 +63,7 @@ class _Audit:
         self._count = task.dataset.rows("data.train")
         self._epochs = subject.epochs(self._count)
         self._channel = Channel(config, self._epochs, task.rows_are_vectors)
-        table = task.analysis.table if isinstance(task, HubTask) else None
+        table = task.model.embedding_table if task.model else None
         self._table = subject.weights[table].astype(np.float32) if table else None
 
     def findings(self) -> dict[str, Any]:
@@ -101,7 +100,7 @@ class _Audit:
         train, dataset, total = self._config.train, task.dataset, task.dataset.rows(key)
         for index in range(batches_in(total, size := train.batch_size)):
             batch = dataset.training_batch(index + 1) if key == "data.train" else dataset.evaluation_batch(index, size)
-            loan = {ROWS: self._table[batch.ids]} if self._table is not None and task.lends else {}
+            loan = {ROWS: self._table[batch.ids]} if self._table is not None and task.model.is_tied else {}
             source, count = task.inputs(batch, loan, self._stage), min(size, total - index * size)
             for part in micro_batches(count, min(count, train.micro_batches)):
                 sent = self._sent(inputs := source.inputs(rows := range(part.start, part.stop)), rows)
@@ -114,7 +113,7 @@ class _Audit:
         outputs = floating(self._stage.forward(MicroBatch(1, 0, rows, False), inputs))
         if not all_finite(outputs):
             raise InputError("this checkpoint's activations are not finite; choose another with --step")
-        names = [HIDDEN] if isinstance(self._task, HubTask) else list(outputs)
+        names = [HIDDEN] if self._task.model else list(outputs)
         edge, with_rows = self._channel.edges[0], [name for name in names if outputs[name].shape[:1] == (len(rows),)]
         return {name: self._channel.forward(edge, outputs[name]) for name in with_rows}
 

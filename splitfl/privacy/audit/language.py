@@ -26,7 +26,7 @@ from splitfl.privacy.audit.gradients import LabelReader, PublicHead
 from splitfl.privacy.audit.scoring import Scores, flat
 from splitfl.privacy.audit.subject import Effort, Subject, as_public_data, on_this_cpu, with_data
 from splitfl.privacy.audit.trained import Tokens, TrainedInverter
-from splitfl.tasks.language import open_feed
+from splitfl.tasks.causal_lm import open_feed
 
 # Counting needs more text than the other attacks are marked on.
 _COUNTED_TOKENS, _PUBLIC_TOKENS = 16_384, 262_144

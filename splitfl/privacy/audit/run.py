@@ -13,6 +13,7 @@ from splitfl.job.names import PROVIDER
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
+from splitfl.models.families import FAMILIES
 from splitfl.privacy.audit.subject import Effort, Subject
 from splitfl.privacy.secret import Secret
 from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, KIND, LOWER_BOUND, write
@@ -20,8 +21,7 @@ from splitfl.reporting.gate_record import defences_of
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.stored import StoredRun, reading
-from splitfl.tasks.language import LanguageTask
-from splitfl.tasks.registry import load_task, task_type
+from splitfl.tasks.registry import load_task
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def audit(
     path = (stored.head_folder if owners else run) / FILE
     outputs.guard(path, KIND)
     job, (route,) = stored.job(), stored.topology.routes
-    if task_type(job) is LanguageTask:
+    if job.model.family in FAMILIES:
         public, weights = public_model or job.model.pretrained, stored.weights(averaged=False)
         for name in () if job.provider else stored.remote:
             log.warning("The %s's folder is not in %s, so its first weights stand in for it.", name, run)
@@ -61,7 +61,7 @@ def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings:
     for name in (route.names[0], route.last):
         task = load_task(resolve(config, name, Mode.TRAIN), run, history)
         weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())
-    if step and task_type(config) is LanguageTask:
+    if step and task.config.model.family in FAMILIES:
         run_id = Store(run / route.last).progress(step).run_id
         for backbone in (Store(run / name) for name in route.names[1:-1]):
             if any((part.run_id, part.step) == (run_id, step) for part in backbone.held()):
@@ -81,7 +81,7 @@ def _stored_weights(store: Store, step: int) -> Lazy:
 def _attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     from splitfl.privacy.audit import budget, examples, language  # They need the extra.
 
-    is_built_in = task_type(subject.config) is LanguageTask
+    is_built_in = subject.config.model.family in FAMILIES
     try:
         found = (language if is_built_in else examples).attack(subject, effort)
     except examples.NoAttack as what:

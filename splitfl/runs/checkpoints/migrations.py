@@ -26,6 +26,8 @@ _READER, _TODAYS_READER = "the way of reading", "2"
 NO_ADDED_TOKENS = "no rows for added tokens"
 # A term of a partner whose first weights come from its secret. The second release did not write it.
 SECRET_START = {"the first weights": "secret"}
+# A term of a model that transformers builds, if its tables have rows for added tokens. The second release gave it none.
+ADDED_TOKENS = {"rows for added tokens": "true"}
 # A term of masked data. The second release, whose detectors went by a value's form alone, did not write it.
 MASKING = {"the way of masking": "2"}
 
@@ -168,6 +170,10 @@ def started_from_seed(history: Mapping[str, str] | None, config: Config, partner
     if not history or SECRET_START.keys() <= history.keys():
         return False
     return not (config.model.is_tabular and config.privacy.labels and config.party(partner).seed is None)
+
+
+def began_without_added_tokens(history: Mapping[str, str] | None) -> bool:
+    return bool(history) and not ADDED_TOKENS.keys() <= dict(history or {}).keys()
 
 
 def findings(found: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from splitfl.core.tensors import NARROWING
+from splitfl.engines.torch import LOCK
+from splitfl.engines.torch.splitter import skeleton
 from splitfl.engines.torch.splitter.analysis import Analysis
 from splitfl.engines.torch.splitter.objectives import SAMPLE_LENGTH, SAMPLE_ROWS, SAMPLE_SIDE
 from splitfl.job.schema import Config
-from splitfl.models.auto import TASKS
 from splitfl.models.spec import BEFORE, Init, Matrix, ModelSpec, Weight
 
 _FIRST_DEVIATION = 0.02
@@ -23,6 +24,7 @@ def describe(analysis: Analysis, config: Config) -> ModelSpec:
     if config.privacy.narrow:
         shape = config.privacy.narrow.width, analysis.narrowed(min(config.model.embedding_blocks, analysis.blocks))[1]
         weights[NARROWING] = Weight(shape, BEFORE, "normal", True, may_be_new=True, lr_factor=_NARROW_LR_FACTOR)
+    token_tables, added_rows = _token_tables(analysis) if config.model.added_tokens else ((), 0)
     adaptable = set(analysis.adaptable)
     first = next(iter(analysis.cuts.crossing(0).values())).shape or (SAMPLE_ROWS, 1)
     sample_tokens, width = math.prod(first[:-1]), first[-1]
@@ -42,6 +44,9 @@ def describe(analysis: Analysis, config: Config) -> ModelSpec:
         is_tied=analysis.cuts.lent is not None,
         pad_id=analysis.pad_id,
         positions=analysis.positions,
+        added_tokens=tuple(config.model.added_tokens or ()),
+        token_tables=token_tables,
+        added_rows=added_rows,
         tokens=round(_growth(analysis, config) * sample_tokens / SAMPLE_ROWS),
         width=width,
         cache_width=_cache_width(text, width),
@@ -53,7 +58,7 @@ def _weight(analysis: Analysis, name: str, output_table: str | None, config: Con
     found, place = analysis.weights[name], analysis.cuts.places[name]
     is_matrix = len(found.shape) > 1
     init: Init = "ones" if name.endswith((".weight", "_var")) else "zeros"
-    may_be_new = TASKS[analysis.recipe.task].has_classes and (found.is_on_top or ".pooler." in name)
+    may_be_new = analysis.recipe.auto_model.has_classes and (found.is_on_top or ".pooler." in name)
     is_looked_up = place == BEFORE or (name == analysis.table and name != output_table)
     work = math.prod(found.shape) if is_matrix and not (is_looked_up or found.is_buffer) else 0
     if len(found.shape) == 3 and ".experts." in name:  # A token goes through only some of them.
@@ -74,13 +79,22 @@ def _weight(analysis: Analysis, name: str, output_table: str | None, config: Con
 
 def _output_table(analysis: Analysis) -> str | None:
     """The last matrix on top of the model that has a row for each token, or else the embedding table."""
-    if TASKS[analysis.recipe.task].has_classes or not analysis.table:
+    if analysis.recipe.auto_model.has_classes or not analysis.table:
         return None
     rows = analysis.weights[analysis.table].shape[0]
     for name, weight in reversed(analysis.weights.items()):
         if weight.is_on_top and len(weight.shape) == 2 and weight.shape[0] == rows:
             return name
     return analysis.table
+
+
+def _token_tables(analysis: Analysis) -> tuple[tuple[str, ...], int]:
+    """The weights whose shapes depend on the vocabulary, and how many more rows they have than the pretrained ones."""
+    recipe, size = analysis.recipe, analysis.config.get_text_config().vocab_size
+    with LOCK:
+        larger = skeleton.build(recipe._replace(vocab_size=size + 1)).state_dict()
+        stored = skeleton.config_of(recipe._replace(vocab_size=0)).get_text_config().vocab_size
+    return tuple(name for name, weight in analysis.weights.items() if weight.shape != larger[name].shape), size - stored
 
 
 def _growth(analysis: Analysis, config: Config) -> float:

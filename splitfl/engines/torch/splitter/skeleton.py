@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from splitfl.core.errors import InputError
 from splitfl.models import hub_config
-from splitfl.models.auto import TASKS, Recipe
+from splitfl.models.auto import Recipe
 
 # With these, a config could have transformers fetch and run code.
 _CODE_KEYS = re.compile(r"auto_map|custom_pipelines|.*_implementation.*|use_pretrained_backbone")
@@ -60,6 +60,9 @@ def config_of(recipe: Recipe) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, hub_config.FILE).write_text(json.dumps(settings))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if recipe.vocab_size:
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, recipe.vocab_size)
     for part in parts_of(config):
         for key, value in list(vars(part).items()):
             if re.search("dropout|pdrop|layerdrop|drop_path", key) and isinstance(value, float):
@@ -77,7 +80,7 @@ def parts_of(config: Any) -> Iterator[Any]:
 
 def build(recipe: Recipe, config: Any = None, empty: bool = True) -> Any:
     """In evaluation mode. The buffers that no checkpoint holds, such as rotary frequencies, have their values."""
-    config, auto = config or config_of(recipe), getattr(transformers, TASKS[recipe.task].auto_class)
+    config, auto = config or config_of(recipe), getattr(transformers, recipe.auto_model.auto_class)
     if type(config) not in auto._model_mapping:
         raise InputError(f"model.task: transformers has no {recipe.task} for {config.model_type}", public=True)
     if not empty:

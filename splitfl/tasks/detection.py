@@ -1,17 +1,17 @@
-"""How detected objects are judged, and written as predictions."""
+"""`detection`: the classes and the boxes of the objects in an image."""
 
-import importlib.util
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from splitfl.core.errors import InputError
 from splitfl.core.tensors import BOXES, SCORES, Tensors
 from splitfl.data import images
 from splitfl.data.labelled.coco import Objects
 from splitfl.data.labelled.dataset import PLACES
+from splitfl.models.auto import AutoModel
+from splitfl.tasks import labelled
 from splitfl.tasks.metrics import Quality
 
 # A prediction lists the objects that have at least this probability, as transformers' pipeline does.
@@ -85,14 +85,15 @@ class Detections(Quality):
         return zip(places, self._dataset.detected(logits, boxes, sizes), strict=True)
 
 
-def require() -> None:
-    if not all(map(importlib.util.find_spec, ("faster_coco_eval", "scipy"))):
-        raise InputError("model.task: detection needs more libraries; run: pip install 'splitfl[detection]'")
-
-
 def _sized(corners: np.ndarray) -> list[float]:
     return [*corners[:2].tolist(), *(corners[2:] - corners[:2]).tolist()]
 
 
 def _record(image: int, number: int, box: Any, **more: Any) -> dict[str, Any]:
     return {"image_id": image, "category_id": number, "bbox": list(box), "area": box[2] * box[3]} | more
+
+
+MODEL = AutoModel(
+    "detection", "AutoModelForObjectDetection", ("ForObjectDetection",), libraries=("faster_coco_eval", "scipy")
+)
+TASK = labelled.task(MODEL, Objects, Detections)

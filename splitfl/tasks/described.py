@@ -1,0 +1,161 @@
+"""One party's part of a model that has a `ModelSpec`, on splitfl's own kernels or on transformers'."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from splitfl.core import seeds
+from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, NARROWING, ROWS, STARTS, Layout, Tensors, TensorType
+from splitfl.engines import torch as engine
+from splitfl.engines.stage import HubPlan, LanguagePlan, Plan, Stage
+from splitfl.job.resolved import ResolvedJob
+from splitfl.job.schema import TRANSFORMERS
+from splitfl.job.topology import Edge, Party
+from splitfl.models import first_weights, partition
+from splitfl.models.custom import refuse_other_keys
+from splitfl.models.hub_model import HubModel
+from splitfl.models.spec import ModelSpec, Part, Pretrained
+from splitfl.privacy import narrow
+from splitfl.privacy.secret import Secret
+from splitfl.tasks.description import analysis_of, describe
+from splitfl.tasks.lookup import Lookup
+from splitfl.tasks.spec import TaskSpec
+from splitfl.tasks.task import Dataset, Task
+
+_TRANSFORMERS_KEYS = {"task", "options", "hub_config", "dropout", "embedding_blocks", "head_blocks"}
+
+
+def checked(job: ResolvedJob, *keys: str) -> ResolvedJob:
+    """Before any data is read. `keys` are the task's own under `model`. What transformers builds runs on torch."""
+    config = job.config
+    narrow.check(config)
+    if config.model.family != TRANSFORMERS:
+        return job
+    refuse_other_keys(config, _TRANSFORMERS_KEYS | set(keys), "a model that transformers builds", adapts=True)
+    engine.require(f"{config.model.hub_settings.get('model_type')!s:.80} runs on the torch engine, which")
+    return job.with_settings({f"parties.{job.party.name}.engine": "torch"})
+
+
+class DescribedTask(Task):
+    model: ModelSpec
+    plan: LanguagePlan | HubPlan
+
+    def __init__(
+        self,
+        kind: TaskSpec,
+        job: ResolvedJob,
+        files: Pretrained | None,
+        dataset: Dataset | None,
+        keeps_head: bool = True,
+        generation: dict[str, Any] | None = None,
+    ) -> None:
+        """Once the data has settled `job`. Without `keeps_head`, what depends on the classes starts afresh."""
+        super().__init__(kind, job, files, dataset)
+        config = self.config
+        self.model = model = describe(config)
+        route, *_ = self.topology.routes_through(self.party.name).values()
+        parties = [self.topology.parties[name] for name in route.names]
+        held = {party: partition.parameters(model, party, config) for party in parties}
+        everything = {name: one for parameters in held.values() for name, one in parameters.items()}
+        first_weights.check_left_out(config.model.leave_out, everything)
+
+        # splitfl's own kernels, and a tied table, leave looking the tokens up to the task.
+        table = everything[str(model.embedding_table)] if model.architecture or model.is_tied else None
+        self._trains_rows = bool(table and table.trained)
+        self.returns_rows = self._trains_rows and model.is_tied
+        self.asks_for_gradients = any(one.rows for name, one in everything.items() if name == model.embedding_table)
+        fields = self._plan_fields([party for party in parties if any(one.trained for one in held[party].values())])
+        fields["input_gradients"] |= self._trains_rows
+        parts = {party: partition.part_of(model, party, config) for party in parties}
+        fields |= {"parameters": held[self.party], "part": parts[self.party], "lora_scale": config.lora.scale}
+        if model.architecture:
+            self.plan = LanguagePlan(**fields, model=model.architecture)
+            self._start_from(files, self.plan.parameters)
+        else:
+            self._use_transformers(fields, tuple(parts.values()), keeps_head, generation)
+        if self.party.reads == "labels":
+            kernels = "splitfl's own" if model.architecture else "transformers'"
+            self.notes.append(f"{model.name} runs on {kernels} kernels.")
+
+    def cut(self, edge: Edge, rows: int) -> Layout | int:
+        if not self.model.architecture:
+            return self.plan.local.max_cut_bytes
+        shape = rows, self.config.data.seq_length
+        context = {} if self.party.reads else {STARTS: TensorType("uint8", shape)}
+        return {HIDDEN: TensorType("float32", (*shape, self.model.width))} | context
+
+    @property
+    def is_sent_gradients(self) -> bool:
+        return self.plan.output_gradients
+
+    def context(self, inputs: Tensors) -> Tensors:
+        if self.config.privacy.narrow and IDS in inputs:  # Not even the texts' lengths.
+            return {EXTENTS: np.ones_like(inputs[EXTENTS])}
+        return {name: inputs[name] for name in (STARTS, EXTENTS) if name in inputs}
+
+    def loan(self, batch: Any, stage: Stage) -> Tensors:
+        return {ROWS: stage.read_rows(batch.ids)} if self.model.is_tied else {}
+
+    def loan_layout(self, batch: Any) -> Layout:
+        return {ROWS: TensorType("float32", (len(batch.ids), self.model.table_width))} if self.model.is_tied else {}
+
+    def inputs(self, batch: Any, loan: Tensors, stage: Stage) -> Lookup:
+        rows = loan.get(ROWS)
+        if rows is None and self.model.architecture:
+            rows = stage.read_rows(batch.ids)
+        return Lookup(batch, rows, self.model.pad_id, self._trains_rows)
+
+    def table_gradients(self, batch: Any, gradients: Tensors) -> tuple[np.ndarray, np.ndarray]:
+        return batch.ids, gradients[ROWS]
+
+    def cost(self, party: Party) -> float | None:
+        """Of a language model. In an image's, a weight's size says little of its work."""
+        return self.model.work(partition.part_of(self.model, party, self.config)) if self.model.output_table else None
+
+    def data_warnings(self) -> list[str]:
+        """Both ends read the same data, so one speaks for both."""
+        return super().data_warnings() if self.party.reads == "labels" else []
+
+    def warnings(self, partner_has_seed: bool) -> list[str]:
+        """Only the party that holds the embedding table knows where it comes from, so only that one warns."""
+        model, name, found = self.model, self.party.name, list[str]()
+        if model.embedding_table not in self.plan.parameters:
+            return found
+        if model.is_tied and partner_has_seed and self.plan.local.seed is None:
+            found.append(f"The {name} holds the embedding table. Set parties.{name}.seed, or the provider knows it.")
+        if model.added_tokens and not self.plan.parameters[model.embedding_table].trained:
+            found.append(
+                f"The tokenizer has {len(model.added_tokens)} added tokens, whose rows are not trained because of"
+                " train.frozen; take the embedding and the head out of it."
+            )
+        return found
+
+    def unsplit(self, plan: Plan, parts: Sequence[Plan]) -> Plan:
+        """Only the head has been built with the task's classes."""
+        last = parts[-1]
+        assert isinstance(last, LanguagePlan | HubPlan)
+        own = {key: getattr(plan, key) for key in ("party", "parameters", "local", "input_gradients", "seed")}
+        return replace(last, part=self.model.whole, **own)
+
+    def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
+        draws: seeds.Draws = secret if secret and self.config.privacy.secret_init else seeds.Seeded(self.plan.seed)
+        return first_weights.drawn(name, self.plan.parameters[name], draws, self.model.deviation)
+
+    def _use_transformers(
+        self, fields: dict[str, Any], parts: tuple[Part, ...], keeps_head: bool, generation: dict[str, Any] | None
+    ) -> None:
+        from splitfl.engines.torch.splitter.checkpoints import Converted
+
+        config, analysis = self.config, analysis_of(self.config)
+        cut = (config.privacy.narrow.width, config.model.embedding_blocks) if config.privacy.narrow else None
+        abilities = analysis.check(parts)
+        self.plan = HubPlan(**fields, analysis=analysis, abilities=abilities, generation=generation, narrow=cut)
+        if not isinstance(self._files, HubModel):
+            return
+        stored = Converted(self._files, analysis.recipe)
+        new = {name for name, weight in self.model.weights.items() if weight.may_be_new and name not in stored}
+        if not keeps_head:
+            new |= analysis.by_class()
+        self._start_from(stored, self.plan.parameters.keys() - new - {NARROWING})

@@ -1,0 +1,53 @@
+"""Exports a model that has a `ModelSpec`, as a folder that transformers loads: merged, or as a peft adapter."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from splitfl.core.errors import InputError
+from splitfl.core.tensors import Lazy
+from splitfl.job.schema import CAUSAL_LM, Config
+from splitfl.job.terms import Terms
+from splitfl.models import hub_config
+from splitfl.models.export import Destination, as_json, built_in_settings, merged, write_adapter, write_weights
+from splitfl.models.export_text import text_files
+from splitfl.models.spec import ModelSpec
+from splitfl.tasks.description import analysis_of, describe
+from splitfl.tasks.registry import auto_models
+
+log = logging.getLogger(__name__)
+
+
+def export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, Terms]) -> Path:
+    if config.privacy.narrow:
+        if adapter:
+            raise InputError("peft cannot load a model with privacy.narrow; export without --adapter")
+        # With a config.json, transformers would load the weights into a model that has no such cut.
+        log.warning("transformers has no model with privacy.narrow, so this export holds the weights alone.")
+        return write_weights(destination, weights)
+    model, task = describe(config), config.model.task or CAUSAL_LM
+    texts = text_files(destination.base, config) if task == CAUSAL_LM else {}
+    if adapter:
+        return write_adapter(destination, config, model, weights, auto_models()[task].peft_type, texts)
+    weights = merged(model, weights, config.lora.scale)
+    if model.architecture:
+        settings = built_in_settings(destination.base, config, model.architecture)
+    else:
+        from splitfl.engines.torch.splitter.checkpoints import as_stored
+
+        settings, weights = _transformers_settings(config, model), as_stored(analysis_of(config).recipe, weights)
+    return write_weights(destination, weights, texts | {hub_config.FILE: as_json(settings)})
+
+
+def _transformers_settings(config: Config, model: ModelSpec) -> dict[str, Any]:
+    analysis, classes = analysis_of(config), config.model.classes
+    settings: dict[str, Any] = config.model.hub_settings | {"architectures": [analysis.class_name], "dtype": "float32"}
+    if classes:
+        settings |= {"id2label": dict(enumerate(classes)), "label2id": {name: n for n, name in enumerate(classes)}}
+    if analysis.recipe.auto_model.problem_type:
+        settings["problem_type"] = analysis.recipe.auto_model.problem_type
+    if model.added_rows:
+        size = {"vocab_size": analysis.recipe.vocab_size}
+        settings |= {"text_config": settings["text_config"] | size} if "text_config" in settings else size
+    return settings

@@ -1,0 +1,9 @@
+"""`image-classification`: one class for an image."""
+
+from splitfl.data.labelled.pictures import Pictures
+from splitfl.models.auto import AutoModel
+from splitfl.tasks import labelled
+from splitfl.tasks.metrics import Classified
+
+MODEL = AutoModel("image-classification", "AutoModelForImageClassification", ("ForImageClassification",))
+TASK = labelled.task(MODEL, Pictures, Classified)
