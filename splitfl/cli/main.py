@@ -34,8 +34,12 @@ def main() -> None:
 
     from splitfl.cli.commands import app
     from splitfl.cli.failure import failure
+    from splitfl.launch import control_socket
     from splitfl.launch.rank_launcher import exit_status
 
+    parent = control_socket.inherited()
+    if parent and parent.config:
+        failure.outlet = parent.report_error
     status = 0
     try:
         with full_disk_as_error():

@@ -5,19 +5,25 @@ import signal
 from contextlib import suppress
 
 from splitfl.core.control import Control
+from splitfl.launch import control_socket
 
 
-def stoppable(tethered: bool = False, quiet: bool = False) -> Control:
-    """A child of `launch` can get one signal twice: from a supervisor that signals all, and from the launcher."""
+def stoppable(quiet: bool = False) -> Control:
+    """A child stops when its parent asks, too. It leaves the words, and the hurry of a second signal, to the parent."""
     control = Control(owns_process=True)
+    parent = control_socket.inherited()
+    if parent:
+        control.stop = parent.stop
+    was_signalled = False
 
     def on_signal(number: int, _: object) -> None:
+        nonlocal was_signalled
         # A terminal that closes can send SIGHUP more than once.
-        if control.signalled and not tethered and number != signal.SIGHUP:
+        if was_signalled and not parent and number != signal.SIGHUP:
             os._exit(128 + number)
-        control.signalled = True
+        was_signalled = True
         control.stop.set()
-        if not (tethered or quiet):
+        if not (parent or quiet):
             with suppress(OSError):
                 os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
 

@@ -3,7 +3,6 @@
 import functools
 import logging
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -18,10 +17,10 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.job.load import read_layers, trusting
 from splitfl.job.names import SCHEDULER
 from splitfl.job.topology import topology_of
-from splitfl.launch import ranks, training, tuning
-from splitfl.launch import supervisor as launcher
+from splitfl.launch import control_socket, ranks, supervisor, training, tuning
 from splitfl.launch import verify as verifier
-from splitfl.launch.child import Tether
+from splitfl.launch.child import MAX_RESTARTS
+from splitfl.launch.control_socket import ChildConfig, ControlSocket, Event
 from splitfl.planning import starter
 from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import describe_summary, say
@@ -33,8 +32,6 @@ app = typer.Typer()
 
 _UNFINISHED = "the run is not finished, and --must-finish was given"
 
-
-Tethered = Annotated[int | None, typer.Option("--tether", hidden=True)]
 Trace = Annotated[bool, typer.Option("--trace", help="Write RUN/trace.json: what each party did, and when.")]
 MustFinish = Annotated[
     bool,
@@ -49,14 +46,12 @@ def simulate(
     files: Files = None, pairs: Pairs = None, out: Out = None, trace: Trace = False, trust: Trust = None
 ) -> None:
     """Run the whole job in one process."""
-    config, options = (
-        settle(read_layers(files, trusting(pairs, trust)), run_folder(out, files)),
-        training.Options(show=True, trace=trace),
-    )
+    run = run_folder(out, files)
+    config = settle(read_layers(files, trusting(pairs, trust)), run)
     # With a provider, the scheduler's links are gRPC's, which serve its metrics.
     metrics = None if config.provider else config.parties.scheduler.metrics
     with prometheus.serving(metrics, "parties.scheduler.metrics"):
-        _conclude(training.simulate(config, run_folder(out, files), stoppable(), options))
+        _conclude(training.simulate(config, run, stoppable(), training.Options(show=True, trace=trace)))
 
 
 @app.command()
@@ -66,7 +61,7 @@ def launch(
     out: Out = None,
     max_restarts: Annotated[
         int, typer.Option(min=0, metavar="N", help="How often to start a process again that has died or frozen.")
-    ] = launcher.MAX_RESTARTS,
+    ] = MAX_RESTARTS,
     link: Annotated[
         str | None, typer.Option(metavar="20mbit,40ms", help="Put the provider behind this rate and round trip.")
     ] = None,
@@ -99,21 +94,24 @@ def launch(
 ) -> None:
     """Run the job's processes on this machine, over gRPC, and restart any that dies."""
     spec = None if link is None else LinkSpec.parse(link)
-    layers, run = read_layers(files, trusting(pairs, trust)), run_folder(out, files)
+    layers = read_layers(files, trusting(pairs, trust))
+    run = run_folder(out, files)
     if model and data:
         layers = starter.with_lora(*layers, starter.sources(model, data, held_out))
-        run = run if out or files else starter.RUN
+        if not (out or files):
+            run = starter.RUN
     elif model or data or held_out:
         raise InputError("--model and --data go together; in a job, they are model.pretrained and data.train")
-    if service := {key: str(value) for key, value in {"address": provider, "kit": kit, "job": job}.items() if value}:
-        layers.append({f"provider.{key}": value for key, value in service.items()})
+    service = {"provider.address": provider, "provider.kit": kit, "provider.job": job}
+    layers.append({key: str(value) for key, value in service.items() if value})
     if tune and sites:
         raise InputError("--tune runs the whole job on this machine, so it cannot go with --site")
-    config = settle(layers, run, launcher.names_at(draft(layers), sites or ()))
+    config = settle(layers, run, supervisor.names_at(draft(layers), sites or ()))
     control = stoppable()
-    trial = functools.partial(launcher.launch, control=control, link=spec)
+    trial = functools.partial(supervisor.launch, control=control, link=spec)
     chosen = tuning.tuned(config, run, trial) if tune else config
-    if not (chosen and launcher.launch(chosen, run, control, max_restarts, spec, trace, sites or ())) and must_finish:
+    completed = chosen and supervisor.launch(chosen, run, control, max_restarts, spec, trace, sites or ())
+    if must_finish and not completed:
         raise RunError(_UNFINISHED)
 
 
@@ -125,10 +123,9 @@ def scheduler(
     must_finish: MustFinish = False,
     trace: Trace = False,
     trust: Trust = None,
-    tether: Tethered = None,
 ) -> None:
     """Run the scheduler of a deployment."""
-    _run_node(SCHEDULER, None, files, trusting(pairs, trust), out, must_finish, tether, trace)
+    _run_node(SCHEDULER, None, files, trusting(pairs, trust), out, must_finish, trace)
 
 
 @app.command()
@@ -141,10 +138,9 @@ def party(
     must_finish: MustFinish = False,
     count: Ranks = None,
     trust: Trust = None,
-    tether: Tethered = None,
 ) -> None:
     """Run one party of a deployment."""
-    _run_node(role.value, name, files, trusting(pairs, trust), out, must_finish, tether, rank_count=count)
+    _run_node(role.value, name, files, trusting(pairs, trust), out, must_finish, rank_count=count)
 
 
 @app.command()
@@ -163,10 +159,8 @@ def verify(
         say("Only federation.ends: shared has one unsplit model, so the job was checked with that.")
     say("step  loss, split and unsplit  gradient norm, split and unsplit")
     for step, (losses, norms) in enumerate(zip(comparison.losses, comparison.norms, strict=True), 1):
-        say(
-            f"{step:4} {losses[0]:11.6f} {losses[1]:11.6f}  "
-            + (f"{norms[0]:15.6g} {norms[1]:15.6g}" if norms else "skipped")
-        )
+        shown = f"{norms[0]:15.6g} {norms[1]:15.6g}" if norms else "skipped"
+        say(f"{step:4} {losses[0]:11.6f} {losses[1]:11.6f}  {shown}")
     allowed = verifier.default_tolerance(config) if tolerance is None else tolerance
     limits = verifier.limits(allowed)
     found = (f"{name} {value:.1e} (limit {limits[name]:.2g})" for name, value in comparison.differences().items())
@@ -185,35 +179,43 @@ def _run_node(
     pairs: list[str] | None,
     out: Path | None,
     must_finish: bool,
-    descriptor: int | None,
     trace: bool = False,
     rank_count: int | None = None,
 ) -> None:
-    tether = None if descriptor is None else Tether(descriptor)
-    if tether:
-        failure.outlet = tether.report
-    layers = [] if tether else read_layers(files, pairs)
-    config = tether.brief.config if tether else draft(layers)
-    topology, neighbours = topology_of(config), tether.brief.neighbours if tether else ()
-    name = SCHEDULER if role == SCHEDULER else topology.find(role, name).name
-    if not tether:
-        config = settle([*layers, ranks.launchers_engine(config, name)], run_folder(out, files), [name])
-    control = stoppable(tethered=tether is not None)
+    run = run_folder(out, files)
+    parent = control_socket.inherited()
+    if parent and parent.config:
+        _run_for_launch(name or role, parent, parent.config, run, trace)
+        return
+    layers = read_layers(files, pairs)
+    drafted = draft(layers)
+    name = SCHEDULER if role == SCHEDULER else topology_of(drafted).find(role, name).name
+    config = settle([*layers, ranks.launchers_engine(drafted, name)], run, [name])
+    control = stoppable()
     ranks.spread(config, name, rank_count, control)
-    # Where the scheduler shares this output, it tells of the run for all.
-    speaks = name == SCHEDULER or SCHEDULER not in neighbours
-    if speaks and neighbours != topology.nodes:
-        logging.getLogger(SITE_LOGGER).setLevel(logging.INFO)
-    with nullcontext() if tether else ranks.leading(config, name, control) as world:
-        options = training.Options(show=True, trace=trace, neighbours=neighbours, world=world)
-        wired = tether.brief.wired_config if tether else config
-        result = training.run_node(name, config, wired, run_folder(out, files), control, options, failure.report)
-        if name == SCHEDULER or (speaks and name == (neighbours or (name,))[0]):
-            _conclude(result)
-        if tether and (result or name == SCHEDULER):
-            tether.report_finished(bool(result and not result.early))
+    logging.getLogger(SITE_LOGGER).setLevel(logging.INFO)
+    with ranks.leading(config, name, control) as world:
+        options = training.Options(show=True, trace=trace, world=world)
+        result = training.run_node(name, config, config, run, control, options, failure.report)
+        _conclude(result)
         if must_finish and (result is None or result.early):
             raise RunError(_UNFINISHED)
+
+
+def _run_for_launch(name: str, parent: ControlSocket, given: ChildConfig, run: Path, trace: bool) -> None:
+    """The parent has seen to all that comes before the first link."""
+    # Where the scheduler shares this output, it tells of the run for all.
+    speakers = (SCHEDULER,) if SCHEDULER in given.neighbours else given.neighbours
+    if name in speakers and given.neighbours != topology_of(given.config).nodes:
+        logging.getLogger(SITE_LOGGER).setLevel(logging.INFO)
+    options = training.Options(show=True, trace=trace, neighbours=given.neighbours)
+    result = training.run_node(name, given.config, given.wired_config, run, stoppable(), options, failure.report)
+    if name == speakers[0]:
+        _conclude(result)
+    if result and not result.early:
+        parent.report(Event.COMPLETED)
+    elif result or name == SCHEDULER:
+        parent.report(Event.STOPPED)
 
 
 def _conclude(result: Summary | Finished | None) -> None:

@@ -14,8 +14,6 @@ class Control:
         # True under the command line. In a user's script, splitfl never ends the process.
         self.owns_process = owns_process
         self.stop = threading.Event()
-        # The stop was asked of this process, not of a peer.
-        self.signalled = False
         # While False there is nothing to checkpoint, so a stop need not wait.
         self.in_training = False
 

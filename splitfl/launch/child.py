@@ -1,121 +1,129 @@
-"""One of the processes that `launch` starts, and the socket between the two.
+"""A process that splitfl starts, and how often it is started again: for `launch`, `--ranks` and the provider alike."""
 
-The launcher sends the config down it, so that no seed shows in a command line. The child sends back how it ended, so
-that the user reads an error once. And the child ends when the socket does, so that none outlives the launcher.
-"""
-
-import json
+import logging
 import os
 import socket
 import subprocess
 import sys
-import threading
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from typing import BinaryIO
 
 import psutil
-from pydantic import BaseModel
 
 from splitfl.core.errors import InputError, PeerError, RunError, SplitflError
-from splitfl.job.names import SCHEDULER, role_of
-from splitfl.job.schema import Config
+from splitfl.launch.control_socket import VARIABLE, ChildConfig, Event, Kind, Report
 
-_COMPLETED = "completed"
+SPLITFL = (sys.executable, "-m", "splitfl")
+MAX_RESTARTS = 10
 
-
-class Brief(BaseModel):
-    config: Config
-    # The same, with the addresses that the launcher chose.
-    wired_config: Config
-    # All the processes that the launcher starts.
-    neighbours: tuple[str, ...]
+log = logging.getLogger(__name__)
 
 
-class Tether:
-    """The child's end."""
+@dataclass
+class Restarts:
+    limit: int
+    used: int = 0
 
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self.brief = Brief.model_validate_json(self._socket.makefile("rb").readline())
-        threading.Thread(target=self._end_with_launcher, daemon=True).start()
+    def allow(self, crash: str) -> bool:
+        """Counts one, if one is left. `crash` says what has happened."""
+        if self.used >= self.limit:
+            return False
+        self.used += 1
+        log.warning("%s. Starting it again (restart %d of %d).", crash, self.used, self.limit)
+        return True
 
-    def report(self, error: SplitflError) -> None:
-        self._send(str(error), error.status, isinstance(error, PeerError))
 
-    def report_finished(self, completed: bool) -> None:
-        self._send(_COMPLETED if completed else "", 0, False)
-
-    def _send(self, message: str, status: int, relayed: bool) -> None:
-        self._socket.sendall(json.dumps([message, status, relayed]).encode() + b"\n")
-
-    def _end_with_launcher(self) -> None:
-        try:
-            self._socket.recv(1)
-        finally:
-            os._exit(1)
+def sharing_cores() -> dict[str, str]:
+    """The environment of one of several children. Idle threads that spin would take the cores from the others."""
+    return {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", **os.environ}
 
 
 class Child:
-    """The launcher's end."""
+    """It ends when this process does. See `control_socket.py`."""
 
-    def __init__(self, name: str, brief: Brief, run: Path, trace: bool) -> None:
-        self._ran_at = time.monotonic()
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], kind: Kind = Kind.PLAIN, output: BinaryIO | None = None
+    ) -> None:
         self._socket, theirs = socket.socketpair()
-        party = ["party", "--role", str(role_of(name)), "--name", name]
-        command = ["scheduler", *["--trace"] * trace] if name == SCHEDULER else party
+        env = {**env, VARIABLE: kind}
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "splitfl", *command, f"--out={run}", f"--tether={theirs.fileno()}"],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # Idle threads that spin would take the cores from the party whose turn it is.
-                env={"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", **os.environ},
-                # Out of the terminal's process group: Ctrl-C goes to the launcher, which passes it on once.
-                process_group=0,
+            # Out of the terminal's process group: Ctrl-C goes to this process, which passes it on once.
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=output, stderr=output, env=env, process_group=0
             )
-        with suppress(ConnectionError):
-            self._socket.sendall(brief.model_dump_json().encode() + b"\n")
+        self._itself = psutil.Process(self._process.pid)
+        self._family = {self._itself}
+        self._received = b""
+        self._ran_at = time.monotonic()
+        self._is_stopping = False
 
-    @property
-    def finished(self) -> bool:
+    def configure(self, config: ChildConfig) -> None:
+        self._send(config.model_dump_json().encode() + b"\n")
+
+    def status(self) -> int | None:
+        """None while it runs."""
+        return self._process.poll()
+
+    def reports(self, *events: Event) -> list[Report]:
+        """Those that have come so far."""
+        with suppress(BlockingIOError, ConnectionError):
+            while data := self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
+                self._received += data
+        *lines, _unfinished = self._received.split(b"\n")
+        return [report for report in map(Report.model_validate_json, lines) if report.event in events]
+
+    def has_finished(self) -> bool:
         """It has seen the run end, and has exited."""
-        return self.process.poll() == 0 and (self.completed or self._report() == ("", 0, False))
+        return self.status() == 0 and bool(self.reports(Event.COMPLETED, Event.STOPPED))
 
-    @property
-    def completed(self) -> bool:
-        """It has seen the run reach its last step."""
-        return self._report() == (_COMPLETED, 0, False)
-
-    @property
     def error(self) -> SplitflError | None:
         """The one that it has reported, if any."""
-        message, status, relayed = self._report() or ("", 0, False)
-        if not status:
-            return None
-        return PeerError(message, status) if relayed else (InputError if status == 2 else RunError)(message)
+        for report in self.reports(Event.FAILED):
+            if report.relayed:
+                return PeerError(report.message, report.status)
+            return InputError(report.message) if report.status == InputError.status else RunError(report.message)
+        return None
 
     def fate(self, liveness: float) -> str | None:
         """What has gone wrong with the process, if anything."""
-        status = self.process.poll()
+        status = self.status()
         if status:
             return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        with suppress(psutil.NoSuchProcess):  # It has just ended, which the next poll() tells.
-            if status is None and psutil.Process(self.process.pid).status() != psutil.STATUS_STOPPED:
+        with suppress(psutil.NoSuchProcess):  # It has just ended, which the next call tells.
+            if status is None and self._itself.status() != psutil.STATUS_STOPPED:
                 self._ran_at = time.monotonic()
-        if time.monotonic() - self._ran_at > liveness and not self.finished:
+        if time.monotonic() - self._ran_at > liveness and not self.has_finished():
             return "is frozen" if status is None else "ended before the run did"
         return None
 
-    def end(self) -> None:
-        self.process.kill()
-        self.process.wait()
+    def family(self) -> set[psutil.Process]:
+        """The process and its descendants, with those that were seen earlier and have since lost their parent."""
+        with suppress(psutil.Error):
+            self._family.update(self._itself.children(recursive=True))
+        self._family = {process for process in self._family if process.is_running()}
+        return self._family
+
+    def stop(self) -> None:
+        """Asks it to save and end. Of several ranks, one gets the request and tells the others."""
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._send(b"\n")
+
+    def wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def kill(self) -> None:
+        for process in self.family():
+            with suppress(psutil.Error):
+                process.kill()
+        self._process.kill()
+        self._process.wait()
         self._socket.close()
 
-    def _report(self) -> tuple[str, int, bool] | None:
-        """Does not block."""
-        try:
-            line, complete, _ = self._socket.recv(1 << 20, socket.MSG_DONTWAIT | socket.MSG_PEEK).partition(b"\n")
-        except (BlockingIOError, ConnectionError):
-            return None
-        return tuple(json.loads(line)) if complete else None
+    def _send(self, data: bytes) -> None:
+        with suppress(ConnectionError):  # It has died, which its status tells.
+            self._socket.sendall(data)

@@ -1,37 +1,28 @@
 """`--ranks N`: starts a backbone's ranks through its engine's launcher, and keeps their signals and exit status.
 
 torchrun kills its ranks 30 s after a signal, msrun kills them at once, and both lose their exit status. So the launcher
-never gets a signal. This process and the ranks speak past it, through files in a private folder.
+never gets a signal. This process and the ranks speak past it, over the control socket.
 """
 
-import logging
 import os
-import shutil
 import signal
 import socket
 import sys
-import tempfile
-import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from subprocess import DEVNULL
 
 import psutil
-from filelock import FileLock
 
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError
+from splitfl.launch import control_socket
+from splitfl.launch.child import MAX_RESTARTS, Child, Restarts
+from splitfl.launch.control_socket import Event, Kind
 
-MAX_RESTARTS = 10
-_FOLDER_VARIABLE = "SPLITFL_RANKS_FOLDER"
-_LOCK, _STOP, _JOINED, _STATUS, _RUNNING = "lock", "stop", "joined", "status-", "running-"
 _POLL_SECONDS = 0.1
 # How long the other ranks get to end, after one has failed.
 _PARTING_SECONDS = 10.0
-
-log = logging.getLogger(__name__)
 
 
 def run(engine: str, count: int, arguments: Sequence[str], control: Control) -> int:
@@ -39,91 +30,74 @@ def run(engine: str, count: int, arguments: Sequence[str], control: Control) -> 
     if engine not in ("torch", "mindspore"):
         raise InputError(f"--ranks is for the engines torch and mindspore, not for {engine}")
     # Nodes would not restart in step with each other.
-    allowed = 0 if _spans_nodes() else MAX_RESTARTS
-    for restart in range(allowed + 1):
-        if restart:
-            log.warning("A rank has died. Starting all again (restart %d of %d).", restart, allowed)
-        with tempfile.TemporaryDirectory(prefix="splitfl-ranks-") as folder, FileLock(Path(folder, _LOCK)):
-            status = _attempt([*_launcher(engine, count), *arguments], Path(folder), control)
-        if status is not None or control.stop.is_set():
-            break
-    return 1 if status is None else status
-
-
-def obey(control: Control) -> None:
-    """At a rank that has joined the others: stops when `run` is told to, and ends when that does."""
-    if not (name := os.environ.get(_FOLDER_VARIABLE)):
-        return
-
-    def watch(folder: Path) -> None:
-        while not (folder / _STOP).exists():
-            time.sleep(_POLL_SECONDS)
-        control.signalled = True
-        control.stop.set()
-
-    def end_with_it(folder: Path) -> None:
+    restarts = Restarts(0 if _spans_nodes() else MAX_RESTARTS)
+    while True:
+        launcher = _start([*_launcher(engine, count), *arguments])
         try:
-            FileLock(folder / _LOCK).acquire(poll_interval=5 * _POLL_SECONDS)
-            shutil.rmtree(folder, ignore_errors=True)
+            status = _await_end(launcher, control, must_finish="--must-finish" in arguments)
         finally:
-            os._exit(1)
+            launcher.kill()
+        if status is not None:
+            return status
+        if control.stop.is_set() or not restarts.allow("The backbone has lost a rank"):
+            return 1
 
-    Path(name, _JOINED).touch()
-    Path(name, f"{_RUNNING}{os.getpid()}").touch()
-    for work in (watch, end_with_it):
-        threading.Thread(target=work, args=(Path(name),), daemon=True).start()
+
+def report_joined() -> None:
+    """At a rank that has joined the others. From here on it stops when `run` is told to, and ends when that does."""
+    parent = control_socket.inherited()
+    if parent and parent.kind is Kind.RANK:
+        parent.watch()
+        parent.report(Event.JOINED)
 
 
 def exit_status(status: int) -> int:
     """What a process that ends in order should exit with. A rank hands its status on, and tells the launcher 0."""
-    if not (name := os.environ.get(_FOLDER_VARIABLE)):
-        return status
-    with suppress(OSError):
-        Path(name, f"{_STATUS}{status}").touch()
-        Path(name, f"{_RUNNING}{os.getpid()}").unlink()
-    return 0
+    parent = control_socket.inherited()
+    if parent and parent.kind is Kind.RANK:
+        parent.report(Event.EXITING, status=status)
+        return 0
+    return status
 
 
-def _attempt(command: list[str], folder: Path, control: Control) -> int | None:
-    """None if a rank has crashed."""
-
-    def reported() -> int:
-        return max((int(path.name.removeprefix(_STATUS)) for path in folder.glob(f"{_STATUS}*")), default=0)
-
+def _start(command: list[str]) -> Child:
     # msrun starts whatever is called `python`.
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    env = os.environ | {_FOLDER_VARIABLE: str(folder), "PATH": path}
     # The launcher and the ranks inherit this mask, so a supervisor that signals every process reaches only this one.
     usual = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
-        launcher, family = psutil.Popen(command, stdin=DEVNULL, env=env), set[psutil.Process]()
+        return Child(command, os.environ | {"PATH": path}, Kind.RANK)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+
+
+def _await_end(launcher: Child, control: Control, must_finish: bool) -> int | None:
+    """Returns the ranks' status, or None if one has crashed."""
+
+    def worst_status() -> int:
+        return max((report.status for report in launcher.reports(Event.EXITING)), default=0)
+
     sound_at = time.monotonic()
-    try:
-        while launcher.poll() is None and time.monotonic() - sound_at < _PARTING_SECONDS:
-            with suppress(psutil.Error):
-                family.update(launcher.children())
-            # msrun would take minutes to end after a crash.
-            if any(_is_left_over(path) for path in folder.glob(f"{_RUNNING}*")):
-                break
-            if control.stop.is_set() and not (folder / _JOINED).exists():
-                return int("--must-finish" in command)
-            if control.stop.is_set():
-                (folder / _STOP).touch()
-            time.sleep(_POLL_SECONDS)
-            sound_at = sound_at if reported() else time.monotonic()
-    finally:
-        for process in (*family, launcher):
-            with suppress(psutil.Error):
-                process.kill()
-        launcher.wait()
-    return reported() or (None if launcher.returncode else 0)
+    while launcher.status() is None and time.monotonic() - sound_at < _PARTING_SECONDS:
+        launcher.family()  # The ranks can be found only while their launcher lives.
+        if _has_lost_a_rank(launcher):  # msrun would take minutes to end.
+            break
+        if control.stop.is_set():
+            if not launcher.reports(Event.JOINED):
+                return 1 if must_finish else 0
+            launcher.stop()
+        time.sleep(_POLL_SECONDS)
+        if not worst_status():
+            sound_at = time.monotonic()
+    if status := worst_status():
+        return status
+    return 0 if launcher.status() == 0 else None
 
 
-def _is_left_over(marker: Path) -> bool:
-    """A rank that ends in order removes its marker first."""
-    return not psutil.pid_exists(int(marker.name.removeprefix(_RUNNING))) and marker.exists()
+def _has_lost_a_rank(launcher: Child) -> bool:
+    """A rank that ends in order reports that first."""
+    gone = {report.pid for report in launcher.reports(Event.JOINED) if not psutil.pid_exists(report.pid)}
+    return bool(gone - {report.pid for report in launcher.reports(Event.EXITING)})
 
 
 def _launcher(engine: str, count: int) -> list[str]:

@@ -55,7 +55,7 @@ def leading(config: Config, name: str, control: Control) -> Iterator[World | Non
         yield None
         return
     world = World(join_group(name, config.party(name), config.timeouts.hang), control.stop)
-    rank_launcher.obey(control)
+    rank_launcher.report_joined()
     if world.group.rank:
         raise SystemExit(world.follow(_Follower(config, name, world).execute))
     status = 1

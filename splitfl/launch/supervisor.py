@@ -1,11 +1,8 @@
 """`splitfl launch`: starts a job's processes, or one site's, on this machine, and starts again any that dies."""
 
-import logging
-import signal
-import subprocess
 import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from splitfl.core.control import Control
@@ -15,15 +12,13 @@ from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology, topology_of
 from splitfl.launch import submission, training
-from splitfl.launch.child import Brief, Child
+from splitfl.launch.child import MAX_RESTARTS, SPLITFL, Child, Restarts, sharing_cores
+from splitfl.launch.control_socket import ChildConfig, Event, Kind
 from splitfl.launch.ports import private_addresses
 from splitfl.transport.slow_link import LinkSpec, slow_link
 
-MAX_RESTARTS = 10
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 1.0
-
-log = logging.getLogger(__name__)
 
 
 def launch(
@@ -47,7 +42,8 @@ def launch(
     if not training.prepare(config, run, names, control, show=True):
         return False
     with control.deferring_interrupt(), ExitStack() as stack:
-        config = submission.submit(config, run, names, control.stop) if config.provider else config
+        if config.provider:
+            config = submission.submit(config, run, names, control.stop)
         if control.stop.is_set():
             return False
         ports = private_addresses(config, names, stack)
@@ -56,14 +52,16 @@ def launch(
         def start(name: str) -> Child:
             own = _without_others_seeds(config, name, topology)
             wired = override(own, ports | relays.get(topology.site_of(name), {}))
-            return Child(name, Brief(config=own, wired_config=wired, neighbours=names), run, trace)
+            child = Child(_command(name, topology, run, trace), sharing_cores(), Kind.CONFIGURED)
+            child.configure(ChildConfig(config=own, wired_config=wired, neighbours=names))
+            return child
 
         children: dict[str, Child] = {}
         for name in names:
             children[name] = start(name)
-            stack.callback(lambda name: children[name].end(), name)
-        _supervise(children, start, control, max_restarts, config.timeouts.liveness)
-        return any(child.completed for child in children.values())
+            stack.callback(lambda name: children[name].kill(), name)
+        _supervise(children, start, control, Restarts(max_restarts), config.timeouts.liveness)
+        return any(child.reports(Event.COMPLETED) for child in children.values())
 
 
 def names_at(config: Config, sites: Collection[str]) -> tuple[str, ...]:
@@ -74,47 +72,53 @@ def names_at(config: Config, sites: Collection[str]) -> tuple[str, ...]:
     return tuple(name for name in topology.nodes if name in wanted and name not in hosted)
 
 
+def _command(name: str, topology: Topology, run: Path, trace: bool) -> list[str]:
+    if name != SCHEDULER:
+        return [*SPLITFL, "party", "--role", topology.role_of(name), "--name", name, f"--out={run}"]
+    command = [*SPLITFL, "scheduler", f"--out={run}"]
+    if trace:
+        command.append("--trace")
+    return command
+
+
 def _supervise(
-    children: dict[str, Child], start: Callable[[str], Child], control: Control, max_restarts: int, liveness: float
+    children: dict[str, Child], start: Callable[[str], Child], control: Control, restarts: Restarts, liveness: float
 ) -> None:
     # The scheduler stops all and ends last. At a site without it, any party can ask for a stop and hears of the end.
     leaders = [SCHEDULER] if SCHEDULER in children else list(children)
-    stopping, restarts = False, 0
-    while not any(children[name].finished for name in leaders):
-        if control.stop.is_set() and not stopping:
-            stopping = True
-            for name in leaders:
-                children[name].process.send_signal(signal.SIGTERM)
-        fates = {name: fate for name, child in children.items() if (fate := child.fate(liveness))}
+    while not any(children[name].has_finished() for name in leaders):
+        fates = {name: child.fate(liveness) for name, child in children.items()}
         _raise_reported(children, leaders)
-        if stopping and all(name in fates or children[name].process.poll() == 0 for name in leaders):
-            break
-        for name, fate in () if stopping else fates.items():
-            if (restarts := restarts + 1) > max_restarts:
-                raise RunError(
-                    f"the {name} {fate}, and --max-restarts ({max_restarts}) is used up;"
-                    " the same command continues from the last checkpoint"
-                )
-            log.warning("The %s %s. Starting it again (restart %d of %d).", name, fate, restarts, max_restarts)
-            children[name].end()
-            children[name] = start(name)
+        if control.stop.is_set():
+            for name in leaders:
+                children[name].stop()
+            if all(fates[name] or children[name].status() == 0 for name in leaders):
+                break
+        else:
+            for name in [name for name in children if fates[name]]:
+                if not restarts.allow(f"The {name} {fates[name]}"):
+                    raise RunError(
+                        f"the {name} {fates[name]}, and --max-restarts ({restarts.limit}) is used up;"
+                        " the same command continues from the last checkpoint"
+                    )
+                children[name].kill()
+                children[name] = start(name)
         time.sleep(_POLL_SECONDS)
-    with suppress(subprocess.TimeoutExpired):
-        for child in children.values():
-            child.process.wait(_EXIT_SECONDS)
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for child in children.values():
+        child.wait(deadline - time.monotonic())
 
 
 def _raise_reported(children: dict[str, Child], leaders: Collection[str]) -> None:
     """An error that a child reports would only come again after a restart."""
 
     def reported() -> list[SplitflError]:
-        return [error for child in children.values() if (error := child.error)]
+        return list(filter(None, (child.error() for child in children.values())))
 
     if reported():
         # The scheduler restores the terminal as it ends, and a party tells the other sites.
-        with suppress(subprocess.TimeoutExpired):
-            for name in leaders:
-                children[name].process.wait(0.5)
+        for name in leaders:
+            children[name].wait(0.5)
         raise min(reported(), key=lambda error: isinstance(error, PeerError))
 
 
@@ -128,7 +132,8 @@ def _relays(config: Config, topology: Topology, link: LinkSpec, stack: ExitStack
     found = {}
     for site in topology.sites:
         dialled = dict.fromkeys(peer for name in topology.at_site(site) for peer in topology.dialled_by(name))
-        if remote := [peer for peer in dialled if topology.site_of(peer) != site]:
+        remote = [peer for peer in dialled if topology.site_of(peer) != site]
+        if remote:
             addresses = stack.enter_context(slow_link(link, *map(config.bound_address, remote)))
             found[site] = {f"parties.{peer}.address": one for peer, one in zip(remote, addresses, strict=True)}
     return found

@@ -17,6 +17,7 @@ from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.sizes import size_text
 from splitfl.job.names import OWNER_NAME, PROVIDER
 from splitfl.job.topology import topology_of
+from splitfl.launch.child import Restarts
 from splitfl.provider import admission, jobs
 from splitfl.provider.jobs import Job, State
 from splitfl.provider.policy import Policy
@@ -38,12 +39,15 @@ log = logging.getLogger(__name__)
 
 class Dispatcher:
     def __init__(self, out: Path, policy: Policy, runner: Runner) -> None:
-        self._out, self._policy, self._runner, self._lock = out, policy, runner, threading.RLock()
-        runner.clear()
+        self._out, self._policy, self._runner = out, policy, runner
+        self._lock = threading.RLock()
         remove_leftovers(out)
         self._jobs = {job.id: job for job in jobs.kept_in(out)}
         # By job and session, in the order in which they were asked for. Those that were running keep their places.
-        self._workers = {(job.id, ""): Worker(job, "", ()) for job in self._jobs.values() if job.has_a_place}
+        self._workers: dict[tuple[str, str], Worker] = {}
+        for job in self._jobs.values():
+            if job.has_a_place:
+                self._add_worker(job, "", ())
         # Why each has failed, the latest last.
         self._failed_sessions: dict[str, str] = {}
         # The jobs whose records on disk are out of date.
@@ -60,10 +64,12 @@ class Dispatcher:
             submission.model = pb.Submission.FromString(bytes.fromhex(earlier.submission)).model or UNLISTED_FOLDER
         config, needs = admission.admit(submission, self._policy, self._policy.tenant(tenant))
         # The run gets its id once it has begun, and is then still the same job.
-        run_id, submission.run_id = submission.run_id, ""
-        topology, text = topology_of(config), submission.SerializeToString(deterministic=True).hex()
-        own = {"needs": needs, "backbones": list(topology.at_site(PROVIDER)), "owners": list(topology.owners)}
-        job = Job.model_validate({"tenant": tenant, "name": name, "submission": text} | own)
+        run_id = submission.run_id
+        submission.run_id = ""
+        text = submission.SerializeToString(deterministic=True).hex()
+        topology = topology_of(config)
+        backbones, owners = list(topology.at_site(PROVIDER)), list(topology.owners)
+        job = Job(tenant=tenant, name=name, submission=text, needs=needs, backbones=backbones, owners=owners)
         with self._lock:
             self._check_disk(job)
             if earlier := self._jobs.get(job.id):
@@ -98,9 +104,10 @@ class Dispatcher:
                 raise InputError(f"the job {job.id} has failed: {job.reason}")
             if not session and job.state != "open":
                 raise Closed(f"the job {job.id} has {job.state}; splitfl launch --provider continues it")
-            if not (worker := self._workers.get((job.id, session))):
+            if (job.id, session) not in self._workers:
                 self._check_new_worker(job, session, owners)
-                worker = self._workers[job.id, session] = Worker(job, session, owners or job.owners)
+                self._add_worker(job, session, owners or job.owners)
+            worker = self._workers[job.id, session]
             worker.demanded = time.monotonic()
             return worker
 
@@ -116,12 +123,13 @@ class Dispatcher:
         """A job that is training saves first, and its owner's processes end with it. Its sessions end too."""
         with self._lock:
             self._close(job, "stopped")
-            if (worker := self._workers.get((job.id, ""))) and worker.running and worker.links:
-                worker.running.stop()
-            elif worker:
-                self._end(worker)
-            for session in (worker for worker in self._of(job) if worker.session):
-                self._fail(session, "its job was stopped")
+            for worker in self._of(job):
+                if worker.session:
+                    self._fail(worker, "its job was stopped")
+                elif worker.running and worker.links:
+                    worker.running.stop()
+                else:
+                    self._end(worker)
 
     def delete(self, job: Job) -> None:
         with self._lock:
@@ -136,10 +144,11 @@ class Dispatcher:
         """`tenants` are those that are not revoked."""
         with self._lock:
             now, before = time.monotonic(), self._ticked
-            self._ticked, saves = now, now - self._saved > _SAVE_SECONDS
-            self._saved = now if saves else self._saved
+            self._ticked = now
+            saves = now - self._saved > _SAVE_SECONDS
             for worker in list(self._workers.values()):
-                worker.job.seconds += (now - before) * bool(worker.running)
+                if worker.running:
+                    worker.job.seconds += now - before
                 try:
                     if worker.job.tenant not in tenants:
                         self._end(worker)
@@ -152,6 +161,7 @@ class Dispatcher:
                 except Exception as error:  # One job's trouble must not end the service.
                     log.warning("%s: %s", worker.job.id, error)
             if saves:
+                self._saved = now
                 self._save_again()
             if int(now) != int(before):
                 self._publish(tenants)
@@ -194,16 +204,18 @@ class Dispatcher:
 
     def _state(self, job: Job, session: str = "") -> tuple[str, str]:
         """And the reason for it."""
-        state: str = "idle" if job.state == "open" else job.state
-        reason = job.reason
         if worker := self._workers.get((job.id, session)):
-            state, reason = ("running", "") if worker.running else ("waiting", worker.reason)
-        elif not session and (sessions := sum(bool(worker.running) for worker in self._of(job))):
-            state, reason = "serving", f"{sessions} sessions"
-        return state, reason
+            return ("running", "") if worker.running else ("waiting", worker.reason)
+        sessions = [worker for worker in self._of(job) if worker.running]
+        if sessions and not session:
+            return "serving", f"{len(sessions)} sessions"
+        return "idle" if job.state == "open" else job.state, job.reason
 
     def _of(self, job: Job) -> Sequence[Worker]:
         return [worker for worker in self._workers.values() if worker.job.id == job.id]
+
+    def _add_worker(self, job: Job, session: str, owners: Sequence[str]) -> None:
+        self._workers[job.id, session] = Worker(job, session, owners, Restarts(self._policy.max_restarts))
 
     def _check_new_worker(self, job: Job, session: str, owners: Sequence[str]) -> None:
         if sum(worker.job.tenant == job.tenant for worker in self._workers.values()) >= MAX_WORKERS:
@@ -227,14 +239,15 @@ class Dispatcher:
             )
 
     def _check_disk(self, job: Job) -> None:
-        """An open job counts with all that it may come to hold."""
         others = [other for other in self._jobs.values() if other.id != job.id]
         own = [other for other in others if other.tenant == job.tenant]
         if len(own) >= MAX_KEPT_JOBS:
             raise InputError(f"{job.tenant} has the limit of {MAX_KEPT_JOBS:,} jobs; delete some")
         for limit, counted in ((self._policy.tenant(job.tenant).disk, own), (self._policy.limits.disk, others)):
-            used = sum(max(one.disk(self._out), one.needs.disk * (one.state == "open")) for one in counted if limit)
-            if limit and used + job.needs.disk > limit:
+            if not limit:
+                continue
+            used = sum(one.reserved_disk(self._out) for one in counted)
+            if used + job.needs.disk > limit:
                 raise InputError(
                     f"the job needs {size_text(job.needs.disk)} of disk, and {size_text(max(0, limit - used))} are left"
                     " within the limit; delete a job, or lower train.keep_checkpoints"
@@ -244,7 +257,8 @@ class Dispatcher:
         if now - worker.demanded > self._policy.idle_seconds:
             self._end(worker)
             return
-        running, job = [other for other in self._workers.values() if other.running], worker.job
+        job = worker.job
+        running = [other for other in self._workers.values() if other.running]
         free = [gpu for gpu in self._policy.gpus if not any(gpu in other.gpus for other in running)]
         if obstacle := self._obstacle(worker, running, len(free)):
             worker.reason = obstacle
@@ -253,7 +267,8 @@ class Dispatcher:
             submission = pb.Submission.FromString(bytes.fromhex(job.submission))
             config = admission.job_of(submission, self._policy, self._policy.tenant(job.tenant))
             worker.start(config, self._runner, self._out, free[: job.needs.devices])
-            job.has_a_place |= not worker.session
+            if not worker.session:
+                job.has_a_place = True
             self._save(job)
             log.info("%s: %s.", job.id, "serving a session" if worker.session else "started")
         except InputError as error:
@@ -268,15 +283,18 @@ class Dispatcher:
         for whose, limits, others in ((tenant, policy.tenant(tenant), own), ("the provider", policy.overall, running)):
             if limits.jobs and len(others) >= limits.jobs:
                 return f"{whose} has its limit of {limits.jobs} jobs running"
-            if limits.memory and others and worker.memory > (left := limits.memory - sum(one.memory for one in others)):
-                return f"it needs {size_text(worker.memory)} of memory, and {whose} has {size_text(max(0, left))} free"
+            if limits.memory and others:
+                left = max(0, limits.memory - sum(one.memory for one in others))
+                if worker.memory > left:
+                    return f"it needs {size_text(worker.memory)} of memory, and {whose} has {size_text(left)} free"
         is_short = worker.job.needs.devices > free_gpus and policy.runner.kind != "kubernetes"
         return "the provider's devices are in use" if is_short else None
 
     def _watch(self, worker: Worker, now: float) -> None:
         assert worker.running
         status, policy = worker.running.status(), self._policy
-        worker.linked = now if worker.links else worker.linked
+        if worker.links:
+            worker.linked = now
         # One that has never had a link may still be starting.
         unwanted = now - (worker.linked or worker.demanded) > policy.idle_seconds
         if status == 0:
@@ -296,14 +314,14 @@ class Dispatcher:
 
     def _crashed(self, worker: Worker, how: str) -> None:
         """It keeps its place, ahead of the jobs that wait."""
-        log.warning("%s: %s.", worker.job.id, how)
-        if worker.crashes >= self._policy.max_restarts:
-            self._fail(worker, f"{how}, after {self._policy.max_restarts} restarts")
+        if not worker.restarts.allow(f"{worker.job.id}: {how}"):
+            self._fail(worker, f"{how}, after {worker.restarts.limit} restarts")
             return
         worker.end()
-        self._workers[worker.job.id, worker.session] = again = worker.successor()
+        successor = worker.successor()
+        self._workers[worker.job.id, worker.session] = successor
         if worker.running:
-            self._start_if_there_is_room(again, time.monotonic())
+            self._start_if_there_is_room(successor, time.monotonic())
 
     def _fail(self, worker: Worker, reason: str) -> None:
         self._end(worker)
@@ -320,7 +338,8 @@ class Dispatcher:
     def _end(self, worker: Worker) -> None:
         worker.end()
         self._workers.pop((worker.job.id, worker.session), None)
-        worker.job.has_a_place &= bool(worker.session)
+        if not worker.session:
+            worker.job.has_a_place = False
         self._save(worker.job)
 
 

@@ -69,11 +69,17 @@ class Job(BaseModel):
             log.warning("Cannot write %s: %s. It has the job's usage as it was last saved.", kept, reason(error))
 
     def disk(self, out: Path) -> int:
+        if self.state == "deleted":
+            return 0
         total = 0
         with suppress(OSError):  # A checkpoint may be released meanwhile.
-            for path in self.folder(out).rglob("*") if self.state != "deleted" else ():
+            for path in self.folder(out).rglob("*"):
                 total += path.stat().st_size
         return total
+
+    def reserved_disk(self, out: Path) -> int:
+        """An open job counts with all that it may come to hold."""
+        return max(self.disk(out), self.needs.disk) if self.state == "open" else self.disk(out)
 
     def as_told(self, out: Path, state: str, reason: str, exports: bool) -> pb.Job:
         usage = {"disk": self.disk(out), "memory": self.needs.memory, "bytes": self.bytes}
@@ -81,7 +87,10 @@ class Job(BaseModel):
 
 
 def kept_in(out: Path, with_deleted: bool = False) -> Iterator[Job]:
-    for path in sorted([*out.glob(f"jobs/*/*/{_FILE}"), *(out.glob(f"{_DELETED}/*.json") if with_deleted else ())]):
+    paths = list(out.glob(f"jobs/*/*/{_FILE}"))
+    if with_deleted:
+        paths += out.glob(f"{_DELETED}/*.json")
+    for path in sorted(paths):
         try:
             job = Job.model_validate(migrations.provider_job(json.loads(path.read_bytes())))
             if path.name != _FILE:  # On a full disk, it was only moved.

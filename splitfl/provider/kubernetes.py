@@ -34,12 +34,15 @@ class KubernetesRunner:
         self._out, self._settings, self._has_gpus = out, settings, has_gpus
         self._batch, self._core = client.BatchV1Api(), client.CoreV1Api()
         self._service = _digest(f"{settings.claim} {out}")
+        # Pods outlive the service that has started them.
+        self.delete(f"{_SERVICE_LABEL}={self._service}", at_once=True)
 
     def addresses(self, count: int, stack: ExitStack) -> list[str]:
         return [f"0.0.0.0:{_FIRST_PORT + number}" for number in range(count)]
 
     def start(self, task: Task) -> "_Job":
-        labels = {_SERVICE_LABEL: self._service, _TASK_LABEL: (name := f"splitfl-{_digest(task.label)}")}
+        name = f"splitfl-{_digest(task.label)}"
+        labels = {_SERVICE_LABEL: self._service, _TASK_LABEL: name}
         # Of the service's volume, a job sees its own folder and the shared weights, and not the CA or another job.
         mounts = [
             {"name": "out", "mountPath": str(folder), "subPath": str(folder.relative_to(self._out))}
@@ -48,7 +51,9 @@ class KubernetesRunner:
         # A container's own is 64 MB, which is too small for NCCL.
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})
         memory = task.memory // len(task.commands)
-        limits = {"memory": str(2 * memory)} | ({"nvidia.com/gpu": "1"} if self._has_gpus else {})
+        limits = {"memory": str(2 * memory)}
+        if self._has_gpus:
+            limits["nvidia.com/gpu"] = "1"
         containers = [
             {
                 "name": f"backbone-{number}",
@@ -77,9 +82,6 @@ class KubernetesRunner:
             self._batch.create_namespaced_job(self._settings.namespace, body, _request_timeout=_REQUEST_SECONDS)
         return _Job(self, f"{_TASK_LABEL}={name}")
 
-    def clear(self) -> None:
-        self.delete(f"{_SERVICE_LABEL}={self._service}", at_once=True)
-
     def pods(self, selector: str) -> list[Any]:
         with _asking():
             options = {"label_selector": selector, "_request_timeout": _REQUEST_SECONDS}
@@ -87,10 +89,8 @@ class KubernetesRunner:
 
     def delete(self, selector: str, at_once: bool) -> None:
         """A pod is sent SIGTERM, and unless `at_once`, has time to save."""
-        namespace, options = (
-            self._settings.namespace,
-            {"label_selector": selector, "_request_timeout": _REQUEST_SECONDS},
-        )
+        namespace = self._settings.namespace
+        options = {"label_selector": selector, "_request_timeout": _REQUEST_SECONDS}
         with _asking():
             self._batch.delete_collection_namespaced_job(namespace, propagation_policy="Background", **options)
             if at_once:
@@ -125,9 +125,11 @@ class _Job:
 
     def _read(self, pods: list[Any]) -> None:
         if not pods:
-            self._status = (0 if self._stopped else 1) if self._seen else None
+            if self._seen:
+                self._status = 0 if self._stopped else 1
             return
-        status, self._seen = pods[0].status, True
+        self._seen = True
+        status = pods[0].status
         self._host = status.pod_ip and (f"[{status.pod_ip}]" if ":" in status.pod_ip else status.pod_ip)
         codes = [one.state.terminated.exit_code for one in status.container_statuses or () if one.state.terminated]
         self._status = next(filter(None, codes), {"Succeeded": 0, "Failed": 1}.get(status.phase))

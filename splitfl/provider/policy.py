@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, JsonValue
 from splitfl.core.errors import InputError
 from splitfl.job import yaml_text
 from splitfl.job.schema import AnyCase, Count, OwnerName, PartyConfig, Positive, Section, Timeouts
+from splitfl.launch.child import MAX_RESTARTS
 from splitfl.transport.provider_client import ANY_MODEL
 
 # Without TLS there is one tenant: whoever can reach the port, on this machine.
@@ -86,7 +87,7 @@ class Policy(Section):
     timeouts: Timeouts = Timeouts()
     # A job's processes are ended once no owner has been linked to them for this many seconds.
     idle_seconds: Positive = 30.0
-    max_restarts: Count = 10
+    max_restarts: Count = MAX_RESTARTS
 
     def tenant(self, name: str) -> Tenant:
         own = self.tenants.get(name) or Tenant()

@@ -43,14 +43,13 @@ def serve(address: str, out: Path, policy: Policy, stop: threading.Event) -> Non
     """Until `stop` is set."""
     if not (policy.tenants or is_loopback(address)):
         raise InputError(f"others can reach {address}, so give -c a policy that names its tenants")
-    with files.claim(out := out.absolute()):
+    out = out.absolute()
+    with files.claim(out):
         tenants = Tenants(out)
         identity = Identity(PROVIDER, NodeConfig(tls=tenants.own_kit() if policy.tenants else None), str)
         dispatcher = Dispatcher(out, policy, _runner(out, policy))
-        service, server = (
-            _Service(out, policy, tenants, dispatcher),
-            grpc_server.healthy_server(policy.timeouts.liveness, MAX_CALLS),
-        )
+        service = _Service(out, policy, tenants, dispatcher)
+        server = grpc_server.healthy_server(policy.timeouts.liveness, MAX_CALLS)
         server.add_generic_rpc_handlers(service.handlers())
         grpc_server.start(server, identity.bind, address, "the provider", "--listen")
         whom = ", ".join(policy.tenants) or "anyone on this machine"
@@ -61,9 +60,8 @@ def serve(address: str, out: Path, policy: Policy, stop: threading.Event) -> Non
         )
         try:
             while not stop.wait(_TICK_SECONDS):
-                dispatcher.tick(
-                    admitted := set(tenants.certified()) & set(policy.tenants) if policy.tenants else {LOCAL_TENANT}
-                )
+                admitted = set(tenants.certified()) & set(policy.tenants) if policy.tenants else {LOCAL_TENANT}
+                dispatcher.tick(admitted)
                 service.hang_up_on_all_but(admitted)
         finally:
             server.stop(grace=None).wait()
@@ -73,7 +71,7 @@ def serve(address: str, out: Path, policy: Policy, stop: threading.Event) -> Non
 def _runner(out: Path, policy: Policy) -> Runner:
     if policy.runner.kind == "kubernetes":
         return KubernetesRunner(out, policy.runner, bool(policy.gpus))
-    return LocalRunner(out, policy.runner.ranks if policy.runner.kind == "torchrun" else None)
+    return LocalRunner(policy.runner.ranks if policy.runner.kind == "torchrun" else None)
 
 
 class _Service:
@@ -160,7 +158,8 @@ class _Service:
         return told if job.tenant == tenant else pb.Job(state=told.state, reason=told.reason, exports=told.exports)
 
     def _stop(self, tenant: str, call: pb.Call) -> pb.Job:
-        self._dispatcher.stop(job := self._dispatcher.find(tenant, call.job))
+        job = self._dispatcher.find(tenant, call.job)
+        self._dispatcher.stop(job)
         return self._dispatcher.describe(job)
 
     def _delete(self, tenant: str, call: pb.Call) -> pb.Empty:
@@ -169,7 +168,8 @@ class _Service:
 
     def _fetch(self, data: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         with self._caller(context) as tenant:
-            job = self._job_with_backbone(tenant, call := pb.Call.FromString(data))
+            call = pb.Call.FromString(data)
+            job = self._job_with_backbone(tenant, call)
             if not self._policy.tenant(job.tenant).export:
                 raise InputError(
                     "the policy keeps the backbone's weights here; splitfl serve and generate can use them"
@@ -190,12 +190,14 @@ class _Service:
             asked = dict(context.invocation_metadata()).get(CALL_KEY)
             if not isinstance(asked, bytes):
                 raise InputError("this is splitfl provider, which takes a job by splitfl launch --provider")
-            job = self._job_with_backbone(tenant, call := pb.Call.FromString(asked))
+            call = pb.Call.FromString(asked)
+            job = self._job_with_backbone(tenant, call)
             with grpc_server.expecting_hello(context, self._policy.timeouts.liveness):
                 try:
-                    name = handshake.read(hello := next(incoming, b"")).name
+                    hello = next(incoming, b"")
                 except grpc.RpcError:
                     return
+            name = handshake.read(hello).name
             # A session has a scheduler of its own, so a guest may be that one too.
             is_its_own = owner_of(name) == tenant or (call.session and name == SCHEDULER)
             if name in job.backbones or not role_of(name) or not (job.tenant == tenant or is_its_own):
@@ -222,11 +224,13 @@ class _Service:
                     worker.job.bytes += len(data)
                     yield data
 
-        if not (address := worker.address(party)):
+        address = worker.address(party)
+        if not address:
             context.abort(grpc.StatusCode.ABORTED, f"the job waits: {worker.reason or 'its process is starting'}")
         with worker.identity.channel(party, address, options(self._policy.timeouts.liveness)) as channel:
             link: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Link")
-            context.add_callback(cast(Any, upstream := link(counted())).cancel)
+            upstream = link(counted())
+            context.add_callback(cast(Any, upstream).cancel)
             try:
                 for data in upstream:
                     worker.links.add(upstream.cancel)

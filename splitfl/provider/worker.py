@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from splitfl.job.load import settings_of
+from splitfl.job.load import Settings, settings_of
 from splitfl.job.names import BACKBONE
 from splitfl.job.schema import Config, NodeConfig, Tls
 from splitfl.job.topology import topology_of
+from splitfl.launch.child import Restarts
 from splitfl.provider.jobs import Job
 from splitfl.provider.runners import Runner, Running, Task
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
@@ -27,12 +27,12 @@ _PREFIX = "start-"
 class Worker:
     """It exists from when an owner first asks for it, and runs once there is room."""
 
-    def __init__(self, job: Job, session: str, owners: Sequence[str]) -> None:
+    def __init__(self, job: Job, session: str, owners: Sequence[str], restarts: Restarts) -> None:
         self.job, self.session, self._owners = job, session, owners
         self.memory = job.needs.serving_memory if session else job.needs.memory
         self.running: Running | None = None
         self.gpus: list[str] = []
-        self.crashes = 0
+        self.restarts = restarts
         # Why it waits, if it has to.
         self.reason = ""
         # When an owner last asked for it, when it was started, and when it last had a link.
@@ -48,17 +48,7 @@ class Worker:
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
         self._addresses = dict(zip(job.backbones, runner.addresses(len(job.backbones), self._stack), strict=True))
         tls = Tls(ca=str(folder / CA_CERTIFICATE), cert=str(folder / CERTIFICATE), key=str(folder / KEY))
-        site = {} if self.session else settings_of(config)
-        for name, address in self._addresses.items():
-            own: dict[str, Any] = config.party(name).model_dump(mode="json") | {"tls": tls.model_dump()}
-            own |= {"listen": address, "address": f"127.0.0.1:{host_and_port(address)[1]}"}
-            site |= {f"parties.{name}.{key}": value for key, value in own.items()}
-            # Random frozen weights are no other job's, and would only fill that folder.
-            is_common = config.model.pretrained and not config.model.leave_out
-            site[f"parties.{name}.shared_weights"] = str(out / SHARED_WEIGHTS) if is_common else None
-        site = {
-            key: value for key, value in site.items() if not (key.endswith((".tls", ".loss_scale")) and value is None)
-        }
+        site = self._site_settings(config, tls, out)
         kit = Authority.new().issue(BACKBONE, 3650, topology_of(config).nodes)
         write_private(folder, kit | {"site.yaml": yaml.safe_dump(site).encode()})
         self.identity = Identity(BACKBONE, NodeConfig(tls=tls), lambda _: job.backbones[0], is_internal=True)
@@ -68,12 +58,13 @@ class Worker:
             for name in job.backbones
         ]
         task = Task(label, job.folder(out), folder, out / SHARED_WEIGHTS, commands, self.memory, gpus)
-        self.running, self.gpus, self.started = runner.start(task), gpus, time.monotonic()
+        self.running = runner.start(task)
+        self.gpus = gpus
+        self.started = time.monotonic()
 
     def successor(self) -> "Worker":
         """After a crash."""
-        (again := Worker(self.job, self.session, self._owners)).crashes = self.crashes + 1
-        return again
+        return Worker(self.job, self.session, self._owners, self.restarts)
 
     def address(self, party: str) -> str | None:
         host = self.running and self.running.host()
@@ -89,9 +80,24 @@ class Worker:
     def _command(self, run: Path) -> list[str]:
         if not self.session:
             return ["party", f"--out={run}"]
-        # A session has only some of a federation's owners.
-        some = ["--set=owners=null", f"--set=owners={list(self._owners)}", "--set=federation.min_owners=null"]
-        return ["serve", str(run), *some * bool(self.job.owners)]
+        command = ["serve", str(run)]
+        if self.job.owners:  # A session has only some of them.
+            command += ["--set=owners=null", f"--set=owners={list(self._owners)}", "--set=federation.min_owners=null"]
+        return command
+
+    def _site_settings(self, config: Config, tls: Tls, out: Path) -> Settings:
+        site = {} if self.session else settings_of(config)
+        # Random frozen weights are no other job's, and would only fill that folder.
+        shares_weights = config.model.pretrained and not config.model.leave_out
+        for name, address in self._addresses.items():
+            own = config.party(name).model_dump(mode="json")
+            own["tls"] = tls.model_dump()
+            own["listen"] = address
+            own["address"] = f"127.0.0.1:{host_and_port(address)[1]}"
+            own["shared_weights"] = str(out / SHARED_WEIGHTS) if shares_weights else None
+            site |= {f"parties.{name}.{key}": value for key, value in own.items()}
+        unset = [key for key, value in site.items() if value is None and key.endswith((".tls", ".loss_scale"))]
+        return {key: value for key, value in site.items() if key not in unset}
 
 
 def remove_leftovers(out: Path) -> None:

@@ -5,12 +5,11 @@ import os
 import signal
 import sys
 
-import psutil
 import pytest
 
 from tests.support.hub import on
 from tests.support.jobs import Run, assert_same_run, train, write_job
-from tests.support.processes import ROLES, advance, child, until
+from tests.support.processes import ROLES, advance, child, has_ended, until
 
 ENDLESS = {"train.steps": 10**6}
 
@@ -108,14 +107,7 @@ def test_a_killed_launcher_leaves_nobody(settings, tmp_path, shell):
     children = launcher.popen.children()
     child(launcher, "backbone").suspend()
     launcher.popen.kill()
-
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    assert until(lambda: all(map(ended, children)))
+    assert until(lambda: all(map(has_ended, children)))
 
 
 @pytest.mark.slow

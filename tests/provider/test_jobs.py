@@ -17,7 +17,7 @@ from splitfl.provider.kubernetes import KubernetesRunner
 from tests.support.hub import on
 from tests.support.jobs import Run, assert_identical, train
 from tests.support.owners import federation, only
-from tests.support.processes import until
+from tests.support.processes import has_ended, until
 from tests.support.scraping import scrape
 from tests.support.service import Provider
 
@@ -48,7 +48,9 @@ def test_two_tenants_get_their_solo_results_through_the_kill_of_a_job_and_of_the
         workers["acme"].kill()
         reached = len(runs["globex"].losses)
         until(lambda: len(runs["globex"].losses) > reached + 5)
+        orphans = service.popen.children()
         service.popen.kill()
+        until(lambda: all(map(has_ended, orphans)))
         assert not any(owner.done() for owner in owners)
         shell.start(*provider.arguments)
         for owner in owners:
@@ -57,7 +59,6 @@ def test_two_tenants_get_their_solo_results_through_the_kill_of_a_job_and_of_the
         solo = train(job, tmp_path / f"{tenant} alone")
         assert runs[tenant].losses == solo.losses and (runs[tenant].path / "recoveries.jsonl").exists()
         assert_identical(splitfl.Run(runs[tenant].path).weights(), splitfl.Run(solo.path).weights())
-    assert not any(worker.is_running() and worker.status() != "zombie" for worker in workers.values())
 
 
 def test_an_owner_generates_through_the_provider_and_exports_only_what_its_manifest_names(lora, tmp_path, ports):

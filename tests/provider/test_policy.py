@@ -37,9 +37,6 @@ class Pretend:
         self.tasks.append(Pretend(self.tasks, task))
         return self.tasks[-1]
 
-    def clear(self):
-        self.tasks.clear()
-
     def host(self):
         return None
 

@@ -86,6 +86,13 @@ def child(launcher, role):
         return next((process for process in launcher.popen.children() if role in process.cmdline()), None)
 
 
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def until(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not (result := condition()):

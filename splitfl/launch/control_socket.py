@@ -1,0 +1,110 @@
+"""A child's end of the socket to the process that started it. The parent's end is in `child.py`.
+
+A config comes down it, so that no seed shows in a command line, and so does a request to stop. Reports go back, so
+that the user reads an error once. And the child ends when the socket does, so that none outlives its parent.
+
+The socket is the child's standard input, because torchrun and msrun hand no other descriptor on to their ranks.
+"""
+
+import functools
+import os
+import socket
+import threading
+from contextlib import suppress
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from splitfl.core.errors import PeerError, SplitflError
+from splitfl.job.schema import Config
+
+# In a child's environment: its `Kind`.
+VARIABLE = "SPLITFL_CHILD"
+
+
+class Kind(StrEnum):
+    # Its command line says all, and it prints its own errors.
+    PLAIN = auto()
+    # It is sent a `ChildConfig`, and reports how it ends.
+    CONFIGURED = auto()
+    # It shares the socket with the other ranks of its launcher.
+    RANK = auto()
+
+
+class ChildConfig(BaseModel):
+    config: Config
+    # The same, with the addresses that the parent chose.
+    wired_config: Config
+    # All the processes that the parent starts.
+    neighbours: tuple[str, ...]
+
+
+class Event(StrEnum):
+    # It has seen the run end, at its last step or earlier.
+    COMPLETED = auto()
+    STOPPED = auto()
+    FAILED = auto()
+    # A rank has joined the others, or is about to exit in order.
+    JOINED = auto()
+    EXITING = auto()
+
+
+class Report(BaseModel):
+    event: Event
+    pid: int
+    status: int = 0
+    message: str = ""
+    # The error is a peer's.
+    relayed: bool = False
+
+
+class ControlSocket:
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+        # Set when the parent asks for a stop.
+        self.stop = threading.Event()
+        self.config: ChildConfig | None = None
+        self._socket = socket.socket(fileno=os.dup(0))
+        self._reader = self._socket.makefile("rb")
+        with Path(os.devnull).open("rb") as null:  # A user's code must not read from the socket.
+            os.dup2(null.fileno(), 0)
+        if kind is Kind.CONFIGURED:
+            self._read_config()
+        # msrun starts one more process, which is no rank, and must not take a request that is meant for them.
+        if kind is not Kind.RANK:
+            self.watch()
+
+    def watch(self) -> None:
+        threading.Thread(target=self._watch, name="control socket", daemon=True).start()
+
+    def report(self, event: Event, **fields: Any) -> None:
+        line = Report(event=event, pid=os.getpid(), **fields).model_dump_json()
+        with suppress(ConnectionError):
+            self._socket.sendall(line.encode() + b"\n")
+
+    def report_error(self, error: SplitflError) -> None:
+        # A file's name may hold bytes that are not UTF-8.
+        message = str(error).encode(errors="backslashreplace").decode()
+        self.report(Event.FAILED, status=error.status, message=message, relayed=isinstance(error, PeerError))
+
+    def _read_config(self) -> None:
+        line = self._reader.readline()
+        if not line.endswith(b"\n"):  # The parent has died.
+            os._exit(1)
+        self.config = ChildConfig.model_validate_json(line)
+
+    def _watch(self) -> None:
+        try:
+            while self._reader.read(1):
+                self.stop.set()
+        finally:
+            os._exit(1)
+
+
+@functools.cache
+def inherited() -> ControlSocket | None:
+    """None in a process that splitfl has not started."""
+    kind = os.environ.pop(VARIABLE, None)
+    return ControlSocket(Kind(kind)) if kind else None
