@@ -1,6 +1,7 @@
 """Who may talk to whom: mutual TLS with the name in the certificate, or plaintext on loopback."""
 
 import ipaddress
+import socket
 import ssl
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +22,9 @@ from splitfl.transport.link import Trouble
 
 Options = list[tuple[str, Any]]
 _PEM = serialization.Encoding.PEM
+# OpenSSL's codes: for a certificate that is not valid yet or has expired, and for an answer that is not TLS.
+_OUT_OF_DATE, _NOT_TLS = (9, 10), ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+_PROBE_SECONDS = 2.0
 
 
 class Credentials(NamedTuple):
@@ -83,7 +87,6 @@ class Identity:
         return f"its certificate is for {', '.join(shown) or 'no name':.200}, not for {' or '.join(wanted):.400}"
 
     def diagnose(self, peer: str, address: str, error: grpc.RpcError) -> Trouble:
-        """gRPC reports every failed connection as UNAVAILABLE, with the cause in its text."""
         details, there = error.details() or "", f"the {peer} at {address}"
         if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
             return Trouble(f"{details:.400}", True, fatal=True)
@@ -93,21 +96,39 @@ class Identity:
             if mismatch := version.mismatch(f"this {self._name}", there, version.stated_in(error.trailing_metadata())):
                 return Trouble(mismatch, True, fatal=True)
             return Trouble(f"{there} refused this {self._name}: {details:.300}", True)
-        if self._tls and "CERTIFICATE_VERIFY_FAILED" in details:
-            if "expired" in details or "not yet valid" in details:
-                return Trouble(f"the certificate of {there} has expired, or is not valid yet by this clock", True)
-            return Trouble(f"the certificate of {there} is not from the CA in {self._tls.ca}; check both kits", True)
-        if self._tls and ("Hostname Verification" in details or "is not in peer certificate" in details):
-            return Trouble(f"the certificate at {address} is not for {self._name_of(peer)}", True)
-        if self._tls and "WRONG_VERSION_NUMBER" in details:
-            return Trouble(f"{there} does not use TLS; start it with its kit", True)
-        # A listener that refuses a handshake only hangs up, as does a relay with nobody behind it.
-        hung_up = error.code() == grpc.StatusCode.UNAVAILABLE and "Connection refused" not in details
-        if hung_up and _speaks_tls(address):
-            if self._tls:
-                return Trouble(f"{there} did not accept {self._tls.cert}; its tls.ca must hold the issuer", True)
-            return Trouble(f"{there} needs a certificate; start this {self._name} with its kit's site file", True)
+        # gRPC gives every failed connection this one code, so a handshake of our own has to find the cause.
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            with suppress(OSError, ValueError), socket.create_connection(host_and_port(address), _PROBE_SECONDS) as tcp:
+                if fault := self._tls_fault(tcp, peer, address):
+                    return Trouble(fault, True)
         return Trouble(f"no answer at {address}", False)
+
+    def _tls_fault(self, tcp: socket.socket, peer: str, address: str) -> str | None:
+        """Raises OSError if the other end only hangs up, as a relay with nobody behind it does."""
+        context, there = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"the {peer} at {address}"
+        context.check_hostname = False
+        context.set_alpn_protocols(["h2"])
+        if not self._tls:
+            context.verify_mode = ssl.CERT_NONE
+            context.wrap_socket(tcp).close()
+            return f"{there} needs a certificate; start this {self._name} with its kit's site file"
+        context.load_verify_locations(cadata=self._ca.decode())
+        context.load_cert_chain(Path(self._tls.cert).expanduser(), Path(self._tls.key).expanduser(), password="")
+        try:
+            secured = context.wrap_socket(tcp, server_hostname=self._name_of(peer))
+        except ssl.SSLCertVerificationError as error:
+            if error.verify_code in _OUT_OF_DATE:
+                return f"the certificate of {there} has expired, or is not valid yet by this clock"
+            return f"the certificate of {there} is not from the CA in {self._tls.ca}; check both kits"
+        except ssl.SSLError as error:
+            return f"{there} does not use TLS; start it with its kit" if error.reason in _NOT_TLS else None
+        with secured, suppress(ConnectionError, ssl.SSLError):
+            shown = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
+            if self._name_of(peer) not in certified_names(shown):
+                return f"the certificate at {address} is not for {self._name_of(peer)}"
+            if secured.recv(1):  # A listener speaks first, unless it refuses the caller's certificate.
+                return None
+        return f"{there} did not accept {self._tls.cert}; its tls.ca must hold the issuer"
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -121,13 +142,6 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-def _speaks_tls(address: str) -> bool:
-    try:
-        return bool(ssl.get_server_certificate(host_and_port(address), timeout=2))
-    except (OSError, ValueError):
-        return False
 
 
 def read_kit(tls: Tls, name: str, wanted: str) -> Credentials:
