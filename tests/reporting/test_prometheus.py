@@ -23,15 +23,23 @@ def test_each_process_of_a_run_serves_its_own_figures(job, shell, ports, tmp_pat
     launcher = shell.start("launch", "-c", write_job(tmp_path / "job.yaml", settings), "--out", run.path)
     until(lambda: len(run.losses) > 5)
     child(launcher, "head").suspend()
-    until(lambda: scrape(addresses["scheduler"])["splitfl_loss train"] == run.losses[-1])
-    scheduler, backbone = scrape(addresses["scheduler"]), scrape(addresses["backbone"])
-    assert scheduler["splitfl_steps_total applied"] == len(run.losses) >= scheduler["splitfl_step scheduler"] > 4
-    assert scheduler["splitfl_tokens_total train"] == sum(run.column("tokens"))
-    assert backbone["splitfl_received_bytes_total backbone head"] >= sum(
-        b["head>backbone"] for b in run.column("bytes")
-    )
+
+    def settled():
+        """The step under way may still end, and each figure is published at a moment of its own."""
+        steps, scheduler, backbone = run.lines("train"), scrape(addresses["scheduler"]), scrape(addresses["backbone"])
+        received = sum(step["bytes"]["head>backbone"] for step in steps)
+        return (
+            scheduler["splitfl_loss train"] == steps[-1]["loss"]
+            and scheduler["splitfl_steps_total applied"] == scheduler["splitfl_step scheduler"] == len(steps)
+            and scheduler["splitfl_tokens_total train"] == sum(step["tokens"] for step in steps)
+            and backbone["splitfl_received_bytes_total backbone head"] >= received
+        )
+
+    until(settled)
+    backbone = scrape(addresses["backbone"])
     assert backbone["splitfl_link_up backbone head"] == 1 and backbone["process_resident_memory_bytes"] > 0
     assert not any(name.startswith("splitfl_loss ") for name in backbone), "a provider is told no loss"
+    launcher.popen.suspend()  # Or it could start the head again between two scrapes.
     child(launcher, "head").kill()
     until(lambda: scrape(addresses["backbone"])["splitfl_link_up backbone head"] == 0)
     until(lambda: scrape(addresses["scheduler"]).get("splitfl_interruptions_total scheduler"))

@@ -2,38 +2,38 @@
 
 import json
 import shutil
-import time
+import threading
 
 import pytest
 
 import splitfl
+from splitfl.core.stopwatch import Stopwatch
 from splitfl.job.load import build
 from splitfl.launch.training import simulate
 from splitfl.reporting.console import describe_summary
 from tests.support.commands import command
 from tests.support.hub import on
 from tests.support.jobs import snapshot
-from tests.support.stages import Probe, _Probed
 
 TEXTS = {"north": "The zebra has a fever. " * 30, "south": "A quokka broke its leg. " * 50}
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """South's head is slow."""
+    """By its own clock, south's head takes 5,000 s more in each step."""
     folder = tmp_path_factory.mktemp("federation")
     job = on("torch") | {"model.family": "gpt2", "model.hidden_size": 32, "train.steps": 4, "train.batch_size": 2}
     for owner, text in TEXTS.items():
         (folder / f"{owner}.txt").write_text(text)
         job |= {f"owners.{owner}.train": str(folder / f"{owner}.txt"), "data.eval_fraction": 0.2}
-    counted = _Probed._counted
+    add = Stopwatch.add
+
+    def add_slowly(stopwatch, kind, name, lane, start, end):
+        is_slow = threading.current_thread().name == "south-head" and name == "norm"
+        add(stopwatch, kind, name, lane, start, start + 5000 if is_slow else end)
+
     with pytest.MonkeyPatch.context() as patch:
-        Probe(patch)
-        patch.setattr(
-            _Probed,
-            "_counted",
-            lambda self, *given: time.sleep(0.1 * (self._role == "south-head")) or counted(self, *given),
-        )
+        patch.setattr(Stopwatch, "add", add_slowly)
         return simulate(build(job | {"federation.ends": "private"}), folder / "run")
 
 
@@ -47,7 +47,8 @@ def at_north(trained, tmp_path_factory):
 
 def test_the_summary_has_each_owners_result_and_the_straggler(trained):
     summary = describe_summary(trained)
-    assert "by owner     north " in summary and "straggler    south, with" in summary and "--owner NAME" in summary
+    assert "by owner     north " in summary and "--owner NAME" in summary
+    assert "straggler    south, with 5e+03 s of work" in summary
 
 
 def test_an_owner_has_the_joint_figures_and_its_own_and_no_others(trained, at_north):

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -17,15 +18,18 @@ HASTY = on("torch") | {"train.checkpoint_every": 1, "train.keep_checkpoints": 1,
 
 @pytest.mark.slow
 def test_eval_generate_and_export_work_while_every_step_replaces_the_checkpoint(job, tmp_path):
+    np.save(tmp_path / "digits.npy", np.tile(list(b"0123456789"), 50))
+    endless = {"data.train": str(tmp_path / "digits.npy"), "train.steps": 10**6, "optimizer.decay_steps": 10**6}
     run, control = Run(tmp_path / "run"), Control()
     with ThreadPoolExecutor() as pool:
-        training = pool.submit(train, job | HASTY | {"train.steps": 10**6}, run.path, control=control)
+        training = pool.submit(train, job | HASTY | endless, run.path, control=control)
         try:
+            until(lambda: training.done() or min(run.losses[:-2], default=9) < 1)  # It has learnt to count.
             steps = []
             for attempt in range(4):
                 until(lambda: training.done() or max(run.committed, default=0) > max(steps, default=0))
                 steps.append(splitfl.Run(run.path).evaluate()["step"])
-                assert len(splitfl.Run(run.path).generate("01", max_tokens=3, temperature=0.1)) <= 3
+                assert splitfl.Run(run.path).generate("01", max_tokens=3, temperature=0) == "234"
                 splitfl.Run(run.path).export(tmp_path / f"model-{attempt}")
         finally:
             control.stop.set()

@@ -1,5 +1,6 @@
 """Endpoints on real gRPC with no model behind them, and a relay to put between them."""
 
+import math
 import selectors
 import socket
 import threading
@@ -57,9 +58,12 @@ def address_of(text):
 class Relay:
     """Forwards TCP on loopback. As a NAT does, it silently forgets a connection that is idle for `idle` seconds."""
 
-    def __init__(self, target, idle=1e9):
+    def __init__(self, target):
         self.connections = self.forgotten = 0
-        self._target, self._idle = address_of(target), idle
+        self.idle = math.inf
+        # How long each piece of traffic came after the one before it.
+        self.silences = []
+        self._target = address_of(target)
         self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         self._sockets = [self._server]
@@ -90,7 +94,7 @@ class Relay:
         with selectors.DefaultSelector() as selector, suppress(OSError):
             selector.register(near, selectors.EVENT_READ, far)
             selector.register(far, selectors.EVENT_READ, near)
-            while time.monotonic() - last < self._idle:
+            while time.monotonic() - last < self.idle:
                 for key, _ in selector.select(0.05):
                     if epoch != self._epoch:
                         return
@@ -98,5 +102,6 @@ class Relay:
                         key.data.shutdown(socket.SHUT_WR)
                         return
                     key.data.sendall(data)
+                    self.silences.append(time.monotonic() - last)
                     last = time.monotonic()
             self.forgotten += 1

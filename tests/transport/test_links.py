@@ -44,14 +44,23 @@ def test_a_long_step_draws_no_too_many_pings_even_while_it_holds_the_gil(peers):
     assert head.links["backbone"] is link
 
 
-@pytest.mark.parametrize(("liveness", "forgotten"), [(1.5, 0), (600, 1)])
-def test_pings_keep_an_idle_link_alive_through_a_nat(peers, liveness, forgotten):
+def test_pings_keep_crossing_an_idle_link_within_the_liveness(peers):
+    """gRPC would by itself stop after two. A busy machine can only lengthen a silence, and so delay the test."""
     backbone = peers.open("backbone")
-    with closing(Relay(peers.addresses["parties.backbone.address"], idle=2)) as relay:
-        head = peers.open("head", **through(relay), **{"timeouts.liveness": liveness})
-        linked(backbone, head)
-        time.sleep(4)
-        assert (relay.connections, relay.forgotten) == (1, forgotten)
+    with closing(Relay(peers.addresses["parties.backbone.address"])) as relay:
+        linked(backbone, peers.open("head", **through(relay), **{"timeouts.liveness": 3}))
+        relay.silences.clear()
+        until(lambda: sum(0.5 < seconds < 1.5 for seconds in relay.silences) >= 3)
+        assert relay.connections == 1
+
+
+def test_a_nat_forgets_an_idle_link_whose_pings_are_rare(peers):
+    backbone = peers.open("backbone")
+    with closing(Relay(peers.addresses["parties.backbone.address"])) as relay:
+        linked(backbone, peers.open("head", **through(relay), **{"timeouts.liveness": 600}))
+        relay.idle = 1.5
+        until(lambda: relay.forgotten)
+        assert relay.connections == 1
 
 
 def test_a_link_that_goes_silent_is_noticed_at_both_ends_and_dialled_again(peers):

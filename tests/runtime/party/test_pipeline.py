@@ -104,12 +104,12 @@ def test_launch_behind_a_link_gives_the_same_run_with_a_trace_and_names_the_link
         "--out",
         run.path,
         "--link",
-        "200kbit,40ms",
+        "100kbit,40ms",
         "--trace",
     )
     assert_same_run(run, train(settings, tmp_path / "simulated"))
-    assert min(run.column("seconds")) > 8 * run.column("bytes")[0]["embedding>backbone"] / 2e5
-    assert "bottleneck" in output
+    assert min(run.column("seconds")) > 8 * run.column("bytes")[0]["embedding>backbone"] / 1e5
+    assert "bottleneck   the link to the backbone, busy" in output
     events = json.loads((run.path / "trace.json").read_text())["traceEvents"]
     assert [event["args"]["name"] for event in events if event["name"] == "process_name"] == list(PARTIES)
     for process in (1, 2, 3):
