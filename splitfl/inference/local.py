@@ -15,7 +15,7 @@ from splitfl.reporting.records import EvalRecord
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party import texts
 from splitfl.runtime.scheduler.quorum import Quorum
-from splitfl.tasks.registry import task_of, unit_of
+from splitfl.tasks.registry import task_of
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 
@@ -28,7 +28,7 @@ def evaluate(stored: StoredRun, config: Config) -> EvalRecord:
     def ask(quorum: Quorum) -> EvalRecord:
         scores = quorum.evaluate(stored.commit.step, config.train.evaluation_size)
         assert scores, "nobody asks for a stop"
-        return EvalRecord.of(stored.commit.step, quorum.topology, scores, unit_of(config))
+        return EvalRecord.of(stored.commit.step, quorum.topology, scores, task_of(config).unit)
 
     record = with_parties(stored, config, stored.run, ask)
     assert record, "nobody asks for a stop"

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from splitfl.engines.stage import Plan
+from splitfl.job.topology import Party
+from splitfl.models.partition import part_of
 from splitfl.tasks.task import Task
 
 
@@ -24,7 +26,7 @@ def take_share(task: Task, neighbours: Collection[str]) -> Plan:
 
     With one micro-batch the parties take turns, and each has all the cores.
     """
-    plan, config, own_cost = task.plan, task.config, task.cost(task.party)
+    plan, config, own_cost = task.plan, task.config, _work(task, task.party)
     if plan.local.device == "gpu" and plan.local.device_id is None and task.party.name in neighbours:
         users = [name for name in task.topology.parties if name in neighbours and config.party(name).device == "gpu"]
         # MindSpore cannot say how many devices there are, so its parties share the first unless they are told.
@@ -35,7 +37,7 @@ def take_share(task: Task, neighbours: Collection[str]) -> Plan:
     if chosen or not pipelined or own_cost is None or task.party.name not in neighbours:
         return plan
     costs = {
-        name: 1 + (task.cost(party) or 0) * len(task.topology.routes_through(name))
+        name: 1 + (_work(task, party) or 0) * len(task.topology.routes_through(name))
         for name, party in task.topology.parties.items()
         if name in neighbours and config.party(name).device == "cpu"
     }
@@ -43,3 +45,9 @@ def take_share(task: Task, neighbours: Collection[str]) -> Plan:
     if hasattr(os, "sched_setaffinity") and own_cost:
         os.sched_setaffinity(0, cores)
     return replace(plan, local=plan.local.model_copy(update={"threads": len(cores)}))
+
+
+def _work(task: Task, party: Party) -> float | None:
+    """Of a language model. In an image model, a weight's size says little of its work."""
+    model = task.model
+    return model.work(part_of(model, party, task.config)) if model and model.output_table else None

@@ -7,8 +7,9 @@ from splitfl.core.errors import InputError
 from splitfl.job.names import EMBEDDING, HEAD
 from splitfl.job.schema import Config
 from splitfl.job.topology import Party
-from splitfl.models.slices import LORA_A, LORA_B
 from splitfl.models.spec import ModelSpec, Parameter, Part, Weight
+
+LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
 
 
 def part_of(model: ModelSpec, party: Party, config: Config) -> Part:

@@ -3,18 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from splitfl.core.tensors import LOSSES, Lazy, Tensors
+from splitfl.core.tensors import LOSSES, ROWS, Lazy, Tensors
 from splitfl.data.batches import batches_in, micro_batches
 from splitfl.engines import custom
-from splitfl.engines.stage import MicroBatch, build_stage
+from splitfl.engines.stage import MicroBatch, build_stage, tied_rows
 from splitfl.job.load import override
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Route, topology_of
+from splitfl.tasks.custom import CustomTask
 from splitfl.tasks.metrics import Quality
 from splitfl.tasks.registry import load_task
 from splitfl.tasks.task import Batch, Task
@@ -30,9 +32,11 @@ def load_tasks(
     tasks = {
         name: load_task(resolve(config, name), run, (histories or {}).get(name)) for name in topology_of(config).parties
     }
-    if ids := {name: task.ids for name, task in tasks.items() if task.ids}:
+    aligned = {name: task for name, task in tasks.items() if isinstance(task, CustomTask) and task.ids}
+    if aligned:
+        ids = {name: task.ids for name, task in aligned.items()}
         for name, rows in (dict.fromkeys(ids, shared) if shared else _intersected(ids)).items():
-            tasks[name].keep_rows(rows)
+            aligned[name].keep_rows(rows)
     return tasks
 
 
@@ -109,7 +113,7 @@ class Unsplit:
                 one.add(rows, gradients)
         for name, one in inputs.items():
             if gradients := one.row_gradients():
-                stage.add_row_gradients(*self._tasks[name].table_gradients(given[name], gradients))
+                tied_rows(stage).add_row_gradients(given[name].ids, gradients[ROWS])
         return loss
 
     def _joined(self, inputs: Mapping[str, Tensors]) -> Tensors:
@@ -117,7 +121,7 @@ class Unsplit:
             return next(iter(inputs.values()))
         return {custom.input_name(name, key): array for name, arrays in inputs.items() for key, array in arrays.items()}
 
-    def _batch(self, name: str, number: int, evaluation_size: int = 0) -> Batch:
+    def _batch(self, name: str, number: int, evaluation_size: int = 0) -> Any:
         dataset = self._tasks[name].dataset
         assert dataset
         return dataset.evaluation_batch(number, evaluation_size) if evaluation_size else dataset.training_batch(number)

@@ -16,7 +16,7 @@ from splitfl.tasks.described import DescribedTask, checked
 from splitfl.tasks.description import describe
 from splitfl.tasks.export import export
 from splitfl.tasks.spec import TaskSpec
-from splitfl.tasks.task import TextModel, open_masker
+from splitfl.tasks.task import open_masker
 
 
 def load(job: ResolvedJob, run: Path | None, history: Terms | None) -> DescribedTask:
@@ -35,9 +35,6 @@ def load(job: ResolvedJob, run: Path | None, history: Terms | None) -> Described
     model, length = task.model, config.data.seq_length
     if 0 < model.positions < length:
         raise InputError(f"data.seq_length ({length}) exceeds the model's {model.positions} positions", public=True)
-    task.text_model = TextModel(
-        model.vocab_size, model.positions, model.table_width, model.is_tied, takes_ids=not model.architecture
-    )
     if feed:
         feed.check_vocabulary(model.vocab_size)
         task.save_preprocessing = feed.save_tokenizer if feed.tokenizer_name else None

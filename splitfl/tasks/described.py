@@ -9,10 +9,10 @@ import numpy as np
 from splitfl.core import seeds
 from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, NARROWING, ROWS, STARTS, Layout, Tensors, TensorType
 from splitfl.engines import torch as engine
-from splitfl.engines.stage import HubPlan, LanguagePlan, Plan, Stage
+from splitfl.engines.stage import HubPlan, LanguagePlan, Plan, Stage, tied_rows
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import TRANSFORMERS
-from splitfl.job.topology import Edge, Party
+from splitfl.job.topology import Edge
 from splitfl.models import first_weights, partition
 from splitfl.models.custom import refuse_other_keys
 from splitfl.models.hub_model import HubModel
@@ -20,7 +20,7 @@ from splitfl.models.spec import ModelSpec, Part, Pretrained
 from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.description import analysis_of, describe
-from splitfl.tasks.lookup import Lookup
+from splitfl.tasks.lookup import Lookup, TiedTable
 from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import Dataset, Task
 
@@ -64,7 +64,7 @@ class DescribedTask(Task):
         # splitfl's own kernels, and a tied table, leave looking the tokens up to the task.
         table = everything[str(model.embedding_table)] if model.architecture or model.is_tied else None
         self._trains_rows = bool(table and table.trained)
-        self.returns_rows = self._trains_rows and model.is_tied
+        self.tied_table = TiedTable(model.table_width, self._trains_rows) if model.is_tied else None
         self.asks_for_gradients = any(one.rows for name, one in everything.items() if name == model.embedding_table)
         fields = self._plan_fields([party for party in parties if any(one.trained for one in held[party].values())])
         fields["input_gradients"] |= self._trains_rows
@@ -95,24 +95,11 @@ class DescribedTask(Task):
             return {EXTENTS: np.ones_like(inputs[EXTENTS])}
         return {name: inputs[name] for name in (STARTS, EXTENTS) if name in inputs}
 
-    def loan(self, batch: Any, stage: Stage) -> Tensors:
-        return {ROWS: stage.read_rows(batch.ids)} if self.model.is_tied else {}
-
-    def loan_layout(self, batch: Any) -> Layout:
-        return {ROWS: TensorType("float32", (len(batch.ids), self.model.table_width))} if self.model.is_tied else {}
-
-    def inputs(self, batch: Any, loan: Tensors, stage: Stage) -> Lookup:
-        rows = loan.get(ROWS)
+    def inputs(self, batch: Any, tied: Tensors, stage: Stage) -> Lookup:
+        rows = tied.get(ROWS)
         if rows is None and self.model.architecture:
-            rows = stage.read_rows(batch.ids)
+            rows = tied_rows(stage).read_rows(batch.ids)
         return Lookup(batch, rows, self.model.pad_id, self._trains_rows)
-
-    def table_gradients(self, batch: Any, gradients: Tensors) -> tuple[np.ndarray, np.ndarray]:
-        return batch.ids, gradients[ROWS]
-
-    def cost(self, party: Party) -> float | None:
-        """Of a language model. In an image's, a weight's size says little of its work."""
-        return self.model.work(partition.part_of(self.model, party, self.config)) if self.model.output_table else None
 
     def data_warnings(self) -> list[str]:
         """Both ends read the same data, so one speaks for both."""

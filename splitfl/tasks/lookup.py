@@ -1,10 +1,11 @@
 """A batch's token embeddings, from the table's rows for its distinct ids, and the gradients of those rows."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from splitfl.core.tensors import HIDDEN, IDS, ROWS, Tensors
+from splitfl.core.tensors import HIDDEN, IDS, ROWS, Layout, Tensors, TensorType
+from splitfl.engines.stage import Stage, tied_rows
 
 
 class TokenBatch(Protocol):
@@ -14,6 +15,20 @@ class TokenBatch(Protocol):
 
     def read(self, rows: range) -> Tensors:
         """Those rows' ids, and what goes with them."""
+
+
+class TiedTable(NamedTuple):
+    """An embedding table that both ends use. The head holds it, and sends the embedding each batch's rows."""
+
+    width: int
+    # The rows' gradients then go back to the head.
+    is_trained: bool
+
+    def rows(self, batch: TokenBatch, stage: Stage) -> Tensors:
+        return {ROWS: tied_rows(stage).read_rows(batch.ids)}
+
+    def layout(self, batch: TokenBatch) -> Layout:
+        return {ROWS: TensorType("float32", (len(batch.ids), self.width))}
 
 
 class Lookup:

@@ -42,10 +42,6 @@ def task_of(config: Config) -> TaskSpec:
     return tasks()[TABULAR if model.is_tabular else model.task or CAUSAL_LM]
 
 
-def unit_of(config: Config) -> str:
-    return task_of(config).unit
-
-
 def described(config: Config) -> Config:
     """With `model.family: transformers` and a task, if that is what it needs. Only `config.json` is fetched."""
     return auto.described(config, auto_models()) if task_of(config).auto_model else config

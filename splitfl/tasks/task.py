@@ -5,7 +5,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
 from splitfl.engines.stage import Plan, Stage
 from splitfl.job.resolved import ResolvedJob
+from splitfl.job.schema import CAUSAL_LM
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party
 from splitfl.models import export, first_weights, hub_config
@@ -22,6 +23,7 @@ from splitfl.models.hub_model import GENERATION_SETTINGS
 from splitfl.models.spec import ModelSpec, Pretrained, StoredWeights
 from splitfl.privacy import masking
 from splitfl.privacy.secret import Secret
+from splitfl.tasks.lookup import TiedTable
 from splitfl.tasks.metrics import Quality
 from splitfl.tasks.spec import TaskSpec
 
@@ -76,27 +78,13 @@ class Inputs(Protocol):
         """Those of the embedding table's rows, if the inputs come from a table that is trained."""
 
 
-class TextModel(NamedTuple):
-    vocab_size: int
-    # Zero: any number.
-    max_positions: int
-    # Of the embedding table, which the head holds if it is tied.
-    width: int
-    is_tied: bool
-    # Its first stage wants the ids too, and its cuts carry tensors of its own choosing.
-    takes_ids: bool = False
-
-
 class Task(ABC):
     """One party's part in a job, as a `TaskSpec` loads it."""
 
     plan: Plan
     # A tabular or a custom model has none.
     model: ModelSpec | None = None
-    # Of a model that can continue a text.
-    text_model: TextModel | None = None
-    # The gradients of the rows that the head lends go back to it.
-    returns_rows = False
+    tied_table: TiedTable | None = None
     # It needs gradients that the job does not tell the later parties of, so it asks for them with its activations.
     asks_for_gradients = False
     # The file of the weights that take the place of the first ones.
@@ -124,8 +112,8 @@ class Task(ABC):
         """A party that has no use for them is sent empty messages, which still bound what is in flight."""
 
     @abstractmethod
-    def inputs(self, batch: Any, loan: Tensors, stage: Stage) -> Inputs:
-        """`loan` is what the other end of the route's tie has lent for this batch."""
+    def inputs(self, batch: Any, tied: Tensors, stage: Stage) -> Inputs:
+        """`tied` are the rows of a tied table that the head has sent for this batch."""
 
     @abstractmethod
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
@@ -137,14 +125,13 @@ class Task(ABC):
 
     @property
     def ids(self) -> Mapping[str, Sequence[str]]:
-        """By columns: those of this party's rows, in order. Such a party has no plan until `keep_rows` is called."""
+        """By columns: those of this party's rows, in order. It then has no plan until `CustomTask.keep_rows`."""
         return {}
 
-    def keep_rows(self, shared: dict[str, np.ndarray] | None) -> None:  # noqa: B027
-        """`shared` says which of `ids` all owners have."""
-
-    def fitted(self) -> Terms:
-        return self.data_state
+    @property
+    def text_model(self) -> ModelSpec | None:
+        """Set if the model can continue a text."""
+        return self.model if self.kind.name == CAUSAL_LM else None
 
     @property
     def needs_secret(self) -> bool:
@@ -154,29 +141,9 @@ class Task(ABC):
         is_judge = self.dataset and self.party.reads == "labels"
         return self.kind.metrics(self.job, self.dataset) if self.kind.metrics and is_judge else Quality()
 
-    def data_notes(self) -> list[str]:
-        return self.notes
-
     def context(self, inputs: Tensors) -> Tensors:
         """What goes on beside the activations, to a party that reads no data."""
         return {}
-
-    def loan(self, batch: Any, stage: Stage) -> Tensors:
-        return {}
-
-    def loan_layout(self, batch: Any) -> Layout:
-        return {}
-
-    def table_gradients(self, batch: Any, gradients: Tensors) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and the gradients in what `Inputs.row_gradients` gave."""
-        raise AssertionError("this model has no embedding table")
-
-    def cost(self, party: Party) -> float | None:
-        """A party's work, in any unit, if that is known. Parties on one machine share its cores by it."""
-        return None
-
-    def common_terms(self) -> Terms:
-        return self.dataset.common_terms() if self.dataset else {}
 
     def data_warnings(self) -> list[str]:
         return self.dataset.warnings if self.dataset else []

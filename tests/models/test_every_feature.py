@@ -10,6 +10,7 @@ from splitfl.engines.sequence import Run
 from splitfl.engines.stage import MicroBatch, build_stage
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
+from splitfl.launch import cores
 from splitfl.planning import estimate
 from splitfl.tasks.registry import load_task
 from tests.support.hub import load_model, on, train_plainly, trained_weights, with_adapters
@@ -80,6 +81,28 @@ def assert_trains_as(model, settings, run):
 @on_models("cohere", "phi", "mamba")
 def test_the_chunked_loss_trains_as_the_whole_one(settings, tmp_path):
     assert_trains_as(load_model(settings["model.pretrained"]), settings, train(settings, tmp_path))
+
+
+@on_models()
+def test_a_run_says_once_which_kernels_it_uses(settings, request, tmp_path, caplog):
+    caplog.set_level("INFO", "splitfl")
+    train(settings | {"train.steps": 0}, tmp_path)
+    family, kernels = request.node.callspec.id.split("-")
+    whose = "splitfl's own" if kernels == "fused" else "transformers'"
+    assert [line for line in caplog.messages if "kernels" in line] == [f"{family} runs on {whose} kernels."]
+
+
+@on_models()
+def test_parties_on_one_machine_share_its_cores_by_their_matrices(settings, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cores, "available", lambda: list(range(1000)))
+    monkeypatch.setattr("os.sched_setaffinity", lambda *_: None, raising=False)
+    settings |= {"train.micro_batches": 2, **at_every_party("threads", None)}
+    model = load_model(settings["model.pretrained"])
+    block = sum(weight.numel() for name, weight in model.named_parameters() if ".0." in name and weight.ndim > 1)
+    work = np.array([block, (model.config.num_hidden_layers - 2) * block, block + VOCAB * WIDTH])
+    threads = [cores.take_share(task_of(settings, role), PARTIES).local.threads for role in PARTIES]
+    assert threads == pytest.approx(1000 * work / work.sum(), abs=1.5)
 
 
 class Shapes(TorchDispatchMode):

@@ -10,6 +10,9 @@ import torch
 import splitfl
 from splitfl.core import hub
 from splitfl.core.errors import InputError
+from splitfl.job.load import build
+from splitfl.job.resolved import resolve
+from splitfl.tasks.registry import load_task
 from tests.support.hub import load_model, make_model, on
 from tests.support.jobs import train
 from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, feed_of, make_tokenizer, write_records
@@ -58,12 +61,21 @@ def test_an_export_answers_what_it_learnt_and_stops_at_the_end_of_the_turn(tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "engine"), [("llama", "torch"), ("mistral", "torch"), ("llama", "mindspore")])
-def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(tmp_path, family, engine):
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        *((family, kernels) for family in ("llama", "mistral") for kernels in ("torch", "transformers")),
+        ("llama", "mindspore"),
+        ("gemma2", "transformers"),
+        ("phi", "transformers"),
+    ],
+)
+def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(tmp_path, family, kernels):
     from peft import AutoPeftModelForCausalLM
 
     base = base_model(tmp_path / "base", family)
-    job = JOB | base | with_added_token(base, tmp_path / "tokenizer") | on(engine)
+    job = JOB | base | with_added_token(base, tmp_path / "tokenizer")
+    job |= {"model.family": "transformers"} if kernels == "transformers" else on(kernels)
     job |= {"optimizer.type": "sgd", "optimizer.lr": 1.0, "optimizer.clip_norm": None, "train.steps": 1}
     train(job, tmp_path / "run")
     (run := splitfl.Run(tmp_path / "run")).export(tmp_path / "export")
@@ -74,6 +86,8 @@ def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(
         (getattr(plain, get)().weight, getattr(exported, get)().weight)
         for get in ("get_input_embeddings", "get_output_embeddings")
     ]
+    if plain.lm_head.bias is not None:
+        tables.append((plain.lm_head.bias, exported.lm_head.bias))
     for table, _ in tables:
         table.data[VOCAB] = table.data[:VOCAB].mean(0)
     batch = feed_of(CHAT, tmp_path, tokenizer=tmp_path / "tokenizer", seq_length=64).training_batch(1)
@@ -91,10 +105,33 @@ def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(
     assert run.evaluate()["loss"] == pytest.approx(run.evaluations[-1]["loss"])
 
 
-def test_added_tokens_that_are_frozen_are_said_to_be(tmp_path, caplog):
-    base = base_model(tmp_path / "base", "llama")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_added_tokens_that_are_frozen_are_said_to_be(tmp_path, caplog, family):
+    base = base_model(tmp_path / "base", family)
     train(JOB | base | with_added_token(base, tmp_path / "t") | {"train.frozen": ["head"]}, tmp_path / "run")
     assert "1 added tokens, whose rows are not trained" in caplog.text
+
+
+def rows_of_table(settings, run, history=None):
+    return load_task(resolve(build(JOB | settings), "head"), run, history).model.vocab_size
+
+
+def test_a_run_that_began_without_rows_for_added_tokens_keeps_its_shape(tmp_path):
+    base = base_model(tmp_path / "base", "gemma2")
+    (tmp_path / "plain.txt").write_text("No added token is in this text.")
+    job = base | with_added_token(base, tmp_path / "t")
+    job |= {"data.train": str(tmp_path / "plain.txt"), "data.eval": None}
+    new = load_task(resolve(build(JOB | job), "head"), tmp_path)
+    assert new.model.vocab_size == rows_of_table(job, tmp_path, new.dataset.terms() | new.data_state) == VOCAB + 1
+    assert rows_of_table(job, tmp_path, new.dataset.terms()) == VOCAB
+
+
+def test_a_token_that_a_models_own_tokenizer_lists_gets_a_row_only_if_the_data_has_it(tmp_path):
+    base = base_model(tmp_path / "base", "gemma2")
+    job = base | with_added_token(base, tmp_path / "base") | {"data.tokenizer": None, "data.eval": None}
+    (tmp_path / "plain.txt").write_text("No added token is in this text.")
+    assert rows_of_table(job, tmp_path) == VOCAB + 1
+    assert rows_of_table(job | {"data.train": str(tmp_path / "plain.txt")}, tmp_path) == VOCAB
 
 
 def test_the_hubs_reason_is_kept(monkeypatch):

@@ -155,7 +155,8 @@ class Replica(PartyExtension):
             digest.update(repr((name, parameter)).encode())
             digest.update(np.ascontiguousarray(weights[name], np.float32).data)
         first = "their first weights; give every owner the same model, and the same seed under parties"
-        return self._task.common_terms() | {first: digest.hexdigest()}
+        assert self._task.dataset
+        return self._task.dataset.common_terms() | {first: digest.hexdigest()}
 
 
 def _parsed(note: bytes, peer: str) -> dict:

@@ -16,6 +16,7 @@ from splitfl.federation.vertical.relay import RelayedChannel
 from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.worker import Worker
 from splitfl.runtime.unsplit import Shared
+from splitfl.tasks.custom import CustomTask
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 MAX_IDS = 200_000_000
@@ -28,6 +29,8 @@ class Aligner(PartyExtension):
 
     def __init__(self, worker: Worker, run: Path) -> None:
         task = worker.task
+        assert isinstance(task, CustomTask)
+        self._task = task
         topology, name, ids, cache = task.topology, task.party.name, task.ids, cache_folder(task.config, run)
         self._worker, self._topology, self._name, self._ids = worker, topology, name, ids
         self.shared: Shared = {}
@@ -43,7 +46,7 @@ class Aligner(PartyExtension):
         """The model's shape follows from the shared rows, so it is built again if they have changed."""
         shared = self._align(RelayedChannel(self._worker.mailbox))
         if any(key not in self.shared or (rows != self.shared[key]).any() for key, rows in shared.items()):
-            self._worker.task.keep_rows(shared)
+            self._task.keep_rows(shared)
             self._worker.build()
             self.shared = shared
 

@@ -108,7 +108,7 @@ class Checkpointer:
             updates=self.updates,
             loss_scale=self.cell.stored_scale,
             good_steps=self.cell.good_steps,
-            data_terms=task.dataset.terms() | task.fitted() if task.dataset else {},
+            data_terms=task.dataset.terms() | task.data_state if task.dataset else {},
             frozen=self._frozen_digest,
             secret=self.secret.fingerprint if self.secret else None,
         )

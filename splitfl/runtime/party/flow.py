@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from splitfl.core.errors import ProtocolError
-from splitfl.core.tensors import LOSSES, Layout, Tensors, floating, layout_of
+from splitfl.core.tensors import LOSSES, ROWS, Layout, Tensors, floating, layout_of
 from splitfl.data.batches import micro_batches
 from splitfl.engines.stage import MicroBatch
 from splitfl.privacy.defences import Defences
@@ -39,7 +39,8 @@ class Flow:
         """The vote has what a head knows of the loss."""
         task, began = self._task, time.monotonic()
         count = task.config.train.micro_batches
-        order = schedule.training(self._mailbox.topology, task.party.name, count, self._in_flight(), task.returns_rows)
+        returns_rows = bool(task.tied_table and task.tied_table.is_trained)
+        order = schedule.training(self._mailbox.topology, task.party.name, count, self._in_flight(), returns_rows)
         score = (work := _Pass(task, self._mailbox, self._defences, stage, step, batch=batch)).run(order)
         self._step_seconds = time.monotonic() - began
         return pb.Vote(score=score, loss_weight=score.tokens / work.loss_divisor if task.topology.row_owners else 0)
@@ -170,13 +171,14 @@ class _Pass:
             self._stage.backward_weights(micro.index)
 
     def _send_rows(self, action: Action) -> None:
-        tied_rows = self._task.loan(self._batch(action), self._stage.stage)
+        table = self._task.tied_table
+        tied_rows = table.rows(self._batch(action), self._stage.stage) if table else {}
         self._mailbox.send_tensors(action.targets[0], "rows", self._step, action.micro_batch, tied_rows)
 
     def _read(self, action: Action) -> None:
         batch, tied_rows = self._batch(action), dict[str, np.ndarray]()
         for holder in action.sources:
-            expected = self._task.loan_layout(batch)
+            expected = self._task.tied_table.layout(batch) if self._task.tied_table else {}
             tied_rows = self._mailbox.receive_tensors(holder, "rows", self._step, action.micro_batch, expected).tensors
         self._inputs = self._task.inputs(batch, tied_rows, self._stage.stage)
 
@@ -187,13 +189,14 @@ class _Pass:
         if action.targets:
             self._mailbox.send_tensors(action.targets[0], "row_gradients", self._step, 0, gradients, stage.scale)
         elif gradients:
-            stage.add_row_gradients(*self._task.table_gradients(self._batch(action), gradients), stage.scale)
+            stage.add_row_gradients(self._batch(action).ids, gradients[ROWS], stage.scale)
 
     def _collect(self, action: Action) -> None:
+        assert self._task.tied_table
         batch = self._batch(action)
-        expected = self._task.loan_layout(batch)
+        expected = self._task.tied_table.layout(batch)
         gradients, scale, _ = self._mailbox.receive_tensors(action.sources[0], "row_gradients", self._step, 0, expected)
-        self._stage.add_row_gradients(*self._task.table_gradients(batch, gradients), scale)
+        self._stage.add_row_gradients(batch.ids, gradients[ROWS], scale)
 
     def _add_loss(self, action: Action, micro: MicroBatch, rows: range, inputs: Tensors) -> None:
         batch = self._batch(action)

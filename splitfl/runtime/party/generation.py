@@ -39,6 +39,8 @@ class Pass:
         if not (model and isinstance(stage, Decoding)):
             raise InputError("only a causal language model generates text; use splitfl predict", public=True)
         self._model, self._limit = model, task.plan.local.max_cut_bytes
+        # transformers' first stage wants the ids too, and its cuts carry tensors of its own choosing.
+        self._takes_ids = not model.architecture
         self._open_vocabulary = functools.cache(lambda: Vocabulary(task.config, model, base))
         self._stage, self._mailbox, self._defences, self._step = stage, mailbox, defences, step
         route, *_ = mailbox.topology.routes_through(task.party.name).values()
@@ -118,9 +120,9 @@ class Pass:
         self._send_runs(self._first, runs)
         if ids:
             wanted = np.array(ids, np.int32)
-            loan = {ROWS: tied_rows(self._stage).read_rows(wanted)} if self._model.is_tied else {}
-            loan |= {_IDS: wanted} if self._model.takes_ids or not loan else {}
-            self._mailbox.send_tensors(self._first, "rows", self._step, 0, loan)
+            sent = {ROWS: tied_rows(self._stage).read_rows(wanted)} if self._model.is_tied else {}
+            sent |= {_IDS: wanted} if self._takes_ids or not sent else {}
+            self._mailbox.send_tensors(self._first, "rows", self._step, 0, sent)
         return self._extend(runs)[HIDDEN]
 
     def _follow(self, onward: Edge) -> None:
@@ -148,7 +150,7 @@ class Pass:
             len({run.text for run in runs}) < len(runs)
             or any(run.past not in (0, self._cached.get(run.text)) for run in runs)
             or sum(run.count for run in runs) > MAX_RUN
-            or max(lengths.values(), default=0) > (self._model.max_positions or MAX_CACHED_TOKENS)
+            or max(lengths.values(), default=0) > (self._model.positions or MAX_CACHED_TOKENS)
             or sum(lengths.values()) > MAX_CACHED_TOKENS
         ):
             raise ProtocolError(source, f"tokens that do not follow those before, or too many: {runs!s:.200}")
@@ -162,23 +164,23 @@ class Pass:
 
     def _inputs(self, count: int) -> Tensors:
         """What this party's stage takes for the next `count` tokens."""
-        model, vectors = self._model, TensorType("float32", (count, self._model.width))
+        model, vectors = self._model, TensorType("float32", (count, self._model.table_width))
         if not count:
             return {HIDDEN: np.empty((1, *vectors.shape), np.float32)}
         if edge := self._inward:
-            expected = self._limit if model.takes_ids else {HIDDEN: TensorType("float32", (1, *vectors.shape))}
+            expected = self._limit if self._takes_ids else {HIDDEN: TensorType("float32", (1, *vectors.shape))}
             arrived = self._receive(edge.source, "activations", expected, Coding(edge.activation_codec))
             if any(array.shape[:2] != (1, count) for array in arrived.values()):
                 raise ProtocolError(edge.source, f"activations that are not those of {count} tokens")
             return arrived
-        lent = {ROWS: vectors} if model.is_tied else {}
-        lent |= {_IDS: TensorType("int32", (count,))} if model.takes_ids or not lent else {}
-        loan = self._receive(self._last, "rows", lent, Coding())
-        if _IDS in loan and not 0 <= loan[_IDS].min() <= loan[_IDS].max() < model.vocab_size:
+        layout = {ROWS: vectors} if model.is_tied else {}
+        layout |= {_IDS: TensorType("int32", (count,))} if self._takes_ids or not layout else {}
+        sent = self._receive(self._last, "rows", layout, Coding())
+        if _IDS in sent and not 0 <= sent[_IDS].min() <= sent[_IDS].max() < model.vocab_size:
             raise ProtocolError(self._last, "an id that is outside the vocabulary")
-        found = {IDS: loan[_IDS][None]} if model.takes_ids else {}
-        if model.is_tied or not model.takes_ids:
-            found[HIDDEN] = (loan[ROWS] if model.is_tied else tied_rows(self._stage).read_rows(loan[_IDS]))[None]
+        found = {IDS: sent[_IDS][None]} if self._takes_ids else {}
+        if model.is_tied or not self._takes_ids:
+            found[HIDDEN] = (sent[ROWS] if model.is_tied else tied_rows(self._stage).read_rows(sent[_IDS]))[None]
         return found
 
     def _receive(self, peer: str, body: str, expected: Layout | int, coding: Coding) -> Tensors:

@@ -13,8 +13,8 @@ from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.tokenizer import Tokenizer, open_tokenizer
 from splitfl.job.schema import Config
 from splitfl.models import export_text, hub_config
+from splitfl.models.spec import ModelSpec
 from splitfl.privacy import masking
-from splitfl.tasks.task import TextModel
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 MAX_PROMPT_BYTES = 1 << 19
@@ -60,7 +60,7 @@ def _likeliest_first(logits: np.ndarray) -> np.ndarray:
 class Vocabulary:
     """What all of a head's texts share."""
 
-    def __init__(self, config: Config, model: TextModel, base: Path) -> None:
+    def __init__(self, config: Config, model: ModelSpec, base: Path) -> None:
         data, masker = config.data, None
         if not data.tokenizer:
             raise InputError("this run was trained on ids, and has no tokenizer; add --set data.tokenizer=NAME")
@@ -71,7 +71,7 @@ class Vocabulary:
         tokenizer = open_tokenizer(data.tokenizer, data.chat_template, model.vocab_size)
         self.encoder = Encoder(tokenizer, data, data.eod_id, masker=masker)
         self.ends = export_text.end_ids(base, data.eod_id, self.encoder.template.end_of_turn)
-        self.size, self.positions = model.vocab_size, min(model.max_positions or MAX_CACHED_TOKENS, MAX_CACHED_TOKENS)
+        self.size, self.positions = model.vocab_size, min(model.positions or MAX_CACHED_TOKENS, MAX_CACHED_TOKENS)
         self.is_pretrained = (base / hub_config.FILE).exists()
         self._unmasked = Encoder(self.encoder.tokenizer, data, data.eod_id)
 

@@ -76,7 +76,7 @@ class Worker:
         self.stage, self._is_built = self._build_stage(), True
         self.state.attach(self.stage)
         self.quality = self._given_quality or self.task.quality()
-        for note in () if self.state.read_only else self.task.data_notes():
+        for note in () if self.state.read_only else self.task.notes:
             log.info("%s", note)
         for warning in self.task.data_warnings():
             log.warning("%s", warning)

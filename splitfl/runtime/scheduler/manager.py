@@ -26,7 +26,7 @@ from splitfl.runtime.scheduler.decisions import (
 )
 from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.runtime.scheduler.quorum import Quorum
-from splitfl.tasks.registry import unit_of
+from splitfl.tasks.registry import task_of
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -68,7 +68,7 @@ class Manager:
         if not (last and manifest.finishing) or first_difference(self._terms, manifest.job):
             return False
         self.step = self.total = last.step
-        self.reporter.unit = unit_of(override(self.config, model_settings(manifest.job)))
+        self.reporter.unit = task_of(override(self.config, model_settings(manifest.job))).unit
         return True
 
     def begin(self) -> None:
@@ -94,7 +94,7 @@ class Manager:
         commits.open(job, start, rows_by_site, joins, has_new_eval_rows)
         resolved = override(self.config, model_settings(job))
         saved.save(resolved, commits.run)
-        reporter.unit, reporter.comparable_from = unit_of(resolved), commits.manifest.comparable_from
+        reporter.unit, reporter.comparable_from = task_of(resolved).unit, commits.manifest.comparable_from
         reporter.began(quorum.topology, start, self.total, quorum.ready, quorum.evaluates, bool(commits.ahead))
         if warning := idle_warning(self.config.optimizer, self.updates, self.total - self.step):
             log.warning("%s", warning)

@@ -23,7 +23,7 @@ from splitfl.engines.torch.splitter.narrow import NarrowCut, damp
 from splitfl.engines.torch.splitter.objectives import OBJECTIVES, Given
 from splitfl.engines.torch.splitter.slice import ROUTER_LOGITS, Slice
 from splitfl.engines.torch.splitter.unknown import Unknown
-from splitfl.models.slices import LORA_A
+from splitfl.models.partition import LORA_A
 
 # A peer's extents may stand for this many pixels or tokens for each number that it has really sent.
 _MAX_REDUCTION = 1024
