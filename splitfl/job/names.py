@@ -1,4 +1,4 @@
-"""The names that a job's processes can have. `splitfl.topology` says which of them a given job has."""
+"""The names that a job's processes can have. `splitfl.job.topology` says which of them a given job has."""
 
 import functools
 import re

@@ -4,6 +4,7 @@ import re
 import select
 import socket
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 
@@ -51,11 +52,10 @@ def test_a_busy_port_is_named(ports):
 
 
 @pytest.mark.parametrize("more", [b"", b"x"], ids=["silent", "trickling"])
-def test_a_half_sent_request_is_cut_off(ports, monkeypatch, capsys, more):
+def test_a_half_sent_request_is_cut_off(ports, capsys, more):
     with prometheus.serving(address := ports.take(), "--metrics"):
         host, port = address.split(":")
-        with monkeypatch.context() as patch, socket.create_connection((host, int(port))) as client:
-            patch.setattr(prometheus, "REQUEST_SECONDS", 0.2)
+        with patch.object(prometheus, "REQUEST_SECONDS", 0.2), socket.create_connection((host, int(port))) as client:
             client.sendall(b"GET /metrics HTTP/1.1\r\nX-Unfinished: ")
             for _ in range(1000):
                 if select.select([client], [], [], 0.01)[0]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -161,7 +162,8 @@ def test_an_evaluation_and_an_audit_refuse_files_that_would_hold_out_other_rows(
             command(name, run.path)
 
 
-def test_noise_on_the_gradients_is_added_on_the_way_to_the_partner(tmp_path):
+def test_noise_on_the_gradients_is_added_on_the_way_to_the_partner(tmp_path, monkeypatch):
+    monkeypatch.setattr("splitfl.privacy.secret.secrets", SimpleNamespace(token_bytes=bytes))  # Seeds the noise.
     job = by_columns(tmp_path) | {"privacy.labels": False, "privacy.gradients": {"clip": 0.01, "noise": 20}}
     run = train(job, tmp_path / "run", network=(tap := Tap()))
     theirs, own = (
