@@ -1,11 +1,10 @@
-"""Which rows make a step, and what the model reads from them."""
+"""What a language model reads from its rows, and how any batch is divided."""
 
 import functools
 from dataclasses import dataclass
 
 import numpy as np
 
-from splitfl.core import seeds
 from splitfl.core.tensors import IDS, LABELS, STARTS, WEIGHTS, Tensors
 from splitfl.data.text.rows import START, counted
 
@@ -43,19 +42,6 @@ class Batch:
 
 def batches_in(rows: int, batch_size: int) -> int:
     return -(-rows // batch_size)
-
-
-def rows_of_step(step: int, rows: int, batch_size: int, seed: int | None) -> list[int]:
-    """Each epoch takes every row once, so its last batch may be short. Without a seed, rows stay in order."""
-    epoch, batch = divmod(step - 1, batches_in(rows, batch_size))
-    places = range(batch * batch_size, min(rows, (batch + 1) * batch_size))
-    return [place if seed is None else seeds.permute(place, rows, seed, "order", epoch) for place in places]
-
-
-def rows_of_whole_batch(step: int, rows: int, batch_size: int, seed: int | None) -> list[int]:
-    """As `rows_of_step`, without each epoch's short batch."""
-    epoch, batch = divmod(step - 1, rows // batch_size)
-    return rows_of_step(epoch * batches_in(rows, batch_size) + batch + 1, rows, batch_size, seed)
 
 
 def micro_batches(batch_size: int, count: int) -> list[slice]:

@@ -1,8 +1,6 @@
 """The data of a model of the user's own. The embedding reads the inputs alone, and the head the labels alone."""
 
-import bisect
 import functools
-import hashlib
 import itertools
 import zipfile
 import zlib
@@ -13,11 +11,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from splitfl.core.errors import InputError, NoFiles
+from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, WEIGHTS, Tensors
-from splitfl.data import holdout, ids
-from splitfl.data.batches import rows_of_step, rows_of_whole_batch
-from splitfl.data.files import discovery
+from splitfl.data import ids
+from splitfl.data.dataset import RowDataset, digest
+from splitfl.data.files.discovery import File, FileKind, Listing, others_in
 from splitfl.data.images import Images, list_images
 from splitfl.data.labels import Labels
 from splitfl.job.resolved import ResolvedJob
@@ -57,21 +55,24 @@ class _Piece(NamedTuple):
     is_folder: bool = False
 
 
-class Examples:
+@dataclass(frozen=True)
+class _Pieces:
+    pieces: list[_Piece]
+
+    def __len__(self) -> int:
+        return sum(len(piece.ids) for piece in self.pieces)
+
+    @property
+    def ids(self) -> list[str]:
+        return [id_ for piece in self.pieces for id_ in piece.ids]
+
+
+class Examples(RowDataset[_Pieces, ExampleBatch]):
     def __init__(self, job: ResolvedJob, run: Path, history: Terms | None = None) -> None:
-        """It is ready once `keep` has been called."""
-        self._job, self._config, self._name, self._what = job, job.config, job.party.name, job.party.reads
-        keys, predicts = discovery.keys_to_read(job, has_demo=False), job.predicts
-        if job.trains and not job.data.train:
-            raise InputError("a model of your own needs data.train: .npz files, or a folder of images")
-        self.warnings: list[str] = []
-        self._predicts = predicts
-        self._kept, self._needs_no_labels = Labels.kept_in(history), predicts and self._what == "labels"
-        self._history = history or {}
-        self._pieces = {key: self._read(discovery.patterns(job, run, key), key) for key in keys}
-        # Each key's rows, as their places among those of its files.
-        self._usable = {key: self._ordered_rows(key) for key in keys}
-        pieces = [piece for group in self._pieces.values() for piece in group]
+        self._what, self._history = job.party.reads, history or {}
+        self._needs_no_labels = job.predicts and self._what == "labels"
+        super().__init__(job, run)
+        pieces = [piece for contents in self.contents.values() for piece in contents.pieces]
         forms = [{name: (a.dtype.kind, a.shape[1:]) for name, a in piece.arrays.items()} for piece in pieces]
         if odd := [form for form in forms if form != forms[0]]:
             raise InputError(f"the {self._what} differ in their names, types or shapes: {forms[0]} and {odd[0]}")
@@ -79,37 +80,24 @@ class Examples:
             raise InputError("the folders of images differ in their classes; give each the same subfolders")
         self._classes = max((piece.classes for piece in pieces), default=())
 
-    @functools.cached_property
-    def ids(self) -> dict[str, list[str]]:
-        return {key: [ids.normalised([id_]) for id_ in self._ids(key, rows)] for key, rows in self._usable.items()}
-
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
-        """`shared` says which of `ids` all owners have. Without it, every row is kept."""
-        config = self._config
-        self._rows = {key: rows[shared[key]] if shared else rows for key, rows in self._usable.items()}
-        whole = dict(self._rows)
-        if "data.train" in whole and (fraction := config.data.eval_fraction):
-            self._rows["data.train"], self._rows["data.eval"] = holdout.split(whole["data.train"], fraction)
-            self._pieces["data.eval"], whole["data.eval"] = self._pieces["data.train"], whole["data.train"]
-        if "data.train" in whole and not self.rows("data.train"):
-            raise InputError(
-                f"{self._job.key('data.train')} has fewer rows than train.batch_size ({config.train.batch_size})"
-            )
-        self._terms = {"data.eval (row ids)": "none", "data.eval_fraction": str(config.data.eval_fraction or 0)}
-        for key, rows in whole.items():
-            names = [ids.normalised([id_]) if shared else id_ for id_ in self._ids(key, rows)]
-            self._terms[f"{key} (row ids)"] = _digest(repr(names).encode())
-            self._terms[f"{key} ({self._what})"] = _digest(
-                *(_bytes(a) for piece in self._pieces[key] for a in piece.arrays.values())
-            )
+        super().keep(shared)
+        self._terms = {"data.eval (row ids)": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)}
+        for key, rows in self.before_hold_out.items():
+            contents = self.contents[key]
+            written = contents.ids
+            names = self.normalised_ids(key, rows) if shared else [written[row] for row in rows]
+            arrays = (array for piece in contents.pieces for array in piece.arrays.values())
+            self._terms[f"{key} (row ids)"] = digest([repr(names)])
+            self._terms[f"{key} ({self._what})"] = digest(map(_bytes, arrays))
 
     @functools.cached_property
     def labels(self) -> Labels:
         """Of the head. Numbers that are not all whole, and are no classes' probabilities, are a regression's."""
-        pieces = next(iter(self._pieces.values()), [])
+        pieces = next((contents.pieces for contents in self.contents.values()), [])
         if self._needs_no_labels or not pieces:
-            return self._kept or Labels(layout=dict.fromkeys(self._job.data.labels, ("int64", ())))
-        first = np.concatenate([piece.arrays.get(self._job.data.labels[0], np.zeros(1)) for piece in pieces])
+            return Labels.kept_in(self._history) or Labels(layout=dict.fromkeys(self.job.data.labels, ("int64", ())))
+        first = np.concatenate([piece.arrays.get(self.job.data.labels[0], np.zeros(1)) for piece in pieces])
         first = first.reshape(len(first), -1)
         are_probabilities = first.shape[1] > 1 and np.allclose(first.sum(1), 1, atol=1e-3)
         return Labels(
@@ -125,116 +113,81 @@ class Examples:
     def fitted(self) -> Terms:
         return self.labels.stored() if self._what == "labels" else {}
 
-    def examples(self) -> tuple[np.ndarray, list[str] | None]:
-        """The held-out rows' places in their files, and their ids if they have any."""
-        rows, pieces = self._rows["data.eval"], self._pieces["data.eval"]
-        return rows, self._ids("data.eval", rows) if all(piece.named or piece.is_folder for piece in pieces) else None
-
     def common_terms(self) -> Terms:
         key = "the classes of their images; give each the same subfolders"
-        return {key: _digest(repr(self._classes).encode())} if self._classes else {}
+        return {key: digest([repr(self._classes)])} if self._classes else {}
 
-    def describe(self, examples: int) -> dict[str, dict[str, Any]]:
-        def example(key: str, index: int) -> str:
-            arrays = self._batch(key, [index]).arrays.items()
-            return "\n".join(
-                f"{name} {list(a.shape[1:])}: {np.array2string(a[0].ravel(), threshold=8)}" for name, a in arrays
-            )
+    def file_kind(self) -> FileKind:
+        return FileKind(".npz files, or a folder of images", listing=_archives_or_images)
 
-        return {
-            key: {"rows": len(rows), "examples": [example(key, index) for index in range(min(examples, len(rows)))]}
-            for key, rows in self._rows.items()
-        }
-
-    def rows(self, key: str) -> int:
-        """Training takes whole batches only: padding would show in a batch norm."""
-        count = self._count(key)
-        return count - count % self._config.train.batch_size if key == "data.train" else count
-
-    def training_batch(self, step: int) -> ExampleBatch:
-        size, count = self._config.train.batch_size, self._count("data.train")
-        seed = self._config.seed if self._job.data.shuffle else None
-        return self._batch("data.train", rows_of_whole_batch(step, count, size, seed))
-
-    def evaluation_batch(self, index: int, size: int) -> ExampleBatch:
-        return self._batch("data.eval", rows_of_step(index + 1, self._count("data.eval"), size, None))
-
-    def _count(self, key: str) -> int:
-        return len(self._rows.get(key, ()))
-
-    def _ids(self, key: str, rows: np.ndarray) -> list[str]:
-        written = [id_ for piece in self._pieces[key] for id_ in piece.ids]
-        return [written[row] for row in rows]
-
-    def _ordered_rows(self, key: str) -> np.ndarray:
-        """By columns they are in the order of their ids, and otherwise in their files'."""
-        rows = np.arange(sum(len(piece.ids) for piece in self._pieces[key]))
-        if not self._config.by_columns:
-            return rows
-        if not all(piece.named or piece.is_folder for piece in self._pieces[key]):
-            raise InputError(f'{self._job.key(key)} needs an array "{IDS}", by which the owners\' rows are matched')
-        return ids.in_order(
-            [ids.normalised([id_]) for id_ in self._ids(key, rows)], self._job.key(key), lambda row: f"row {row + 1}"
-        )
-
-    def _batch(self, key: str, indices: list[int]) -> ExampleBatch:
-        if self._needs_no_labels:
-            zeros = {
-                name: np.zeros((len(indices), *shape), dtype) for name, (dtype, shape) in self.labels.layout.items()
-            }
-            return ExampleBatch(zeros, np.ones(len(indices), bool))
-        pieces = self._pieces[key]
-        firsts = list(itertools.accumulate((len(piece.ids) for piece in pieces), initial=0))
-        places = [(at := bisect.bisect(firsts, index) - 1, index - firsts[at]) for index in self._rows[key][indices]]
-        arrays = {name: np.stack([pieces[at].arrays[name][row] for at, row in places]) for name in pieces[0].arrays}
-        return ExampleBatch(arrays, np.ones(len(indices), bool))
-
-    def _read(self, patterns: list[str], key: str) -> list[_Piece]:
-        paths, folders = [], []
-        for pattern in patterns:
-            if not (found := discovery.matches(pattern)):
-                raise NoFiles(f"{self._job.key(key)}: no data file matches {pattern}")
-            paths += [inner for path in found for inner in sorted(path.glob("*.[nN][pP][zZ]")) or [path]]
-            folders += [path for path in found if path.is_dir()]
-        read = {inner for path in paths for inner in (list_images(path) if path.is_dir() else [path])}
-        unread = [path for folder in folders for path in discovery.every_file(folder) if path not in read]
-        self.warnings += discovery.describe_unread(f"{self._job.key(key)} at the {self._name}", unread)
-        pieces = [self._folder(path) if path.is_dir() else self._archive(path) for path in paths]
-        if not (pieces := [piece for piece in pieces if piece.ids and (piece.arrays or self._needs_no_labels)]):
-            named = ", ".join(self._job.data.labels)
+    def read(self, files: list[File], key: str) -> _Pieces:
+        job = self.job
+        pieces = [self._folder(path) if path.is_dir() else self._archive(path) for path, _ in files]
+        found = _Pieces([piece for piece in pieces if piece.ids and (piece.arrays or self._needs_no_labels)])
+        if not found.pieces:
             raise InputError(
-                f"{self._job.key(key)} holds no {self._what} for the {self._name};"
-                f" the labels are {named} ({self._job.key('data.labels')})"
+                f"{job.key(key)} holds no {self._what} for the {job.party.name};"
+                f" the labels are {', '.join(job.data.labels)} ({job.key('data.labels')})"
             )
-        counts = Counter(id_ for piece in pieces if piece.named for id_ in piece.ids)
+        counts = Counter(id_ for piece in found.pieces if piece.named for id_ in piece.ids)
         repeated = [id_ for id_, count in counts.items() if count > 1]
-        if repeated and not self._has_begun_with(key, pieces):
+        # A run that has checkpoints could not mend its ids without changing its data.
+        if repeated and self._history.get(f"{key} (row ids)") != digest([repr(found.ids)]):
             raise InputError(
-                f"{self._job.key(key)}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
+                f"{job.key(key)}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
                 f' give each row an id of its own in "{IDS}"'
             )
-        return pieces
+        return found
 
-    def _has_begun_with(self, key: str, pieces: list[_Piece]) -> bool:
-        """A run that has checkpoints could not mend its ids without changing its data."""
-        names = [id_ for piece in pieces for id_ in piece.ids]
-        return self._history.get(f"{key} (row ids)") == _digest(repr(names).encode())
+    def encode(self, key: str, places: np.ndarray, step: int | None) -> ExampleBatch:
+        counted = np.ones(len(places), bool)
+        if self._needs_no_labels:
+            layout = self.labels.layout.items()
+            return ExampleBatch(
+                {name: np.zeros((len(places), *shape), dtype) for name, (dtype, shape) in layout}, counted
+            )
+        pieces, rows = self.contents[key].pieces, self.kept[key][places]
+        firsts = np.cumsum([0, *(len(piece.ids) for piece in pieces)])
+        homes = np.searchsorted(firsts, rows, "right") - 1
+        found = list(zip(homes, rows - firsts[homes], strict=True))
+        arrays = {name: np.stack([pieces[home].arrays[name][row] for home, row in found]) for name in pieces[0].arrays}
+        return ExampleBatch(arrays, counted)
+
+    def usable_rows(self, key: str) -> np.ndarray:
+        """By columns they are in the order of their ids, and otherwise in their files'."""
+        rows = super().usable_rows(key)
+        if not self.job.config.by_columns:
+            return rows
+        if not self.written_ids(key):
+            raise InputError(f'{self.job.key(key)} needs an array "{IDS}", by which the owners\' rows are matched')
+        return ids.in_order(self.normalised_ids(key, rows), self.job.key(key), lambda row: f"row {row + 1}")
+
+    def written_ids(self, key: str) -> list[str]:
+        contents = self.contents[key]
+        return contents.ids if all(piece.named or piece.is_folder for piece in contents.pieces) else []
+
+    def show(self, key: str, places: range) -> list[str]:
+        def line(name: str, array: np.ndarray) -> str:
+            return f"{name} {list(array.shape[1:])}: {np.array2string(array.ravel(), threshold=8)}"
+
+        batches = (self.encode(key, np.array([place]), None) for place in places)
+        return ["\n".join(itertools.starmap(line, batch.arrays.items())) for batch in batches]
 
     def _folder(self, folder: Path) -> _Piece:
         """An image's id is its file's name, and its class is the subfolder that it is in."""
         if not (paths := list_images(folder)):
             raise InputError(f"{folder} holds no .npz file and no image")
         names, places = [path.name for path in paths], [path.relative_to(folder).parts for path in paths]
-        if self._predicts:  # Two subfolders may hold files of one name.
-            names = names if self._config.by_columns else list(map("/".join, places))
+        if self.job.predicts:  # Two subfolders may hold files of one name.
+            names = names if self.job.config.by_columns else list(map("/".join, places))
         if self._what == "inputs":
-            return _Piece({IMAGES: Images(paths, self._job.data.image_size)}, names, is_folder=True)
+            return _Piece({IMAGES: Images(paths, self.job.data.image_size)}, names, is_folder=True)
         if self._needs_no_labels or any(len(place) == 1 for place in places):
             return _Piece({}, names, is_folder=True)
         classes = tuple(sorted(path.name for path in folder.glob("[!.]*") if path.is_dir()))
         numbers = {name: number for number, name in enumerate(classes)}
         return _Piece(
-            {self._job.data.labels[0]: np.array([numbers.get(place[0], 0) for place in places])},
+            {self.job.data.labels[0]: np.array([numbers.get(place[0], 0) for place in places])},
             names,
             classes,
             is_folder=True,
@@ -246,15 +199,16 @@ class Examples:
                 if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_ARCHIVE_BYTES:
                     raise InputError(f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB")
                 names = sorted(set(archive) - {IDS})
-                ours = [name for name in names if (name in self._job.data.labels) == (self._what == "labels")]
+                ours = [name for name in names if (name in self.job.data.labels) == (self._what == "labels")]
                 ours = [] if self._needs_no_labels else ours
                 arrays = {name: np.atleast_1d(archive[name]) for name in ours}
-                counted = (ours or names * self._needs_no_labels)[:1]
-                count = sum(len(np.atleast_1d(arrays[name] if ours else archive[name])) for name in counted)
+                count = len(arrays[ours[0]]) if ours else 0
+                if self._needs_no_labels and names:
+                    count = len(np.atleast_1d(archive[names[0]]))
                 given = [str(id_) for id_ in archive[IDS].reshape(-1)] if IDS in archive else None
         except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"{path} is not a .npz file of plain arrays: {error}") from None
-        if given is None and ours and ours == names and not self._predicts:
+        if given is None and ours and ours == names and not self.job.predicts:
             raise InputError(f'{path} holds {self._what} alone, so it needs an array "{IDS}" that names each row')
         rows = [str(row) for row in range(count)] if given is None else given
         for name, array in arrays.items():
@@ -269,12 +223,11 @@ class Examples:
         )
 
 
+def _archives_or_images(folder: Path) -> Listing:
+    """A folder of images is read as one."""
+    archives = sorted(folder.glob("*.[nN][pP][zZ]"))
+    return archives or [folder], others_in(folder, archives or list_images(folder))
+
+
 def _bytes(array: Any) -> Any:
     return np.ascontiguousarray(array).data if isinstance(array, np.ndarray) else array.tobytes()
-
-
-def _digest(*parts: Any) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()

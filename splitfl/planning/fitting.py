@@ -135,7 +135,11 @@ class Fitting:
     def _measure(self, reader: Party) -> Size:
         with tempfile.TemporaryDirectory() as cache:
             config = override(self._config, self._downloaded(reader, self._run or Path(cache)))
-            length = config.data.seq_length if "data.seq_length" in self._stated else self._cut_length(config, reader)
+            length = (
+                config.data.seq_length
+                if "data.seq_length" in self._stated
+                else self._cut_length(config, reader, Path(cache))
+            )
             longest = length or min(_LONGEST_EXAMPLE, self.outline.positions or _LONGEST_EXAMPLE)
             probe: Settings = {"data.seq_length": longest, "data.cache_dir": cache, "data.eval_fraction": None}
             probe |= {"train.batch_size": 1, "train.micro_batches": 1}
@@ -144,13 +148,13 @@ class Fitting:
             dataset = open_dataset(resolve(override(config, probe), reader.name, Mode.TRAIN), Path(cache), None)
             return _measured(dataset, length)
 
-    def _cut_length(self, config: Config, reader: Party) -> int | None:
+    def _cut_length(self, config: Config, reader: Party, run: Path) -> int | None:
         """Ids that were cut into rows beforehand leave no choice of length."""
         if self.described.model.task not in (None, CAUSAL_LM):
             return None
         job = resolve(config, reader.name)
         for key, patterns in (("data.train", job.data.train), ("data.eval", job.data.eval)):
-            for source in sources.find(job, patterns, key)[0] if patterns else ():
+            for source in sources.find(job, run, key, lambda _: None)[0] if patterns else ():
                 block = None if source.is_text else next(source.id_blocks(), None)
                 if block is not None and block.ndim == 2 and block.shape[1] > 1:
                     return int(block.shape[1]) - 1

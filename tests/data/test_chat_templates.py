@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from splitfl.data.files.schema import Schema
 from splitfl.data.text import records
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.tokenizer import open_tokenizer
@@ -52,7 +53,7 @@ def encoders(tmp_path_factory):
 
 
 def encode(encoder, record):
-    chat = records.document(records.fields_of(record, {}, "here"), "here")
+    chat = records.document(records.fields_of(record, Schema({}), "here"), "here")
     ((ids, counted),) = encoder.examples([chat], lambda note, place: None)
     return ids.tolist(), counted.astype(int).tolist()
 

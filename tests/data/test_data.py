@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
-from splitfl.data.batches import Batch, micro_batches, rows_of_step
+from splitfl.data.batches import Batch, micro_batches
+from splitfl.data.sampler import LastBatch, Sampler
 from splitfl.data.text.dataset import Feed
 from splitfl.data.text.demo import DemoText
 from splitfl.data.text.rows import flagged
@@ -138,7 +139,8 @@ def test_a_document_in_pieces_has_the_ids_of_the_whole(tmp_path):
 @given(rows=st.integers(1, 60), size=st.integers(1, 9), seed=st.integers(0, 99), epoch=st.integers(0, 3))
 def test_an_epoch_takes_every_row_once(rows, size, seed, epoch):
     steps = -(-rows // size)
-    taken = [row for step in range(steps) for row in rows_of_step(epoch * steps + step + 1, rows, size, seed)]
+    sampler = Sampler(rows, size, seed, LastBatch.SHORT)
+    taken = [row for step in range(steps) for row in sampler.rows_of_step(epoch * steps + step + 1)]
     assert sorted(taken) == list(range(rows))
 
 

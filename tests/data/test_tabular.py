@@ -120,7 +120,7 @@ def test_an_owner_can_override_what_was_inferred(tmp_path):
     assert [line.split()[0] for line in read(path, features=["limit"]).columns()] == ["limit"]
     assert read(path, "head").labels.is_regression
     assert read(path, "head", types={"share": "category"}).labels.classes == ("0.125", "0.25", "0.5", "0.75", "1")
-    with pytest.raises(InputError, match=r"has no column color \(data\.types\); it has id, amount"):
+    with pytest.raises(InputError, match=r"has no column color, only id, amount, .*; check data\.types"):
         read(path, types={"color": "number"})
 
 

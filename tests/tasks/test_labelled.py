@@ -144,7 +144,7 @@ def test_a_causal_model_classifies_texts_though_it_has_no_padding_token(jobs, pr
         ),
         (TEXT, [{"text": "a", "label": "good"}], {}, "fewer rows than train.batch_size"),
         (TEXT, None, {"model.options.hidden_size": 64}, "only a switch or a fraction"),
-        (TEXT, None, {"model.task": "detection"}, "not in COCO's format|name one .json file"),
+        (TEXT, None, {"model.task": "detection"}, "give it annotations in COCO's format"),
         (TEXT, None, {"model.head_blocks": 3}, "has 3 blocks"),
         (TEXT, None, {"model.pretrained": None, "model.task": TEXT}, "needs model.pretrained"),
         (TEXT, None, {"lora.rank": 2, "lora.targets": "q_proj"}, "bert has no q_proj, only query"),

@@ -104,7 +104,7 @@ def test_a_share_of_the_rows_is_held_out_and_a_stray_file_is_named(tmp_path):
     examples.keep()
     parts = [batch.arrays["x"][:, 0] for batch in (examples.training_batch(1), examples.evaluation_batch(0, 99))]
     assert list(map(len, parts)) == [30, 10] and sorted(np.concatenate(parts)) == sorted(arrays(40)["x"][:, 0])
-    assert examples.warnings == [f"data.train at the embedding: not read: {folder / 'more.csv'}"]
+    assert examples.warnings == [f"data.train: not read: {folder / 'more.csv'}"]
 
 
 def test_a_folder_of_images_gives_pixels_to_the_embedding_and_classes_to_the_head(tmp_path):

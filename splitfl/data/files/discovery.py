@@ -2,19 +2,80 @@
 
 import glob
 import json
-import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from splitfl.core import downloads
-from splitfl.core.errors import InputError, reason
+from splitfl.core.errors import InputError, NoFiles, reason
+from splitfl.data.files import tables
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 
+TRAIN, EVAL = "data.train", "data.eval"
 # The names under which `datasets` keeps the split that a key wants, the likeliest first.
-_SPLITS = {"data.train": ("train",), "data.eval": ("validation", "valid", "eval", "dev", "test")}
+_SPLITS = {TRAIN: ("train",), EVAL: ("validation", "valid", "eval", "dev", "test")}
 _MAX_NAMED = 20
+
+# Of a folder: what to read, and what that leaves unread.
+Listing = tuple[list[Path], list[Path]]
+
+
+class FileKind(NamedTuple):
+    """The files that a dataset reads."""
+
+    description: str
+    includes: Callable[[Path], bool] = lambda _: True
+    # Without one, a folder gives each such file in it and in its subfolders.
+    listing: Callable[[Path], Listing] | None = None
+    # The datasets differ in these two, and the rows of their stored runs depend on them.
+    reads_twice_if_named_twice: bool = True
+    globs_match_only_files: bool = False
+
+
+TABLES = FileKind(f"tables ({', '.join(tables.TEXT_SUFFIXES + tables.BINARY_SUFFIXES)})", tables.is_table)
+
+
+class File(NamedTuple):
+    path: Path
+    # The one that it was found in, unless the job names or matches the file itself.
+    folder: Path | None
+
+
+class Found(NamedTuple):
+    files: list[File]
+    unread: list[Path]
+
+
+def find_files(job: ResolvedJob, run: Path, key: str, kind: FileKind, on_note: Callable[[str], None]) -> Found:
+    """Those of `data.train` or `data.eval`: pattern after pattern, and each one's in the order of their paths."""
+    name, given = job.key(key), patterns(job, run, key)
+    files, unread = list[File](), list[Path]()
+    for pattern in given:
+        found = _matching(pattern, kind, key, name)
+        if not found.files:
+            others = f"; not read: {_named(found.unread)}" if found.unread else ""
+            raise NoFiles(f"{name}: no data file matches {pattern}{others}")
+        files += found.files
+        unread += found.unread
+    for file in files:
+        if not kind.includes(file.path):
+            raise InputError(
+                f"{name}: {file.path} is in none of the formats that this model reads; give it {kind.description}"
+            )
+    if not kind.reads_twice_if_named_twice:
+        firsts: dict[Path, File] = {}
+        for file in files:
+            firsts.setdefault(file.path.resolve(), file)
+        files, unread = list(firsts.values()), [path for path in unread if path.resolve() not in firsts]
+    if unread:
+        on_note(f"{name}: not read: {_named(unread)}")
+    spelled_out = {Path(pattern).expanduser() for pattern in given}
+    suspects = [path for path, _ in files if path not in spelled_out and _is_suspect(path, key)]
+    if suspects and not kind.listing:
+        on_note(f"{name} includes {_named(suspects)}; if that is not meant, name its files with a glob")
+    return Found(files, unread)
 
 
 def cache_folder(config: Config, run: Path) -> Path:
@@ -25,14 +86,14 @@ def keys_to_read(job: ResolvedJob, has_demo: bool) -> list[str]:
     """Of "data.train" and "data.eval". A share that is held out comes with the former."""
     data, owner = job.data, job.party.owner
     if job.trains and owner and not data.train:
-        raise InputError(f"{job.key('data.train')} is not set; name {owner}'s files there")
+        raise InputError(f"{job.key(TRAIN)} is not set; name {owner}'s files there")
     if data.eval and data.eval_fraction and job.trains:
-        raise InputError(f"give {job.key('data.eval')} or data.eval_fraction, not both")
+        raise InputError(f"give {job.key(EVAL)} or data.eval_fraction, not both")
     if data.eval_fraction and not data.eval:
-        return ["data.train"]
-    keys = ["data.train"] if job.trains else []
+        return [TRAIN]
+    keys = [TRAIN] if job.trains else []
     if data.eval or (has_demo and not (data.train or owner)):
-        keys.append("data.eval")
+        keys.append(EVAL)
     return keys
 
 
@@ -47,52 +108,67 @@ def matches(pattern: str) -> list[Path]:
     return [path] if path.exists() else [*map(Path, sorted(glob.glob(str(path), recursive=True)))]  # noqa: PTH207
 
 
-def in_folder(
-    job: ResolvedJob, folder: Path, key: str, wanted: Callable[[Path], bool]
-) -> tuple[list[Path], list[Path]]:
-    """The files to read, in the order of their paths, and all that is not read. Hidden folders are not entered."""
+def others_in(folder: Path, read: list[Path]) -> list[Path]:
+    """The files in it and in its subfolders that are neither `read` nor hidden."""
+    return sorted({path for path in folder.rglob("[!.]*") if path.is_file()} - set(read))
+
+
+def _matching(pattern: str, kind: FileKind, key: str, name: str) -> Found:
+    files, unread = list[File](), list[Path]()
+    for path in matches(pattern):
+        is_named_folder = path == Path(pattern).expanduser() and path.is_dir()
+        if kind.globs_match_only_files and not (path.is_file() or is_named_folder):
+            unread.append(path)
+        elif path.is_dir():
+            read, others = kind.listing(path) if kind.listing else _in_folder(path, kind, key, name)
+            files += [File(inner, path) for inner in read]
+            unread += others
+        else:
+            files.append(File(path, None))
+    return Found([file for file in files if not _is_index(file.path)], [path for path in unread if not _is_index(path)])
+
+
+def _in_folder(folder: Path, kind: FileKind, key: str, name: str) -> Listing:
+    """Hidden folders are not entered."""
     if (folder / "dataset_dict.json").exists():
         splits = _listed(folder / "dataset_dict.json", "splits")
-        if not (split := next((name for name in _SPLITS[key] if name in splits), None)):
-            raise InputError(f"{job.key(key)}: {folder} has the splits {', '.join(splits):.200}; name one's folder")
-        return in_folder(job, folder / split, key, wanted)[0], [folder / name for name in splits if name != split]
+        split = next((one for one in _SPLITS[key] if one in splits), None)
+        if not split:
+            raise InputError(f"{name}: {folder} has the splits {', '.join(splits):.200}; name one's folder")
+        return _in_folder(folder / split, kind, key, name)[0], [folder / one for one in splits if one != split]
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-        return [folder / name for name in _listed(folder / "state.json", "_data_files")], []
+        return [folder / one for one in _listed(folder / "state.json", "_data_files")], []
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
-        raise InputError(f"{job.key(key)}: cannot read {folder}: {reason(error)}") from None
+        raise InputError(f"{name}: cannot read {folder}: {reason(error)}") from None
     read, unread = list[Path](), list[Path]()
     for path in entries:
         if path.name.startswith(".") or (path.is_symlink() and not path.is_file()):
-            unread += [] if downloads.is_note(path) else [path]
+            if not downloads.is_note(path):
+                unread.append(path)
         elif path.is_dir():
-            inner = in_folder(job, path, key, wanted)
+            inner = _in_folder(path, kind, key, name)
             read, unread = read + inner[0], unread + inner[1]
         else:
-            (read if path.is_file() and wanted(path) else unread).append(path)
+            (read if path.is_file() and kind.includes(path) else unread).append(path)
     return read, unread
 
 
-def every_file(folder: Path) -> list[Path]:
-    """All but those whose own name is hidden."""
-    return [path for path in sorted(folder.rglob("[!.]*")) if path.is_file()]
+def _is_index(path: Path) -> bool:
+    """Of a MindRecord file."""
+    return path.suffix == ".db" and path.with_suffix("").exists()
 
 
-def describe_unread(key: str, paths: Iterable[Path]) -> list[str]:
-    """A warning, if there are any."""
-    names = list(map(os.fspath, paths))
-    more = f" and {len(names) - _MAX_NAMED:,} more" if names[_MAX_NAMED:] else ""
-    return [f"{key}: not read: {', '.join(names[:_MAX_NAMED])}{more}"] if names else []
+def _is_suspect(path: Path, key: str) -> bool:
+    """Whether, by its name, it is another split or no data at all."""
+    others = "|".join(_SPLITS[EVAL if key == TRAIN else TRAIN])
+    return bool(re.match(rf"({others}|readme|licen[cs]e)(?![a-z])", path.name, re.IGNORECASE))
 
 
-def describe_suspects(job: ResolvedJob, key: str, paths: Iterable[Path]) -> list[str]:
-    """A warning, if files that were found in a folder are, by their names, another split or no data at all."""
-    others = [name for other, names in _SPLITS.items() if other != key for name in names]
-    pattern = re.compile(rf"({'|'.join(others)}|readme|licen[cs]e)(?![a-z])", re.IGNORECASE)
-    names = [os.fspath(path) for path in paths if pattern.match(path.name)]
-    found = f"{job.key(key)} includes {', '.join(names[:_MAX_NAMED])}; if that is not meant, name its files with a glob"
-    return [found] if names else []
+def _named(paths: list[Path]) -> str:
+    more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
+    return ", ".join(map(str, paths[:_MAX_NAMED])) + more
 
 
 def _listed(path: Path, key: str) -> list[str]:

@@ -1,17 +1,20 @@
 """The file formats of a corpus, each read a block at a time."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from splitfl.core.errors import InputError, NoFiles
-from splitfl.data.files import discovery, tables, unpacking
-from splitfl.data.files.tables import NoSuchColumns, Table
+from splitfl.core.errors import InputError
+from splitfl.data.files import tables, unpacking
+from splitfl.data.files.discovery import FileKind, find_files
+from splitfl.data.files.schema import Schema
+from splitfl.data.files.tables import NoSuchColumns
 from splitfl.data.text import records
+from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Example
 from splitfl.data.text.tokenizer import PART_CHARACTERS
 from splitfl.job.resolved import ResolvedJob
@@ -32,41 +35,13 @@ Document = str | Iterator[str] | Example
 class Reading(NamedTuple):
     """How to read records, and whom to tell about it."""
 
-    columns: Mapping[str, str]
+    schema: Schema
     on_note: Callable[[str], None]
     on_progress: unpacking.OnProgress | None = None
 
 
-class Source(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def size(self) -> int:
-        """In bytes, as it is stored."""
-
-    @property
-    def is_text(self) -> bool: ...
-
-    @property
-    def has_records(self) -> bool:
-        """If not, it is one long run of text or of ids."""
-
-    def version(self) -> object:
-        """Changes whenever the content does."""
-
-    def check(self) -> None:
-        """Finds quickly what would otherwise show only after much tokenising."""
-
-    def documents(self, reading: Reading) -> Iterator[Document]:
-        """Of a text source."""
-
-    def id_blocks(self) -> Iterator[np.ndarray]:
-        """Of any other source: blocks of one flat sequence, or blocks of rows."""
-
-
 @dataclass(frozen=True)
-class File:
+class CorpusFile:
     path: Path
     # The suffix of its format.
     format: str
@@ -87,79 +62,68 @@ class File:
 
     @property
     def has_records(self) -> bool:
+        """If not, it is one long run of text or of ids."""
         return self.is_text and self.format != ".txt"
 
     def version(self) -> object:
+        """Changes whenever the content does."""
         status = self.path.stat()
         return str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    def check(self) -> None:
-        tables.check(self.path)
 
     def documents(self, reading: Reading) -> Iterator[Document]:
         return self._records(reading) if self.has_records else iter([_txt(self.path, reading)])
 
     def id_blocks(self) -> Iterator[np.ndarray]:
+        """Of a file that is no text: blocks of one flat sequence, or blocks of rows."""
         return _npy(self.path) if self.format == ".npy" else _mindrecord(self.path)
 
     def _records(self, reading: Reading) -> Iterator[Document]:
-        mapped = {theirs.strip().lower() for theirs in reading.columns.values()}
-        table = Table(self.path, records.COLUMNS | mapped, reading.on_note, reading.on_progress, records.USED)
-        name, found, unseen = self.name, False, set(reading.columns)
+        schema, found, unseen = reading.schema, False, set(reading.schema.fields)
         try:
-            for value, unit, number, _ in table.records():
-                fields = records.fields_of(value, reading.columns, place := f"{name}, {unit} {number}")
+            for record in schema.table(self.path, reading.on_note, reading.on_progress).records():
+                place = record.place(self.path)
+                fields = records.fields_of(record.value, schema, place)
                 document = records.document(fields, place)
                 yield document
                 if note := records.passed_over(fields, document):
-                    reading.on_note(f"{name}: {note}")
+                    reading.on_note(f"{self.name}: {note}")
                 found, unseen = True, unseen and unseen - fields.keys()
-            for ours in sorted(unseen) if found else ():
-                reading.on_note(f"{name} has no column {reading.columns[ours]} (data.columns)")
         except NoSuchColumns as error:
-            advice = "; name your own columns in data.columns"
             if found or not self.optional:
-                raise InputError(f"{error}{advice}") from None
-            reading.on_note(f"not read: {error}{advice}")
+                raise
+            reading.on_note(f"not read: {error}")
+        for field in sorted(unseen) if found else ():
+            names, remedy = schema.fields[field]
+            reading.on_note(f"{self.name} has no column {names[0]}; {remedy}")
 
 
-def find(job: ResolvedJob, patterns: list[str], key: str) -> tuple[list[Source], list[Path]]:
-    """Each pattern's files in name order and each file once, and the files in their folders that are not read."""
-    found: dict[Path, Source] = {}
-    unread: list[Path] = []
-    name = job.key(key)
-    for pattern in patterns:
-        count = len(unread)
-        if in_folder := (folder := Path(pattern).expanduser()).is_dir():
-            paths, others = discovery.in_folder(job, folder, key, lambda path: bool(_format(path)))
-        else:
-            matched = discovery.matches(pattern)
-            paths, others = [p for p in matched if p.is_file()], [p for p in matched if not p.is_file()]
-        paths = [path for path in paths if not _is_index(path)]
-        unread += [path for path in others if not _is_index(path)]
-        if not paths:
-            raise NoFiles(
-                "; ".join([f"{name}: no data file matches {pattern}", *discovery.describe_unread(name, unread[count:])])
-            )
-        for path in paths:
-            if not (format_ := _format(path)):
-                known = ", ".join([*_TEXT_SUFFIXES, *tables.BINARY_SUFFIXES, *_ID_SUFFIXES])
-                raise InputError(f"{name}: {path} is in none of the formats {known}; text may also be in .gz or .zst")
-            found.setdefault(path.resolve(), File(path, format_, in_folder and format_ in _MAYBE_NO_DATA))
-    return list(found.values()), [path for path in unread if path.resolve() not in found]
+Source = CorpusFile | DemoText
 
 
-def _is_index(path: Path) -> bool:
-    return path.suffix == ".db" and path.with_suffix("").exists()
+def find(job: ResolvedJob, run: Path, key: str, on_note: Callable[[str], None]) -> tuple[list[CorpusFile], list[Path]]:
+    """The files to read, and those in their folders that are not read."""
+    known = ", ".join([*_TEXT_SUFFIXES, *tables.BINARY_SUFFIXES, *_ID_SUFFIXES])
+    kind = FileKind(
+        f"files of text or ids ({known}); text may also be in .gz or .zst",
+        lambda path: bool(_format(path)),
+        reads_twice_if_named_twice=False,
+        globs_match_only_files=True,
+    )
+    files, unread = find_files(job, run, key, kind, on_note)
+    found = [
+        CorpusFile(path, _format(path), bool(folder) and _format(path) in _MAYBE_NO_DATA) for path, folder in files
+    ]
+    return found, unread
 
 
-def _format(path: Path) -> str | None:
+def _format(path: Path) -> str:
+    """Empty for a file that is no part of a corpus."""
     if (suffix := unpacking.format_suffix(path)) in _TEXT_SUFFIXES:
         return suffix
     if (suffix := path.suffix.lower()) in (*tables.BINARY_SUFFIXES, *_ID_SUFFIXES):
         return suffix
     # MindRecord shards go by any name, but each has an index beside it.
-    return ".mindrecord" if Path(f"{path}.db").exists() else None
+    return ".mindrecord" if Path(f"{path}.db").exists() else ""
 
 
 def _txt(path: Path, reading: Reading) -> Iterator[str]:

@@ -33,6 +33,9 @@ class Record(NamedTuple):
     # In a CSV file: what separates its cells.
     delimiter: str = ""
 
+    def place(self, path: Path) -> str:
+        return f"{path}, {self.unit} {self.number}"
+
 
 class NoSuchColumns(InputError):
     """The file holds something other than what its reader wants."""
@@ -51,6 +54,8 @@ class Table(NamedTuple):
     every_column: bool = False
     # Whatever its name says.
     as_csv: bool = False
+    # For a CSV file whose header has none of `columns`.
+    remedy: str = ""
 
     def records(self) -> Iterator[Record]:
         if (suffix := ".csv" if self.as_csv else unpacking.format_suffix(self.path)) in BINARY_SUFFIXES:
@@ -106,15 +111,9 @@ class Table(NamedTuple):
         if titles := [line.strip(f" \n{_DELIMITERS}") for line in top[:start] if line.strip(f' "\n{_DELIMITERS}')]:
             self.on_note(f"{self.path}: the header is on line {start + 1}, so {titles[0]!r:.60} above it is not read")
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-        reader, number = (
-            csv.reader(
-                itertools.chain(top[start:], lines),
-                delimiter=delimiter,
-                strict=True,
-                skipinitialspace=f"{delimiter} " in top[start],
-            ),
-            start + 1,
-        )
+        is_spaced, number = f"{delimiter} " in top[start], start + 1
+        rest = itertools.chain(top[start:], lines)
+        reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
         try:
             names = [name.strip() for name in next(reader)]
             counts = Counter(lowered := [name.lower() for name in names])
@@ -133,7 +132,8 @@ class Table(NamedTuple):
                     if [cell.strip().lower() for cell in cells] == lowered:
                         self.on_note(f"{self.path}: lines that repeat the header are not read")
                     else:
-                        cells += [""] * (len(names) - len(cells)) * self.every_column
+                        if self.every_column:
+                            cells += [""] * (len(names) - len(cells))
                         yield Record(dict(zip(names, cells, strict=False)), "line", number, delimiter)
                 number = start + reader.line_num + 1
         except csv.Error as error:
@@ -154,23 +154,30 @@ class Table(NamedTuple):
             # In a file of one column, nothing separates cells.
             return index, delimiter if delimiter in top[index] else "\x1f"
         first = next((line.strip() for line in top if line.strip()), "")
-        raise NoSuchColumns(f"{self.path} has no header with a known column; it begins with {first!r:.120}")
+        if not first:
+            raise NoSuchColumns(f"{self.path} is empty")
+        refusal = f"{self.path} has no header with a known column; it begins with {first!r:.120}"
+        raise NoSuchColumns(f"{refusal}; {self.remedy}" if self.remedy else refusal)
 
     def _arrow(self) -> Iterator[Record]:
         numbers = itertools.count(1)
         try:
             for batch in map(_in_microseconds, _arrow_batches(self.path, self.on_progress)):
                 empty = dict.fromkeys(batch.schema.names)
-                for row in batch.select(
-                    [
-                        i
-                        for i, name in enumerate(batch.schema.names)
-                        if self._uses(name.strip().lower()) or name.strip().lower() in self.optional
-                    ]
-                ).to_pylist() or [{}] * len(batch):
+                names = map(column_name, batch.schema.names)
+                used = [index for index, name in enumerate(names) if self._uses(name) or name in self.optional]
+                for row in batch.select(used).to_pylist() or [{}] * len(batch):
                     yield Record(empty | _without_nulls(row), "record", next(numbers))
         except UnicodeDecodeError:
             raise InputError(f"{self.path} holds text that is not UTF-8") from None
+
+
+def column_name(spelling: str) -> str:
+    return spelling.strip().lower()
+
+
+def is_table(path: Path) -> bool:
+    return unpacking.format_suffix(path) in TEXT_SUFFIXES + BINARY_SUFFIXES
 
 
 def check(path: Path) -> None:

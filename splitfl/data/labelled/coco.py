@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from splitfl.core.errors import InputError, reason
 from splitfl.core.tensors import BOXES, LABELS, NO_LABEL, Tensors
+from splitfl.data.files.discovery import File, FileKind, Listing
 from splitfl.data.labelled.classes import Classes
 from splitfl.data.labelled.dataset import Example
 from splitfl.data.labelled.pictures import Picture, Pictures
@@ -79,16 +80,15 @@ class Objects(Pictures):
         fitted = Classes.fitting(used, known, fewest=1)
         return fitted if fitted.are(known) else Classes.fitting(self._categories, (), fewest=1)
 
-    def _read(self, path: Path, key: str) -> Iterator[Example]:
-        files = sorted(path.glob("*.[jJ][sS][oO][nN]")) if path.is_dir() else [path] * (path.suffix.lower() == ".json")
-        if self._predicts and (path.is_dir() or not files):
-            yield from super()._read(path, key)
-        elif len(files) != 1:
-            raise InputError(
-                f"{self._job.key(key)}: name one .json file of annotations in COCO's format; {path} has {len(files)}"
-            )
-        else:
-            yield from self._annotated(files[0])
+    def file_kind(self) -> FileKind:
+        if self.job.predicts:
+            return super().file_kind()
+        return FileKind("annotations in COCO's format (.json)", _is_json, _annotations_in)
+
+    def _read_file(self, file: File, key: str) -> Iterator[Example]:
+        if self.job.predicts and (file.folder or not _is_json(file.path)):
+            return super()._read_file(file, key)
+        return self._annotated(file.path)
 
     def _annotated(self, path: Path) -> Iterator[Example]:
         file = _parsed(path)
@@ -98,7 +98,7 @@ class Objects(Pictures):
         )
         self._categories += names.values()
         ids = {image.id for image in file.images}
-        for number, one in enumerate([] if self._predicts else file.annotations, 1):
+        for number, one in enumerate([] if self.job.predicts else file.annotations, 1):
             if one.category_id not in names or one.image_id not in ids:
                 raise InputError(
                     f"{path}: annotation {number} names an image or a category that the file does not list"
@@ -107,7 +107,7 @@ class Objects(Pictures):
         if len(ids) < len(file.images):
             raise InputError(f"{path} gives one id to several images")
         if flat := sum(min(one.bbox[2:]) <= 0 for one in file.annotations):
-            self._note(f"{path}: {flat:,} boxes have no area, and are dropped")
+            self.note(f"{path}: {flat:,} boxes have no area, and are dropped")
         folder = _image_folder(path, file.images[0].file_name) if file.images else path
         for image in file.images:
             own = [one for one in by_image[image.id] if min(one.bbox[2:]) > 0]
@@ -119,6 +119,17 @@ class Objects(Pictures):
             yield Example(
                 Picture(folder / image.file_name, boxes, crowds), labels, f"{path}, image {image.id}", image.file_name
             )
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _annotations_in(folder: Path) -> Listing:
+    found = list(filter(_is_json, folder.glob("*")))
+    if len(found) != 1:
+        raise InputError(f"{folder} has {len(found)} .json files; name one .json file of annotations in COCO's format")
+    return found, []
 
 
 def _parsed(path: Path) -> _File:

@@ -14,10 +14,11 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, LABELS, PIXELS, Tensors
 from splitfl.data import images
-from splitfl.data.files import discovery
+from splitfl.data.files import tables
+from splitfl.data.files.discovery import File, FileKind, Listing, others_in
+from splitfl.data.files.schema import Row
 from splitfl.data.labelled.augmentation import augmented
-from splitfl.data.labelled.classes import name_of
-from splitfl.data.labelled.dataset import Example, Labelled, is_table
+from splitfl.data.labelled.dataset import Example, Labelled
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 
@@ -55,8 +56,7 @@ class Pictures(Labelled):
         return self._processed([self._picture(key, place, step)[0] for place in places])
 
     def targets(self, key: str, places: list[int], step: int | None) -> Tensors:
-        labels = [(self.numbers(self.examples_of[key][place]) or [0])[0] for place in places]
-        return {LABELS: np.array(labels), EXTENTS: np.repeat(self._extents, len(places), 0)}
+        return {LABELS: self.encode_labels(key, places), EXTENTS: np.repeat(self._extents, len(places), 0)}
 
     def save(self, folder: Path) -> None:
         self._processor.save_pretrained(folder)
@@ -74,8 +74,8 @@ class Pictures(Labelled):
         return self.inputs(key, [0], None)[EXTENTS]
 
     def _picture(self, key: str, place: int, step: int | None) -> tuple[Image.Image, np.ndarray]:
-        picture, kinds = self.examples_of[key][place].content, self._config.data.augment if step else None
-        draws = seeds.generator(self._config.seed, "augment", step, place)
+        picture, kinds = self.examples_of[key][place].content, self.job.data.augment if step else None
+        draws = seeds.generator(self.job.config.seed, "augment", step, place)
         return augmented(images.upright(picture.path), picture.boxes, kinds or (), draws)
 
     def _processed(self, pictures: list[Image.Image]) -> Tensors:
@@ -88,27 +88,25 @@ class Pictures(Labelled):
         extents = [(mask[:, 0].sum(dtype=int), mask[0].sum(dtype=int), *mask.shape) for mask in masks]
         return {PIXELS: pixels, EXTENTS: np.array(extents, np.int32)}
 
-    def _read(self, path: Path, key: str) -> Iterator[Example]:
-        listings = [file for file in sorted(path.glob("metadata.*")) if is_table(file)] if path.is_dir() else []
-        if is_table(path) or listings:
-            for listing in listings or [path]:
-                yield from self._table(listing)
-            return
-        files = images.list_images(path) if path.is_dir() else [path]
-        self.warnings += discovery.describe_unread(self._job.key(key), sorted({*discovery.every_file(path)} - {*files}))
-        for file in sorted(files):
-            parts = file.relative_to(path if path.is_dir() else path.parent).parts
-            if not (parts[1:] or self._predicts):
-                raise InputError(
-                    f"{self._job.key(key)}: {file} has no label; put each class's images in a subfolder of its name"
-                )
-            yield Example(Picture(file), None if self._predicts else [parts[0]], str(file), "/".join(parts))
+    def file_kind(self) -> FileKind:
+        return FileKind("a folder of images, or a table of their files", listing=_tables_or_images)
 
-    def _example(self, fields: dict[str, Any], place: str, path: Path) -> Example:
-        if not isinstance(name := fields["image"], str):
-            raise InputError(f"{place} should name an image's file, not {name!r:.60}")
-        labels = None if self._predicts else [name_of(fields["label"], place)]
-        return Example(Picture(path.parent / name.strip()), labels, place, name)
+    def _read_file(self, file: File, key: str) -> Iterator[Example]:
+        path, predicts = file.path, self.job.predicts
+        if tables.is_table(path):
+            yield from super()._read_file(file, key)
+            return
+        parts = path.relative_to(file.folder or path.parent).parts
+        if not (parts[1:] or predicts):
+            remedy = "put each class's images in a subfolder of its name"
+            raise InputError(f"{self.job.key(key)}: {path} has no label; {remedy}")
+        yield Example(Picture(path), None if predicts else [parts[0]], str(path), "/".join(parts))
+
+    def _example(self, row: Row, path: Path) -> Example:
+        name = row["image"]
+        if not isinstance(name, str):
+            raise InputError(f"{row.place} should name an image's file, not {name!r:.60}")
+        return Example(Picture(path.parent / name.strip()), None, row.place, name)
 
     def _identity(self, example: Example) -> Any:
         """Its size stands for a file's content, so that starting does not read every image."""
@@ -118,6 +116,14 @@ class Pictures(Labelled):
 
     def _shown(self, example: Example) -> str:
         return super()._shown(example._replace(content=example.content.path))
+
+
+def _tables_or_images(folder: Path) -> Listing:
+    listings = [path for path in sorted(folder.glob("metadata.*")) if tables.is_table(path)]
+    if listings:
+        return listings, []
+    found = sorted(images.list_images(folder))
+    return found, others_in(folder, found)
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

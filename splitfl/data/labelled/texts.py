@@ -1,7 +1,6 @@
 """Labelled texts, tagged words and pairs of texts, through the model's own tokenizer."""
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,11 +10,16 @@ import numpy as np
 from splitfl.core import hub
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, IDS, LABELS, NO_LABEL, SEGMENTS, Tensors
+from splitfl.data.dataset import digest
+from splitfl.data.files.discovery import File
+from splitfl.data.files.schema import Row
 from splitfl.data.labelled.classes import Classes, name_of
 from splitfl.data.labelled.dataset import Example, Labelled
 from splitfl.data.text import tokenizer
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
+from splitfl.privacy import masking
+from splitfl.runs.checkpoints import migrations
 
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
@@ -42,7 +46,10 @@ class Texts(Labelled):
 
     def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], base: Path, masker: "Masker | None") -> None:
         """`base` holds the model's own tokenizer."""
-        super().__init__(job, run, known, masker)
+        self.masker = masker
+        # By key: what the masker did.
+        self._tallies: dict[str, Any] = {}
+        super().__init__(job, run, known)
         config = job.config
         options = config.model.hub_settings
         self.tokenizer = self._open(config.data.tokenizer, base)
@@ -64,11 +71,12 @@ class Texts(Labelled):
         rows = [self.encoded[key][place] for place in places]
         width = max(len(row.ids) for row in rows)
         found = {IDS: _padded([row.ids for row in rows], width, self._padding)}
-        found |= {} if rows[0].segments is None else {SEGMENTS: _padded([row.segments for row in rows], width, 0)}
+        if rows[0].segments is not None:
+            found[SEGMENTS] = _padded([row.segments for row in rows], width, 0)
         return found | {EXTENTS: np.array([(len(row.ids), width) for row in rows], np.int32)}
 
     def targets(self, key: str, places: list[int], step: int | None) -> Tensors:
-        return self.inputs(key, places, step) | {LABELS: self._labels(key, places)}
+        return self.inputs(key, places, step) | {LABELS: self.encode_labels(key, places)}
 
     def save(self, folder: Path) -> None:
         try:
@@ -79,26 +87,39 @@ class Texts(Labelled):
             raise OSError(str(error)) from None  # tokenizers has no class of its own for a write that fails.
 
     def terms(self) -> Terms:
-        return super().terms() | {"data.tokenizer": self._vocabulary}
+        mask = self.masker.terms() if self.masker else {}
+        return mask | super().terms() | {"data.tokenizer": self._vocabulary}
+
+    def readings(self) -> dict[str, migrations.Reading]:
+        return {key: migrations.Reading(masking.JUDGED in tally) for key, tally in self._tallies.items()}
+
+    def describe(self, examples: int) -> dict[str, dict[str, Any]]:
+        found = super().describe(examples)
+        if self.masker:
+            for key, tally in self._tallies.items():
+                found[key]["masked"] = self.masker.with_values(tally)
+        return found
 
     def common_terms(self) -> Terms:
         return super().common_terms() | {"data.tokenizer": self._vocabulary}
 
     @functools.cached_property
     def _vocabulary(self) -> str:
-        return hashlib.sha256(repr(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
+        return digest([repr(sorted(self.tokenizer.get_vocab().items()))])
 
-    def _labels(self, key: str, places: list[int]) -> np.ndarray:
-        return np.array([(self.numbers(self.examples_of[key][place]) or [0])[0] for place in places])
+    def _example(self, row: Row, path: Path) -> Example:
+        cells = [row["text"], row["text_pair"]] if "text_pair" in row else [row["text"]]
+        return Example(tuple(_text(cell, row.place) for cell in cells), None, row.place)
 
-    def _example(self, fields: dict[str, Any], place: str, path: Path) -> Example:
-        texts = tuple(_text(fields[name], place) for name in ("text", "text_pair") if name == "text" or name in fields)
-        return Example(texts, None if self._predicts else [name_of(fields["label"], place)], place)
+    def _prepare(self) -> None:
+        if self.masker:
+            for key, examples in self.contents.items():
+                examples[:] = [self._masked(example, self.masker) for example in examples]
+                self._tallies[key] = self.masker.take_tally()
 
     def _masked(self, example: Example, masker: "Masker") -> Example:
-        """The names of classes stay as they are."""
-        labels = example.labels if self.has_classes else masker.mask_json(example.labels)
-        return example._replace(content=tuple(map(masker.mask, example.content)), labels=labels)
+        """The labels stay as they are."""
+        return example._replace(content=tuple(map(masker.mask, example.content)))
 
     def _shown(self, example: Example) -> str:
         return super()._shown(example._replace(content=" | ".join(example.content)))
@@ -123,17 +144,18 @@ class Texts(Labelled):
     def _encode_all(self, key: str, examples: list[Example]) -> list[Encoded]:
         found, cut = list[Encoded](), list[Example]()
         for start in range(0, len(examples), _CHUNK):
-            for example, (encoded, is_cut) in zip(
-                chunk := examples[start : start + _CHUNK], self._encode(chunk), strict=True
-            ):
+            chunk = examples[start : start + _CHUNK]
+            for example, (encoded, is_cut) in zip(chunk, self._encode(chunk), strict=True):
                 if not len(encoded.ids):
                     raise InputError(f"{example.place} has no token")
                 found.append(encoded)
-                cut += [example] * is_cut
+                if is_cut:
+                    cut.append(example)
         if cut:
-            self.warnings.append(
-                f"{self._job.key(key)}: {len(cut):,} of {len(examples):,} examples are cut to {self._longest} tokens"
-                f"{' (data.seq_length)' * (self._longest == self._width)} (first: {cut[0].place})"
+            limit = " (data.seq_length)" if self._longest == self._width else ""
+            self.note(
+                f"{self.job.key(key)}: {len(cut):,} of {len(examples):,} examples are cut to {self._longest} tokens"
+                f"{limit} (first: {cut[0].place})"
             )
         return found
 
@@ -162,11 +184,11 @@ class Texts(Labelled):
 class _ByToken(Texts):
     """Its labels are as wide as `data.seq_length`, so that all owners divide their losses by the same number."""
 
-    def _labels(self, key: str, places: list[int]) -> np.ndarray:
+    def encode_labels(self, key: str, places: list[int]) -> np.ndarray:
         return _padded([self.encoded[key][place].labels for place in places], self._width, NO_LABEL)
 
     def _counted(self, key: str, places: list[int]) -> np.ndarray:
-        return self._labels(key, places) != NO_LABEL
+        return self.encode_labels(key, places) != NO_LABEL
 
 
 class Tagged(_ByToken):
@@ -174,12 +196,18 @@ class Tagged(_ByToken):
 
     fields = {"tokens": ("tokens", "words", "text"), "label": ("ner_tags", "tags", "labels", "label")}  # noqa: RUF012
 
-    def _example(self, fields: dict[str, Any], place: str, path: Path) -> Example:
-        words = [_text(word, place) for word in _listed(fields["tokens"], place)]
-        tags = None if self._predicts else [name_of(tag, place) for tag in _listed(fields["label"], place)]
-        if tags is not None and len(tags) != len(words):
-            raise InputError(f"{place} has {len(words)} words and {len(tags)} tags")
-        return Example(words, tags, place)
+    def read(self, files: list[File], key: str) -> list[Example]:
+        examples = super().read(files, key)
+        for words, tags, place, _ in examples:
+            if tags is not None and len(tags) != len(words):
+                raise InputError(f"{place} has {len(words)} words and {len(tags)} tags")
+        return examples
+
+    def read_labels(self, cell: Any, place: str) -> list[str]:
+        return [name_of(tag, place) for tag in _listed(cell, place)]
+
+    def _example(self, row: Row, path: Path) -> Example:
+        return Example([_text(word, row.place) for word in _listed(row["tokens"], row.place)], None, row.place)
 
     def _masked(self, example: Example, masker: "Masker") -> Example:
         return example._replace(content=masker.mask_words(example.content))
@@ -222,7 +250,7 @@ class Tagged(_ByToken):
     def _fit_classes(self, examples: list[Example], known: Sequence[str]) -> Classes:
         tags = {tag for example in examples for tag in example.labels or ()} - {str(NO_LABEL)}
         if all(map(str.isdecimal, tags)):
-            self._note(
+            self.note(
                 "The tags are numbers. Name them in order, as in model.classes: [O, B-PER, I-PER], for a true F1."
             )
         return Classes.fitting(tags, known)
@@ -237,10 +265,12 @@ class Pairs(_ByToken):
     }
     has_classes = False
 
-    def _example(self, fields: dict[str, Any], place: str, path: Path) -> Example:
-        return Example(
-            (_text(fields["text"], place),), None if self._predicts else [_text(fields["label"], place)], place
-        )
+    def read_labels(self, cell: Any, place: str) -> list[str]:
+        return [_text(cell, place)]
+
+    def _masked(self, example: Example, masker: "Masker") -> Example:
+        labels = masker.mask_json(example.labels)
+        return super()._masked(example, masker)._replace(labels=labels)
 
     def _encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
         sources = self._tokenised([example.content[0] for example in examples])

@@ -3,18 +3,17 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
-from splitfl.core.errors import InputError, NoFiles
-from splitfl.data.files import discovery, tables, unpacking
-from splitfl.data.files.tables import NoSuchColumns, Record, Table
+from splitfl.core.errors import InputError
+from splitfl.data.files.schema import Row, Schema
+from splitfl.data.files.tables import Record, column_name
 from splitfl.data.tabular import numbers
-from splitfl.job.resolved import ResolvedJob
 
 MAX_COLUMNS, MAX_CELL_CHARACTERS = 2000, 100
 _CHUNK_ROWS = 4096
@@ -61,15 +60,13 @@ class Request:
     """Names are in lower case."""
 
     id: Sequence[str]
-    # The columns that the table must have, each with the reason.
-    needed: dict[str, str]
+    # Its fields are the columns that the table must have.
+    schema: Schema
     # Which others to read.
     wants: Callable[[str], bool]
     decimal: str | None
     decimal_key: str
     on_note: Callable[[str], None]
-    # Names that may help to find the header.
-    known: Collection[str] = ()
     # By column: the decimal marks that the training files had, for a file that shows none.
     earlier_marks: Mapping[str, str | None] = field(default_factory=dict)
 
@@ -95,26 +92,18 @@ class Columns:
         raise IndexError(row)
 
     def add_file(self, path: Path, request: Request) -> None:
-        tables.check(path)
-        records = _records(path, request)
+        records = request.schema.records(path, request.on_note)
         if not (first := next(records, None)):
             return
-        names = _names(path, first, request)
-        chunks: dict[str, list[np.ndarray]] = {
-            name: [] for name in names if name in request.needed or request.wants(name)
-        }
-        chunks, lines = {name: [] for name in chunks if name not in request.id}, []
+        names, lines = _names(path, first, request), []
+        wanted = [name for name in names if name in request.schema.fields or request.wants(name)]
+        chunks = {name: list[np.ndarray]() for name in wanted if name not in request.id}
         records, self.names, typed = itertools.chain([first], records), list(names), set[str]()
         while rows := list(itertools.islice(records, _CHUNK_ROWS)):
             lines.append(np.array([row.number for row in rows]))
             for name, parts in chunks.items():
-                typed |= (
-                    {name}
-                    if any(
-                        isinstance(row.value.get(names[name]), float | Decimal) for row in rows if not first.delimiter
-                    )
-                    else set()
-                )
+                if not first.delimiter and any(isinstance(row.value.get(names[name]), float | Decimal) for row in rows):
+                    typed.add(name)
                 parts.append(np.array([cell[:MAX_CELL_CHARACTERS].encode() for cell in _cells(rows, names[name])]))
             self.ids += map("\t".join, zip(*(_cells(rows, names[name]) for name in request.id), strict=True))
         if self._places and (odd := sorted(chunks.keys() ^ self.by_name.keys())):
@@ -138,53 +127,14 @@ class Columns:
         self.by_name[name] = more
 
 
-def read(job: ResolvedJob, patterns: Sequence[str], key: str, request: Request) -> Columns:
-    found, paths = Columns(), dict[Path, Path]()
-    for pattern in patterns:
-        if not (matched := discovery.matches(pattern)):
-            raise NoFiles(f"{job.key(key)}: no data file matches {pattern}")
-        for path in matched:
-            inside, unread = discovery.in_folder(job, path, key, _is_table) if path.is_dir() else ([path], [])
-            for warning in discovery.describe_unread(job.key(key), unread):
-                request.on_note(warning)
-            paths |= {one.resolve(): one for one in inside}
-    for path in paths.values():
-        if not _is_table(path):
-            known = ", ".join([*tables.TEXT_SUFFIXES, *tables.BINARY_SUFFIXES])
-            raise InputError(f"{job.key(key)}: {path} is in none of the formats {known}; save the table as CSV")
-        found.add_file(path, request)
-    if not len(found):
-        raise InputError(f"{job.key(key)} is empty: there is no row in {', '.join(patterns):.400}")
-    return found
-
-
-def _is_table(path: Path) -> bool:
-    return unpacking.format_suffix(path) in (*tables.TEXT_SUFFIXES, *tables.BINARY_SUFFIXES)
-
-
-def _records(path: Path, request: Request) -> Iterator[Record]:
-    try:
-        for record in Table(path, {*request.needed, *request.known}, request.on_note, every_column=True).records():
-            if not isinstance(record.value, dict):
-                raise InputError(
-                    f"{path}, {record.unit} {record.number} should be an object with a key for each column"
-                )
-            yield record
-    except NoSuchColumns as error:
-        wanted = "".join(f"; it needs {name:.80} ({reason})" for name, reason in list(request.needed.items())[:1])
-        raise InputError(f"{error}{wanted}") from None
-
-
 def _names(path: Path, first: Record, request: Request) -> dict[str, str]:
     """In lower case, to their spelling in the file."""
-    names = {name.strip().lower(): name for name in first.value if name.strip().lower() not in _UNNAMED}
+    names = {column_name(name): name for name in first.value if column_name(name) not in _UNNAMED}
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns")
     if any(_cells([first], name)[0] for name in first.value.keys() - names.values()):
         request.on_note(f"{path}: a column without a name of its own is not read")
-    for name, reason in request.needed.items():
-        if name not in names:
-            raise InputError(f"{path} has no column {name:.80} ({reason}); it has {', '.join(names.values()):.400}")
+    Row(request.schema, names, str(path)).require(request.schema.fields)
     return names
 
 

@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from splitfl.core import files, seeds
 from splitfl.core.errors import RunError, reason
+from splitfl.data.files.schema import Schema
 from splitfl.data.files.sources import Source
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.rows import ID, UNCOUNTED
@@ -36,7 +37,9 @@ class Corpus:
         return rows
 
 
-def open_corpus(sources: list[Source], encoder: Encoder, data: Data, held_out: float, cache: Path) -> list[Corpus]:
+def open_corpus(
+    sources: list[Source], schema: Schema, encoder: Encoder, data: Data, held_out: float, cache: Path
+) -> list[Corpus]:
     """One corpus or, with a share to be `held_out`, the rest and then that share."""
     versions = [source.version() for source in sources]
     name = seeds.digest(_CACHE_VERSION, versions, encoder.identity, data.seq_length, data.columns, held_out).hex()[:32]
@@ -50,7 +53,7 @@ def open_corpus(sources: list[Source], encoder: Encoder, data: Data, held_out: f
                 with ExitStack() as stack:
                     drafts = [stack.enter_context(files.replacing(path)) for path in paths]
                     outputs = [stack.enter_context(draft.open("wb")) for draft in drafts]
-                    parts = CorpusWriter(outputs, encoder, data, held_out).write(sources)
+                    parts = CorpusWriter(outputs, encoder, data, held_out).write(sources, schema)
                 files.replace_text(index, json.dumps(list(map(asdict, parts))))
             except OSError as error:
                 raise RunError(f"cannot write the token cache in {cache}: {reason(error)}") from None

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from splitfl.core.errors import InputError
-from splitfl.data.batches import Batch, rows_of_step
+from splitfl.data.batches import Batch
 from splitfl.data.files import discovery, sources
 from splitfl.data.files.sources import Source
+from splitfl.data.sampler import LastBatch, Sampler, rows_in_order
 from splitfl.data.text import preview, records
 from splitfl.data.text.corpus import Corpus, open_corpus
 from splitfl.data.text.demo import DemoText
@@ -47,11 +48,7 @@ class Feed:
         """`history` is what `terms` gave for the run's checkpoints, if it has any."""
         config, data = job.config, job.data
         self._job, self._config, self._base, self.masker = job, config, base, masker
-        if unknown := sorted(set(data.columns or ()) - records.MAPPABLE):
-            raise InputError(
-                f"data.columns has the key {unknown[0]:.80}; its keys are splitfl's names"
-                f" ({', '.join(sorted(records.MAPPABLE))}), and its values are yours"
-            )
+        schema = records.schema_of(job)
         self._lasting = migrations.lasting_terms(history or {})
         self._day = date.fromisoformat(history[DAY]) if history and DAY in history else date.today()
         # What the user should know of what is not read, or is cut or dropped.
@@ -75,9 +72,10 @@ class Feed:
         self.corpora: dict[str, Corpus] = {}
         for key, group in found.items():
             held_out = (data.eval_fraction or 0.0) if key == "data.train" else 0.0
-            parts = open_corpus(group, self.encoder, data, held_out, discovery.cache_folder(config, run))
+            parts = open_corpus(group, schema, self.encoder, data, held_out, discovery.cache_folder(config, run))
             for name, corpus in zip((key, "data.eval"), parts, strict=False):
                 self._add(name, corpus, group[0].name, "data.eval_fraction" if held_out else None)
+        self._sampler = Sampler.of(job, self.rows("data.train"), LastBatch.SHORT)
         if self.has_chats and self.encoder.template.end_of_turn is None:
             self.warnings.append(
                 "The chat template ends an answer with no token of its own, so generation will not stop there."
@@ -163,12 +161,10 @@ class Feed:
         return self.corpora[key].contents.rows if key in self.corpora else 0
 
     def training_batch(self, step: int) -> Batch:
-        size = self._config.train.batch_size
-        seed = self._config.seed if self._config.data.shuffle else None
-        return self.batch("data.train", rows_of_step(step, self.rows("data.train"), size, seed), size)
+        return self.batch("data.train", self._sampler.rows_of_step(step).tolist(), self._config.train.batch_size)
 
     def evaluation_batch(self, index: int, size: int) -> Batch:
-        return self.batch("data.eval", rows_of_step(index + 1, self.rows("data.eval"), size, None), size)
+        return self.batch("data.eval", rows_in_order(index, size, self.rows("data.eval")).tolist(), size)
 
     def batch(self, key: str, indices: list[int], size: int) -> Batch:
         return Batch.from_rows(self.corpora[key].read(indices, size), self._config.data.eod_reset)
@@ -182,14 +178,9 @@ class Feed:
     def _find(self, key: str, run: Path, demo_name: str | None) -> list[Source]:
         if not getattr(self._job.data, key.removeprefix("data.")):
             return [DemoText(key == "data.eval", demo_name)]
-        found, unread = sources.find(self._job, patterns := discovery.patterns(self._job, run, key), key)
-        self._files[key] = [Path(source.name) for source in found], unread
-        self.warnings += discovery.describe_unread(self._job.key(key), unread)
-        given = set(map(Path, patterns))
-        self.warnings += discovery.describe_suspects(
-            self._job, key, (path for one in found if (path := Path(one.name)) not in given)
-        )
-        return found
+        found, unread = sources.find(self._job, run, key, self.warnings.append)
+        self._files[key] = [file.path for file in found], unread
+        return list(found)
 
     def _add(self, key: str, corpus: Corpus, first_source: str, split_by: str | None) -> None:
         name = self._job.key(key)

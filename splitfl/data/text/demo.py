@@ -4,8 +4,6 @@ import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 _HOLD_OUT_EVERY = 10
 
 
@@ -23,9 +21,6 @@ class DemoText:
     def version(self) -> object:
         return self.held_out, platform.python_version()
 
-    def check(self) -> None:
-        pass
-
     def documents(self, reading: object = None) -> Iterator[str]:
         from pydoc_data.topics import topics
 
@@ -36,6 +31,3 @@ class DemoText:
             seen.update(fresh)
             if (number % _HOLD_OUT_EVERY == 0) == self.held_out:
                 yield "\n\n".join(fresh)
-
-    def id_blocks(self) -> Iterator[np.ndarray]:
-        return iter(())

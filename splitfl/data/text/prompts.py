@@ -1,14 +1,20 @@
 """The prompts that `splitfl predict` has a language model continue."""
 
+import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from splitfl.core.errors import InputError
-from splitfl.data.files import discovery, tables, unpacking
+from splitfl.data.files import tables, unpacking
+from splitfl.data.files.discovery import EVAL, FileKind, find_files
+from splitfl.data.files.schema import Schema, mapped_fields
 from splitfl.data.text import records
 from splitfl.job.resolved import ResolvedJob
 
 _COLUMNS = ("messages", "prompt", "text")
+
+log = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
@@ -19,24 +25,28 @@ class Prompt(NamedTuple):
 
 
 def read(job: ResolvedJob, run: Path) -> list[Prompt]:
-    """Those of `data.eval`: a table's rows, or a text file's lines."""
-    columns, found = job.data.columns or {}, list[Prompt]()
-    for pattern in discovery.patterns(job, run, "data.eval"):
-        for path in discovery.matches(pattern):
-            if unpacking.format_suffix(path) not in tables.TEXT_SUFFIXES + tables.BINARY_SUFFIXES:
-                with unpacking.open_text(path, None) as file:
-                    found += [Prompt(line.rstrip("\n")) for line in file if line.strip()]
-                continue
-            wanted = {*_COLUMNS, "id", *(name.lower() for name in columns.values())}
-            for record in tables.Table(path, wanted, lambda _: None).records():
-                place = f"{path}, {record.unit} {record.number}"
-                found.append(_prompt(records.fields_of(record.value, columns, place), place))
-        if not found:
-            raise InputError(f"--data: {pattern} holds no prompt")
+    """Those of `data.eval`: a table's rows, or a text file's lines. They need no column for the answers."""
+    fields = {name: field for name, field in mapped_fields(job, records.MAPPABLE).items() if name in _COLUMNS}
+    schema = Schema(fields, (*_COLUMNS, "id"), "name the prompts' column prompt, text or messages")
+    files = find_files(job, run, EVAL, FileKind("tables or text files"), log.warning).files
+    found = [prompt for file in files for prompt in _prompts(file.path, schema)]
+    if not found:
+        raise InputError(f"--data is empty: there is no prompt in {files[0].path}")
     return found
 
 
-def _prompt(fields: dict, place: str) -> Prompt:
+def _prompts(path: Path, schema: Schema) -> Iterator[Prompt]:
+    tables.check(path)
+    if tables.is_table(path):
+        for record in schema.table(path, lambda _: None).records():
+            place = record.place(path)
+            yield _prompt(records.fields_of(record.value, schema, place), place)
+        return
+    with unpacking.open_text(path) as file:
+        yield from (Prompt(line.rstrip("\n")) for line in file if line.strip())
+
+
+def _prompt(fields: dict[str, Any], place: str) -> Prompt:
     value, id_ = next((fields[name] for name in _COLUMNS if name in fields), None), str(fields.get("id", ""))
     if isinstance(value, str):
         return Prompt(value, id=id_)

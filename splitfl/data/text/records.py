@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from splitfl.core.errors import InputError
-from splitfl.data.files.tables import NoSuchColumns
+from splitfl.data.files.schema import Row, Schema, mapped_fields
+from splitfl.data.files.tables import NoSuchColumns, column_name
+from splitfl.job.resolved import ResolvedJob
 
 Message = dict[str, Any]
 
@@ -18,10 +19,11 @@ _SHAPES = {
     "sharegpt": ("conversations",),
     "alpaca": ("instruction", "input", "output"),
 }
-COLUMNS = frozenset(name for names in _SHAPES.values() for name in names)
+_COLUMNS = frozenset(name for names in _SHAPES.values() for name in names)
 # What `data.columns` may map.
-MAPPABLE = COLUMNS | {"system", "history", "tools", "documents"}
-USED = MAPPABLE | {"chat_template_kwargs", "context"}
+MAPPABLE = _COLUMNS | {"system", "history", "tools", "documents"}
+_USED = MAPPABLE | {"chat_template_kwargs", "context"}
+_REMEDY = "name your own columns in data.columns"
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -48,22 +50,26 @@ class Chat(NamedTuple):
     place: str
 
 
-def fields_of(value: Any, columns: Mapping[str, str], place: str) -> dict[str, Any]:
-    """The record's cells under splitfl's names, in lower case. `columns` is `data.columns`."""
+def schema_of(job: ResolvedJob) -> Schema:
+    """Its fields are those that `data.columns` maps. All other columns go by their own names."""
+    return Schema(mapped_fields(job, MAPPABLE), _COLUMNS, _REMEDY, optional=_USED)
+
+
+def fields_of(value: Any, schema: Schema, place: str) -> dict[str, Any]:
+    """The record's cells under splitfl's names, in lower case."""
     if not isinstance(value, dict):
         if not isinstance(value, str):
             raise NoSuchColumns(f"{place} should be a string or an object, not {value!r:.60}")
         return {"text": value}
     # A null is what a CSV file has as an empty cell.
-    fields = {key.strip().lower(): "" if cell is None else cell for key, cell in value.items()}
-    if not columns:
-        return fields
-    mapped = {ours: fields[key] for ours, theirs in columns.items() if (key := theirs.strip().lower()) in fields}
-    shape = next((names for names in _SHAPES.values() if columns.keys() & set(names)), None)
-    # Only these may be empty in some records.
-    if absent := sorted(columns.keys() - mapped.keys() - {"input", *(MAPPABLE - COLUMNS)}):
-        raise NoSuchColumns(f"{place} has no {columns[absent[0]]} (data.columns), only {', '.join(value):.200}")
-    return {key: cell for key, cell in fields.items() if not shape or key in shape or key not in COLUMNS} | mapped
+    cells = {column_name(key): "" if cell is None else cell for key, cell in value.items()}
+    if not schema.fields:
+        return cells
+    mapped = Row(schema, cells, place)
+    # Some records may lack the others.
+    mapped.require(sorted(schema.fields.keys() & (_COLUMNS - {"input"})))
+    shape = next((names for names in _SHAPES.values() if schema.fields.keys() & set(names)), None)
+    return {key: cell for key, cell in cells.items() if not shape or key in shape or key not in _COLUMNS} | mapped
 
 
 def document(fields: dict[str, Any], place: str) -> str | Pair | Chat:
@@ -90,7 +96,8 @@ def document(fields: dict[str, Any], place: str) -> str | Pair | Chat:
             return _chat(_alpaca(fields, place), 0, fields, place)
     raise NoSuchColumns(
         f'{place} should be a string, or an object with a "text", a "prompt" and a "completion", "messages",'
-        f' "conversations", or an "instruction" and an "output", but it has {", ".join(fields) or "nothing":.200}'
+        f' "conversations", or an "instruction" and an "output", but it has {", ".join(fields) or "nothing":.200};'
+        f" {_REMEDY}"
     )
 
 

@@ -9,8 +9,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.data.files.sources import Reading, Source
-from splitfl.data.holdout import is_held_out
+from splitfl.data.files import tables
+from splitfl.data.files.schema import Schema
+from splitfl.data.files.sources import CorpusFile, Reading, Source
+from splitfl.data.sampler import hold_out, is_held_out
 from splitfl.data.text import progress
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.records import Chat
@@ -55,7 +57,8 @@ class Contents:
             self.example_notes.setdefault(note, [0, place])[0] += 1
 
     def note_file(self, note: str) -> None:
-        self.file_notes += [] if note in self.file_notes else [note]
+        if note not in self.file_notes:
+            self.file_notes.append(note)
 
 
 class _Part:
@@ -80,40 +83,42 @@ class CorpusWriter:
         self._parts = [_Part(file) for file in files]
         self._packers = [Packer(data.seq_length, encoder.eod_id, part.write) for part in self._parts]
         self._by_rows = Packer(data.seq_length, encoder.eod_id, self._share_out) if held_out else self._packers[0]
-        self._records, self._rows = itertools.count(), itertools.count()
+        self._records, self._rows = itertools.count(), 0
         # Not yet tokenised: all pieces of text or all examples, each with the part that it goes to.
         self._batch: list[tuple[int, Any]] = []
         self._batch_characters = 0
 
-    def write(self, sources: list[Source]) -> list[Contents]:
+    def write(self, sources: list[Source], schema: Schema) -> list[Contents]:
         for source in sources:
-            source.check()
+            if isinstance(source, CorpusFile):  # Quickly, rather than after much tokenising.
+                tables.check(source.path)
         with progress.showing(sum(source.size for source in sources)) as advance:
             before = 0
             for source in sources:
                 self._source = source
-                if source.is_text:  # Text files run on from one another.
-                    self._add_documents(lambda done, before=before: advance(before + done))  # type: ignore[misc]
-                else:
-                    self._add_id_file()
-                advance(before := before + source.size)
+                if isinstance(source, CorpusFile) and not source.is_text:
+                    self._add_id_file(source)
+                else:  # Text files run on from one another.
+                    self._add_documents(schema, lambda done, before=before: advance(before + done))  # type: ignore[misc]
+                before += source.size
+                advance(before)
         self._flush()
         self._parts[0].contents.masked = self._encoder.masker.take_tally() if self._encoder.masker else {}
         for part in self._parts:
             part.contents.digest = part.digest.hexdigest()
         return [part.contents for part in self._parts]
 
-    def _add_id_file(self) -> None:
+    def _add_id_file(self, file: CorpusFile) -> None:
         if self._encoder.masker:
-            raise InputError(f"privacy.mask needs text, and {self._source.name} holds token ids")
+            raise InputError(f"privacy.mask needs text, and {file.name} holds token ids")
         self._flush()
-        for block in self._source.id_blocks():
+        for block in file.id_blocks():
             self._by_rows.add_ids(self._checked(block))
         self._flush()
 
-    def _add_documents(self, on_progress: Callable[[int], None]) -> None:
+    def _add_documents(self, schema: Schema, on_progress: Callable[[int], None]) -> None:
         notes, has_records = self._parts[0].contents.note_file, self._source.has_records
-        reading = Reading(self._data.columns or {}, notes, on_progress)
+        reading = Reading(schema, notes, on_progress)
         for document in map(self._encoder.masked, self._source.documents(reading)):
             side = int(has_records and self._held_out > 0 and is_held_out(next(self._records), self._held_out))
             contents = self._parts[side].contents
@@ -167,9 +172,9 @@ class CorpusWriter:
                 contents.note_example("are longer than data.seq_length, and lose their ends", example.place)
 
     def _share_out(self, rows: np.ndarray) -> None:
-        held = np.array([is_held_out(next(self._rows), self._held_out) for _ in rows], bool)
-        self._parts[0].write(rows[~held])
-        self._parts[1].write(rows[held])
+        for part, share in zip(self._parts, hold_out(rows, self._held_out, self._rows), strict=True):
+            part.write(share)
+        self._rows += len(rows)
 
     def _flush(self) -> None:
         for packer in (*self._packers, self._by_rows):

@@ -1,0 +1,121 @@
+"""A dataset of rows. A task says which files it reads, how to `read` them, and how to `encode` a batch of them."""
+
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence, Sized
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from splitfl.core.errors import InputError
+from splitfl.data import ids, sampler
+from splitfl.data.files.discovery import EVAL, TABLES, TRAIN, File, FileKind, find_files, keys_to_read
+from splitfl.data.sampler import LastBatch, Sampler
+from splitfl.job.resolved import ResolvedJob
+
+Contents = TypeVar("Contents", bound=Sized)
+Batch = TypeVar("Batch")
+
+
+class RowDataset(ABC, Generic[Contents, Batch]):
+    """A `key` is "data.train" or "data.eval". A row is numbered in its files, and has a place among the kept rows."""
+
+    last_batch = LastBatch.DROPPED
+
+    def __init__(self, job: ResolvedJob, run: Path, fits: bool = False) -> None:
+        """It is ready once `keep` has been called. One that `fits` reads the training rows in every mode."""
+        self.job = job
+        # What is not read, or is cut or dropped.
+        self.warnings: list[str] = []
+        keys = keys_to_read(job, has_demo=False)
+        if fits and TRAIN not in keys:
+            keys.insert(0, TRAIN)
+        if TRAIN in keys and not job.data.train:
+            raise InputError(f"{job.key(TRAIN)} is not set; give this model {self.file_kind().description}")
+        self.contents: dict[str, Contents] = {}
+        for key in keys:
+            files = find_files(job, run, key, self.file_kind(), self.note).files
+            self.contents[key] = self.read(files, key)
+            if not len(self.contents[key]):
+                names = ", ".join(str(file.path) for file in files)
+                raise InputError(f"{job.key(key)} is empty: there is no row in {names:.400}")
+        self._usable = {key: self.usable_rows(key) for key in keys}
+
+    def file_kind(self) -> FileKind:
+        return TABLES
+
+    @abstractmethod
+    def read(self, files: list[File], key: str) -> Contents:
+        """Its length is the number of rows."""
+
+    @abstractmethod
+    def encode(self, key: str, places: np.ndarray, step: int | None) -> Batch:
+        """An evaluation has no `step`."""
+
+    def usable_rows(self, key: str) -> np.ndarray:
+        return np.arange(len(self.contents[key]))
+
+    def written_ids(self, key: str) -> Sequence[str]:
+        """Each row's id as its file has it, if the rows have ids."""
+        return ()
+
+    def normalised_ids(self, key: str, rows: np.ndarray) -> list[str]:
+        written = self.written_ids(key)
+        return [ids.normalised([written[row]]) for row in rows.tolist()]
+
+    def show(self, key: str, places: range) -> list[str]:
+        """Those rows as `splitfl data` prints them."""
+        return []
+
+    def note(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+    @functools.cached_property
+    def ids(self) -> dict[str, list[str]]:
+        """By key: those of the usable rows, by which owners match them."""
+        return {key: self.normalised_ids(key, rows) for key, rows in self._usable.items()}
+
+    def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
+        """`shared` says which of `ids` all owners have. Without it, every usable row is kept."""
+        job = self.job
+        self.before_hold_out = {key: rows[shared[key]] if shared else rows for key, rows in self._usable.items()}
+        self.kept = dict(self.before_hold_out)
+        if job.data.eval_fraction and not job.data.eval:
+            self.kept[TRAIN], self.kept[EVAL] = sampler.hold_out(self.kept[TRAIN], job.data.eval_fraction)
+            self.contents[EVAL], self.before_hold_out[EVAL] = self.contents[TRAIN], self.before_hold_out[TRAIN]
+        if TRAIN in self.kept and not len(self.kept[TRAIN]):
+            raise InputError(f"{job.key(TRAIN)} has no row left to train on")
+        self._sampler = Sampler.of(job, len(self.kept.get(TRAIN, ())), self.last_batch)
+        if job.trains and not self.rows(TRAIN):
+            raise InputError(f"{job.key(TRAIN)} has fewer rows than train.batch_size ({job.config.train.batch_size})")
+
+    def rows(self, key: str) -> int:
+        return self._sampler.rows_an_epoch if key == TRAIN else len(self.kept.get(key, ()))
+
+    def training_batch(self, step: int) -> Batch:
+        return self.encode(TRAIN, self._sampler.rows_of_step(step), step)
+
+    def evaluation_batch(self, index: int, size: int) -> Batch:
+        return self.encode(EVAL, sampler.rows_in_order(index, size, self.rows(EVAL)), None)
+
+    def examples(self) -> tuple[np.ndarray, list[str] | None]:
+        """The held-out rows' numbers, and their ids if they have any."""
+        rows, written = self.kept[EVAL], self.written_ids(EVAL)
+        return rows, [written[row] for row in rows] if any(written) else None
+
+    def describe(self, examples: int) -> dict[str, dict[str, Any]]:
+        return {
+            key: {"rows": len(rows), "examples": self.show(key, range(min(examples, len(rows))))}
+            for key, rows in self.kept.items()
+        }
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """Of texts and buffers, one after another."""
+    found = hashlib.sha256()
+    for part in parts:
+        found.update(part.encode() if isinstance(part, str) else part)
+    return found.hexdigest()

@@ -1,0 +1,77 @@
+"""From the columns of a user's table to the fields that a task reads. Letter case and outer spaces do not count."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from splitfl.core.errors import InputError
+from splitfl.data.files import tables
+from splitfl.data.files.tables import NoSuchColumns, Record, Table, column_name
+from splitfl.data.files.unpacking import OnProgress
+from splitfl.job.resolved import ResolvedJob
+
+
+class Field(NamedTuple):
+    # The names that its column may have, the likeliest first.
+    names: tuple[str, ...]
+    # For a table that has none of them.
+    remedy: str
+
+    @classmethod
+    def named(cls, column: str, key: str) -> "Field":
+        """The column that the user has named under that key."""
+        return cls((column_name(column),), f"check {key}")
+
+
+def mapped_fields(job: ResolvedJob, fields: Collection[str]) -> dict[str, Field]:
+    """Those of `fields` to which `data.columns` gives a column."""
+    key, columns = job.key("data.columns"), job.data.columns or {}
+    if unknown := sorted(columns.keys() - set(fields)):
+        raise InputError(
+            f"{key} has the key {unknown[0]:.80}; its keys are splitfl's names ({', '.join(sorted(fields))}),"
+            " and its values are yours"
+        )
+    return {field: Field.named(column, key) for field, column in columns.items()}
+
+
+class Schema(NamedTuple):
+    fields: Mapping[str, Field]
+    # Other columns by which the header of a CSV file is known.
+    known: Collection[str] = ()
+    # See `Table` for these.
+    remedy: str = ""
+    optional: Collection[str] = ()
+    every_column: bool = False
+
+    def table(self, path: Path, on_note: Callable[[str], None], on_progress: OnProgress | None = None) -> Table:
+        columns = {name for field in self.fields.values() for name in field.names} | set(self.known)
+        return Table(path, columns, on_note, on_progress, self.optional, self.every_column, remedy=self.remedy)
+
+    def records(self, path: Path, on_note: Callable[[str], None]) -> Iterator[Record]:
+        """Of a table whose every record is an object."""
+        tables.check(path)
+        for record in self.table(path, on_note).records():
+            if not isinstance(record.value, dict):
+                raise NoSuchColumns(f"{record.place(path)} should be an object with a key for each column")
+            yield record
+
+
+class Row(dict[str, Any]):
+    """A record's cells by field. Asking for a field that it lacks tells the user which column is missing."""
+
+    def __init__(self, schema: Schema, record: Mapping[str, Any], place: str) -> None:
+        self._schema, self._record, self.place = schema, record, place
+        cells = {column_name(name): cell for name, cell in record.items()}
+        for field, (names, _) in schema.fields.items():
+            if present := [name for name in names if name in cells]:
+                self[field] = cells[present[0]]
+
+    def __missing__(self, field: str) -> Any:
+        names, remedy = self._schema.fields[field]
+        columns = ", ".join(map(column_name, self._record))
+        raise NoSuchColumns(f"{self.place} has no column {names[0]:.80}, only {columns:.400}; {remedy}")
+
+    def require(self, fields: Iterable[str]) -> None:
+        for field in fields:
+            if field not in self:
+                self.__missing__(field)
