@@ -28,6 +28,7 @@ from tests.support.processes import until
 from tests.support.stages import Probe
 
 UNEVEN = {"train.batch_size": 7, "train.micro_batches": 2}
+FROZEN_IN_BF16 = {"lora.rank": 3, "parties.backbone.frozen_precision": "bf16", "parties.backbone.recompute": True}
 ENV = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
 RANK = ("RANK", "RANK_ID")
 slow = pytest.mark.slow
@@ -38,7 +39,10 @@ class Spread:
     def __init__(self, shell, ports, folder):
         self.shell, self._ports, self.folder = shell, ports, folder
 
-    def start_backbone(self, name, *arguments, faults=None, ranks=2):
+    def start_backbone(self, name, *arguments, faults=None, ranks=2, is_direct=True):
+        """Unless it `is_direct`, splitfl chooses and starts the launcher, and there are no faults."""
+        if not is_direct:
+            return self.shell.start(*arguments, "--ranks", ranks, env=ENV)
         host, port = self._ports.take().split(":")
         command = ["-m", "tests.support.rigged", self.folder, json.dumps(faults or {}), *arguments]
         if name == "torch":
@@ -112,6 +116,13 @@ def test_lora_on_two_ranks_also_with_fewer_rows_than_ranks(pretrained, spread, t
         settings |= {"train.frozen": ["embedding"], "parties.backbone.recompute": True}
         settings |= {"parties.backbone.reduce": "micro_batch"}
     assert_like(spread.train(settings, tmp_path / "two"), train(settings, tmp_path / "one"))
+
+
+@slow
+@pytest.mark.parametrize("more", [{}, pytest.param(FROZEN_IN_BF16, marks=pytest.mark.extended)], ids=["full", "lora"])
+def test_a_gemma_gets_torchrun_whatever_the_engine_and_trains_as_on_one_rank(pretrained, spread, tmp_path, more):
+    settings = pretrained("gemma2") | on("torch") | UNEVEN | {"optimizer.ema_decay": 0.9} | more
+    assert_like(spread.train(settings, tmp_path / "two", is_direct=False), train(settings, tmp_path / "one"))
 
 
 @pytest.mark.extended
