@@ -19,10 +19,10 @@ from splitfl.job import defaults
 from splitfl.job.load import Settings, override
 from splitfl.job.names import BACKBONE, role_of
 from splitfl.job.resolved import resolve
-from splitfl.job.schema import Config
+from splitfl.job.schema import TRANSFORMERS, Config
 from splitfl.job.terms import Terms, adopted, first_difference, job_terms, model_settings
 from splitfl.launch import rank_launcher
-from splitfl.tasks.registry import load_task
+from splitfl.tasks.registry import described, load_task
 from splitfl.tasks.task import Task
 
 _LOCAL_TERMS = ("device", "precision", "recompute", "reduce", "seed")
@@ -33,7 +33,11 @@ def spread(config: Config, name: str, count: int | None, control: Control) -> No
     if count and not launching_engine():
         if role_of(name) != BACKBONE:
             raise InputError(f"only a backbone runs on several ranks; start the {name} without --ranks")
-        raise SystemExit(rank_launcher.run(config.party(name).engine, count, sys.argv[1:], control))
+        engine, arguments = config.party(name).engine, sys.argv[1:]
+        # transformers' models run on torch, whatever the party's engine is.
+        if engine != "torch" and described(config).model.family == TRANSFORMERS:
+            engine, arguments = "torch", [*arguments, f"--set=parties.{name}.engine=torch"]
+        raise SystemExit(rank_launcher.run(engine, count, arguments, control))
 
 
 def launchers_engine(config: Config, name: str) -> Settings:
@@ -72,6 +76,9 @@ def leading(config: Config, name: str, control: Control) -> Iterator[World | Non
 def stage_for(task: Task, world: World | None) -> Stage:
     if world is None:
         return build_stage(task.plan)
+    engine = task.plan.local.engine
+    if engine != launching_engine():
+        raise InputError(f"this model runs on the {engine} engine; start its ranks with {LAUNCHERS[engine]}")
     world.order(None, "plan", terms=_terms(task.config, task.party.name))
     return DataParallelStage(world, task.plan)
 

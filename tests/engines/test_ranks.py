@@ -16,9 +16,13 @@ from splitfl.engines.ranks.rows import Shares
 from splitfl.engines.ranks.world import is_from_a_collective
 from splitfl.engines.stage import MicroBatch
 from splitfl.job.load import build
-from splitfl.launch.ranks import launchers_engine
+from splitfl.job.resolved import resolve
+from splitfl.launch import rank_launcher
+from splitfl.launch.ranks import launchers_engine, stage_for
+from splitfl.launch.ranks import spread as start_ranks
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of
+from splitfl.tasks.registry import described, load_task
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.mailbox import Interrupted, Mailbox
 from tests.support.hub import on
@@ -66,7 +70,13 @@ class Spread:
             owner = pool.submit(Threads(config, control := Control(), GrpcNetwork(config)).run, mains, run)
             stack.callback(control.stop.set)
             backbone = self.start_backbone(name, *arguments, **options)
-            until(lambda: backbone.popen.poll() is not None or (owner.done() and owner.result()), 240)
+
+            def is_over():
+                # splitfl would start ranks that fail again, ten times.
+                assert options.get("is_direct", True) or "Traceback" not in backbone.output, backbone.output
+                return backbone.popen.poll() is not None or (owner.done() and owner.result())
+
+            until(is_over, 240)
             if backbone.popen.wait(240) and name == "mindspore" and (self.folder / "kill").exists():
                 backbone = self.start_backbone(name, *arguments, **options)
             assert backbone.popen.wait(240) == 0, backbone.output
@@ -121,7 +131,7 @@ def test_lora_on_two_ranks_also_with_fewer_rows_than_ranks(pretrained, spread, t
 @slow
 @pytest.mark.parametrize("more", [{}, pytest.param(FROZEN_IN_BF16, marks=pytest.mark.extended)], ids=["full", "lora"])
 def test_a_gemma_gets_torchrun_whatever_the_engine_and_trains_as_on_one_rank(pretrained, spread, tmp_path, more):
-    settings = pretrained("gemma2") | on("torch") | UNEVEN | {"optimizer.ema_decay": 0.9} | more
+    settings = pretrained("gemma2") | on("mindspore") | UNEVEN | {"optimizer.ema_decay": 0.9} | more
     assert_like(spread.train(settings, tmp_path / "two", is_direct=False), train(settings, tmp_path / "one"))
 
 
@@ -250,3 +260,20 @@ def test_a_launcher_implies_its_engine_and_is_for_the_backbone_alone(monkeypatch
         launchers_engine(build(on("mindspore")), "backbone")
     with pytest.raises(InputError, match="start the head without torchrun"):
         launchers_engine(build({}), "head")
+
+
+def test_a_model_of_transformers_gets_torchrun_where_no_engine_is_set(pretrained, monkeypatch):
+    """As at a site that has the model's description and not its files."""
+    model = described(build(pretrained("gemma2"))).model
+    config = build({"model.family": model.family, "model.task": model.task, "model.hub_config": model.hub_config})
+    monkeypatch.setattr(rank_launcher, "run", run := Mock(return_value=0))
+    with pytest.raises(SystemExit):
+        start_ranks(config, "backbone", 2, Control())
+    assert run.call_args.args[0] == "torch"
+
+
+def test_a_model_of_transformers_refuses_msrun(pretrained, monkeypatch):
+    task = load_task(resolve(build(pretrained("gemma2")), "backbone"), None)
+    monkeypatch.setenv("MS_ROLE", "MS_WORKER")
+    with pytest.raises(InputError, match="start its ranks with torchrun"):
+        stage_for(task, Mock())

@@ -31,11 +31,12 @@ class Shards(TorchArithmetic):
         mesh = init_device_mesh(device.place.type, (spec.group.size,))
         # Gathered in the type of the matmuls. Autocast would make a copy, which backward would keep.
         narrow = MixedPrecisionPolicy(device.dtype, torch.float32, cast_forward_inputs=False)
+        # The other parties' weights, which a network of transformers' holds as unknowns.
+        others = set(getattr(network, "whole", network).parameters()) - set(network.parameters())
         for unit, is_narrow in _units(spec, network, device):
             policy = narrow if is_narrow else MixedPrecisionPolicy()
             if unit is not network and not isinstance(spec, LanguagePlan):
                 unit.register_forward_hook(_without_view)
-            others = set(nn.Module.parameters(getattr(network, "whole", network))) - set(network.parameters())
             sharded: Any = fully_shard(
                 unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=others
             )
@@ -44,6 +45,8 @@ class Shards(TorchArithmetic):
         assert isinstance(network, FSDPModule)
         # A network's `forward` takes arrays, and bypasses the hooks. Its `compute` has the tensors that FSDP2 follows.
         register_fsdp_forward_method(network, "compute")
+        if isinstance(spec, HubPlan):  # It decodes without `compute`, and no block may run before the root has.
+            register_fsdp_forward_method(network, "extend")
         self._root = network
         fits = spec.group.all_gather(np.array([_gradients_fit(network, device)], np.int32)).all()
         self._once = spec.local.reduce == "step" or (spec.local.reduce == "auto" and bool(fits))
