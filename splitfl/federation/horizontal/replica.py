@@ -10,6 +10,7 @@ import numpy as np
 
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.core.tensors import Lazy, Tensors, TensorType
+from splitfl.engines.stage import Replicable
 from splitfl.federation.horizontal.secure_group import SecureGroup
 from splitfl.federation.vertical.equality import first_holders
 from splitfl.job.names import SCHEDULER
@@ -33,10 +34,15 @@ class Replica(PartyExtension):
         self._trained = [name for name, parameter in self._parameters.items() if parameter.trained]
         self.adds_gradients = task.config.federation.ends == "shared"
 
+    @property
+    def _stage(self) -> Replicable:
+        assert isinstance(self._worker.stage, Replicable)
+        return self._worker.stage
+
     @functools.cached_property
     def averaged(self) -> list[str]:
         """What `average` covers. Shared ends take the same steps, so only their running statistics can part."""
-        layout = self._worker.stage.state()[0].layout
+        layout = self._stage.state()[0].layout
         floats = [name for name in self._parameters if name in layout and layout[name].dtype.startswith("float")]
         return [name for name in floats if not (self.adds_gradients and self._parameters[name].trained)]
 
@@ -62,23 +68,21 @@ class Replica(PartyExtension):
         if not self.adds_gradients:
             return gradients
         self.add_gradients(gradients.scale, gradients.are_finite)
-        return Gradients(
-            self._worker.stage.squared_norms(1.0) if gradients.are_finite else gradients.squared_norms, 1.0
-        )
+        return Gradients(self._stage.squared_norms(1.0) if gradients.are_finite else gradients.squared_norms, 1.0)
 
     def add_gradients(self, scale: float, sound: bool) -> None:
         """Replaces them by the sum of all copies' unscaled gradients. A copy that is not `sound` adds nothing."""
-        own = self._worker.stage.gradients()
-        self._worker.stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None))
+        own = self._stage.gradients()
+        self._stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None))
 
     def average(self, share: float, reader: str | None = None) -> None:
         """`share` is this copy's weight in the mean. All copies take the mean, or only the `reader`."""
         if not 0 <= share <= 1:
             raise ProtocolError(SCHEDULER, f"a share of {share} in an average")
-        weights, _ = self._worker.stage.state()
+        weights, _ = self._stage.state()
         mean = self._add_up({name: weights[name] for name in self.averaged}, self.averaged, share, weights, reader)
         if reader in (None, self._task.party.name):
-            self._worker.stage.assign(mean)
+            self._stage.assign(mean)
 
     def _take_average(self, frame: pb.Frame) -> None:
         self.average(frame.average)
@@ -126,7 +130,7 @@ class Replica(PartyExtension):
     def _copy_state(self, donor: str, adopt: bool) -> None:
         """The weights and the optimizer's state, to the bit."""
         gives, received = donor == self._task.party.name, list[Lazy]()
-        for state in self._worker.stage.state():
+        for state in self._stage.state():
             notes = self._group.all_gather(json.dumps(state.layout).encode() if gives else b"")
             tensors: Tensors = {}
             for name, kind in self._checked_layout(notes[self._group.members.index(donor)], donor).items():
@@ -135,11 +139,11 @@ class Replica(PartyExtension):
                     tensors[name] = np.frombuffer(data, kind.dtype).reshape(kind.shape).copy()
             received.append(Lazy.of(tensors))
         if adopt:
-            self._worker.stage.load(self._task.first_weights() | received[0], received[1])
+            self._stage.load(self._task.first_weights() | received[0], received[1])
 
     def _checked_layout(self, note: bytes, donor: str) -> dict[str, TensorType]:
         """Each tensor is one of this party's weights, or belongs to one in the optimizer's state."""
-        own, layout = self._worker.stage.state()[0].layout, {}
+        own, layout = self._stage.state()[0].layout, {}
         for name, stated in _parsed(note, donor).items():
             kind = own.get(name) or own.get(name.partition(".")[2])
             if kind is None or stated != [kind.dtype, list(kind.shape)]:

@@ -53,8 +53,12 @@ class HubNetwork(nn.Module):
         self._output_layer = OutputLayer(self.whole) if plan.part.scores and plan.abilities.chunks else None
         self.train()
 
-    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return ((name, x) for name, x in self.whole.named_parameters() if not isinstance(x, Unknown))
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """FSDP2 asks without `recurse`, and would shard the blocks' a second time if it were given them."""
+        named = self.whole.named_parameters(prefix, remove_duplicate=remove_duplicate) if recurse else ()
+        return ((name, x) for name, x in named if not isinstance(x, Unknown))
 
     def get_buffer(self, target: str) -> Tensor:
         return self.whole.get_buffer(target)
@@ -91,7 +95,10 @@ class HubNetwork(nn.Module):
 
     def compute(self, given: Given, micro: MicroBatch) -> Given:
         with frozen.widened(self._narrowed):
-            return self._run_documents(given, micro)
+            outputs = self._run_documents(given, micro)
+        if self._plan.group:  # FSDP2 warns of an output that is a view.
+            return {name: x.clone() for name, x in outputs.items()}
+        return outputs
 
     def _run_documents(self, given: Given, micro: MicroBatch) -> Given:
         if STARTS not in given or self._plan.abilities.packs or not given[STARTS][:, 1:].any():
