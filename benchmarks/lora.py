@@ -125,8 +125,8 @@ def memory(_: Path | None) -> str:
             peak = running.launch(folder / "run", job).peaks["backbone"]
         own = estimate.estimate(estimate.resolved(build(job))).parties["backbone"]
         frozen = (own.parameters - own.trained) * size / 2**20
-        rows.append([f"`{kind}`", f"{frozen:,.0f}", f"{peak:,.0f}", f"{1.4 * frozen + 1024:,.0f}"])
-    return running.table(("`frozen_precision`", "frozen weights, MiB", "the backbone's peak", "the aim"), rows)
+        rows.append([f"`{kind}`", f"{frozen:,.0f}", f"{peak:,.0f}"])
+    return running.table(("`frozen_precision`", "frozen weights, MiB", "the backbone's peak, MiB"), rows)
 
 
 def wire(_: Path | None) -> str:

@@ -13,7 +13,7 @@ MODEL, STEPS, TOKENS, PLOT = "distilbert/distilgpt2", 200, 1024, "privacy.svg"
 # About 100 rows, so that the provider sees each twice.
 CHARACTERS = 57_000
 GRADIENTS = {"privacy.gradients": {"clip": 0.01, "noise": 0.3}}
-WARM = {"privacy.warmup_steps": 100}
+PRETRAINING = {"privacy.warmup_steps": 100}
 SECRET = {
     "model.leave_out": ["transformer.h.0", "transformer.h.5"],
     "privacy.secret_init": True,
@@ -27,10 +27,10 @@ def _noise(noise: float) -> dict[str, Any]:
 
 SETTINGS: list[tuple[str, dict[str, Any]]] = [
     ("none", {}),
-    ("warm-up", WARM),
-    ("secret blocks, gradient noise, warm-up", SECRET | GRADIENTS | WARM),
+    ("local pretraining", PRETRAINING),
+    ("secret blocks, gradient noise, local pretraining", SECRET | GRADIENTS | PRETRAINING),
     ("activation noise 0.03", _noise(0.03)),
-    *((f"activation noise {noise}, warm-up", _noise(noise) | WARM) for noise in (0.03, 0.3)),
+    *((f"activation noise {noise}, local pretraining", _noise(noise) | PRETRAINING) for noise in (0.03, 0.3)),
 ]
 MASKS = [
     ("none", False),
