@@ -1,4 +1,4 @@
-"""What an owner does alone, before it opens any link: the warm-up, and the first test of `privacy.max_recovered`."""
+"""What an owner does before it opens any link: local pretraining, and the first test of `privacy.max_recovered`."""
 
 import logging
 import shutil
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare(config: Config, run: Path, names: Collection[str], train: Train) -> bool:
-    """For each owner that has an end among `names`. Returns False if the warm-up was stopped."""
+    """For each owner that has an end among `names`. Returns False if the pretraining was stopped."""
     privacy, topology = config.privacy, topology_of(config)
     if not (privacy.warmup_steps or privacy.max_recovered or (privacy.mask and config.mirror)):
         return True
@@ -88,7 +88,7 @@ def _planned_steps(config: Config, rows: int) -> int:
 
 def _warm_up(config: Config, run: Path, ends: tuple[str, str], folder: Path, train: Train) -> bool:
     """The ends train against a frozen copy of the backbone's first weights. It is a run, so it too can be continued."""
-    log.info("Warming up for %s steps on this machine, with nothing sent.", f"{config.privacy.warmup_steps:,}")
+    log.info("Pretraining for %s steps on this machine, with nothing sent.", f"{config.privacy.warmup_steps:,}")
     local = _local_job(config, run, ends[1])
     if not any(one.trained for name in ends for one in load_task(resolve(config, name), run).plan.parameters.values()):
         raise InputError(
@@ -101,7 +101,7 @@ def _warm_up(config: Config, run: Path, ends: tuple[str, str], folder: Path, tra
     for name in ends:
         files.make_folder(run / name)
         with writing(run / name / WARMED), files.replacing(run / name / WARMED) as draft:
-            # Frozen weights that came from the warm-up's own secret must stay as they were.
+            # Frozen weights that came from the pretraining's own secret must stay as they were.
             write_tensors(draft, stored.weights(frozen=config.privacy.secret_init, parties=[name]))
     return True
 
