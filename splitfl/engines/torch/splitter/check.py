@@ -30,7 +30,7 @@ _ROUNDS = (
     [Run(0, 8, 1), Run(1, 3, 1)],
     [Run(0, 0, 0), Run(1, 4, 1)],
 )
-_LONG_CACHE = 1 << 20
+_LONG_CACHE = 1 << 15
 
 
 class Differs(Exception):

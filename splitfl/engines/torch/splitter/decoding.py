@@ -83,8 +83,8 @@ class Packed:
 class Separate:
     """Each text goes through the model alone, with a state of its own, as a recurrent model needs."""
 
-    def __init__(self, part: Slice, caches: bool) -> None:
-        self._slice, self._caches = part, caches
+    def __init__(self, kind: Callable[[Slice], "_Text"], part: Slice) -> None:
+        self._kind, self._slice = kind, part
         self._texts: dict[int, _Text] = {}
 
     def extend(self, given: Given, runs: Sequence[Run], fresh: bool) -> Given:
@@ -96,42 +96,65 @@ class Separate:
                 self._texts.pop(run.text, None)
             if run.count:
                 if run.text not in self._texts:
-                    self._texts[run.text] = _Text(self._slice, self._caches)
-                own = {name: x[:, start : start + run.count] for name, x in given.items()}
-                pieces.append(self._texts[run.text].extend(own, run))
+                    self._texts[run.text] = self._kind(self._slice)
+                pieces.append(self._texts[run.text].extend(_tokens(given, start, run.count), run))
                 start += run.count
-        if not pieces:
-            return {}
-        axis = 0 if self._slice.part.scores else 1
-        return {name: torch.cat([one[name] for one in pieces], axis) for name in pieces[0]}
+        return _joined(pieces, 0 if self._slice.part.scores else 1) if pieces else {}
+
+
+class _Text(Protocol):
+    def extend(self, given: Given, run: Run) -> Given: ...
+
+
+class _Cached:
+    def __init__(self, part: Slice) -> None:
+        self._slice, self._cache = part, DynamicCache(config=part.model.config)
+
+    def extend(self, given: Given, run: Run) -> Given:
+        return _run(self._slice, given, self._cache, None, attention_mask=_all_seen(given, run))
+
+
+class _Stepped(_Cached):
+    """For a model, such as Mamba, that goes on from its state by only one token at a time."""
+
+    def extend(self, given: Given, run: Run) -> Given:
+        if not run.past:
+            return super().extend(given, run)
+        pieces = [_run(self._slice, _tokens(given, at, 1), self._cache, None) for at in range(run.count)]
+        return pieces[-1] if self._slice.part.scores else _joined(pieces, 1)
+
+
+class _Uncached:
+    """For a model whose cache does not survive a split. It goes through the whole text each time."""
+
+    def __init__(self, part: Slice) -> None:
+        self._slice, self._history = part, Given()
+
+    def extend(self, given: Given, run: Run) -> Given:
+        self._history = _joined([self._history, given], 1) if run.past else given
+        result = _run(self._slice, self._history, None, None, attention_mask=_all_seen(given, run))
+        return result if self._slice.part.scores else _tokens(result, run.past, run.count)
 
 
 # The fastest first.
 DECODERS: dict[str, Callable[[Slice], Decoder]] = {
     "packed": Packed,
-    "cached": functools.partial(Separate, caches=True),
-    "uncached": functools.partial(Separate, caches=False),
+    "cached": functools.partial(Separate, _Cached),
+    "stepped": functools.partial(Separate, _Stepped),
+    "uncached": functools.partial(Separate, _Uncached),
 }
 
 
-class _Text:
-    """Where the model's cache does not survive a split, it goes through the whole text each time."""
+def _all_seen(given: Given, run: Run) -> Tensor:
+    return torch.ones(1, run.past + run.count, dtype=torch.long, device=next(iter(given.values())).device)
 
-    def __init__(self, part: Slice, caches: bool) -> None:
-        self._slice = part
-        self._cache = DynamicCache(config=part.model.config) if caches else None
-        self._history: Given = {}
 
-    def extend(self, given: Given, run: Run) -> Given:
-        if self._cache is None:
-            if run.past:
-                given = {name: torch.cat([self._history[name], x], 1) for name, x in given.items()}
-            self._history = given
-        mask = torch.ones(1, run.past + run.count, dtype=torch.long, device=next(iter(given.values())).device)
-        result = _run(self._slice, given, self._cache, None, attention_mask=mask)
-        if self._slice.part.scores:
-            return result
-        return {name: x[:, -run.count :] for name, x in result.items()}
+def _tokens(given: Given, start: int, count: int) -> Given:
+    return {name: x[:, start : start + count] for name, x in given.items()}
+
+
+def _joined(pieces: Sequence[Given], axis: int) -> Given:
+    return {name: torch.cat([one[name] for one in pieces], axis) for name in pieces[0]}
 
 
 def _run(part: Slice, given: Given, cache: DynamicCache | None, ends: Tensor | None, **arguments: Any) -> Given:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
 
 from splitfl.core.errors import RunError
 from splitfl.core.tensors import HIDDEN, IDS
@@ -128,9 +129,8 @@ class _Hooks:
         for port in self._slice.inward.values():
             if port.made == index:
                 results[port.output] = _fitting(self._values[port], results[port.output] if port.shape else None)
-        if self.cache is not None and hasattr(layer := self.cache.layers[index], "keys"):
-            # The model asks any layer of its cache how many tokens there have been.
-            layer.update(*[torch.zeros(1, 1, results[0].shape[-2], 1)] * 2)
+        if self.cache is not None:
+            _count(self.cache.layers[index], results[0].shape[-2])
         self._end(index)
         return tuple(results) if returns.is_tuple else results[0]
 
@@ -155,6 +155,14 @@ class _Hooks:
         ):
             raise Stop
         self._seed(index + 1)
+
+
+def _count(layer: Any, tokens: int) -> None:
+    """The model asks any layer of its cache how many tokens there have been, one of another party's too."""
+    if isinstance(layer, DynamicLayer):
+        layer.update(torch.zeros(1, 1, tokens, 1), torch.zeros(1, 1, tokens, 1))
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear += tokens
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
