@@ -10,13 +10,13 @@ import numpy as np
 
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, PeerError, RunError, full_disk_as_error
-from splitfl.inference import local
+from splitfl.inference import generation
+from splitfl.inference.session import Session
 from splitfl.job.load import read_file, read_mapping
 from splitfl.launch import supervisor, training
 from splitfl.planning.settling import settle
 from splitfl.reporting import metrics
 from splitfl.runs.stored import StoredRun, open_manifest, records_folder
-from splitfl.runtime.party import texts
 
 PathLike = str | os.PathLike[str]
 
@@ -48,7 +48,9 @@ class Run:
         open_manifest(self.path)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}" + f", owner={self.owner!r}" * bool(self.owner) + ")"
+        if self.owner:
+            return f"Run({str(self.path)!r}, owner={self.owner!r})"
+        return f"Run({str(self.path)!r})"
 
     @property
     def steps(self) -> list[dict[str, Any]]:
@@ -64,7 +66,7 @@ class Run:
         stored = self._stored(step)
         with _plain_errors():
             config = stored.config(settings={} if data is None else {"data.eval": os.fspath(data)})
-            return metrics.fields(local.evaluate(stored, config))
+            return metrics.fields(Session.of(stored, config).evaluate())
 
     def weights(self, *, step: int | str = "last") -> dict[str, np.ndarray]:
         return dict(self._stored(step).weights())
@@ -85,11 +87,11 @@ class Run:
         seed: int = 0,
     ) -> str:
         """The text that the model adds."""
-        stored, pieces = self._stored(step).as_one_model(), list[str]()
-        request = texts.request(prompt, chat, max_tokens, temperature, top_k, top_p, seed)
+        stored = self._stored(step).as_one_model()
+        request = generation.request(prompt, max_tokens, chat, temperature, top_k, top_p, seed)
         with _plain_errors():
-            local.generate(stored, stored.config(), request, pieces.append)
-        return "".join(pieces)
+            (text,) = Session.of(stored).generate([request])
+        return text
 
     def _stored(self, step: int | str) -> StoredRun:
         return StoredRun(self.path, str(step), owner=self.owner)

@@ -22,8 +22,6 @@ from splitfl.transport.security import host_and_port
 app = typer.Typer()
 
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="What the others dial to reach it.")]
-
-
 Backbones = Annotated[
     list[str] | None, typer.Option(metavar="HOST:PORT", help="What the others dial. For a chain: each, in order.")
 ]
@@ -41,13 +39,15 @@ def provision(
     pairs: Pairs = None,
 ) -> None:
     """Write a CA and, for each process, a kit: its key, certificate and site file. Kits that exist are kept."""
-    topology = topology_of(config := _with_addresses(load(files or (), pairs or ()), backbone, scheduler, embedding))
+    config = _with_addresses(load(files or (), pairs or ()), backbone, scheduler, embedding)
+    topology = topology_of(config)
     issued = provisioning.provision(folder, config, days)
     say(f"Issued in {folder}: {', '.join(issued) or 'no new kit'}.")
     for site in topology.sites:
         names = topology.at_site(site)
-        if len({host_and_port(config.address(name))[0] for name in names if topology.callers_of(name)}) > 1:
-            for name in names:  # They are on several hosts.
+        hosts = {host_and_port(config.address(name))[0] for name in names if topology.callers_of(name)}
+        if len(hosts) > 1:
+            for name in names:
                 say(f"splitfl launch --site {name} -c JOB.yaml -c {folder / name / provisioning.SITE_FILE}")
         else:
             say(f"splitfl launch --site {site} -c JOB.yaml -c {folder / site}.yaml  # with the kits {', '.join(names)}")
@@ -62,7 +62,8 @@ def request(
     kits: Kits = Path("kits"),
 ) -> None:
     """Make this site's private key, and a request for whoever holds the CA to sign."""
-    if not re.fullmatch(OWNER_NAME, site := site.lower(), re.ASCII) or site == "ca":
+    site = site.lower()
+    if not re.fullmatch(OWNER_NAME, site, re.ASCII) or site == "ca":
         raise InputError(f"{site:.80} cannot be a site's name, which is up to 40 letters, digits, - and _")
     path = provisioning.request(kits, site)
     say(f"Send {path} to whoever holds the CA. Its fingerprint is {authority.fingerprint(path)}.")
@@ -83,8 +84,8 @@ def sign(
 ) -> None:
     """Certify sites' keys for a job, under the CA in the kits' folder or a new one, and write their site files."""
     config = load(files or (), pairs or (), [provisioning.signed_addresses(kits)])
-    topology = topology_of(config := _with_addresses(config, backbone, scheduler, None))
-    if not any(config.node(name).address for name in topology.nodes):
+    config = _with_addresses(config, backbone, scheduler, None)
+    if not any(config.node(name).address for name in topology_of(config).nodes):
         say("Without --backbone HOST:PORT and --scheduler HOST:PORT, these kits work on one machine only.", error=True)
     for path in requests:
         site = provisioning.sign(kits, path, config, days)
@@ -94,7 +95,7 @@ def sign(
 
 
 def _with_addresses(config: Config, backbone: list[str] | None, scheduler: str | None, embedding: str | None) -> Config:
-    if backbone and backbone[1:] and config.model.backbones == 1:
+    if backbone and len(backbone) > 1 and config.model.backbones == 1:
         config = override(config, {"model.backbones": len(backbone)})
         say(f"These kits are for a job with model.backbones: {len(backbone)}.")
     topology = topology_of(config)

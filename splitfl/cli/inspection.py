@@ -70,7 +70,8 @@ def _report_folders(run: Path, owner: str | None) -> tuple[Path, Path]:
     """Where the run's metrics are, and where its page goes."""
     if not owner:
         return records_folder(run), run
-    if not (found := site.find(run, owner)):
+    found = site.find(run, owner)
+    if not found:
         raise InputError(f"{run} has no folder of {owner:.80}; each owner writes its report at its own site")
     topology = topology_of(found.config)
     last = [name for name in topology.parties if topology.site_of(name) == found.name][-1]

@@ -57,8 +57,9 @@ Days = Annotated[int, typer.Option(min=1, max=MAX_DAYS, help="How long the certi
 
 def _without_progress(has_data: bool) -> bool:
     """Lines of progress would share the standard output with the data. Warnings go to the standard error."""
-    for handler in logging.getLogger("splitfl").handlers if has_data else ():
-        handler.setLevel(logging.WARNING)
+    if has_data:
+        for handler in logging.getLogger("splitfl").handlers:
+            handler.setLevel(logging.WARNING)
     return has_data
 
 

@@ -41,9 +41,8 @@ def init(
     """Write a commented job that fits a pretrained model and your data."""
     outputs.guard(out, _JOB)
     is_piped = takes_stdout(out)
-    text, config = starter.write_job(
-        model, data, held_out, {k: v for pair in pairs or () for k, v in read_pair(pair).items()}
-    )
+    given = {key: value for pair in pairs or () for key, value in read_pair(pair).items()}
+    text, config = starter.write_job(model, data, held_out, given)
     outputs.write(out, _JOB, text)
     if is_piped:
         return

@@ -1,6 +1,7 @@
 """The provider's service and its upkeep, and a tenant's commands for its jobs there."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -81,15 +82,13 @@ def usage(out: Out = _OUT, as_json: AsJson = False) -> None:
     if not out.is_dir():
         raise InputError(f"{out} is not a provider's folder; name it with --out")
     totals = {name: pb.Job(name=name) for name in Tenants(out).certified()}
-    counts = dict.fromkeys(totals, 0)
+    counts: Counter[str] = Counter()
     for job in records.kept_in(out, with_deleted=True):
         total = totals.setdefault(job.tenant, pb.Job(name=job.tenant))
-        total.seconds, total.bytes, total.disk = (
-            total.seconds + job.seconds,
-            total.bytes + job.bytes,
-            total.disk + job.disk(out),
-        )
-        counts[job.tenant] = counts.get(job.tenant, 0) + 1
+        total.seconds += job.seconds
+        total.bytes += job.bytes
+        total.disk += job.disk(out)
+        counts[job.tenant] += 1
     found = {
         name: {"jobs": counts[name], "seconds": one.seconds, "bytes": one.bytes, "disk": one.disk}
         for name, one in totals.items()
@@ -133,4 +132,4 @@ def _table(rows: Iterable[pb.Job]) -> str:
     for row in rows:
         used = f"{row.seconds:10,.0f}{size_text(row.bytes):>12}{size_text(row.disk):>12}"
         lines.append(f"{row.name:39} {row.state:10}{used}  {row.reason}".rstrip())
-    return "\n".join(lines) if lines[1:] else "There is no job."
+    return "\n".join(lines) if len(lines) > 1 else "There is no job."

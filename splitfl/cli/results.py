@@ -23,22 +23,20 @@ from splitfl.cli.options import (
 from splitfl.cli.signals import stoppable
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError
-from splitfl.inference import local, prediction, serving
+from splitfl.inference import generation, live, prediction
+from splitfl.inference.session import Session
 from splitfl.job.load import trusting
 from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER
-from splitfl.job.schema import Config
 from splitfl.reporting import metrics
 from splitfl.reporting.console import describe_evaluation, say
 from splitfl.runs.stored import StoredRun
-from splitfl.runtime.party import texts
 
 app = typer.Typer()
 
 
 def _open(run: Path, which: str, owner: str | None, *folders: list[Path] | None) -> StoredRun:
-    return StoredRun(
-        run, which, {role: given or () for role, given in zip(PARTY_ROLES, folders, strict=True)}, owner=owner
-    )
+    by_role = zip(PARTY_ROLES, folders, strict=True)
+    return StoredRun(run, which, {role: given or () for role, given in by_role}, owner=owner)
 
 
 @app.command("eval")
@@ -57,7 +55,7 @@ def evaluate(
     """Evaluate a checkpoint on the run's held-out data, or on --set data.eval=FILE."""
     pairs = trusting(pairs, trust)
     stored = _open(run, which, owner, embedding, backbone, head)
-    record = local.evaluate(stored, stored.config(files or (), pairs))
+    record = Session.of(stored, stored.config(files or (), pairs)).evaluate()
     say(metrics.line(record) if as_json else describe_evaluation(record))
 
 
@@ -87,7 +85,7 @@ def generate(
     top_k: Annotated[int, typer.Option(min=0, metavar="K", help="Sample among the K likeliest.")] = 0,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample among the likeliest that add up to this.")] = 1.0,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the samples.")] = 0,
-    live: Annotated[
+    is_live: Annotated[
         bool, typer.Option("--live", help="Ask the parties that run splitfl serve at other places.")
     ] = False,
     which: Which = "last",
@@ -101,16 +99,13 @@ def generate(
 ) -> None:
     """Print the text that the model adds to a prompt, as it comes."""
     pairs = trusting(pairs, trust)
-    request = texts.request(prompt, chat, max_tokens, temperature, top_k, top_p, seed)
-
-    def show(piece: str) -> None:
-        say(piece, end="")
-
-    if live:
-        serving.generate(run, which, files or (), pairs, request, show, owner)
+    request = generation.request(prompt, max_tokens, chat, temperature, top_k, top_p, seed)
+    if is_live:
+        session = live.to_generate(run, which, files or (), pairs, owner)
     else:
         stored = _open(run, which, owner, embedding, backbone, head).as_one_model()
-        local.generate(stored, stored.config(files or (), pairs), request, show)
+        session = Session.of(stored, stored.config(files or (), pairs))
+    session.generate([request], show=lambda piece: say(piece, end=""))
     say("")
 
 
@@ -119,7 +114,7 @@ def predict(
     run: Run,
     data: Annotated[list[str], typer.Option(metavar="[OWNER=]FILE", help="The rows to predict. Repeatable.")],
     to: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Where the predictions go.")] = None,
-    live: Annotated[bool, typer.Option("--live", help="Run this site's parties alone. Each site does so.")] = False,
+    is_live: Annotated[bool, typer.Option("--live", help="Run this site's parties alone. Each site does so.")] = False,
     which: Which = "last",
     files: Files = None,
     pairs: Pairs = None,
@@ -134,12 +129,11 @@ def predict(
     if to:
         prediction.check_destination(to, data)
     is_piped = takes_stdout(to)
-    if live:
-        rows = serving.predict(run, which, data, files or (), pairs, to)
-    elif to:
-        rows = local.predict(_open(run, which, owner, embedding, backbone, head), data, files or (), pairs, to)
+    if is_live:
+        session = live.to_predict(run, which, data, files or (), pairs)
     else:
-        raise InputError("add --to FILE.csv, where the predictions go")
+        session = Session.to_predict(_open(run, which, owner, embedding, backbone, head), data, files or (), pairs)
+    rows = session.predict(to)
     if rows is None:
         say("The labels' owner has its predictions.")
     else:
@@ -171,14 +165,15 @@ def serve(
     control = stoppable(quiet=True)
     if role:
         # Of several ranks, the one that has the links serves them.
-        own = [f"parties.{name or role.value}.metrics={metrics}"] * bool(metrics)
-        serving.serve_party(role.value, name, run, files or (), [*pairs, *own], control, count)
+        if metrics:
+            pairs = [*pairs, f"parties.{name or role.value}.metrics={metrics}"]
+        live.serve_party(role.value, name, run, files or (), pairs, control, count)
         return
     from splitfl.inference import http  # Only this command needs a web server.
 
-    def open_run() -> tuple[StoredRun, Config]:
+    def open_session() -> Session:
         stored = StoredRun(run, which, {BACKBONE: backbone or ()}, [PROVIDER], owner).as_one_model()
-        return stored, stored.config(files or (), pairs)
+        return Session.of(stored, stored.config(files or (), pairs))
 
     with prometheus.serving(metrics, "--metrics"):
-        http.serve(open_run, str(address), api_key, control.stop)
+        http.serve(open_session, str(address), api_key, control.stop)

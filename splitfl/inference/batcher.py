@@ -5,8 +5,8 @@ import logging
 import threading
 from collections.abc import Callable
 
+from splitfl.inference.generation import Generation
 from splitfl.runtime.party.generation import MAX_TEXTS
-from splitfl.runtime.scheduler.quorum import Quorum
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 # Is given each piece of one text, on the scheduler's thread. None says that the parties have been lost.
@@ -25,48 +25,47 @@ class Unavailable(Exception):
 
 class Batcher:
     def __init__(self, stop: threading.Event, on_ready: Callable[[], None]) -> None:
-        self._step, self._stop, self._on_ready = 0, stop, on_ready
-        self._quorum: Quorum | None = None
+        self.stop, self._on_ready = stop, on_ready
+        self._generation: Generation | None = None
         self._listeners: dict[int, Listener] = {}
-        self._numbers, self._lock = itertools.count(1), threading.Lock()
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
 
-    def serve(self, step: int, quorum: Quorum) -> None:
+    def serve(self, generation: Generation) -> None:
         """On the scheduler's thread, until it is told to stop."""
-        self._step = step
-        for _ in quorum.generate(self._step, pb.Generate(stays=True)):
-            pass
-        self._quorum = quorum
+        self._generation = generation
         self._on_ready()
-        while not self._stop.is_set():
-            if piece := quorum.next_piece(self._step):
+        while not self.stop.is_set():
+            if piece := generation.poll():
                 with self._lock:
-                    listener = (
-                        self._listeners.pop(piece.text_id, None) if piece.last else self._listeners.get(piece.text_id)
-                    )
+                    listener = self._listeners.get(piece.text_id)
+                    if piece.last:
+                        self._listeners.pop(piece.text_id, None)
                 if listener:
                     listener(piece)
 
     def interrupted(self, reason: str) -> None:
         log.warning("Interrupted: %s. Requests fail until the parties are connected again.", reason)
         with self._lock:
-            self._quorum, listeners, self._listeners = None, self._listeners, {}
+            self._generation = None
+            listeners, self._listeners = self._listeners, {}
         for listener in listeners.values():
             listener(None)
 
     def start(self, request: pb.Generate, listener: Listener) -> int:
         """On any thread. Returns the text's number."""
         with self._lock:
-            if not self._quorum:
+            if not self._generation:
                 raise Unavailable
             if len(self._listeners) >= MAX_TEXTS:
                 raise Busy
             request.text_id = next(self._numbers)
             self._listeners[request.text_id] = listener
-            self._quorum.ask_head(self._step, request)
+            self._generation.ask(request)
         return request.text_id
 
     def cancel(self, number: int) -> None:
         """Every party then frees that text's cache. A text that has ended is left alone."""
         with self._lock:
-            if self._listeners.pop(number, None) and self._quorum:
-                self._quorum.ask_head(self._step, pb.Generate(text_id=number, cancel=True))
+            if self._listeners.pop(number, None) and self._generation:
+                self._generation.ask(pb.Generate(text_id=number, cancel=True))

@@ -1,6 +1,5 @@
 """`splitfl serve --http`: the owner's parties, and a web server in front of them."""
 
-import functools
 import logging
 import socket
 import threading
@@ -12,11 +11,8 @@ from splitfl.core.errors import InputError, SplitflError, reason
 from splitfl.inference.batcher import Batcher
 from splitfl.inference.deadline import DeadlineProtocol
 from splitfl.inference.openai_api import application
-from splitfl.inference.serving import FOR_EVER
-from splitfl.inference.session import with_parties
-from splitfl.job.load import override
-from splitfl.job.schema import Config, NodeConfig
-from splitfl.runs.stored import StoredRun
+from splitfl.inference.session import Session
+from splitfl.job.schema import NodeConfig
 from splitfl.transport.security import host_and_port, is_loopback
 
 _MAX_CONNECTIONS, _GOODBYE_SECONDS = 512, 3
@@ -24,12 +20,10 @@ _MAX_CONNECTIONS, _GOODBYE_SECONDS = 512, 3
 log = logging.getLogger(__name__)
 
 
-def serve(
-    open_run: Callable[[], tuple[StoredRun, Config]], address: str, api_key: str | None, stop: threading.Event
-) -> None:
+def serve(open_session: Callable[[], Session], address: str, api_key: str | None, stop: threading.Event) -> None:
     """Until `stop` is set. The port takes connections once the model is loaded."""
-    stored, config = open_run()
-    model = stored.run.resolve().name
+    session = open_session()
+    model = session.run.resolve().name
 
     def on_ready() -> None:
         if thread.ident is None:
@@ -46,15 +40,12 @@ def serve(
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         try:
             while not stop.is_set():
-                patient, ask = (
-                    override(config, {"timeouts.wait": FOR_EVER}),
-                    functools.partial(batcher.serve, stored.commit.step),
-                )
                 try:
-                    with_parties(stored, patient, None, ask, on_interruption=batcher.interrupted, stop=stop)
+                    session.serve(batcher)
                 except SplitflError as error:  # Training may have moved on, and the provider released this step.
-                    step, (stored, config) = stored.commit.step, open_run()
-                    if stored.commit.step == step and not stop.is_set():
+                    failed_step = session.step
+                    session = open_session()
+                    if session.step == failed_step and not stop.is_set():
                         raise
                     batcher.interrupted(str(error))
         finally:

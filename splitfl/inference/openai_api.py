@@ -160,9 +160,8 @@ class _Api:
     def _authorise(self, request: Request) -> None:
         """Without a key, a page in a browser must not get in by a name that it has pointed at this machine."""
         if self._api_key:
-            if not hmac.compare_digest(
-                request.headers.get("authorization", "").encode(), f"Bearer {self._api_key}".encode()
-            ):
+            shown = request.headers.get("authorization", "")
+            if not hmac.compare_digest(shown.encode(), f"Bearer {self._api_key}".encode()):
                 raise HTTPException(401, "the API key is missing or wrong")
         elif not is_loopback(f"{request.url.hostname}:0") or request.headers.get("origin"):
             raise HTTPException(403, "without an API key, only programs on this machine may ask")
@@ -185,7 +184,8 @@ async def _read(request: Request) -> tuple[_Chat | _Completion, pb.Generate]:
     body = bytearray()
     try:
         async for chunk in request.stream():
-            if len(body := body + chunk) > MAX_PROMPT_BYTES:
+            body += chunk
+            if len(body) > MAX_PROMPT_BYTES:
                 raise HTTPException(413, f"the request is longer than the limit of {MAX_PROMPT_BYTES:,} bytes")
         given = {key: value for key, value in json.loads(body).items() if value is not None}
         asked = (_Chat if "/chat/" in request.url.path else _Completion).model_validate(given)

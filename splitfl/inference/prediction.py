@@ -6,7 +6,7 @@ import io
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +19,18 @@ from splitfl.data.files import discovery
 from splitfl.data.labelled.dataset import Labelled
 from splitfl.data.tabular.dataset import Tabular
 from splitfl.job.load import Settings
-from splitfl.job.schema import CAUSAL_LM, Config
+from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.tasks.metrics import Quality
-from splitfl.tasks.registry import task_of
 from splitfl.tasks.task import Task
 
 _HEADER = re.compile(rb"(id,)?prediction(,score)?\r\n")
 _KIND = outputs.Kind(
     "a file that splitfl predict wrote", lambda path: bool(_HEADER.match(outputs.start_of(path))), "choose another --to"
 )
+
+# A text, or one or several numbers.
+Cell = str | np.ndarray
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +44,11 @@ class Predictions(Quality):
         return self
 
     def clear(self) -> None:
-        self._columns: dict[str, list[str]] = defaultdict(list)
+        self._columns: dict[str, list[Cell]] = defaultdict(list)
 
     def observe(self, outputs: Tensors, targets: Tensors) -> None:
         for name, cells in self._quality.predictions(outputs, targets).items():
-            self._columns[name] += cells
+            self._columns[name].extend(cells)
 
     @functools.cached_property
     def _quality(self) -> Quality:
@@ -60,30 +62,34 @@ class Predictions(Quality):
         task = self._task
         assert isinstance(task.dataset, Examples | Tabular | Labelled)
         places, ids = task.dataset.examples()
-        write_csv(path, ({"id": ids} if ids else {}) | self._columns, np.argsort(places))
-        if left_out := task.ids and len(task.ids["data.eval"]) - len(places):
+        write_csv(path, ids, self._columns, np.argsort(places))
+        left_out = len(task.ids["data.eval"]) - len(places) if task.ids else 0
+        if left_out:
             log.warning("%s rows have no prediction, because another owner lacks their ids.", f"{left_out:,}")
         return len(places)
 
 
-def write_csv(path: Path, columns: dict[str, list[str]], order: Iterable[int]) -> None:
+def write_csv(
+    path: Path, ids: Sequence[str] | None, columns: Mapping[str, Sequence[Cell]], order: Iterable[int]
+) -> None:
+    if ids and any(ids):
+        columns = {"id": ids, **columns}
     text = io.StringIO(newline="")
-    csv.writer(text).writerow(columns)
-    csv.writer(text).writerows([_as_text(one[row]) for one in columns.values()] for row in order)
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows([_written(cells[row]) for cells in columns.values()] for row in order)
     outputs.write(path, _KIND, text.getvalue())
-
-
-def continues_texts(job: Config) -> bool:
-    return task_of(job).name == CAUSAL_LM
 
 
 def data_settings(job: Config, given: Sequence[str]) -> tuple[Settings, list[str]]:
     """What makes the `[OWNER=]FILE` in `given` a job's held-out data, and the owners that they name."""
-    owners, paths = topology_of(job).owners, dict[str, list[str]]()
+    owners = topology_of(job).owners
+    paths: dict[str, list[str]] = {}
     for owner, path in _with_owners(given, owners):
         paths.setdefault(owner, []).append(path)
     settings: Settings = {"data.eval": paths.get(""), "data.eval_fraction": None}
-    return settings | {f"owners.{owner}.eval": paths.get(owner) for owner in owners}, [*filter(None, paths)]
+    settings |= {f"owners.{owner}.eval": paths.get(owner) for owner in owners}
+    return settings, [owner for owner in paths if owner]
 
 
 def check_destination(path: Path, given: Sequence[str]) -> None:
@@ -96,15 +102,17 @@ def _with_owners(given: Sequence[str], owners: Sequence[str]) -> Iterator[tuple[
         owner, _, path = one.partition("=")
         if path and owner.lower() in owners:
             yield owner.lower(), path
-        elif owners[1:]:
+        elif len(owners) > 1:
             raise InputError(
                 f"say whose file {one:.200} is, as in --data {owners[0]}=FILE; the owners are {', '.join(owners)}"
             )
         else:
-            yield "".join(owners), one
+            yield owners[0] if owners else "", one
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
+def _written(cell: Cell) -> str:
+    """A spreadsheet would run a text that begins like a formula. An id or a class such as -1 is none."""
+    if not isinstance(cell, str):
+        return " ".join(f"{value:.7g}" for value in cell.flat)
     is_number = re.fullmatch(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", cell)
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number else cell

@@ -13,6 +13,8 @@ class Mode(Enum):
     # Neither of these reads training rows, and predicting reads no labels.
     EVALUATE = auto()
     PREDICT = auto()
+    # It reads no data, and answers requests.
+    SERVE = auto()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from splitfl.job.names import SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology, topology_of
 from splitfl.launch import gate
-from splitfl.privacy.exposure import Exposure, Use, limit_of, site_name, untrusted, without_limit
+from splitfl.privacy.exposure import Exposure, Use, site_name, untrusted, without_limit
 from splitfl.runtime.party.gate import Gate
 from splitfl.transport.protection import LOOPBACK, protection_of
 
@@ -39,9 +39,8 @@ class CheckpointGate(Gate):
         sites = {topology.site_of(name) for name in self._names}
         heads = [route.last for route in topology.routes if topology.site_of(route.last) in sites]
         require(config, self._names, self._use)
-        if limit_of(config) is None or all(gate.has_passed(config, self._folder(one), step) for one in heads):
-            return
-        if found := _refused(without_limit(config), self._names, self._use):
+        found = _refused(without_limit(config), self._names, self._use)
+        if found and not all(gate.has_passed(config, self._folder(head), step) for head in heads):
             untested = f"no audit in training has met privacy.max_recovered for the checkpoint of step {step:,}"
             remedy = "run the training command again with that limit, which tests the last checkpoint, and use that one"
             found = [one._replace(how=f"{one.how}, and {untested}", remedies=(remedy,)) for one in found]

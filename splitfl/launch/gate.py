@@ -127,7 +127,8 @@ class AuditGate(Gate):
         self._enforce(test or self._audit(record, weights, evaluations), record)
 
     def _audit(self, record: GateRecord, step: int, evaluations: int) -> GateTest:
-        if step and (lacking := [name for name in self._ends if step not in Store(self._run / name).steps()]):
+        lacking = [name for name in self._ends if step not in Store(self._run / name).steps()]
+        if step and lacking:
             raise InputError(
                 f"privacy.max_recovered has to test the checkpoint of step {step}, and {self._run / lacking[0]} lacks"
                 f" it; start the {self._ends[0]} and the {self._ends[1]} with one --out that both can read"
@@ -207,7 +208,8 @@ def _objection(found: dict[str, Any], config: Config) -> tuple[str, str] | None:
         )
     if limits.secrets is not None and found.get("secrets_recovered") is None:
         return "privacy.max_recovered.secrets cannot be checked", "this data is not text"
-    if limits.secrets is not None and (objection := _objection_to_secrets(found, config, limits.secrets)):
+    objection = None if limits.secrets is None else _objection_to_secrets(found, config, limits.secrets)
+    if objection:
         return objection
     if limits.data is not None and found["recovered"] > limits.data:
         masks = "privacy.mask hides only identifiers, whose limit is privacy.max_recovered: {secrets: SHARE}"

@@ -13,7 +13,8 @@ from splitfl.job.topology import topology_of
 def private_addresses(config: Config, names: Collection[str], stack: ExitStack) -> Settings:
     """A process that only its neighbours dial needs no address that anyone knows."""
     topology = topology_of(config)
-    private = [name for name in names if (callers := topology.callers_of(name)) and set(callers) <= set(names)]
+    listening = [name for name in names if topology.callers_of(name)]
+    private = [name for name in listening if set(topology.callers_of(name)) <= set(names)]
     return {f"parties.{name}.address": reserve_port(stack) for name in private if not config.node(name).address}
 
 

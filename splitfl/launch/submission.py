@@ -40,8 +40,10 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
     if not (name or SCHEDULER in names):
         raise InputError("add --job with the name that the coordinator's splitfl launch has printed")
     if not name:
-        _remember(run, name := f"job-{secrets.token_hex(4)}")
-    client = ProviderClient.of(config := override(with_kit(config), {"provider.job": name}), stop)
+        name = f"job-{secrets.token_hex(4)}"
+        _remember(run, name)
+    config = override(with_kit(config), {"provider.job": name})
+    client = ProviderClient.of(config, stop)
     if SCHEDULER in names:
         job = client.submit(job_terms(config), config, topology.at_site(PROVIDER), run_id)
         others = f" The other owners add --job {job.name}." if topology.owners else ""
@@ -52,7 +54,8 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
 
 def with_kit(config: Config) -> Config:
     """With the kit that is shown to the provider's service, if the job has a service."""
-    if not (service := config.provider):
+    service = config.provider
+    if not service:
         return config
     kit = str(Path(service.kit).expanduser().absolute()) if service.kit else only_kit(service.address)
     return override(config, {"provider.kit": kit})
@@ -66,7 +69,8 @@ def _run_id(config: Config, run: Path) -> str:
 
 def _remembered(run: Path) -> str | None:
     """The job that the run last trained with or, if it has not begun, the one that it was given."""
-    if (run / saved.FILE).exists() and (name := read_file(run / saved.FILE).get("provider.job")):
+    settings = read_file(run / saved.FILE) if (run / saved.FILE).exists() else {}
+    if name := settings.get("provider.job"):
         return str(name)
     return (run / FILE).read_text(encoding="utf-8").strip() if (run / FILE).exists() else None
 

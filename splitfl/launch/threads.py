@@ -44,12 +44,13 @@ class Threads:
             stack.callback(self._watchdog.close)
             stack.callback(self._abandoned.set)
             locks = {name: stack.enter_context(ExitStack()) for name in mains}
-            for name in mains if run else ():
-                locks[name].enter_context(files.claim(Path(run or "", name)))
+            if run:
+                for name, lock in locks.items():
+                    lock.enter_context(files.claim(run / name))
             futures = {name: self._start(name, main, locks[name].pop_all()) for name, main in mains.items()}
-            while (found := wait(futures.values(), timeout=TICK_SECONDS)).not_done:
+            while wait(futures.values(), timeout=TICK_SECONDS).not_done:
                 self._watchdog.tick()
-                for future in found.done:
+                for future in filter(Future.done, futures.values()):
                     # Such a thread has told its peers nothing. And they may go on without an owner that has failed.
                     unheeded = self._config.federation.min_owners and not isinstance(future.exception(), PeerError)
                     if unheeded or not isinstance(future.exception(), Exception):
@@ -57,7 +58,7 @@ class Threads:
                 idle = self._control.stop.is_set() and not self._control.in_training
                 if idle and wait(futures.values(), timeout=1.0).not_done:
                     return None
-        if errors := [error for future in futures.values() if (error := future.exception())]:
+        if errors := list(filter(None, map(Future.exception, futures.values()))):
             raise min(errors, key=lambda error: isinstance(error, PeerError))
         return {name: future.result() for name, future in futures.items()}
 

@@ -70,7 +70,8 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
             return scheduler_loop.run(Manager(config, commits, mailbox, control, reporter, picked, earlier))
 
     def take_part(mailbox: Mailbox, cleanup: ExitStack) -> Finished:
-        if mirror := open_mirror(config, folder := run / name):
+        folder = run / name
+        if mirror := open_mirror(config, folder):
             cleanup.callback(mirror.close)
         task = load_task(resolve(config, name), run, Store(folder).data_terms())
         if set(config.origins.pending) & set(defaults.SHAPE):

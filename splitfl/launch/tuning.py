@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def candidates(config: Config) -> list[Settings]:
     """Never fewer micro-batches than the job has, since those may be all that fits in memory.
 
-    Parties that are given no number of threads are bound to their own cores. With all, an idle one lends its cores.
+    Parties that are given no number of threads are bound to their own cores. With all, an idle one frees its cores.
     """
     least, cores = config.train.micro_batches, len(available())
     counts = [
@@ -35,9 +35,12 @@ def candidates(config: Config) -> list[Settings]:
         for name in topology_of(config).parties
         if config.party(name).device == "cpu" and not config.party(name).threads
     ]
-    lending: list[Settings] = [{f"parties.{name}.threads": cores for name in free}] if free and cores > 1 else []
-    bound: list[Settings] = [{}]
-    return [{"train.micro_batches": count} | threads for count in counts for threads in bound + lending * (count > 1)]
+    found: list[Settings] = []
+    for count in counts:
+        found.append({"train.micro_batches": count})
+        if count > 1 and free and cores > 1:
+            found.append({"train.micro_batches": count} | {f"parties.{name}.threads": cores for name in free})
+    return found
 
 
 def tuned(config: Config, run: Path, launch: Callable[[Config, Path], bool]) -> Config | None:
@@ -52,7 +55,8 @@ def tuned(config: Config, run: Path, launch: Callable[[Config, Path], bool]) -> 
     short |= {"data.cache_dir": config.data.cache_dir or str(run.absolute() / "cache")}
     files.make_folder(run)
     seconds = []
-    for settings in (choices := candidates(config)):
+    choices = candidates(config)
+    for settings in choices:
         with tempfile.TemporaryDirectory(prefix=".trial-", dir=run) as folder:
             if not launch(override(config, short | settings), Path(folder)):
                 return None

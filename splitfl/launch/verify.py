@@ -80,7 +80,8 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
     if "optimizer.decay_steps" in config.origins.pending:  # The unsplit model has no scheduler to choose it.
         config = override(config, {"optimizer.decay_steps": steps})
     host = next(name for name, party in topology_of(config).parties.items() if not party.reads)
-    model = Unsplit(tasks := load_tasks(in_fp32(config, host), scratch), host)
+    tasks = load_tasks(in_fp32(config, host), scratch)
+    model = Unsplit(tasks, host)
     simulate(config, scratch)
     split = [record for record in metrics.read(scratch) if isinstance(record, StepRecord)]
     losses, norms = [], []
@@ -96,7 +97,9 @@ def _weight_difference(task: Task, ours: Lazy, theirs: Lazy) -> float:
     for name in (name for name, parameter in task.plan.parameters.items() if parameter.trained):
         apart += np.square(ours[name] - theirs[name]).sum(dtype=np.float64)
         moved += np.square(theirs[name] - first[name].astype(np.float32)).sum(dtype=np.float64)
-    return math.sqrt(apart / moved) if moved else math.inf if apart else 0.0
+    if not moved:
+        return math.inf if apart else 0.0
+    return math.sqrt(apart / moved)
 
 
 def _train(model: Unsplit, config: Config, split: list[StepRecord]) -> Iterator[tuple[float, float]]:

@@ -19,7 +19,7 @@ from splitfl.job.topology import topology_of
 from splitfl.planning import plan, settling
 from splitfl.planning.estimate import estimate, resolved
 from splitfl.provider.policy import Policy, Tenant
-from splitfl.transport.provider_client import ANY_MODEL, HUB_ID, UNLISTED_FOLDER, WISHES
+from splitfl.transport.provider_client import ANY_MODEL, HUB_ID, REQUESTABLE, UNLISTED_FOLDER
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 _TABULAR_MEMORY = 1 << 30
@@ -41,7 +41,7 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
     """Raises `InputError`, with words for the tenant, if the job could never run here."""
     config = job_of(submission, policy, tenant)
     backbones, ranks = topology_of(config).at_site(PROVIDER), policy.runner.ranks
-    devices, limits = len(backbones) * ranks * bool(policy.gpus), (tenant, policy.overall)
+    devices = len(backbones) * ranks if policy.gpus else 0
     if config.model.is_own or config.model.is_tabular:
         memory = policy.code.get(str(config.model.family), _TABULAR_MEMORY) * len(backbones)
         needs, sized = Needs(memory=memory, serving_memory=memory, disk=memory, devices=devices), None
@@ -56,7 +56,8 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
             disk=sum(kept * party.checkpoint + party.frozen_on_disk for party in parties),
             devices=devices,
         )
-    if needs.memory > (room := min((limit.memory for limit in limits if limit.memory), default=needs.memory)):
+    room = min(filter(None, (tenant.memory, policy.overall.memory)), default=needs.memory)
+    if needs.memory > room:
         advice = f"; {plan.remedy(sized, backbones[0], room, together=True)}" if sized else ""
         raise InputError(
             f"the job needs {size_text(needs.memory)} of memory, and the limit is {size_text(room)}{advice}"
@@ -84,7 +85,8 @@ def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
     settings = settings_in(terms) | {"model.pretrained": "set" if submission.model else None}
     # The terms of a job hold no path, address or secret. So whatever else was sent makes the two differ.
     pending = [key for key in defaults.SCHEDULE if key not in terms and submission.model]
-    own = job_terms(config := build(settings, {"origins.pending": pending}))
+    config = build(settings, {"origins.pending": pending})
+    own = job_terms(config)
     if odd := sorted(key for key in own.keys() | terms.keys() if own.get(key) != terms.get(key)):
         raise InputError(f"{odd[0]:.80} is not for a job to set")
     if config.by_columns:
@@ -97,9 +99,11 @@ def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
         raise InputError("the policy allows only its pretrained models")
     local = _pretrained(submission, tenant) | {f"timeouts.{key}": value for key, value in policy.timeouts}
     forced = policy.backbone | {"device": "gpu" if policy.gpus else "cpu"}
-    forced |= {"engine": "torch"} if policy.runner.kind == "torchrun" else {}
+    if policy.runner.kind == "torchrun":
+        forced["engine"] = "torch"
     for name in topology_of(config).at_site(PROVIDER):
-        local |= {f"parties.{name}.{key}": value for key, value in (_wishes(submission, name) | forced).items()}
+        own_settings = _requested_settings(submission, name) | forced
+        local |= {f"parties.{name}.{key}": value for key, value in own_settings.items()}
     return _with_engines(override(config, local), local)
 
 
@@ -115,14 +119,14 @@ def _with_engines(config: Config, stated: Settings) -> Config:
     )
 
 
-def _wishes(submission: pb.Submission, name: str) -> dict[str, Any]:
+def _requested_settings(submission: pb.Submission, name: str) -> dict[str, Any]:
     try:
-        wishes = {**json.loads(submission.wishes.get(name, "{}"))}
+        requested = {**json.loads(submission.requested_settings.get(name, "{}"))}
     except (ValueError, TypeError, RecursionError):
         raise InputError(f"the settings of the {name} are no JSON object") from None
-    if odd := wishes.keys() - WISHES:
+    if odd := requested.keys() - REQUESTABLE:
         raise InputError(f"parties.{name}.{min(odd):.80} is not for a job to set")
-    return wishes
+    return requested
 
 
 def _pretrained(submission: pb.Submission, tenant: Tenant) -> Settings:
@@ -142,5 +146,5 @@ def _pretrained(submission: pb.Submission, tenant: Tenant) -> Settings:
             f"the policy does not list the model in your folder; it lists {', '.join(models) or 'none':.600};"
             " name a hub id, or give the folder the name of a listed model"
         )
-    wanted = f"{asked:.200}" + f"@{revision!s:.80}" * bool(revision)
+    wanted = f"{asked:.200}@{revision:.80}" if revision else f"{asked:.200}"
     raise InputError(f"the policy does not list the model {wanted}; it lists {', '.join(models) or 'none':.600}")

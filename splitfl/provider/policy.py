@@ -112,14 +112,11 @@ def read(path: Path | None) -> Policy:
         return Policy.model_validate(_lowered(yaml_text.read(path) or {}) if path else {"models": ANY_MODEL})
     except ValidationError as error:
         problem = error.errors()[0]
-        said = (
-            "is no key of a policy"
-            if problem["type"] == "extra_forbidden"
-            else problem["msg"].removeprefix("Value error, ")
-        )
-        raise InputError(
-            f"{path}: {'.'.join(map(str, problem['loc'])):.200}: {said}; docs/provider.md lists the keys"
-        ) from None
+        key = ".".join(map(str, problem["loc"]))
+        said = problem["ctx"]["error"] if problem["type"] == "value_error" else problem["msg"]
+        if problem["type"] == "extra_forbidden":
+            said = "is no key of a policy"
+        raise InputError(f"{path}: {key:.200}: {said}; docs/provider.md lists the keys") from None
 
 
 def _lowered(tree: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from splitfl.data.labels import Labels
 # Every score is kept until the evaluation ends, so past this many classes there is no AUC.
 MAX_AUC_CLASSES = 100
 _ROC_POINTS = 101
+
+# For each row, a text, or else one or several numbers.
+Column = Sequence[str] | np.ndarray
 
 
 class Quality:
@@ -48,20 +52,19 @@ class Quality:
         if scores.shape[1] <= MAX_AUC_CLASSES:
             self._kept.append((scores, classes))
 
-    def predictions(self, outputs: Tensors, targets: Tensors) -> dict[str, list[str]]:
+    def predictions(self, outputs: Tensors, targets: Tensors) -> Mapping[str, Column]:
         """By column: what `splitfl predict` writes for these rows."""
         if SCORES not in outputs:
             raise InputError(f'this model predicts nothing, because its head returns no "{SCORES}"')
         scores, labels = outputs[SCORES].reshape(len(outputs[SCORES]), -1), self.labels
         if labels.regress(scores.shape[1]):
-            values = scores.astype(np.float64) * labels.deviation + labels.mean
-            return {"prediction": [" ".join(f"{value:.7g}" for value in row) for row in values]}
+            return {"prediction": scores.astype(np.float64) * labels.deviation + labels.mean}
         likelihoods = log_probabilities(scores)
         names = labels.classes if len(labels.classes) == likelihoods.shape[1] else range(likelihoods.shape[1])
-        found = {"prediction": [str(names[best]) for best in likelihoods.argmax(1)]}
-        return found | (
-            {"score": [f"{one:.7g}" for one in np.exp(likelihoods[:, self._positive])]} if len(names) == 2 else {}
-        )
+        found: dict[str, Column] = {"prediction": [str(names[best]) for best in likelihoods.argmax(1)]}
+        if len(names) == 2:
+            found["score"] = np.exp(likelihoods[:, self._positive])
+        return found
 
     @property
     def _positive(self) -> int:

@@ -23,7 +23,7 @@ from splitfl.transport.wire import splitfl_pb2 as pb
 # What `splitfl provider sign` returns: the tenant's certificate, and the provider's CA.
 CERTIFICATE = "provider.pem"
 # Of a backbone's own settings, those that a job may ask for.
-WISHES = set(PartyConfig().shared())
+REQUESTABLE = set(PartyConfig().shared())
 HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 # In a policy's list of models.
 ANY_MODEL = "*"
@@ -68,15 +68,20 @@ class ProviderClient:
 
     def submit(self, terms: Mapping[str, str], config: Config, backbones: Sequence[str], run_id: str = "") -> pb.Job:
         """Starts the job, or starts it again with these terms."""
-        wishes = {}
+        requested = {}
         for name in backbones:
             own, pending = config.party(name).shared(), config.origins.pending
-            wishes[name] = json.dumps({key: own[key] for key in own if f"parties.{name}.{key}" not in pending})
+            requested[name] = json.dumps({key: own[key] for key in own if f"parties.{name}.{key}" not in pending})
         model, revision = config.model.pretrained, config.model.revision
         if model and (Path(model).expanduser().exists() or not re.fullmatch(HUB_ID, model)):
             model, revision = self._name_for(Path(model).expanduser().resolve()), None
         sent = pb.Submission(
-            job=self._service.job, terms=terms, model=model, revision=revision, wishes=wishes, run_id=run_id
+            job=self._service.job,
+            terms=terms,
+            model=model,
+            revision=revision,
+            requested_settings=requested,
+            run_id=run_id,
         )
         return self._ask("Submit", sent, pb.Job)
 

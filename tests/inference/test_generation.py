@@ -4,13 +4,15 @@ import torch
 
 from splitfl.core.errors import InputError
 from splitfl.data.text.tokenizer import open_tokenizer
-from splitfl.inference.local import generate
+from splitfl.inference.session import Session
 from splitfl.job.load import override
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party.texts import pick
 from splitfl.transport.wire import splitfl_pb2 as pb
+from tests.support.columns import read_csv
+from tests.support.commands import command
 from tests.support.hub import load_model, on
-from tests.support.jobs import PARTIES, train, write_job
+from tests.support.jobs import LENGTH, PARTIES, train, write_job
 from tests.support.processes import until
 
 # The tiny models know the ids below 96, which as bytes are digits and capitals.
@@ -20,7 +22,8 @@ BYTES = {"data.tokenizer": "bytes", "train.steps": 0}
 def generated(run, prompt, sites=None, **options):
     stored, pieces = StoredRun(run.path), []
     request = pb.Generate(**{"prompt": prompt, "max_tokens": 20, "top_p": 1} | options)
-    generate(stored, override(stored.config(), sites or {}), request, pieces.append)
+    (text,) = Session.of(stored, override(stored.config(), sites or {})).generate([request], pieces.append)
+    assert text == "".join(pieces)
     return pieces
 
 
@@ -94,7 +97,18 @@ def test_live_parties_serve_one_text_after_another_from_their_own_folders(job, t
     asking = ["generate", run.path, "--live", "-c", site, "--max-tokens", 20, "--prompt"]
     assert "outside the model's vocabulary" in shell.run(*asking, "lower case", status=2)
     assert shell.run(*asking, "01").encode().decode("unicode_escape") == expected + "\n"
-    for server in servers:
+    for server in servers[::2]:  # The owner's ends, which predict runs itself.
         server.popen.terminate()
-    for server in servers:
         server.wait()
+    for role in ("embedding", "head"):
+        (tmp_path / role / role).rename(run.path / role)
+    predicting = ["predict", run.path, "--live", "-c", site, "--to", tmp_path / "out.csv"]
+    (tmp_path / "bad.txt").write_text("01\nlower case\n")
+    with pytest.raises(InputError, match="outside the model's vocabulary"):
+        command(*predicting, "--data", tmp_path / "bad.txt")
+    (tmp_path / "prompts.txt").write_text("01\n23\n")
+    command(*predicting, "--data", tmp_path / "prompts.txt")
+    first, _ = read_csv(tmp_path / "out.csv")
+    assert first["prediction"].lstrip("'") == expected[:LENGTH]
+    servers[1].popen.terminate()
+    servers[1].wait()

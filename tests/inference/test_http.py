@@ -1,5 +1,7 @@
 """The OpenAI API, through its official client."""
 
+import itertools
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,6 +14,8 @@ import splitfl
 from splitfl.core import prometheus
 from splitfl.engines.sequence import CacheIndex
 from splitfl.inference import batcher, http
+from splitfl.inference.generation import Generation
+from splitfl.inference.session import Session
 from splitfl.runs.stored import StoredRun
 from tests.support.hub import job_for, make_model, on
 from tests.support.jobs import train
@@ -40,7 +44,7 @@ def run(job, tmp_path_factory):
 def client(run):
     stored, stop = StoredRun(run.path), threading.Event()
     with Ports() as ports, ThreadPoolExecutor(1) as pool:
-        serving = pool.submit(http.serve, lambda: (stored, stored.config()), address := ports.take(), KEY, stop)
+        serving = pool.submit(http.serve, lambda: Session.of(stored), address := ports.take(), KEY, stop)
         client = openai.OpenAI(
             base_url=f"http://{address}/v1",
             api_key=KEY,
@@ -97,41 +101,67 @@ def test_a_chat_has_a_system_prompt_and_several_turns(client, run):
 
 @pytest.fixture
 def rounds(monkeypatch):
-    """Of the stages' caches: how many texts each round has, and how many tokens are then kept."""
-    seen, advance = [], CacheIndex.advance
+    """By each party's cache: how many texts each round has, and how many tokens are then kept."""
+    seen, advance = {}, CacheIndex.advance
 
     def watched(index, runs, fresh):
         stay = advance(index, runs, fresh)
-        seen.append((sum(run.count > 0 for run in runs), len(index._texts)))
+        seen[index] = [*seen.get(index, []), (sum(run.count > 0 for run in runs), len(index.places))]
         return stay
 
     monkeypatch.setattr(CacheIndex, "advance", watched)
     return seen
 
 
-@pytest.mark.parametrize("budget", [1000, 45])
-def test_requests_at_once_are_batched_and_each_gets_its_own_text(client, rounds, monkeypatch, budget):
+def change_requests(monkeypatch, change):
+    """On their way to the head."""
+    ask = Generation.ask
+
+    def changed(generation, request):
+        if not request.cancel:
+            change(request)
+        ask(generation, request)
+
+    monkeypatch.setattr(Generation, "ask", changed)
+
+
+@pytest.mark.parametrize(("budget", "together"), [(1000, 6), (45, 3)])
+def test_requests_at_once_are_batched_and_each_gets_its_own_text(client, rounds, monkeypatch, budget, together):
     monkeypatch.setattr("splitfl.runtime.party.generation.CACHE_BUDGET", budget)
     asked = [("ABCDEFGH"[number:] * 2, 6 + 2 * number) for number in range(6)]
     alone = [complete(client, prompt, max_tokens=count).choices[0].text for prompt, count in asked]
+    arrivals = itertools.count(1)
+
+    def await_all(request):
+        request.more_follow = next(arrivals) < len(asked)
+
+    change_requests(monkeypatch, await_all)
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda one: complete(client, one[0], max_tokens=one[1]).choices[0].text, asked)) == alone
-    counts, cached = zip(*rounds, strict=True)
-    assert max(counts) >= 2 and max(cached) <= budget and len(set(alone)) == 6
+    counts, cached = zip(*itertools.chain(*rounds.values()), strict=True)
+    assert max(counts) >= together and max(cached) <= budget and len(set(alone)) == 6
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_hangs_up_frees_its_cache(client, rounds, stream):
-    if stream:
-        with complete(client, "A", max_tokens=4000, stream=True) as pieces:
-            next(iter(pieces))
-    else:
-        with closing(HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
-            body = '{"model": "run", "prompt": "A", "max_tokens": 4000, "temperature": 0}'
-            connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {KEY}"})
-            until(lambda: rounds)
-    until(lambda: rounds.count((0, 0)) >= 3 and rounds[-1] == (0, 0))
-    assert len(rounds) < 3 * 1000
+def test_a_request_joins_a_text_that_is_being_written_and_a_hang_up_frees_that(client, rounds, monkeypatch, stream):
+    alone = complete(client, "Hello").choices[0].text
+
+    def never_end(request):
+        if request.prompt == "A":
+            request.max_tokens, request.max_context = 2**32 - 1, 0
+
+    def kept():
+        return [own[-1][1] for own in list(rounds.values())]
+
+    until(lambda: kept() == [0, 0, 0])
+    change_requests(monkeypatch, never_end)
+    with closing(HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
+        body = json.dumps({"prompt": "A", "temperature": 0, "stream": stream})
+        connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {KEY}"})
+        until(lambda: all(kept()))
+        assert complete(client, "Hello").choices[0].text == alone
+        assert all(max(own)[0] == 2 for own in rounds.values())
+    until(lambda: kept() == [0, 0, 0])
 
 
 @pytest.mark.parametrize(
@@ -163,7 +193,7 @@ def test_too_many_requests_and_bodies_that_are_no_request_are_refused(client, mo
 
 def test_an_address_that_others_reach_needs_a_key(run):
     with pytest.raises(splitfl.InputError, match="set an API key"):
-        http.serve(lambda: (stored := StoredRun(run.path), stored.config()), "0.0.0.0:8000", None, threading.Event())
+        http.serve(lambda: Session.of(StoredRun(run.path)), "0.0.0.0:8000", None, threading.Event())
 
 
 def test_generation_takes_this_sites_device_and_not_the_providers(run):

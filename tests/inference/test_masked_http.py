@@ -11,6 +11,7 @@ import pytest
 
 import splitfl
 from splitfl.inference import http
+from splitfl.inference.session import Session
 from splitfl.privacy.masking import TABLE
 from splitfl.privacy.masking.detectors import Detector
 from splitfl.runs.stored import StoredRun
@@ -31,7 +32,7 @@ def run(tmp_path_factory):
 def address(run):
     stored, stop = StoredRun(run.path), threading.Event()
     with Ports() as ports, ThreadPoolExecutor(1) as pool:
-        serving = pool.submit(http.serve, lambda: (stored, stored.config()), taken := ports.take(), None, stop)
+        serving = pool.submit(http.serve, lambda: Session.of(stored), taken := ports.take(), None, stop)
 
         def is_up():
             with suppress(ConnectionError):

@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from splitfl.core.errors import InputError
-from splitfl.inference.local import evaluate
+from splitfl.inference.session import Session
 from splitfl.job.resolved import resolve
 from splitfl.runs.stored import StoredRun
 from tests.support.hub import SHAPES, job_for, load_model, make_model, mean_loss, on, train_plainly, trained_weights
@@ -116,7 +116,7 @@ def test_a_run_needs_its_base_model_no_more_to_be_evaluated(job, tmp_path):
     run = train(settings, tmp_path / "run")
     shutil.rmtree(tmp_path / "base")
     stored = StoredRun(run.path)
-    assert evaluate(stored, stored.config()).loss == run.lines("eval")[-1]["loss"]
+    assert Session.of(stored).evaluate().loss == run.lines("eval")[-1]["loss"]
 
 
 def test_an_export_replaces_an_export_and_no_other_model(pretrained, tmp_path):
@@ -198,4 +198,4 @@ def test_a_model_saved_in_bf16_trains_with_both_frameworks_in_one_process(pretra
     first, last = run.lines("eval")
     assert first["loss"] == pytest.approx(held_out_loss(load_model(tmp_path / "narrow"), settings), abs=1e-5)
     stored = StoredRun(run.path)
-    assert evaluate(stored, stored.config()).loss == last["loss"]
+    assert Session.of(stored).evaluate().loss == last["loss"]

@@ -9,7 +9,7 @@ from scipy import stats
 
 import splitfl
 from splitfl.core.errors import InputError
-from splitfl.inference.local import evaluate
+from splitfl.inference.session import Session
 from splitfl.job.load import build
 from splitfl.privacy.defences import Defences
 from splitfl.privacy.secret import Secret
@@ -109,7 +109,7 @@ def test_nothing_at_the_provider_gives_the_noise_or_the_secret_weights_and_a_res
         shutil.copy(run.path / role / "secret", tmp_path / "straight" / role)
     assert_same_run(train(job | DEFENDED, run.path), train(job | DEFENDED, tmp_path / "straight"))
     stored = StoredRun(run.path)
-    assert evaluate(stored, stored.config()).loss == run.lines("eval")[-1]["loss"]
+    assert Session.of(stored).evaluate().loss == run.lines("eval")[-1]["loss"]
 
 
 def test_a_lost_secret_and_a_dropped_defence_are_refused(job, tmp_path):

@@ -8,7 +8,7 @@ import transformers
 from PIL import Image
 
 from examples.task_data import rectangles
-from splitfl.inference import local
+from splitfl.inference.session import Session
 from splitfl.runs.stored import StoredRun
 from tests.support.columns import read_csv
 from tests.support.jobs import TINY
@@ -154,7 +154,7 @@ class Plain:
 
 
 def predicted(run, data, path):
-    local.predict(StoredRun(run), [str(data)], (), (), path)
+    Session.to_predict(StoredRun(run), [str(data)]).predict(path)
     return read_csv(path)
 
 

@@ -3,7 +3,8 @@
 import functools
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -50,38 +51,44 @@ class Pass:
         # By text: the tokens whose keys and values the parties keep.
         self._cached: dict[int, int] = {}
 
-    def take_part(self, request: pb.Generate) -> None:
-        """In one text or, if the request `stays`, in all that the scheduler asks for until the quorum ends."""
+    def take_part(self) -> None:
+        """In all the texts that the scheduler asks for, until the quorum ends."""
         if self._onward:
             self._follow(self._onward)
-            return
-        if request.stays:
-            self._open_vocabulary()
-            self._mailbox.send(SCHEDULER, step=self._step, text=pb.Text(last=True))
         else:
-            self._take(request)
-        while self._texts or request.stays:
-            while request.stays and (self._mailbox.has_frame(SCHEDULER) or not (self._texts or self._cached)):
-                self._take(self._mailbox.receive(SCHEDULER, "generate", self._step))
+            self._lead()
+
+    def _lead(self) -> None:
+        with self._refusing(0):
+            self._open_vocabulary()
+            self._tell(pb.Text(last=True))  # It is ready.
+        while True:
+            must_wait = not (self._texts or self._cached)
+            while must_wait or self._mailbox.has_frame(SCHEDULER):
+                request = self._mailbox.receive(SCHEDULER, "generate", self._step)
+                self._take(request)
+                must_wait = request.more_follow or not (self._texts or self._cached)
             self._advance()
-        self._mailbox.send(self._first, step=self._step, extend=pb.Extend())
 
     def _take(self, request: pb.Generate) -> None:
-        try:
+        with self._refusing(request.text_id):
             if request.cancel:
                 self._texts.pop(request.text_id, None)
             elif len(self._texts) >= MAX_TEXTS:
                 raise InputError(f"{MAX_TEXTS} texts are being written already")
             else:
                 self._texts[request.text_id] = Text(request, self._open_vocabulary())
+
+    @contextmanager
+    def _refusing(self, text_id: int) -> Iterator[None]:
+        try:
+            yield
         except InputError as error:  # The asker's mistake is no reason to stop serving.
-            self._tell(pb.Text(last=True, refusal=str(error), text_id=request.text_id))
+            self._tell(pb.Text(last=True, refusal=str(error), text_id=text_id))
         except RunError as error:  # Nor is a full disk.
-            if not request.text_id:
-                raise
             log.warning("A request has failed: %s.", error)
             refusal = "the server cannot write to its disk; try again later"
-            self._tell(pb.Text(last=True, refusal=refusal, finish=FAILED, text_id=request.text_id))
+            self._tell(pb.Text(last=True, refusal=refusal, finish=FAILED, text_id=text_id))
 
     def _advance(self) -> None:
         """One round. The texts that wait for one token go first, so a long prompt does not hold them up."""
@@ -131,8 +138,6 @@ class Pass:
             runs = self._checked(self._mailbox.receive(source, "extend", self._step), source)
             if onward.target != self._last:
                 self._send_runs(onward.target, runs)
-            if not runs:
-                return
             if (outputs := self._extend(runs))[HIDDEN].size:
                 if onward.defends_activations:
                     outputs = self._defences.activations(outputs, secrets.token_hex())
@@ -147,7 +152,8 @@ class Pass:
         runs = [Run(run.text_id, run.past, run.count) for run in extend.runs]
         lengths = self._cached | {run.text: run.past + run.count for run in runs}
         if (
-            len({run.text for run in runs}) < len(runs)
+            not runs
+            or len({run.text for run in runs}) < len(runs)
             or any(run.past not in (0, self._cached.get(run.text)) for run in runs)
             or sum(run.count for run in runs) > MAX_RUN
             or max(lengths.values(), default=0) > (self._model.positions or MAX_CACHED_TOKENS)
@@ -157,6 +163,7 @@ class Pass:
         return runs
 
     def _extend(self, runs: Sequence[Run]) -> Tensors:
+        self._mailbox.stopwatch.take()  # No vote reports its spans, so they would pile up.
         lengths = self._cached | {run.text: run.past + run.count for run in runs}
         # What an earlier pass has left in the stage goes too.
         fresh, self._cached = not self._cached, {text: length for text, length in lengths.items() if length}

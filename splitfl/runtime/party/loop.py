@@ -58,7 +58,7 @@ class PartyLoop:
             case "release", False:
                 worker.release(frame.release)
             case "generate", True:
-                worker.generate(frame.generate)
+                worker.generate()
             case command, False if command in self._commands:
                 self._commands[command](frame)
             case command, _:

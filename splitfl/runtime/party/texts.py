@@ -26,20 +26,6 @@ FAILED = "failed"
 _START_CHARACTERS, _CUT_TOKENS = 1 << 15, 256
 
 
-def request(
-    prompt: str, chat: bool, max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int
-) -> pb.Generate:
-    if len(data := prompt.encode(errors="replace")) > MAX_PROMPT_BYTES or data.decode() != prompt:
-        raise InputError(f"the prompt should be UTF-8 text of at most {MAX_PROMPT_BYTES:,} bytes")
-    if not temperature and (top_k or top_p < 1):
-        raise InputError("top-k and top-p are for sampling; add a temperature, such as 1")
-    if not all(0 <= number < 2**32 for number in (max_tokens, top_k, seed)):
-        raise InputError("max-tokens, top-k and the seed should be from 0 to 4,294,967,295")
-    return pb.Generate(
-        prompt=prompt, chat=chat, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
-
-
 def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
     """At a temperature of 0, the likeliest token."""
     if not request.temperature:

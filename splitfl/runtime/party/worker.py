@@ -215,17 +215,13 @@ class Worker:
             self._gate.end(self.state.step)
         self._answer(released=released)
 
-    def generate(self, command: pb.Generate) -> None:
+    def generate(self) -> None:
         step, base = self.state.step, self.state.folder / BASE
-        generation.Pass(self.task, self.stage, self.mailbox, self._defences, step, base).take_part(command)
-        self._clear_accounts()
+        generation.Pass(self.task, self.stage, self.mailbox, self._defences, step, base).take_part()
 
     def _answer(self, **body: Any) -> None:
         self.mailbox.send(SCHEDULER, step=self.state.step, **body)
-        self._clear_accounts()
-
-    def _clear_accounts(self) -> None:
-        """The next vote accounts for the time and the bytes of its own step, and of what followed the last."""
+        # The next vote accounts for the time and the bytes of its own step, and of what followed the last.
         self.mailbox.stopwatch.take()
         self.mailbox.received_bytes.clear()
 

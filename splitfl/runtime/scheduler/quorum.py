@@ -4,7 +4,7 @@ import math
 import re
 import secrets
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from splitfl.core.errors import InputError, ProtocolError
@@ -139,29 +139,6 @@ class Quorum:
     def release(self, step: int, branch: str, steps_of: Callable[[str], list[int]], last: bool) -> list[pb.Released]:
         questions = {name: pb.Release(keep=steps_of(name), branch=branch, last=last) for name in self.topology.present}
         return list(self.ask_each(step, "released", "release", questions).values())
-
-    def generate(self, step: int, request: pb.Generate) -> Iterator[str]:
-        (head,) = self.heads
-        for name in self.topology.present:
-            self._mailbox.send(name, step=step, generate=request if name == head else pb.Generate())
-        while True:
-            piece = self._mailbox.receive(head, "text", step)
-            if piece.refusal:
-                raise InputError(piece.refusal[:1000])
-            yield piece.text
-            if piece.last:
-                return
-
-    def ask_head(self, step: int, request: pb.Generate) -> None:
-        """Of a generation that `stays`. Any thread may call it."""
-        self._mailbox.send(*self.heads, step=step, generate=request)
-
-    def next_piece(self, step: int) -> pb.Text | None:
-        """Likewise. None if none comes soon."""
-        (head,) = self.heads
-        if not self._mailbox.has_frame(head):
-            self._mailbox.poll()
-        return self._mailbox.receive(head, "text", step) if self._mailbox.has_frame(head) else None
 
     def dismiss(self, names: Collection[str], step: int) -> None:
         """Ends those parties, and leaves the others without a word."""

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Submission(_message.Message):
-    __slots__ = ("job", "terms", "model", "revision", "wishes", "run_id")
+    __slots__ = ("job", "terms", "model", "revision", "requested_settings", "run_id")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -15,7 +15,7 @@ class Submission(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    class WishesEntry(_message.Message):
+    class RequestedSettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -26,15 +26,15 @@ class Submission(_message.Message):
     TERMS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
-    WISHES_FIELD_NUMBER: _ClassVar[int]
+    REQUESTED_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     job: str
     terms: _containers.ScalarMap[str, str]
     model: str
     revision: str
-    wishes: _containers.ScalarMap[str, str]
+    requested_settings: _containers.ScalarMap[str, str]
     run_id: str
-    def __init__(self, job: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., wishes: _Optional[_Mapping[str, str]] = ..., run_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, job: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., requested_settings: _Optional[_Mapping[str, str]] = ..., run_id: _Optional[str] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("job", "session", "owners", "party", "step", "file")
@@ -534,7 +534,7 @@ class Waiting(_message.Message):
     def __init__(self, peers: _Optional[_Iterable[str]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Generate(_message.Message):
-    __slots__ = ("prompt", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "stays", "text_id", "cancel", "messages", "stop", "max_context")
+    __slots__ = ("prompt", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "more_follow", "text_id", "cancel", "messages", "stop", "max_context")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -542,7 +542,7 @@ class Generate(_message.Message):
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
-    STAYS_FIELD_NUMBER: _ClassVar[int]
+    MORE_FOLLOW_FIELD_NUMBER: _ClassVar[int]
     TEXT_ID_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -555,13 +555,13 @@ class Generate(_message.Message):
     top_k: int
     top_p: float
     seed: int
-    stays: bool
+    more_follow: bool
     text_id: int
     cancel: bool
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     stop: _containers.RepeatedScalarFieldContainer[str]
     max_context: int
-    def __init__(self, prompt: _Optional[str] = ..., chat: _Optional[bool] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., stays: _Optional[bool] = ..., text_id: _Optional[int] = ..., cancel: _Optional[bool] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., stop: _Optional[_Iterable[str]] = ..., max_context: _Optional[int] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[str] = ..., chat: _Optional[bool] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., more_follow: _Optional[bool] = ..., text_id: _Optional[int] = ..., cancel: _Optional[bool] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., stop: _Optional[_Iterable[str]] = ..., max_context: _Optional[int] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content")

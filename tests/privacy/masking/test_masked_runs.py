@@ -14,6 +14,7 @@ import yaml
 import splitfl
 from splitfl.core.errors import InputError
 from splitfl.inference import http
+from splitfl.inference.session import Session
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.job.terms import job_terms
@@ -78,7 +79,7 @@ def test_the_http_api_streams_the_real_values(memorised, ports):
             return client.models.list()
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(http.serve, lambda: (stored, stored.config()), address, "key", stop)
+        pool.submit(http.serve, lambda: Session.of(stored), address, "key", stop)
         try:
             until(is_up)
             asked = {"model": "run", "prompt": PROMPT, "max_tokens": 40, "temperature": 0}

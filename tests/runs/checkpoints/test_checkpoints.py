@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from splitfl.core.errors import InputError
-from splitfl.inference.local import evaluate
+from splitfl.inference.session import Session
 from splitfl.job.load import load
 from splitfl.launch.training import simulate
 from splitfl.runs.stored import StoredRun
@@ -92,7 +92,7 @@ def test_the_saved_config_repeats_the_run(job, tmp_path):
 def test_eval_gives_the_runs_figure_from_the_checkpoints_alone(job, tmp_path):
     run = train(job | {"model.dropout": 0.1}, tmp_path / "run")
     stored = StoredRun(shutil.move(run.path, tmp_path / "moved"))
-    assert evaluate(stored, stored.config()).loss == Run(stored.run).column("loss", "eval")[-1]
+    assert Session.of(stored).evaluate().loss == Run(stored.run).column("loss", "eval")[-1]
 
 
 def test_the_export_holds_every_partys_weights_and_starts_another_run(job, tmp_path):

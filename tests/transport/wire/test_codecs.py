@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.core.tensors import layout_of
-from splitfl.inference.local import evaluate
+from splitfl.inference.session import Session
 from splitfl.job.load import build
 from splitfl.runs.stored import StoredRun
 from splitfl.transport.wire import chunks
@@ -114,6 +114,6 @@ def test_a_run_with_codecs_sends_less_learns_alike_and_resumes_exactly(job, tmp_
     assert coded.losses == pytest.approx(raw.losses, abs=0.05)
     assert coded.lines("eval")[0]["loss"] != raw.lines("eval")[0]["loss"], "evaluation uses the codec too"
     stored = StoredRun(coded.path)
-    assert evaluate(stored, stored.config()).loss == coded.lines("eval")[-1]["loss"]
+    assert Session.of(stored).evaluate().loss == coded.lines("eval")[-1]["loss"]
     train(settings | FRUGAL | {"train.steps": 6}, tmp_path / "resumed")
     assert_same_run(train(settings | FRUGAL, tmp_path / "resumed"), coded)
