@@ -41,7 +41,8 @@ class Flow:
         count = task.config.train.micro_batches
         returns_rows = bool(task.tied_table and task.tied_table.is_trained)
         order = schedule.training(self._mailbox.topology, task.party.name, count, self._in_flight(), returns_rows)
-        score = (work := _Pass(task, self._mailbox, self._defences, stage, step, batch=batch)).run(order)
+        work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, batch=batch)
+        score = work.run(order)
         self._step_seconds = time.monotonic() - began
         return pb.Vote(score=score, loss_weight=score.tokens / work.loss_divisor if task.topology.row_owners else 0)
 
@@ -49,7 +50,7 @@ class Flow:
         task = self._task
         in_flight = task.config.wire.in_flight or 2 * MIN_IN_FLIGHT
         order = schedule.evaluation(self._mailbox.topology, task.party.name, batches, in_flight)
-        return _Pass(task, self._mailbox, self._defences, stage, step, quality=quality).run(order)
+        return _ScheduleRun(task, self._mailbox, self._defences, stage, step, quality=quality).run(order)
 
     def _in_flight(self) -> int:
         """Where a route starts, this is the window that the link needs. Elsewhere it only bounds memory."""
@@ -62,7 +63,7 @@ class Flow:
         return min(wire.max_in_flight, needed)
 
 
-class _Pass:
+class _ScheduleRun:
     """One training step on that `batch` or, given a `quality` to add to, one range of an evaluation."""
 
     def __init__(
