@@ -62,7 +62,7 @@ def _together(scores: Collection[pb.Score]) -> pb.Score:
 def _by_owner(
     topology: Topology, scores: Mapping[str, pb.Score], figures: Callable[[pb.Score], dict[str, Any]]
 ) -> ByOwner | None:
-    return {owner: figures(score) for head, score in scores.items() if (owner := topology.row_owner(head))} or None
+    return {owner: figures(scores[head]) for head, owner in topology.remote_heads.items() if head in scores} or None
 
 
 def _only(owner: str, owners: ByOwner | None) -> ByOwner:

@@ -72,7 +72,7 @@ def find(run: Path, owner: str | None = None) -> Site | None:
     if not folders and not (jobs[0].parent == run and name == topology.scheduler_site):
         return None
     config = build(migrations.saved_settings(folders[-1] if folders else run))
-    places = [] if name == COORDINATOR else folders[-1:] if topology.row_owners else [run]
+    places = [] if name == COORDINATOR else folders[-1:] if topology.remote_heads else [run]
     return Site(
         name=name,
         config=config,
