@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import LABELS, WEIGHTS, Lazy
+from splitfl.core.tensors import LABELS, WEIGHTS
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import MicroBatch, Update, build_stage
+from splitfl.engines.stage import MicroBatch, Update
 from splitfl.job.load import build
-from splitfl.job.resolved import resolve
-from splitfl.tasks.registry import load_task
 from splitfl.transport.grpc_network import GrpcNetwork
 from tests.support.hub import on
 from tests.support.jobs import LENGTH, PARTIES, assert_close, assert_identical, assert_same_run, train, write_job
+from tests.support.stages import stage_of
 
 INPUTS, SEEDS = np.random.default_rng(0).standard_normal((2, 3, 4, LENGTH, 32), np.float32)
 STARTS = np.zeros((4, LENGTH), np.uint8)
@@ -27,13 +26,6 @@ STEP = Update(1, 1e-2, dict.fromkeys(PARTIES, 1.0))
 def settings(job, engine):
     device = os.environ.get("SPLITFL_TEST_DEVICE", "cpu") if "torch" in engine.values() else "cpu"
     return job | engine | {f"parties.{role}.device": device for role in PARTIES}
-
-
-def stage_of(settings, role="backbone"):
-    task = load_task(resolve(build(settings), role), None)
-    stage = build_stage(task.plan)
-    stage.load(task.first_weights(), Lazy.of({}))
-    return stage
 
 
 def forward(stage, index, training=True, step=1):
@@ -125,17 +117,6 @@ def test_long_rows_keep_no_scores_and_give_the_same_result(settings, monkeypatch
     assert_close(*({name: a for name, a in state.items() if name.startswith("m.")} for state in (long, short)))
 
 
-def test_torch_holds_frozen_weights_in_bf16_and_computes_in_fp32(job):
-    stages = [
-        stage_of(job | on("torch") | {"lora.rank": 2, "parties.backbone.frozen_precision": kind})
-        for kind in ("bf16", "fp32")
-    ]
-    for name, weight in stages[0].network.named_parameters():
-        assert (str(weight.dtype) == "torch.bfloat16") == (weight.ndim == 2 and "lora" not in name)
-        stages[1].assign({name: weight.detach().float().numpy()})
-    assert_close(*(forward(stage, 0) and backward(stage, 0) | stage.gradients() for stage in stages), 1e-6)
-
-
 def test_frozen_weights_have_no_gradient_and_no_state(settings):
     frozen, plain = stage_of(settings | {"train.frozen": "backbone"}), stage_of(settings)
     forward(frozen, 0), forward(plain, 0)
@@ -164,13 +145,6 @@ def test_a_sequence_extended_in_pieces_is_the_whole_sequence(settings):
         for start, stop in ((0, 5), (5, 6), (6, LENGTH))
     ]
     assert_close({"x": np.concatenate(pieces, 1)}, {"x": forward(stage, 0, training=False)["hidden"][:1]}, 1e-5)
-
-
-@pytest.mark.slow
-def test_the_head_takes_its_tokens_in_chunks_without_changing_the_result(settings, tmp_path, monkeypatch):
-    whole = train(settings, tmp_path / "whole")
-    monkeypatch.setattr("splitfl.engines.stage.LOSS_TOKENS", dict.fromkeys(("cpu", "gpu"), 24))
-    assert_close(train(settings, tmp_path / "chunked").weights(), whole.weights())
 
 
 def test_torch_gives_one_result_with_the_products_for_either_maker_of_cpus(job, tmp_path, monkeypatch):

@@ -5,53 +5,48 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from splitfl.core.tensors import HIDDEN, IDS, LABELS, STARTS, WEIGHTS, Lazy
+import splitfl
+from splitfl.core.tensors import HIDDEN, IDS, LABELS, STARTS, WEIGHTS
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import MicroBatch, build_stage
+from splitfl.engines.stage import MicroBatch
 from splitfl.job.load import build
-from splitfl.job.resolved import resolve
 from splitfl.launch import cores
 from splitfl.planning import estimate
-from splitfl.tasks.registry import load_task
+from tests.support import chats
 from tests.support.hub import load_model, on, train_plainly, trained_weights, with_adapters
 from tests.support.jobs import LENGTH, PARTIES, VOCAB, assert_close, train
+from tests.support.stages import stage_of, task_of
+from tests.support.text import feed_of
 
 MODELS = ["gpt2-fused", "gpt2-transformers", "llama-fused", "llama-transformers", "gemma2-transformers"]
+KERNELS = {
+    "fused": on("torch"),
+    "transformers": on("torch") | {"model.family": "transformers"},
+    "mindspore": on("mindspore"),
+}
 LORA = {"lora.rank": 4, "lora.alpha": 12}
 ENDS = {"model.embedding_blocks": 1, "model.head_blocks": 1}
 WIDTH, CHUNK = 32, 24
 
 
 def on_models(*others):
-    """`others` are architectures that a feature has to treat in a way of their own."""
-    cases = MODELS + [pytest.param(f"{family}-transformers", marks=pytest.mark.slow) for family in others]
-    return pytest.mark.parametrize("settings", cases, indirect=True)
+    """`others` are those that a feature has to treat in a way of their own. They are slow."""
+    cases = [pytest.param(*name.split("-"), id=name) for name in MODELS]
+    for name in others:
+        family, _, kernels = name.partition("-")
+        cases.append(pytest.param(family, kernels or "transformers", id=name, marks=pytest.mark.slow))
+    return pytest.mark.parametrize(("family", "kernels"), cases)
 
 
 @pytest.fixture
-def settings(request, pretrained, monkeypatch):
+def settings(family, kernels, pretrained, monkeypatch):
     """A batch's loss always takes several chunks."""
     monkeypatch.setattr("splitfl.engines.stage.LOSS_TOKENS", {"cpu": CHUNK})
-    family, kernels = request.param.split("-")
-    found = pretrained(family) | on("torch") | ENDS | {"train.steps": 3}
-    if kernels == "transformers":
-        found["model.family"] = "transformers"
-    return found
+    return pretrained(family) | KERNELS[kernels] | ENDS | {"train.steps": 3}
 
 
 def at_every_party(key, value):
     return {f"parties.{role}.{key}": value for role in PARTIES}
-
-
-def task_of(settings, role):
-    return load_task(resolve(build(settings), role), None)
-
-
-def stage_of(settings, role):
-    task = task_of(settings, role)
-    stage = build_stage(task.plan)
-    stage.load(task.first_weights(), Lazy.of({}))
-    return stage
 
 
 def hidden_states(rows, length):
@@ -78,16 +73,15 @@ def assert_trains_as(model, settings, run):
     assert_close(ours, theirs)
 
 
-@on_models("cohere", "phi", "mamba")
+@on_models("cohere", "phi", "mamba", "llama-mindspore")
 def test_the_chunked_loss_trains_as_the_whole_one(settings, tmp_path):
     assert_trains_as(load_model(settings["model.pretrained"]), settings, train(settings, tmp_path))
 
 
 @on_models()
-def test_a_run_says_once_which_kernels_it_uses(settings, request, tmp_path, caplog):
+def test_a_run_says_once_which_kernels_it_uses(settings, family, kernels, tmp_path, caplog):
     caplog.set_level("INFO", "splitfl")
     train(settings | {"train.steps": 0}, tmp_path)
-    family, kernels = request.node.callspec.id.split("-")
     whose = "splitfl's own" if kernels == "fused" else "transformers'"
     assert [line for line in caplog.messages if "kernels" in line] == [f"{family} runs on {whose} kernels."]
 
@@ -172,6 +166,43 @@ def test_mixed_precision_trains_nearly_as_fp32_does(settings, tmp_path):
     settings |= LORA
     losses = train(settings | at_every_party("precision", "bf16"), tmp_path).losses
     assert losses == pytest.approx(train_plainly(plain_lora(settings), settings)[0], rel=0.01)
+
+
+@pytest.mark.slow
+@on_models("mistral-fused", "mistral", "phi", "llama-mindspore")
+def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(family, kernels, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    base = chats.base_model(tmp_path / "base", family)
+    job = chats.JOB | base | chats.with_added_token(base, tmp_path / "tokenizer") | KERNELS[kernels]
+    job |= {"optimizer.type": "sgd", "optimizer.lr": 1.0, "optimizer.clip_norm": None, "train.steps": 1}
+    train(job, tmp_path / "run")
+    (run := splitfl.Run(tmp_path / "run")).export(tmp_path / "export")
+
+    plain, exported = load_model(tmp_path / "base"), load_model(tmp_path / "export")
+    added = plain.config.vocab_size
+    plain.resize_token_embeddings(added + 1)
+    tables = [
+        (getattr(plain, get)().weight, getattr(exported, get)().weight)
+        for get in ("get_input_embeddings", "get_output_embeddings")
+    ]
+    if plain.lm_head.bias is not None:
+        tables.append((plain.lm_head.bias, exported.lm_head.bias))
+    for table, _ in tables:
+        table.data[added] = table.data[:added].mean(0)
+    batch = feed_of(chats.CHAT, tmp_path, tokenizer=tmp_path / "tokenizer", seq_length=64).training_batch(1)
+    assert added in batch.inputs and batch.starts[:2].sum() == 2
+    logits = plain(torch.tensor(batch.inputs).long()).logits[torch.tensor(batch.counted)]
+    torch.nn.functional.cross_entropy(logits, torch.tensor(batch.labels[batch.counted]).long()).backward()
+    for before, after in tables:
+        assert torch.equal(after[:added], before[:added])
+        assert (before - after)[added].detach().numpy() == pytest.approx(before.grad[added].numpy(), rel=1e-3, abs=1e-6)
+        assert before.grad[added].norm() > 1e-4
+
+    run.export(tmp_path / "adapter", adapter=True)
+    adapted, ids = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.tensor([[0, added, 20]])
+    assert np.allclose(adapted(ids).logits.detach(), exported(ids).logits.detach(), atol=1e-4)
+    assert run.evaluate()["loss"] == pytest.approx(run.evaluations[-1]["loss"])
 
 
 # Texts join, pause, end and start again. Together they are longer than the model's 32 positions.

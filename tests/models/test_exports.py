@@ -3,9 +3,7 @@
 import json
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
-import torch
 
 import splitfl
 from splitfl.core import hub
@@ -13,29 +11,9 @@ from splitfl.core.errors import InputError
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.tasks.registry import load_task
-from tests.support.hub import load_model, make_model, on
+from tests.support.chats import CHAT, JOB, base_model, with_added_token
 from tests.support.jobs import train
-from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, feed_of, make_tokenizer, write_records
-
-CHAT = FIELD_INPUTS / "chat.jsonl"
-JOB = {"data.seq_length": 64, "train.batch_size": 2, "train.steps": 3, "train.eval_every": 0, **on("torch")}
-JOB |= {"optimizer.lr": 1e-2, "optimizer.warmup_steps": 0, "train.checkpoint_every": 0}
-JOB |= {"data.eval_fraction": None, "optimizer.decay_steps": 200_000, "train.micro_batches": 1}
-
-
-def base_model(folder, family, template=TEMPLATES["chatml"]):
-    """Its own end is </s>, which is not the template's end of a turn."""
-    make_model(folder, family, vocab_size=VOCAB, eos_token_id=1, max_position_embeddings=64, pad_token_id=None)
-    return {"model.pretrained": str(make_tokenizer(folder, template))}
-
-
-def with_added_token(base, folder):
-    from transformers import PreTrainedTokenizerFast
-
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(base["model.pretrained"])
-    tokenizer.add_tokens(["parcel?"])
-    tokenizer.save_pretrained(folder)
-    return {"data.tokenizer": str(folder), "data.train": str(CHAT), "data.eval": str(CHAT), "lora.rank": 2}
+from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, feed_of, write_records
 
 
 def test_an_export_answers_what_it_learnt_and_stops_at_the_end_of_the_turn(tmp_path):
@@ -58,51 +36,6 @@ def test_an_export_answers_what_it_learnt_and_stops_at_the_end_of_the_turn(tmp_p
     feed = feed_of(write_records(tmp_path / "a.jsonl", [text]), tmp_path, tokenizer=tmp_path / "base")
     ids = AutoTokenizer.from_pretrained(tmp_path / "export")(text)["input_ids"]
     assert feed.training_batch(1).inputs[0, : len(ids) + 1].tolist() == [*ids, 1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "kernels"),
-    [
-        *((family, kernels) for family in ("llama", "mistral") for kernels in ("torch", "transformers")),
-        ("llama", "mindspore"),
-        ("gemma2", "transformers"),
-        ("phi", "transformers"),
-    ],
-)
-def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(tmp_path, family, kernels):
-    from peft import AutoPeftModelForCausalLM
-
-    base = base_model(tmp_path / "base", family)
-    job = JOB | base | with_added_token(base, tmp_path / "tokenizer")
-    job |= {"model.family": "transformers"} if kernels == "transformers" else on(kernels)
-    job |= {"optimizer.type": "sgd", "optimizer.lr": 1.0, "optimizer.clip_norm": None, "train.steps": 1}
-    train(job, tmp_path / "run")
-    (run := splitfl.Run(tmp_path / "run")).export(tmp_path / "export")
-
-    plain, exported = load_model(tmp_path / "base"), load_model(tmp_path / "export")
-    plain.resize_token_embeddings(VOCAB + 1)
-    tables = [
-        (getattr(plain, get)().weight, getattr(exported, get)().weight)
-        for get in ("get_input_embeddings", "get_output_embeddings")
-    ]
-    if plain.lm_head.bias is not None:
-        tables.append((plain.lm_head.bias, exported.lm_head.bias))
-    for table, _ in tables:
-        table.data[VOCAB] = table.data[:VOCAB].mean(0)
-    batch = feed_of(CHAT, tmp_path, tokenizer=tmp_path / "tokenizer", seq_length=64).training_batch(1)
-    assert VOCAB in batch.inputs and batch.starts[:2].sum() == 2
-    logits = plain(torch.tensor(batch.inputs).long()).logits[torch.tensor(batch.counted)]
-    torch.nn.functional.cross_entropy(logits, torch.tensor(batch.labels[batch.counted]).long()).backward()
-    for before, after in tables:
-        assert torch.equal(after[:VOCAB], before[:VOCAB])
-        assert (before - after)[VOCAB].detach().numpy() == pytest.approx(before.grad[VOCAB].numpy(), rel=1e-3, abs=1e-6)
-        assert before.grad[VOCAB].norm() > 1e-4
-
-    run.export(tmp_path / "adapter", adapter=True)
-    adapted, ids = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.tensor([[0, VOCAB, 20]])
-    assert np.allclose(adapted(ids).logits.detach(), exported(ids).logits.detach(), atol=1e-4)
-    assert run.evaluate()["loss"] == pytest.approx(run.evaluations[-1]["loss"])
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

@@ -1,11 +1,25 @@
-"""Watches, or disturbs, the stages of a simulated run."""
+"""Builds one stage, and watches or disturbs those of a simulated run."""
 
 from collections import Counter
 
 import numpy as np
 
-from splitfl.core.tensors import WEIGHTS
+from splitfl.core.tensors import WEIGHTS, Lazy
 from splitfl.engines.stage import build_stage
+from splitfl.job.load import build
+from splitfl.job.resolved import resolve
+from splitfl.tasks.registry import load_task
+
+
+def task_of(settings, role):
+    return load_task(resolve(build(settings), role), None)
+
+
+def stage_of(settings, role="backbone"):
+    task = task_of(settings, role)
+    stage = build_stage(task.plan)
+    stage.load(task.first_weights(), Lazy.of({}))
+    return stage
 
 
 class Probe:
