@@ -10,6 +10,7 @@ from typing import Any, Literal
 from splitfl.core.errors import InputError
 from splitfl.data.labelled import pictures, texts
 from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.text import tokenizer
 from splitfl.engines import torch as engine
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
@@ -24,7 +25,7 @@ from splitfl.tasks.registry import task_of
 from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import BASE, open_masker
 
-_FILES = [*texts.FILES, pictures.SETTINGS]
+_FILES = [*tokenizer.AUTO_FILES, pictures.SETTINGS]
 # Of a model's generation settings: all that decide a text that is not sampled, but for its greatest length.
 _WRITING = re.compile(
     r"num_beams|early_stopping|min_length|min_new_tokens|.*(penalty|ngram_size|token_id|_ids|suppress_tokens)"

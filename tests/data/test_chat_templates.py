@@ -3,10 +3,12 @@
 import functools
 import re
 
+import jinja2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from splitfl.core.errors import InputError
 from splitfl.data.files.schema import Schema
 from splitfl.data.text import records
 from splitfl.data.text.encoding import Encoder
@@ -123,3 +125,21 @@ def test_a_text_that_opens_with_the_bos_gets_no_second_one(tmp_path):
     feed = feed_of(write_records(tmp_path / "a.jsonl", records), tmp_path, tokenizer=make_tokenizer(tmp_path / "t"))
     shown = [re.sub("[⟦⟧]", "", text) for text in feed.describe(3)["data.train"]["examples"]]
     assert shown == ["<s>van</s>", "<s>van</s>", "<s>van is</s>"]
+
+
+@pytest.mark.parametrize(
+    "statement", ["messages.clear()", "dict.clear(messages[0])", "namespace(_hidden=1)", "messages.__class__.mro()"]
+)
+def test_a_template_is_held_to_the_limits_of_transformers_sandbox(encoders, statement):
+    ours, theirs = encoders("{{ " + statement + " }}")
+    with pytest.raises(jinja2.TemplateError):
+        theirs.apply_chat_template([{"role": "user", "content": "?"}])
+    with pytest.raises(InputError, match="does not fit the tokenizer's chat template"):
+        ours.chat_prompt([{"role": "user", "content": "?"}])
+
+
+def test_a_template_may_keep_values_in_a_namespace_or_a_dict(encoders):
+    ours, _ = encoders(
+        "{% set ns = namespace(a=dict(b=1)) %}{% set ns.c = dict.fromkeys('d', 2) %}{{ ns.a.b + ns.c.d }}"
+    )
+    assert ours.template.prompt([]) == "3"

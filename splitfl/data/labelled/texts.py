@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from splitfl.core import hub
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, IDS, LABELS, NO_LABEL, SEGMENTS, Tensors
 from splitfl.data.dataset import digest
@@ -15,7 +14,7 @@ from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled.classes import Classes, name_of
 from splitfl.data.labelled.dataset import Example, Labelled
-from splitfl.data.text import tokenizer
+from splitfl.data.text.tokenizer import open_auto_tokenizer
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 from splitfl.privacy import masking
@@ -24,7 +23,6 @@ from splitfl.runs.checkpoints import migrations
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
 
-FILES = [*tokenizer.FILES, "vocab.txt", "vocab.json", "merges.txt", "*.model", "*.spm"]
 _CHUNK = 1024
 
 
@@ -124,22 +122,8 @@ class Texts(Labelled):
     def _shown(self, example: Example) -> str:
         return super()._shown(example._replace(content=" | ".join(example.content)))
 
-    def _open(self, name: str | None, base: Path, **options: Any) -> Any:
-        from transformers import AutoTokenizer
-
-        if name:
-            base = (
-                path.parent
-                if (path := Path(name).expanduser()).is_file()
-                else hub.folder(name, [*FILES, "config.json"], "data.tokenizer")
-            )
-        try:
-            opened = AutoTokenizer.from_pretrained(base, trust_remote_code=False, **options)
-        except Exception as error:  # Each tokenizer's class fails in its own way.
-            raise InputError(f"cannot open the tokenizer in {base}; set data.tokenizer: {error!s:.300}") from None
-        if len(opened) <= len(opened.all_special_ids) + 1:
-            raise InputError(f"{base} holds no tokenizer; set data.tokenizer to the one that the model needs")
-        return opened
+    def _open(self, name: str | None, base: Path) -> Any:
+        return open_auto_tokenizer(name, base)
 
     def _encode_all(self, key: str, examples: list[Example]) -> list[Encoded]:
         found, cut = list[Encoded](), list[Example]()
@@ -215,11 +199,11 @@ class Tagged(_ByToken):
     def _shown(self, example: Example) -> str:
         return " ".join(map("/".join, zip(example.content, example.labels or (), strict=False)))[:1000]
 
-    def _open(self, name: str | None, base: Path, **options: Any) -> Any:
+    def _open(self, name: str | None, base: Path) -> Any:
         """A tokenizer of bytes needs to be told that a word follows a space."""
-        opened = super()._open(name, base)
+        opened = open_auto_tokenizer(name, base)
         is_joining = getattr(opened, "add_prefix_space", None) is False
-        return super()._open(name, base, add_prefix_space=True) if is_joining else opened
+        return open_auto_tokenizer(name, base, add_prefix_space=True) if is_joining else opened
 
     def _encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
         found = []

@@ -1,4 +1,7 @@
-"""Renders a chat as transformers does, and finds in it what the assistant would have to generate."""
+"""Renders a chat as transformers does, and finds in it what the assistant would have to generate.
+
+transformers' own renderer cannot be given a fixed date, so a template that prints one would change a run's data daily.
+"""
 
 import functools
 import json
@@ -13,6 +16,7 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from splitfl.core.errors import InputError
 from splitfl.data.text.records import Chat, Message, is_parts
@@ -157,7 +161,7 @@ def with_defaults(source: str, keywords: Mapping[str, Any]) -> str:
         f"{{%- if {key} is undefined or {key} is none %}}{{%- set {key} = {value!r} %}}{{%- endif %}}"
         for key, value in keywords.items()
     )
-    return "".join(lines) + "{{ '' }}" * bool(keywords) + source
+    return "".join([*lines, "{{ '' }}", source]) if keywords else source
 
 
 def _exchange(answer: object) -> list[Message]:
@@ -205,6 +209,29 @@ class _GenerationTag(Extension):
         return text
 
 
+class _Dict:
+    """In place of the class, whose unbound methods would let a template change what it is given."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *args: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*args, **values)
+
+
+class _Namespace(Namespace):
+    """Python and Jinja look for hooks under names that start with an underscore, so a template may set none."""
+
+    def __init__(self, /, *args: Any, **values: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise TemplateError(f"a namespace may not hold {name!r:.60}")
+        super().__setitem__(name, value)
+
+
 @functools.cache
 def _compiled(source: str) -> Template:
     def refuse(reason: str) -> NoReturn:
@@ -218,4 +245,4 @@ def _compiled(source: str) -> Template:
     extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = to_json
-    return sandbox.from_string(source, {"raise_exception": refuse})
+    return sandbox.from_string(source, {"raise_exception": refuse, "dict": _Dict(), "namespace": _Namespace})

@@ -1,4 +1,9 @@
-"""Text to ids, many texts at once and a long one in pieces. And ids to text."""
+"""Text to ids, many texts at once and a long one in pieces. And ids to text.
+
+Every tokenizer runs on the library `tokenizers`. A language model takes tokenizer.json as it is, and imports neither
+transformers nor torch. `open_auto_tokenizer` rebuilds it by the rules of the model's class, which can give other ids.
+Stored runs depend on both.
+"""
 
 import itertools
 import json
@@ -19,6 +24,8 @@ TEMPLATE = "chat_template.jinja"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _TOKEN_MAP = "special_tokens_map.json"
 FILES = [FILE, SETTINGS, TEMPLATE, _TOKEN_MAP, "added_tokens.json", TOOL_TEMPLATE]
+# A model's class can also build its tokenizer from these.
+AUTO_FILES = [*FILES, "vocab.txt", "vocab.json", "merges.txt", "*.model", "*.spm"]
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eod>", "<eot>", "<eos>", "[SEP]")
 # Each piece is encoded with this many characters of its neighbours, so that no word is cut in two.
 _CONTEXT = 2048
@@ -219,3 +226,19 @@ def open_tokenizer(name: str, template: str | None = None, rows: int | None = No
         except UnicodeDecodeError:
             raise InputError(f"{template} is not UTF-8 text; save it as UTF-8") from None
     return found
+
+
+def open_auto_tokenizer(name: str | None, base: Path, **options: Any) -> Any:
+    """That of a labelled task, as transformers opens it. `base` holds the model's own, and `name` is another."""
+    from transformers import AutoTokenizer
+
+    if name:
+        path = Path(name).expanduser()
+        base = path.parent if path.is_file() else hub.folder(name, [*AUTO_FILES, "config.json"], "data.tokenizer")
+    try:
+        opened = AutoTokenizer.from_pretrained(base, trust_remote_code=False, **options)
+    except Exception as error:  # Each tokenizer's class fails in its own way.
+        raise InputError(f"cannot open the tokenizer in {base}; set data.tokenizer: {error!s:.300}") from None
+    if len(opened) <= len(opened.all_special_ids) + 1:
+        raise InputError(f"{base} holds no tokenizer; set data.tokenizer to the one that the model needs")
+    return opened
