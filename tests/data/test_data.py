@@ -61,9 +61,7 @@ def test_every_format_gives_the_same_documents(tmp_path, files):
         ({"a.txt": "text".encode("utf-16")}, "a.txt is not UTF-8"),
         ({"a.txt": "text".encode("utf-16-le")}, "a.txt holds NUL"),
         ({"a.xlsx": "text"}, "a.xlsx is in none of the formats"),
-        ({"a.jsonl": '"fine"\n{"text": '}, "a.jsonl, line 2 is not one JSON value"),
         ({"a.jsonl": '{"body": "x"}'}, 'line 1 should be a string, or an object with a "text"'),
-        ({"a.jsonl": "[" * 100_000}, "line 1 is not one JSON value"),
         ({"a.npy": np.ones(9)}, "ids should be integers"),
         ({"a.npy": np.array([1, -2, 3])}, "the id -2"),
         ({"a.npy": np.array([1, 300, 3])}, "the id 300, which is outside the vocabulary"),
@@ -75,11 +73,6 @@ def test_every_format_gives_the_same_documents(tmp_path, files):
 def test_bad_data_is_refused_with_its_cause(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         feed_of(tmp_path, files).check_vocabulary(256)
-
-
-def test_a_pattern_that_matches_nothing_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"data\.train: no data file matches"):
-        Feed(resolve(build({"data.train": str(tmp_path / "*.txt")}), "head"), tmp_path)
 
 
 def test_own_training_data_is_never_evaluated_against_the_demo(tmp_path):

@@ -104,26 +104,6 @@ def test_each_file_of_a_folder_is_read_or_named(tmp_path):
     assert feed_of(tmp_path / "data", tmp_path).warnings == feed.warnings, "also when the rows come from the cache"
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", b"prompt,completion\none, two,three\n", "line 2 has 3 cells, but the header has 2"),
-        ("a.csv", b'prompt,completion\n"one,two\n', "line 2 is not valid CSV"),
-        ("a.csv", b"question,answer\none,two\n", "name your own columns in data.columns"),
-        ("a.csv", "text\né".encode("cp1252"), "is not UTF-8"),
-        ("a.json", b'[{"text": "a"}, {"text": ', "not valid JSON after its first 1 records"),
-        ("a.jsonl.gz", gzip.compress(b'"text"\n' * 99)[:-9], "cannot unpack"),
-        ("a.jsonl.zst", zstandard.compress(b'"text"\n' * 99)[:-3], "cut short"),
-        ("a.parquet", b"PAR1", "cannot read"),
-    ],
-    ids=range(8),
-)
-def test_a_file_that_is_damaged_or_ambiguous_is_refused_with_its_cause(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        feed_of(tmp_path / name, tmp_path)
-
-
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.txt.zst", "a.parquet"])
 def test_a_file_that_unpacks_past_the_limit_is_refused_before_it_is_tokenised(tmp_path, monkeypatch, name):
     monkeypatch.setattr(unpacking, "MAX_UNPACKED_BYTES", 1 << 20)

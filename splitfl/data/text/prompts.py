@@ -1,7 +1,7 @@
 """The prompts that `splitfl predict` has a language model continue."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,18 +27,21 @@ class Prompt(NamedTuple):
 def read(job: ResolvedJob, run: Path) -> list[Prompt]:
     """Those of `data.eval`: a table's rows, or a text file's lines. They need no column for the answers."""
     fields = {name: field for name, field in mapped_fields(job, records.MAPPABLE).items() if name in _COLUMNS}
-    schema = Schema(fields, (*_COLUMNS, "id"), "name the prompts' column prompt, text or messages")
-    files = find_files(job, run, EVAL, FileKind("tables or text files"), log.warning).files
-    found = [prompt for file in files for prompt in _prompts(file.path, schema)]
+    schema = Schema(fields, (*_COLUMNS, "id"), "name the prompts' column in data.columns")
+    notes: list[str] = []
+    files = find_files(job, run, EVAL, FileKind("tables or text files"), notes.append).files
+    found = [prompt for file in files for prompt in _prompts(file.path, schema, notes.append)]
+    for note in dict.fromkeys(notes):
+        log.warning("%s", note)
     if not found:
         raise InputError(f"--data is empty: there is no prompt in {files[0].path}")
     return found
 
 
-def _prompts(path: Path, schema: Schema) -> Iterator[Prompt]:
+def _prompts(path: Path, schema: Schema, on_note: Callable[[str], None]) -> Iterator[Prompt]:
     tables.check(path)
     if tables.is_table(path):
-        for record in schema.table(path, lambda _: None).records():
+        for record in schema.table(path, on_note).records():
             place = record.place(path)
             yield _prompt(records.fields_of(record.value, schema, place), place)
         return
@@ -53,7 +56,10 @@ def _prompt(fields: dict[str, Any], place: str) -> Prompt:
     if not isinstance(value, list) or not all(
         isinstance(one, dict) and isinstance(one.get("content"), str) for one in value
     ):
-        raise InputError(f"{place} should have a prompt, a text, or messages whose contents are texts")
+        raise InputError(
+            f"{place} should have a prompt, a text, or messages whose contents are texts;"
+            f" it has {', '.join(fields):.200}"
+        )
     messages = [(str(one.get("role", "user")).lower(), one["content"]) for one in value]
     return Prompt(
         messages=tuple(messages[:-1] if messages[-1:] and messages[-1][0] == "assistant" else messages), id=id_
