@@ -68,8 +68,8 @@ class _Pieces:
 
 
 class Examples(RowDataset[_Pieces, ExampleBatch]):
-    def __init__(self, job: ResolvedJob, run: Path, history: Terms | None = None) -> None:
-        self._what, self._history = job.party.reads, history or {}
+    def __init__(self, job: ResolvedJob, run: Path, data_state: Terms | None = None) -> None:
+        self._what, self._data_state = job.party.reads, data_state or {}
         self._needs_no_labels = job.predicts and self._what == "labels"
         super().__init__(job, run)
         pieces = [piece for contents in self.contents.values() for piece in contents.pieces]
@@ -96,7 +96,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         """Of the head. Numbers that are not all whole, and are no classes' probabilities, are a regression's."""
         pieces = next((contents.pieces for contents in self.contents.values()), [])
         if self._needs_no_labels or not pieces:
-            return Labels.kept_in(self._history) or Labels(layout=dict.fromkeys(self.job.data.labels, ("int64", ())))
+            return Labels.kept_in(self._data_state) or Labels(layout=dict.fromkeys(self.job.data.labels, ("int64", ())))
         first = np.concatenate([piece.arrays.get(self.job.data.labels[0], np.zeros(1)) for piece in pieces])
         first = first.reshape(len(first), -1)
         are_probabilities = first.shape[1] > 1 and np.allclose(first.sum(1), 1, atol=1e-3)
@@ -132,7 +132,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         counts = Counter(id_ for piece in found.pieces if piece.named for id_ in piece.ids)
         repeated = [id_ for id_, count in counts.items() if count > 1]
         # A run that has checkpoints could not mend its ids without changing its data.
-        if repeated and self._history.get(f"{key} (row ids)") != digest([repr(found.ids)]):
+        if repeated and self._data_state.get(f"{key} (row ids)") != digest([repr(found.ids)]):
             raise InputError(
                 f"{job.key(key)}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
                 f' give each row an id of its own in "{IDS}"'

@@ -17,8 +17,9 @@ class Fitted(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return {type(self).__name__.lower(): self.model_dump_json()}
 
     @classmethod
-    def kept_in(cls: type[T], history: Mapping[str, str] | None) -> T | None:
-        text = (history or {}).get(name := cls.__name__.lower())
+    def kept_in(cls: type[T], data_state: Mapping[str, str] | None) -> T | None:
+        name = cls.__name__.lower()
+        text = (data_state or {}).get(name)
         try:
             return None if text is None else cls.model_validate_json(text)
         except ValidationError:

@@ -29,7 +29,7 @@ FEATURES, LABELS = "features", "labels"
 class Tabular(RowDataset[Columns, ExampleBatch]):
     last_batch = LastBatch.FILLED
 
-    def __init__(self, job: ResolvedJob, run: Path, history: Terms | None) -> None:
+    def __init__(self, job: ResolvedJob, run: Path, data_state: Terms | None) -> None:
         config, data = job.config, job.data
         if data.labels[1:]:
             raise InputError(f"{job.key('data.labels')} names several columns; a tabular model predicts one")
@@ -39,7 +39,7 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         self._types = {column_name(name): kind for name, kind in (data.types or {}).items()}
         self._has_labels = config.labels_owner in (None, job.party.owner)
         # Training fits them anew, and is refused if that gives other inputs than its checkpoint was trained on.
-        self._stored = self.fitted_in(history) if history and not job.trains else None
+        self._stored = self.fitted_in(data_state) if data_state and not job.trains else None
         super().__init__(job, run, fits=not self._stored)
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
@@ -68,8 +68,8 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         return self._fitted.stored()
 
     @staticmethod
-    def fitted_in(history: Terms) -> Preprocessing | Labels | None:
-        return Preprocessing.kept_in(history) or Labels.kept_in(history)
+    def fitted_in(data_state: Terms) -> Preprocessing | Labels | None:
+        return Preprocessing.kept_in(data_state) or Labels.kept_in(data_state)
 
     def common_terms(self) -> Terms:
         remedy = "the preprocessing that each has fitted to its own rows; set federation.ends: private"
@@ -153,7 +153,8 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
             column = table.by_name[self._label]
             is_empty = np.isin(column.codes, self._no_labels(column))
             if is_empty.any():
-                first = f"{column.text(row := int(is_empty.argmax()))!r:.40} in {table.place(row)}"
+                row = int(is_empty.argmax())
+                first = f"{column.text(row)!r:.40} in {table.place(row)}"
                 self.note(
                     f"{self.job.key(key)}: {is_empty.sum():,} rows have no label, and are dropped (first: {first})"
                 )

@@ -65,7 +65,7 @@ class Feature(Fitted, frozen=True):
     def inputs(self) -> list[tuple[int, int, bool]]:
         """For each: the column of `places` that it reads, its bin or category, and whether it is a bin."""
         bins = [(0, step, True) for step in range(len(self.edges) - 1)]
-        flag = [(1, 1, False)] * (self.is_number and 0 < self.empty < 1)
+        flag = [(1, 1, False)] if self.is_number and 0 < self.empty < 1 else []
         return bins + flag + [(0, step, False) for step in range(len(self.categories))]
 
     def places(self, column: Column, rows: np.ndarray) -> np.ndarray:
@@ -84,7 +84,7 @@ class Feature(Fitted, frozen=True):
             return "not used: " + (
                 "it is the same in every row" if self.is_number else "it has one value, or none occurs twice"
             )
-        empty = f", {self.empty:.1%} empty" * bool(self.empty)
+        empty = f", {self.empty:.1%} empty" if self.empty else ""
         if self.is_number:
             return f"number from {self.edges[0]:g} to {self.edges[-1]:g}, {len(self.edges) - 1} bins{empty}"
         return f"category, {len(self.categories)} values{empty}"

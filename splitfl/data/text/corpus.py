@@ -43,7 +43,9 @@ def open_corpus(
     """One corpus or, with a share to be `held_out`, the rest and then that share."""
     versions = [source.version() for source in sources]
     name = seeds.digest(_CACHE_VERSION, versions, encoder.identity, data.seq_length, data.columns, held_out).hex()[:32]
-    paths = [cache / f"{name}.ids", cache / f"{name}-held-out.ids"][: 1 + bool(held_out)]
+    paths = [cache / f"{name}.ids"]
+    if held_out:
+        paths.append(cache / f"{name}-held-out.ids")
     index = cache / f"{name}.json"
     files.make_folder(cache)
     with FileLock(cache / f"{name}.lock"):

@@ -41,16 +41,16 @@ class Feed:
         job: ResolvedJob,
         run: Path,
         base: Base | None = None,
-        history: Mapping[str, str] | None = None,
+        data_state: Mapping[str, str] | None = None,
         demo_name: str | None = None,
         masker: "Masker | None" = None,
     ) -> None:
-        """`history` is what `terms` gave for the run's checkpoints, if it has any."""
+        """`data_state` is what `terms` gave for the run's checkpoints, if it has any."""
         config, data = job.config, job.data
         self._job, self._config, self._base, self.masker = job, config, base, masker
         schema = records.schema_of(job)
-        self._lasting = migrations.lasting_terms(history or {})
-        self._day = date.fromisoformat(history[DAY]) if history and DAY in history else date.today()
+        self._lasting = migrations.lasting_terms(data_state or {})
+        self._day = date.fromisoformat(data_state[DAY]) if data_state and DAY in data_state else date.today()
         # What the user should know of what is not read, or is cut or dropped.
         self.warnings: list[str] = []
         # By key: the files that are read, and what else lies in their folders.

@@ -48,6 +48,7 @@ def _marked(flagged: np.ndarray, tokenizer: Tokenizer | None) -> str:
     whole, marked, done, stop = text(ids[:_MAX_SHOWN_TOKENS]), "", 0, 0
     for is_counted, run in itertools.groupby(counted[:_MAX_SHOWN_TOKENS]):
         # A token's text can depend on those before it, so each run's end is found by decoding from the start.
-        end = len(text(ids[: (stop := stop + len(list(run)))]))
+        stop += len(list(run))
+        end = len(text(ids[:stop]))
         marked, done = marked + (OPEN + whole[done:end] + CLOSE if is_counted else whole[done:end]), end
-    return marked + " ..." * (len(ids) > _MAX_SHOWN_TOKENS)
+    return f"{marked} ..." if len(ids) > _MAX_SHOWN_TOKENS else marked
