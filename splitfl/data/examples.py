@@ -16,8 +16,8 @@ from splitfl.core.tensors import LABEL_PREFIX, WEIGHTS, Tensors
 from splitfl.data import ids
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.files.discovery import File, FileKind, Listing, others_in
-from splitfl.data.images import Images, list_images
 from splitfl.data.labels import Labels
+from splitfl.data.vision.images import Images, list_images
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 

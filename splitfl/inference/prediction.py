@@ -16,7 +16,7 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import Tensors
 from splitfl.data.examples import Examples
 from splitfl.data.files import discovery
-from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.labelled import Labelled
 from splitfl.data.tabular.dataset import Tabular
 from splitfl.job.load import Settings
 from splitfl.job.schema import Config

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splitfl.data.files import discovery, sources
-from splitfl.data.labelled.dataset import Labelled
-from splitfl.data.labelled.texts import Texts
-from splitfl.data.text import preview
+from splitfl.data.files import discovery
+from splitfl.data.labelled import Labelled
+from splitfl.data.text import preview, sources
 from splitfl.data.text.corpus import Corpus
 from splitfl.data.text.dataset import Feed
+from splitfl.data.text.labelled import Texts
 from splitfl.job import defaults
 from splitfl.job.load import Settings, override
 from splitfl.job.resolved import Mode, resolve

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from splitfl.core.tensors import BOXES, SCORES, Tensors
-from splitfl.data import images
-from splitfl.data.labelled.coco import Objects
-from splitfl.data.labelled.dataset import PLACES
+from splitfl.data.labelled import PLACES
+from splitfl.data.vision import images
+from splitfl.data.vision.coco import Objects
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
 from splitfl.tasks.metrics import Quality

@@ -1,6 +1,6 @@
 """`image-classification`: one class for an image."""
 
-from splitfl.data.labelled.pictures import Pictures
+from splitfl.data.vision.pictures import Pictures
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
 from splitfl.tasks.metrics import Classified

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from splitfl.core.errors import InputError
-from splitfl.data.labelled import pictures, texts
-from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.labelled import Labelled
 from splitfl.data.text import tokenizer
+from splitfl.data.text.labelled import Texts
+from splitfl.data.vision import pictures
 from splitfl.engines import torch as engine
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
@@ -41,7 +42,7 @@ def task(
     return TaskSpec(
         name=auto_model.task,
         unit=unit,
-        reads="text" if issubclass(dataset, texts.Texts) else "images",
+        reads="text" if issubclass(dataset, Texts) else "images",
         load=functools.partial(_load, auto_model, dataset),
         open_dataset=functools.partial(_open_dataset, auto_model, dataset),
         export=export,
@@ -84,7 +85,7 @@ def _open_dataset(auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Pat
 def _read(
     auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path, files: Pretrained | None, history: Terms | None
 ) -> Labelled:
-    more = [open_masker(job, run, history)] if issubclass(reader, texts.Texts) else []
+    more = [open_masker(job, run, history)] if issubclass(reader, Texts) else []
     return reader(job, run, auto_model.classes_in(files.settings if files else {}), _base(job, run, files), *more)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, LABELS, NO_LABEL, PREDICTED, SCORES, Tensors
-from splitfl.data.labelled.dataset import Labelled
-from splitfl.data.labelled.texts import Texts
+from splitfl.data.labelled import Labelled
 from splitfl.data.labels import Labels
+from splitfl.data.text.labelled import Texts
 
 # Every score is kept until the evaluation ends, so past this many classes there is no AUC.
 MAX_AUC_CLASSES = 100

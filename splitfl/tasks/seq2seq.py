@@ -3,7 +3,7 @@
 import numpy as np
 
 from splitfl.core.tensors import PREDICTED, Tensors
-from splitfl.data.labelled.texts import Pairs
+from splitfl.data.text.labelled import Pairs
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
 from splitfl.tasks.metrics import ByToken

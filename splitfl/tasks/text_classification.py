@@ -1,6 +1,6 @@
 """`text-classification`: one class for a text, or for a pair of texts."""
 
-from splitfl.data.labelled.texts import Texts
+from splitfl.data.text.labelled import Texts
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
 from splitfl.tasks.metrics import Classified

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from splitfl.core.tensors import LABELS, NO_LABEL, PREDICTED, Tensors
-from splitfl.data.labelled.texts import Tagged
+from splitfl.data.text.labelled import Tagged
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
 from splitfl.tasks.metrics import ByToken

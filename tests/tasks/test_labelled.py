@@ -15,8 +15,8 @@ from PIL import Image
 
 import splitfl
 from splitfl.core.tensors import floating
-from splitfl.data.labelled.augmentation import augmented
-from splitfl.data.labelled.classes import Classes
+from splitfl.data.classes import Classes
+from splitfl.data.vision.augmentation import augmented
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.tasks.registry import load_task

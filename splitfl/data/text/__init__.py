@@ -1,1 +1,1 @@
-"""Text for language models: tokenised, packed into rows and cached."""
+"""Text: packed into cached rows for language models, and labelled examples for the other tasks."""

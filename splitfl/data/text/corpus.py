@@ -12,9 +12,9 @@ from filelock import FileLock
 from splitfl.core import files, seeds
 from splitfl.core.errors import RunError, reason
 from splitfl.data.files.schema import Schema
-from splitfl.data.files.sources import Source
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.rows import ID, UNCOUNTED
+from splitfl.data.text.sources import Source
 from splitfl.data.text.writer import Contents, CorpusWriter
 from splitfl.job.schema import Data
 

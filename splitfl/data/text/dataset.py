@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from splitfl.core.errors import InputError
 from splitfl.data.batches import Batch
-from splitfl.data.files import discovery, sources
-from splitfl.data.files.sources import Source
+from splitfl.data.files import discovery
 from splitfl.data.sampler import LastBatch, Sampler, rows_in_order
-from splitfl.data.text import preview, records
+from splitfl.data.text import preview, records, sources
 from splitfl.data.text.corpus import Corpus, open_corpus
 from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Encoder
+from splitfl.data.text.sources import Source
 from splitfl.data.text.tokenizer import BYTES, FILE, TEMPLATE, TOOL_TEMPLATE, SubwordTokenizer, open_tokenizer
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms

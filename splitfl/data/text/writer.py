@@ -11,12 +11,12 @@ import numpy as np
 from splitfl.core.errors import InputError
 from splitfl.data.files import tables
 from splitfl.data.files.schema import Schema
-from splitfl.data.files.sources import CorpusFile, Reading, Source
 from splitfl.data.sampler import hold_out, is_held_out
 from splitfl.data.text import progress
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.records import Chat
 from splitfl.data.text.rows import ID, START, Packer, counted, padding
+from splitfl.data.text.sources import CorpusFile, Reading, Source
 from splitfl.data.text.tokenizer import PART_CHARACTERS, Piece, in_parts, pieces_of
 from splitfl.job.schema import Data
 

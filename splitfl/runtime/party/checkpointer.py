@@ -6,7 +6,7 @@ from pathlib import Path
 
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
-from splitfl.data.labelled.dataset import Labelled
+from splitfl.data.labelled import Labelled
 from splitfl.data.text.dataset import Feed
 from splitfl.engines.stage import HubPlan, LanguagePlan, Stage, frozen_type
 from splitfl.job import saved

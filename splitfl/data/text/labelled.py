@@ -9,11 +9,11 @@ import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, IDS, LABELS, NO_LABEL, SEGMENTS, Tensors
+from splitfl.data.classes import Classes, name_of
 from splitfl.data.dataset import digest
 from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import Row
-from splitfl.data.labelled.classes import Classes, name_of
-from splitfl.data.labelled.dataset import Example, Labelled
+from splitfl.data.labelled import Example, Labelled
 from splitfl.data.text.tokenizer import open_auto_tokenizer
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms

@@ -13,12 +13,12 @@ from PIL import Image
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, LABELS, PIXELS, Tensors
-from splitfl.data import images
 from splitfl.data.files import tables
 from splitfl.data.files.discovery import File, FileKind, Listing, others_in
 from splitfl.data.files.schema import Row
-from splitfl.data.labelled.augmentation import augmented
-from splitfl.data.labelled.dataset import Example, Labelled
+from splitfl.data.labelled import Example, Labelled
+from splitfl.data.vision import images
+from splitfl.data.vision.augmentation import augmented
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 

@@ -12,10 +12,10 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from splitfl.core.errors import InputError, reason
 from splitfl.core.tensors import BOXES, LABELS, NO_LABEL, Tensors
+from splitfl.data.classes import Classes
 from splitfl.data.files.discovery import File, FileKind, Listing
-from splitfl.data.labelled.classes import Classes
-from splitfl.data.labelled.dataset import Example
-from splitfl.data.labelled.pictures import Picture, Pictures
+from splitfl.data.labelled import Example
+from splitfl.data.vision.pictures import Picture, Pictures
 from splitfl.job.resolved import ResolvedJob
 
 MAX_FILE_BYTES = 2 << 30

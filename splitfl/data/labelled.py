@@ -14,10 +14,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from splitfl.core.tensors import IDS, WEIGHTS, Tensors
+from splitfl.data.classes import Classes, name_of
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import Field, Row, Schema, mapped_fields
-from splitfl.data.labelled.classes import Classes, name_of
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 from splitfl.runs.checkpoints import migrations
