@@ -168,6 +168,14 @@ class Decoding(Protocol):
 
 
 @runtime_checkable
+class Predicting(Protocol):
+    """A causal language model's head that can show what it predicts."""
+
+    def logits(self, inputs: Tensors) -> Callable[[slice], np.ndarray]:
+        """Takes a micro-batch without its labels. All its logits may not fit, so they are read a run at a time."""
+
+
+@runtime_checkable
 class TiedRows(Protocol):
     """A stage that may hold an embedding table, whose rows are looked up outside it."""
 

@@ -124,6 +124,9 @@ class AuditGate(Gate):
         # A shorter run sends each row less often, and may pass where a longer one has failed.
         if test and _objection(test.findings, self._config) and weights < self._planned < test.planned:
             test = None
+        # An earlier release attacked the gradients of fewer models.
+        if test and test.findings.get("unattacked_text") and _objection(test.findings, self._config):
+            test = None
         self._enforce(test or self._audit(record, weights, evaluations), record)
 
     def _audit(self, record: GateRecord, step: int, evaluations: int) -> GateTest:

@@ -81,9 +81,10 @@ def _describe_data(findings: dict[str, Any]) -> str:
     lines = [f"Share of {what} recovered, at step {findings['step']}:"]
     shares = findings["attacks"] | {"(the best blind guess)": findings["blind_guess"]}
     lines += [f"  {share:7.1%}  {name}" for name, share in shares.items()]
-    lines += ["Planted secrets recovered:"] * ("secrets" in findings)
+    if "secrets" in findings:
+        lines.append("Planted secrets recovered:")
     for kind, own in findings.get("secrets", {}).items():
-        lines.append(f"  {own['recovered']:3} of {own['planted']:<3} {kind}{' (masked)' * own['masked']}")
+        lines.append(f"  {own['recovered']:3} of {own['planted']:<3} {kind}{' (masked)' if own['masked'] else ''}")
     if own := findings.get("own_text"):
         lines.append(
             f"In your own text, {own['masked']:,} identifiers are masked, and {own['unmasked']:,} may be left."

@@ -12,7 +12,7 @@ from splitfl.data.batches import batches_in, micro_batches
 from splitfl.engines import custom
 from splitfl.engines.stage import MicroBatch, build_stage, tied_rows
 from splitfl.job.load import override
-from splitfl.job.resolved import resolve
+from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Route, topology_of
@@ -26,11 +26,16 @@ Shared = dict[str, np.ndarray]
 
 
 def load_tasks(
-    config: Config, run: Path, histories: Mapping[str, Terms | None] | None = None, shared: Shared | None = None
+    config: Config,
+    run: Path,
+    histories: Mapping[str, Terms | None] | None = None,
+    shared: Shared | None = None,
+    mode: Mode | None = None,
 ) -> dict[str, Task]:
     """Every party's, in one process. By columns, they keep the rows that they all have, or those in `shared`."""
     tasks = {
-        name: load_task(resolve(config, name), run, (histories or {}).get(name)) for name in topology_of(config).parties
+        name: load_task(resolve(config, name, mode), run, (histories or {}).get(name))
+        for name in topology_of(config).parties
     }
     aligned = {name: task for name, task in tasks.items() if isinstance(task, CustomTask) and task.ids}
     if aligned:

@@ -68,6 +68,14 @@ def test_a_run_that_fails_stops_at_its_checkpoint_and_stays_stopped(job, auditor
     assert not sent_steps(again) and auditor.steps == [0, 2]
 
 
+def test_a_refusal_for_want_of_an_attack_on_gradients_is_tested_again(job, auditor, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(auditing, "audit_for_gate", lambda *given: auditor(*given) | {"unattacked_text": True})
+        with pytest.raises(InputError, match="this model's gradients carry its text"):
+            train(job, tmp_path / "run")
+    assert len(train(job, tmp_path / "run").losses) == 3
+
+
 @pytest.mark.slow
 def test_a_real_audit_between_two_steps_leaves_the_result_as_it_was(job, tmp_path, monkeypatch):
     monkeypatch.setattr(gate, "SECOND_TEST", 2)

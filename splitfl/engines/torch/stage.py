@@ -1,6 +1,6 @@
 """A stage on PyTorch: its weights, its network, and the forwards in flight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -126,12 +126,14 @@ class TorchStage(Weights[Tensor]):
 
 
 class LanguageStage(TorchStage):
-    """Also `Decoding` and `TiedRows`."""
+    """Also `Decoding`, `Predicting` and `TiedRows`."""
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
-        with LOCK, torch.no_grad():
-            self._set_mode(False)
-            return self.network.extend(inputs, runs, fresh)
+        return self._evaluated(self.network.extend, inputs, runs, fresh)
+
+    def logits(self, inputs: Tensors) -> Callable[[slice], np.ndarray]:
+        logits = self._evaluated(self.network.logits, inputs)
+        return lambda run: to_array(self._evaluated(logits, run))
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
         return to_array(self.values[self.network.table].detach().index_select(0, self._device.tensor(ids)))
@@ -148,3 +150,8 @@ class LanguageStage(TorchStage):
                 kept = gradient[trained]
                 gradient.zero_()[trained] = kept
         return super().squared_norms(scale)
+
+    def _evaluated(self, method: Callable[..., Any], *arguments: object) -> Any:
+        with LOCK, torch.no_grad():
+            self._set_mode(False)
+            return method(*arguments)

@@ -1,26 +1,27 @@
 """Attacks on the activations that reach the backbone. They are given no token of the owner's."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from splitfl.engines import sequence
 from splitfl.privacy.audit import scoring
 from splitfl.privacy.audit.evidence import Knowledge, Seen
-from splitfl.privacy.audit.scoring import Scores, flat, unit
+from splitfl.privacy.audit.scoring import Scores, flat
 
 # Rounds in which the inverter takes out what its own guess of the context explains.
 _ROUNDS = 2
 _CALIBRATION_TOKENS = 8192
+# More rows than this are enough to tell a position's part from its tokens'.
+_FEW_ROWS = 30
 
 
 def nearest_neighbour(seen: Seen, known: Knowledge) -> np.ndarray:
-    """The row of the public table that is nearest to each vector, less its position's."""
-    model, vectors = known.model, seen.activations[: len(seen.outputs)]
-    if model.places is not None:
-        vectors = vectors - model.places[sequence.positions(seen.starts[: len(vectors)])]
-    vectors, table = flat(vectors), unit(model.words)
-    return scoring.best(lambda run: vectors[run] @ table.T, len(vectors))
+    """The row of the public table that is nearest to each hidden state, less its position's."""
+    table, positions = known.model.input_table, known.model.position_table
+    width = min(table.shape[1], seen.activations.shape[2])
+    vectors = seen.activations[seen.attacked, :, :width]
+    if positions is not None:
+        vectors = vectors - positions[sequence.positions(seen.starts[seen.attacked]), :width]
+    return scoring.nearest(flat(vectors), table[:, :width])
 
 
 class Inverter:
@@ -30,54 +31,47 @@ class Inverter:
     """
 
     def __init__(self, seen: Seen, known: Knowledge) -> None:
-        self._known, self._starts = known, seen.starts[: len(seen.outputs)]
-        self._vectors = flat(seen.activations[: len(seen.outputs)])
-        self._templates = self._make_templates(seen.starts.shape[1])
+        self._known, self._starts = known, seen.starts[seen.attacked]
+        self._vectors = flat(seen.activations[seen.attacked])
+        self._templates = _templates(known)
         self.prior = scoring.log_frequencies(known.text.inputs, len(self._templates))
-        rows = max(1, _CALIBRATION_TOKENS // seen.starts.shape[1])
-        ids, starts = known.text.inputs[:rows], known.text.starts[:rows]
-        sent = flat(known.channel.forward(known.channel.edges[0], known.model.embed(ids, starts)))
-        residuals = sent - self._templates[ids.reshape(-1)]
-        # Each position's mean, shrunk towards the mean of all where noise alone could explain it.
-        places, common = sequence.positions(starts).reshape(-1), residuals.mean(0)
-        counts = np.bincount(places, minlength=starts.shape[1])[:, None]
-        sums = np.zeros((len(counts), sent.shape[1]), np.float32)
-        np.add.at(sums, places, residuals - common)
-        self._offsets = (common + sums / (counts + 1)).astype(np.float32)
+        ids, starts, sent = known.sent(_CALIBRATION_TOKENS)
+        residuals, places = flat(sent - self._templates[ids]), sequence.positions(starts).ravel()
+        self._offsets = scoring.means_by_place(residuals, places, shrinkage=1, length=starts.shape[1])
         self._whiten = scoring.whitening((residuals - self._offsets[places])[places > 0] if places.any() else residuals)
         self._white = self._templates @ self._whiten
         self._halves = np.square(self._white).sum(1) / 2
 
-    def likelihoods(self) -> Iterator[Scores]:
-        """One for each round."""
-        context = self._offsets[sequence.positions(self._starts).reshape(-1)]
-        for round_ in range(_ROUNDS + 1):
-            yield (scores := self._scores(context))
-            if round_ < _ROUNDS:
-                guess = self.guess(scores)
-                explained = flat(self._expected(guess.reshape(self._starts.shape), self._starts))
-                context = explained - self._templates[guess]
+    def likelihoods(self) -> tuple[Scores, Scores]:
+        """Before and after the rounds."""
+        first = refined = self._scores(self._offsets[sequence.positions(self._starts).ravel()])
+        for _ in range(_ROUNDS):
+            guess = self._guess(refined).reshape(self._starts.shape)
+            refined = self._scores(flat(self._known.expected(guess, self._starts) - self._templates[guess]))
+        return first, refined
 
-    def guess(self, scores: Scores) -> np.ndarray:
+    def _guess(self, scores: Scores) -> np.ndarray:
         return scoring.best(lambda run: scores(run) + self.prior, len(self._vectors))
 
     def _scores(self, context: np.ndarray) -> Scores:
         white = (self._vectors - context) @ self._whiten
         return lambda run: white[run] @ self._white.T - self._halves
 
-    def _expected(self, ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        return self._known.channel.defences.expected(self._known.model.embed(ids, starts))
 
-    def _make_templates(self, length: int) -> np.ndarray:
-        """A row's first places are left to public text: a transformer treats them unlike all others."""
-        count, text, lead = len(self._known.model.words), self._known.text.inputs, min(4, length - 1)
-        order = np.resize(np.random.default_rng(0).permutation(count), (-(-count // (length - lead)), length - lead))
-        ids = np.concatenate([np.resize(text[:, :lead], (len(order), lead)), order], 1)
-        vectors = self._expected(ids, np.zeros(ids.shape, np.uint8))[:, lead:]
-        if len(order) > 30:  # Enough rows to tell a position's part from its tokens'.
-            vectors = vectors - (vectors.mean(0) - vectors.mean((0, 1)))
-        elif (places := self._known.model.places) is not None and not self._known.model.first.part.blocks:
-            vectors = self._known.channel.defences.expected(self._known.model.words[order] + places[:length].mean(0))
-        templates = np.empty((count, vectors.shape[-1]), np.float32)
-        templates[order.reshape(-1)] = flat(vectors)
-        return templates
+def _templates(known: Knowledge) -> np.ndarray:
+    """A row's first places are left to public text: a transformer treats them unlike all others."""
+    model, text = known.model, known.text.inputs
+    count, length = len(model.input_table), text.shape[1]
+    lead = min(4, length - 1)
+    rows = -(-count // (length - lead))
+    order = np.resize(np.random.default_rng(0).permutation(count), (rows, length - lead))
+    ids = np.concatenate([np.resize(text[:, :lead], (rows, lead)), order], 1)
+    shift: np.ndarray | float = 0.0
+    if rows <= _FEW_ROWS and model.position_table is not None and not model.embedding_blocks:
+        shift = model.position_table[:length].mean(0) - model.position_table[:length]
+    vectors = known.expected(ids, np.zeros(ids.shape, np.uint8), shift)[:, lead:]
+    if rows > _FEW_ROWS:
+        vectors = vectors - (vectors.mean(0) - vectors.mean((0, 1)))
+    templates = np.empty((count, vectors.shape[-1]), np.float32)
+    templates[order.ravel()] = flat(vectors)
+    return templates

@@ -9,8 +9,11 @@ from splitfl.job.schema import Config
 DELTA = 1e-5
 
 
-def epsilons(config: Config, width: int, uses: int, vectors: int) -> dict[str, dict[str, float | None]]:
-    """For one vector, for a row of that many `vectors`, and for that row's `uses`. None: there is no bound."""
+def epsilons(config: Config, width: int, uses: int, vectors: int, parts: int = 1) -> dict[str, dict[str, float | None]]:
+    """For one vector, for a row of that many `vectors`, and for that row's `uses`. None: there is no bound.
+
+    Where a cut has several tensors, a vector of that `width` is clipped in as many `parts`.
+    """
     counts = {"token": 1, "row": vectors, "run": vectors * uses}
     found: dict[str, dict[str, float | None]] = {}
     if signs := config.privacy.embedding_dp:
@@ -20,7 +23,8 @@ def epsilons(config: Config, width: int, uses: int, vectors: int) -> dict[str, d
     for key in ("activations", "gradients"):
         if gaussian := getattr(config.privacy, key):
             # Two clipped vectors lie up to twice the clip apart, and Gaussian mechanisms compose into one.
-            found[key] = {name: _gaussian(gaussian.noise / 2 / math.sqrt(count)) for name, count in counts.items()}
+            deviation = gaussian.noise / 2 / math.sqrt(parts)
+            found[key] = {name: _gaussian(deviation / math.sqrt(count)) for name, count in counts.items()}
     return found
 
 

@@ -1,11 +1,12 @@
 """Made-up secrets, planted in pieces of the owner's text. They take the way of that text, and are never trained on."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from faker import Faker
 
 from splitfl.job.load import Settings
@@ -96,24 +97,25 @@ def _value(kind: str, faker: Faker) -> str:
 def as_data(canaries: Sequence[Canary], text: str, config: Config, folder: Path) -> Settings:
     """What makes them the only data of a job without owners. Their stand-ins go to a table of their own."""
     words, size = text.split() or ["and"], _WORDS_BEFORE + _WORDS_AFTER
-    with (path := folder / "canaries.jsonl").open("w", encoding="utf-8") as file:
+    path = folder / "canaries.jsonl"
+    with path.open("w", encoding="utf-8") as file:
         for number, (_, value, lead) in enumerate(canaries):
-            around = [words[at % len(words)] for at in range(number * size, (number + 1) * size)]
-            sentence = [
-                *around[:_WORDS_BEFORE],
-                lead,
-                value + _ENDINGS[number % len(_ENDINGS)],
-                *around[_WORDS_BEFORE:],
-            ]
+            sentence = [words[at % len(words)] for at in range(number * size, (number + 1) * size)]
+            sentence.insert(_WORDS_BEFORE, f"{lead} {value}{_ENDINGS[number % len(_ENDINGS)]}")
             print(json.dumps({"text": " ".join(sentence)}), file=file)
     settings: Settings = dict.fromkeys(f"data.{key}" for key in ("eval_fraction", "columns", "id"))
     settings |= {"data.eval": str(path), "data.cache_dir": str(folder)}
-    return settings | ({"privacy.mask.table": str(folder / "stand-ins.jsonl")} if config.privacy.mask else {})
+    if config.privacy.mask:
+        settings["privacy.mask.table"] = str(folder / "stand-ins.jsonl")
+    return settings
 
 
-def count(canaries: Sequence[Canary], sent: str, guesses: Iterable[str], mask: Mask | None) -> dict[str, Any]:
-    """One is recovered if any attack's text has all its letters and digits in a row. `sent` is what the model read."""
-    read, texts, kinds = bare(sent), list(map(bare, guesses)), dict[str, dict[str, Any]]()
+def count(
+    canaries: Sequence[Canary], ids: np.ndarray, guesses: Iterable[np.ndarray], dataset: Any, mask: Mask | None
+) -> dict[str, Any]:
+    """One is recovered if any guess has all its letters and digits in a row. `ids` are what the model read."""
+    read, *texts = (bare(dataset.tokenizer.decode(one.tolist())) for one in (ids, *guesses))
+    kinds: dict[str, dict[str, Any]] = {}
     for kind, value, _ in canaries:
         is_masked = bool(mask and (kind in mask.detect or kind == "term"))
         own = kinds.setdefault(kind, {"planted": 0, "read": 0, "recovered": 0, "masked": is_masked})
@@ -129,12 +131,13 @@ def count(canaries: Sequence[Canary], sent: str, guesses: Iterable[str], mask: M
         "secrets_read": share("read"),
         "names_recovered": kinds["name"]["recovered"] / kinds["name"]["planted"],
         "secrets": kinds,
+        **_in_own_text(dataset),
     }
 
 
-def in_own_text(figures: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """From a dataset's `describe`: how many identifiers were masked, and how many that look like one were not."""
-    tallies = [own["masked"] for own in figures.values() if "masked" in own]
+def _in_own_text(dataset: Any) -> dict[str, Any]:
+    """How many identifiers were masked, and how many that look like one were not."""
+    tallies = [own["masked"] for own in dataset.describe(0).values() if "masked" in own]
     if not tallies:
         return {}
     counts = [(kind, own["count"]) for tally in tallies for kind, own in tally.items()]

@@ -18,23 +18,23 @@ class Context:
         self._size, self._places, public = vocabulary, places, public.reshape(-1).astype(np.int64)
         self._pairs, self._counts = np.unique(public[:-1] * vocabulary + public[1:], return_counts=True)
         self._singles = np.bincount(public, minlength=vocabulary)
-        self._shares = np.exp(scoring.log_frequencies(public, vocabulary))
+        self._prior = scoring.log_frequencies(public, vocabulary)
 
-    def guesses(self, scores: Scores) -> Iterator[np.ndarray]:
+    def guesses(self, likelihood: Scores) -> Iterator[np.ndarray]:
         """The likeliest token at each place, and then the likeliest sequence, by Viterbi's algorithm."""
         tops, values, count = [], [], min(_CANDIDATES, self._size)
-        for found in map(scores, scoring.runs(len(self._places))):
+        for run in scoring.runs(len(self._places)):
+            found = likelihood(run) + self._prior
             tops.append(np.argpartition(found, -count, 1)[:, -count:].copy())
             values.append(np.take_along_axis(found, tops[-1], 1))
-        ids, own, everywhere = (
-            np.concatenate(tops),
-            np.concatenate(values).astype(np.float64),
-            np.arange(len(self._places)),
-        )
+        ids, own = np.concatenate(tops), np.concatenate(values).astype(np.float64)
+        everywhere = np.arange(len(self._places))
         yield ids[everywhere, own.argmax(1)]
-        steps, totals, back = self._lifts(ids[:-1, :, None], ids[1:, None, :]), own[0], []
+        steps = self._lifts(ids[:-1, :, None], ids[1:, None, :])
+        steps[self._places[1:] == 0] = 0
+        totals, back = own[0], []
         for place in everywhere[1:]:
-            ways = totals[:, None] + steps[place - 1] * (self._places[place] > 0)
+            ways = totals[:, None] + steps[place - 1]
             back.append(ways.argmax(0))
             totals = ways.max(0) + own[place]
         path = [totals.argmax()]
@@ -47,4 +47,4 @@ class Context:
         wanted = first * self._size + second
         at = np.minimum(np.searchsorted(self._pairs, wanted), len(self._pairs) - 1)
         seen = self._counts[at] * (self._pairs[at] == wanted)
-        return np.log((seen / self._shares[second] + _SMOOTHING) / (self._singles[first] + _SMOOTHING))
+        return np.log((seen / np.exp(self._prior[second]) + _SMOOTHING) / (self._singles[first] + _SMOOTHING))

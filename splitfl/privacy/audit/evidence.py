@@ -1,91 +1,74 @@
 """The two sides of an audit: what the backbone is sent, and what its provider can know without the owner."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from splitfl.core.tensors import Lazy
+from splitfl.core.tensors import HIDDEN, STARTS, Tensors
 from splitfl.data.batches import Batch
-from splitfl.data.text.dataset import Feed
-from splitfl.engines.stage import LanguagePlan
-from splitfl.job.load import override
-from splitfl.job.resolved import Mode, resolve
-from splitfl.job.schema import Config
-from splitfl.models.families import family_of, output_table
 from splitfl.privacy.audit.channel import Channel
-from splitfl.privacy.audit.parts import Slice
-from splitfl.tasks.registry import load_task
+from splitfl.privacy.audit.model import EVALUATION, Model
 
 
 class Seen(NamedTuple):
-    """All of it is in the provider's hands. The last two are of the first few rows only."""
+    """All of it is in the provider's hands. The first rows are attacked, and the others only counted."""
 
     activations: np.ndarray
     starts: np.ndarray
-    # The backbone's own output, as the head gets it.
-    outputs: np.ndarray
-    # None if the head sends none.
-    gradients: np.ndarray | None
+    # By micro-batch of the attacked rows: the backbone's own output as the head gets it, and any gradients for it.
+    outputs: list[Tensors]
+    gradients: list[np.ndarray]
 
-
-@dataclass
-class Model:
-    """The parties' slices, in the order of the flow, and the tables, at some weights."""
-
-    plans: dict[str, LanguagePlan]
-    weights: Lazy
-
-    def __post_init__(self) -> None:
-        self.first, *_, self.last = self.plans.values()
-        model, family = self.last.model, family_of(self.last.model)
-        self.words = self.weights[family.embedding_table].astype(np.float32)
-        self.scoring = self.words if model.tie_embeddings else self.weights[output_table(model)].astype(np.float32)
-        self.places = self.weights[family.position_table].astype(np.float32) if family.position_table else None
-        self.embedding, self.head = self.slice(self.first), self.slice(self.last)
-
-    def slice(self, plan: LanguagePlan) -> Slice:
-        """With nothing trained, so that a backward finds the input's gradient alone."""
-        parameters = {name: parameter._replace(trained=False) for name, parameter in plan.parameters.items()}
-        return Slice(
-            replace(plan, parameters=parameters, input_gradients=True, model=replace(plan.model, dropout=0)),
-            self.weights,
-        )
-
-    def embed(self, ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        return self.embedding.output(self.words[ids], starts)
+    @property
+    def attacked(self) -> slice:
+        return slice(sum(len(output[STARTS]) for output in self.outputs))
 
 
 class Knowledge(NamedTuple):
-    """The model as the provider can build it, from the public weights and the shared seed. And public text."""
+    """The public model, public text, and what the job's defences and codecs do."""
 
     model: Model
     text: Batch
     channel: Channel
 
+    def sent(self, tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of about that many tokens of the public text: their ids, their starts, and what would arrive for them."""
+        count = -(-tokens // self.text.inputs.shape[1])
+        ids, starts = self.text.inputs[:count], self.text.starts[:count]
+        arrived = (_first_cut(self.model, self.text, rows, self.channel) for rows in self.channel.batches(0, len(ids)))
+        return ids, starts, np.concatenate([self.model.vectors(one) for one in arrived])
 
-def public_model(config: Config, names: Iterable[str]) -> Model:
-    config = override(config, {f"parties.{name}.seed": None for name in names})
-    tasks, weights = {name: load_task(resolve(config, name, Mode.TRAIN), None) for name in names}, Lazy.of({})
-    for task in tasks.values():
-        weights |= task.first_weights()
-    return Model({name: task.plan for name, task in tasks.items() if isinstance(task.plan, LanguagePlan)}, weights)
+    def expected(self, ids: np.ndarray, starts: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarray:
+        """The mean, over the noise, of what is sent. `shift` is added to the hidden states before their defence."""
+        found = []
+        for rows in self.channel.batches(0, len(ids)):
+            clean = self.model.embed(ids[rows], starts[rows])
+            clean[HIDDEN] = clean[HIDDEN] + shift
+            found.append(self.model.vectors({name: self.channel.defences.expected(x) for name, x in clean.items()}))
+        return np.concatenate(found)
 
 
-def sample(feed: Feed, tokens: int, length: int) -> Batch:
-    """Rows from all over the training data, in an order that has nothing to do with their place."""
-    count = feed.rows("data.train")
-    rows = np.random.default_rng(0).choice(count, min(count, -(-tokens // length)), replace=False)
-    return feed.batch("data.train", rows.tolist(), len(rows))
+def observe(model: Model, batch: Batch, attacked: int, channel: Channel) -> Seen:
+    batches = channel.batches(0, attacked)
+    outputs = [_first_cut(model, batch, rows, channel) for rows in batches]
+    counted = (_first_cut(model, batch, rows, channel) for rows in channel.batches(attacked, len(batch.inputs)))
+    activations = np.concatenate([*map(model.vectors, outputs), *map(model.vectors, counted)])
+    for index, edge in enumerate(channel.edges[1:], 1):
+        backbone = model.stage(index)
+        outputs = [channel.forward(edge, backbone.forward(EVALUATION, one)) | {STARTS: one[STARTS]} for one in outputs]
+        del backbone  # So that the next can take its memory.
+    gradients = []
+    if model.sends_gradients:
+        for rows, output in zip(batches, outputs, strict=True):
+            gradients.append(sent_back(model, output, batch.labels[rows], batch.counted[rows], channel))
+    return Seen(activations, batch.starts, outputs, gradients)
 
 
-def observe(model: Model, batch: Batch, rows: int, channel: Channel) -> Seen:
-    starts = batch.starts[:rows]
-    outputs = activations = channel.forward(channel.edges[0], model.embed(batch.inputs, batch.starts))
-    for edge in channel.edges[1:]:
-        outputs = channel.forward(edge, model.slice(model.plans[edge.source]).output(outputs[:rows], starts))
-    if not model.last.input_gradients:
-        return Seen(activations, batch.starts, outputs, None)
-    gradients = model.head.gradient(outputs, starts, batch.labels[:rows], batch.counted[:rows])
-    return Seen(activations, batch.starts, outputs, channel.backward(channel.edges[-1], gradients))
+def sent_back(model: Model, output: Tensors, labels: np.ndarray, counted: np.ndarray, channel: Channel) -> np.ndarray:
+    """(tokens, width): the gradient of a micro-batch's hidden states, as the last backbone gets it."""
+    return channel.backward(channel.edges[-1], model.gradient(output, labels, counted))[HIDDEN].reshape(labels.size, -1)
+
+
+def _first_cut(model: Model, batch: Batch, rows: slice, channel: Channel) -> Tensors:
+    starts = batch.starts[rows]
+    return channel.forward(channel.edges[0], model.embed(batch.inputs[rows], starts)) | {STARTS: starts}

@@ -1,4 +1,4 @@
-"""The audit of every model but the built-in language models: texts, images and rows, at the first cut.
+"""The audit of every model but a causal language model: texts, images and rows, at the first cut.
 
 The attacker is given more than a provider has. It may send examples of its own through the owner's trained layers, and
 unless it is given others, those are the owner's other rows.
@@ -14,28 +14,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, LABELS, PIXELS, ROWS, STARTS, Lazy, Tensors, all_finite, floating
+from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, LABELS, PIXELS, ROWS, Lazy, Tensors, floating
 from splitfl.data.batches import batches_in, micro_batches
-from splitfl.engines import sequence
 from splitfl.engines.stage import MicroBatch, build_stage
 from splitfl.job.load import override
 from splitfl.job.resolved import Mode, resolve
-from splitfl.job.schema import CAUSAL_LM, Config
+from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.privacy.audit import budget, canaries, scoring, trained
+from splitfl.privacy.audit import budget, canaries, marking, scoring, trained
 from splitfl.privacy.audit.channel import Channel
 from splitfl.privacy.audit.context import Context
 from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
-from splitfl.privacy.audit.subject import Effort, Subject, as_public_data, on_this_cpu, with_data
+from splitfl.privacy.audit.marking import Attacks, Truth
+from splitfl.privacy.audit.subject import Effort, NoAttack, Subject, as_public_data, on_this_cpu, with_data
 from splitfl.privacy.audit.trained import Tokens, TrainedInverter
 from splitfl.tasks.registry import load_task
 
 _KNOWN_ROWS, _ATTACKED_ROWS, _KNOWN_IMAGES, _LEAST_ROWS, _LESSONS = 8192, 1024, 128, 8, 100
 _THUMBNAIL, _MAX_EXTRA_TOKENS = 16, 8
-
-
-class NoAttack(Exception):
-    """splitfl has none for this model or data."""
 
 
 class Row(NamedTuple):
@@ -53,10 +49,11 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
 
 class _Audit:
     def __init__(self, subject: Subject, effort: Effort) -> None:
-        self._effort, self._subject = effort, subject
-        self._config = config = override(on_this_cpu(subject.config), {"data.eval": None})
+        self._effort = effort
+        self._config = config = on_this_cpu(subject.config)
         (route,) = topology_of(config).routes
-        self._task: Any = (task := load_task(resolve(config, route.names[0], Mode.TRAIN), subject.run, subject.history))
+        task = load_task(resolve(config, route.names[0], Mode.TRAIN), subject.run, subject.history)
+        self._task: Any = task
         self._stage = build_stage(task.plan)
         self._stage.load(subject.weights.only(task.plan.parameters), Lazy.of({}))
         assert task.dataset
@@ -71,7 +68,8 @@ class _Audit:
             raise InputError(f"an audit needs at least {_LEAST_ROWS} training rows, and there are {self._count}")
         rows = self._rows(self._task, "data.train")
         # With a quarter of the rows attacked, the others are left to learn from.
-        most, first = self._count if self._effort.public_text else self._count // 4, next(rows)
+        most = self._count if self._effort.public_text else self._count // 4
+        first = next(rows)
         rows, is_text = itertools.chain([first], rows), self._table is not None
         with tempfile.TemporaryDirectory() as folder:
             known = self._public_rows(folder) if self._effort.public_text else rows
@@ -87,7 +85,7 @@ class _Audit:
         epsilons = budget.epsilons(self._config, width, self._epochs, vectors)
         epsilons.pop("gradients", None)
         # Its targets are text too, and the head's gradient follows from them.
-        found["unattacked_text"] = self._config.model.task in (CAUSAL_LM, "seq2seq")
+        found["unattacked_text"] = self._config.model.task == "seq2seq"
         return found | {"epochs": self._epochs, "epsilons": epsilons}
 
     def _public_rows(self, folder: str) -> Iterator[Row]:
@@ -97,13 +95,16 @@ class _Audit:
 
     def _rows(self, task: Any, key: str) -> Iterator[Row]:
         """Each once. Training rows come in the order of the first epoch."""
-        train, dataset, total = self._config.train, task.dataset, task.dataset.rows(key)
-        for index in range(batches_in(total, size := train.batch_size)):
+        train, dataset = self._config.train, task.dataset
+        total, size = dataset.rows(key), train.batch_size
+        for index in range(batches_in(total, size)):
             batch = dataset.training_batch(index + 1) if key == "data.train" else dataset.evaluation_batch(index, size)
             loan = {ROWS: self._table[batch.ids]} if self._table is not None and task.model.is_tied else {}
             source, count = task.inputs(batch, loan, self._stage), min(size, total - index * size)
             for part in micro_batches(count, min(count, train.micro_batches)):
-                sent = self._sent(inputs := source.inputs(rows := range(part.start, part.stop)), rows)
+                rows = range(part.start, part.stop)
+                inputs = source.inputs(rows)
+                sent = self._sent(inputs, rows)
                 labels = np.empty((len(rows), 0), np.float32)
                 if self._config.privacy.narrow and IDS in inputs:
                     labels = np.eye(len(dataset.classes.names), dtype=np.float32)[batch.targets(rows, 1)[LABELS]]
@@ -111,54 +112,49 @@ class _Audit:
 
     def _sent(self, inputs: Tensors, rows: range) -> Tensors:
         outputs = floating(self._stage.forward(MicroBatch(1, 0, rows, False), inputs))
-        if not all_finite(outputs):
-            raise InputError("this checkpoint's activations are not finite; choose another with --step")
         names = [HIDDEN] if self._task.model else list(outputs)
-        edge, with_rows = self._channel.edges[0], [name for name in names if outputs[name].shape[:1] == (len(rows),)]
-        return {name: self._channel.forward(edge, outputs[name]) for name in with_rows}
+        with_rows = {name: outputs[name] for name in names if outputs[name].shape[:1] == (len(rows),)}
+        return self._channel.forward(self._channel.edges[0], with_rows)
 
     def _planted(self, secrets: list[canaries.Canary], text: str, config: Config, folder: Path) -> list[Row]:
         folder.mkdir()
         settings = canaries.as_data(secrets, text, config, folder) | {"model.classes": self._task.config.model.classes}
-        settings |= {} if self._task.text_model else {"data.seq_length": max(config.data.seq_length, canaries.LENGTH)}
+        settings["data.seq_length"] = max(config.data.seq_length, canaries.LENGTH)
         task = load_task(resolve(with_data(config, settings), self._task.party.role, Mode.PREDICT), folder)
         return list(self._rows(task, "data.eval"))
 
     def _texts(self, ours: list[Row], known: Iterator[Row], folder: Path) -> dict[str, Any]:
         assert self._table is not None
         config, tokenizer = self._config, self._task.dataset.tokenizer
-        is_code = bool(config.privacy.narrow)
-        # The marks that a tokenizer adds, and a language model's padding, are nobody's secret.
-        marks, truth = getattr(tokenizer, "all_special_ids", [0]), _tokens(ours)
-        is_readable, planted, lessons = bool(getattr(self._task.dataset, "tokenizer_name", True)), [], []
-        if secrets := canaries.make(self._effort.canaries * is_readable, config.privacy.mask):
-            text = tokenizer.decode(truth.ids[~np.isin(truth.ids, marks)].tolist())
+        # The marks that a tokenizer adds are nobody's secret.
+        marks, tokens = tokenizer.all_special_ids, _tokens(ours)
+        truth = Truth(tokens.ids, ~np.isin(tokens.ids, marks), tokens.places)
+
+        secrets, planted, lessons = canaries.make(self._effort.canaries, config.privacy.mask), [], []
+        text = tokenizer.decode(truth.ids[truth.is_text].tolist())
+        if secrets:
             planted = self._planted(secrets, text, config, folder / "planted")
+        if secrets and not config.privacy.narrow:
             # The attacker knows what secrets look like, and makes some up for itself.
             plain, others = override(config, {"privacy.mask": None}), canaries.make(_LESSONS, None, seed=1)
-            lessons = [] if is_code else self._planted(others, text, plain, folder / "lessons")
-        own = _tokens(
-            lessons + (list(itertools.islice(known, _KNOWN_ROWS)) if is_code else _until(known, trained.TOKENS))
-        )
+            lessons = self._planted(others, text, plain, folder / "lessons")
+
         seen = _tokens(ours + planted)
-        attacks = (
-            trained.from_codes(own, ~np.isin(own.ids, marks), seen.vectors, seen.places, len(ours[0].label))
-            if is_code
-            else _from_vectors(own, seen, self._table)
-        )
-        found, guesses = scoring.marked(attacks, truth.ids, real := ~np.isin(truth.ids, marks))
-        by_place = _commonest_by_place(own, marks, truth.places)
-        found["blind_guess"] = max(found["blind_guess"], float((by_place == truth.ids)[real].mean()))
+        if config.privacy.narrow:
+            own = _tokens(list(itertools.islice(known, _KNOWN_ROWS)))
+            attacks = trained.from_codes(own, ~np.isin(own.ids, marks), seen.vectors, seen.places, len(ours[0].label))
+        else:
+            own = _tokens(lessons + _until(known, trained.TOKENS))
+            attacks = _from_vectors(own, seen, self._table)
+
+        found, guesses = marking.mark(attacks, truth)
+        found["blind_guess"] = max(found["blind_guess"], truth.share(_commonest_by_place(own, marks, truth.places)))
         if secrets:
-            texts = (tokenizer.decode(guess[len(real) :].tolist()) for guess in guesses)
-            found |= canaries.count(
-                secrets, tokenizer.decode(seen.ids[len(real) :].tolist()), texts, config.privacy.mask
-            )
-            found |= canaries.in_own_text(self._task.dataset.describe(0))
-        decode = tokenizer.decode if is_readable else str
-        return found | {
-            "samples": scoring.samples(truth.ids, guesses[0], real, truth.places, decode) * self._effort.quotes
-        }
+            ids, *guessed = (one[len(truth.ids) :] for one in (seen.ids, *guesses))
+            found |= canaries.count(secrets, ids, guessed, self._task.dataset, config.privacy.mask)
+        if self._effort.quotes:
+            found["samples"] = marking.samples(truth, guesses[0], tokenizer.decode)
+        return found
 
 
 def _row(tensors: Tensors, at: int) -> Tensors:
@@ -167,35 +163,31 @@ def _row(tensors: Tensors, at: int) -> Tensors:
 
 def _until(rows: Iterator[Row], tokens: int) -> list[Row]:
     found = []
-    while tokens > 0 and (row := next(rows, None)):
+    for row in rows:
         found.append(row)
-        tokens -= _length(row)
+        tokens -= int(row.inputs[EXTENTS][0])
+        if tokens <= 0:
+            break
     return found
-
-
-def _length(row: Row) -> int:
-    return int(row.inputs[EXTENTS][0]) if EXTENTS in row.inputs else len(row.inputs[IDS])
 
 
 def _tokens(rows: list[Row]) -> Tokens:
     ids, places, vectors = [], [], []
     for row in rows:
-        length, sent = _length(row), row.sent.get(HIDDEN, np.empty(0))
+        length, sent = row.inputs[EXTENTS][0], row.sent.get(HIDDEN, np.empty(0))
         if sent.ndim not in (1, 2) or not sent.size or (sent.ndim == 2 and len(sent) != len(row.inputs[IDS])):
             raise NoAttack("a model that does not send one vector for each token")
         ids.append(row.inputs[IDS][:length])
-        places.append(sequence.positions(row.inputs[STARTS][None])[0] if STARTS in row.inputs else np.arange(length))
+        places.append(np.arange(length))
         vectors.append(sent[:length] if sent.ndim == 2 else np.concatenate([sent, row.label])[None])
     return Tokens(np.concatenate(ids).astype(np.int64), np.concatenate(places), np.concatenate(vectors))
 
 
-def _from_vectors(own: Tokens, seen: Tokens, table: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def _from_vectors(own: Tokens, seen: Tokens, table: np.ndarray) -> Attacks:
     if table.shape[1] == seen.vectors.shape[1]:
-        rows = scoring.unit(table)
-        yield "nearest neighbour in the table", scoring.best(lambda run: seen.vectors[run] @ rows.T, len(seen.ids))
-    inverter = TrainedInverter(own, table)
-    likelihood = inverter.likelihood(seen.vectors, seen.places)
-    for guess in Context(own.ids, len(table), seen.places).guesses(lambda run: likelihood(run) + inverter.prior):
+        yield "nearest neighbour in the table", scoring.nearest(seen.vectors, table)
+    likelihood = TrainedInverter(own, table).likelihood(seen.vectors, seen.places)
+    for guess in Context(own.ids, len(table), seen.places).guesses(likelihood):
         yield "trained inverter", guess
 
 
@@ -207,15 +199,11 @@ def _commonest_by_place(own: Tokens, marks: list[int], places: np.ndarray) -> np
 
 
 def _numbers(ours: list[Row], known: list[Row]) -> dict[str, Any]:
-    pairs = _pixels if PIXELS in ours[0].inputs else _columns
-    (features, truth), own = (tuple(map(np.concatenate, zip(*map(pairs, rows), strict=True))) for rows in (ours, known))
-    share = explained(Decoder(*own)(features), truth)
-    found: dict[str, Any] = {
-        "unit": "pixels" if pairs is _pixels else "columns",
-        "rows": len(ours),
-        "blind_guess": 0.0,
-        "samples": [],
-    }
+    unit, pair = ("pixels", _pixels) if PIXELS in ours[0].inputs else ("columns", _columns)
+    sent, truth = map(np.concatenate, zip(*map(pair, ours), strict=True))
+    known_sent, known_truth = map(np.concatenate, zip(*map(pair, known), strict=True))
+    share = explained(Decoder(known_sent, known_truth)(sent), truth)
+    found = {"unit": unit, "rows": len(ours), "blind_guess": 0.0, "samples": []}
     return found | {"recovered": share, "strongest": "trained inverter", "attacks": {"trained inverter": share}}
 
 

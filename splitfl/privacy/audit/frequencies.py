@@ -5,7 +5,7 @@ from scipy.optimize import linear_sum_assignment
 
 from splitfl.engines import sequence
 from splitfl.privacy.audit.evidence import Knowledge, Seen
-from splitfl.privacy.audit.scoring import flat, unit
+from splitfl.privacy.audit.scoring import flat, means_by_place, unit
 
 _MAX_GROUPS, _SYMBOLS, _ROUNDS = 1000, 200, 30
 _LIKENESS = 0.7
@@ -24,14 +24,12 @@ def match_frequencies(seen: Seen, known: Knowledge) -> np.ndarray:
         mapping = linear_sum_assignment(ours @ logs[:, mapping].T + ours.T @ logs[mapping], maximize=True)[1]
     mapping = _swap_while_better(ours, logs, best[1].copy())
     guesses = np.where(groups < size, mapping[np.minimum(groups, size - 1)], 0)
-    return tokens[guesses[: len(seen.outputs)]].reshape(-1)
+    return tokens[guesses[seen.attacked]].reshape(-1)
 
 
 def _group(seen: Seen) -> np.ndarray:
     vectors, places = flat(seen.activations), sequence.positions(seen.starts).reshape(-1)
-    sums = np.zeros((places.max() + 1, vectors.shape[1]), np.float32)
-    np.add.at(sums, places, vectors)
-    vectors = unit(vectors - (sums / np.maximum(1, np.bincount(places))[:, None].astype(np.float32))[places])
+    vectors = unit(vectors - means_by_place(vectors, places, shrinkage=0)[places])
     groups, free = np.zeros(len(vectors), int), np.arange(len(vectors))
     for number in range(1, _MAX_GROUPS):
         if not len(free):

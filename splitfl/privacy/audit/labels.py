@@ -16,6 +16,7 @@ from splitfl.core.tensors import LABEL_PREFIX, Lazy, Tensors, floating
 from splitfl.data.batches import batches_in
 from splitfl.engines.stage import MicroBatch, Stage, build_stage
 from splitfl.job.load import override
+from splitfl.job.resolved import Mode
 from splitfl.job.terms import first_difference
 from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
 from splitfl.privacy.defences import Defences
@@ -35,25 +36,25 @@ Views = dict[str, dict[str, np.ndarray]]
 
 def audit(stored: StoredRun) -> dict[str, Any]:
     """Replays some training batches, with the first weights and with the checkpoint's. Writes the findings."""
-    config = override(stored.job(), {"train.steps": 1, "mirror": None, "model.pretrained": None})
+    config = override(stored.job(), {"mirror": None, "model.pretrained": None})
     if not stored.topology.partners:
         raise InputError("this run has no partner that could read the labels")
     outputs.guard(stored.run / FILE, KIND)
-    tasks = load_tasks(config, stored.run, histories := stored.histories())
+    histories = stored.histories()
+    tasks = load_tasks(config, stored.run, histories, mode=Mode.TRAIN)
     for name, task in tasks.items():
         if key := task.dataset and first_difference(task.dataset.terms(), histories[name]):
             raise InputError(f"the {name} was trained on another {key}; restore its files to audit this run")
     stages, weights = {name: build_stage(task.plan) for name, task in tasks.items()}, stored.weights(averaged=False)
-    leaks, hints = defaultdict[str, float](float), {}
+    leaks = defaultdict[str, float](float)
     for is_trained in (False, True):
         for name, task in tasks.items():
             stages[name].load(weights.only(task.plan.parameters) if is_trained else task.first_weights(), Lazy.of({}))
         views, labels = _replay(tasks, stages)
         classes = _classes(labels, tasks[stored.topology.routes[0].last].quality().labels.is_regression)
-        for partner, seen in views.items():
+        for seen in views.values():
             for attack, auc in _from_gradients(seen["gradients"], classes):
                 leaks[attack] = max(leaks[attack], auc)
-            hints[partner] = {kind: dict(_from_features(seen[kind], classes)) for kind in ("activations", "inputs")}
     findings = {
         "step": stored.commit.step,
         "rows": len(labels),
@@ -62,11 +63,11 @@ def audit(stored: StoredRun) -> dict[str, Any]:
         "attacks": leaks,
         "partners": {
             name: {
-                "activations": one["activations"],
-                "columns": one["inputs"],
-                "columns_recovered": _rebuilt(views[name]),
+                "activations": dict(_from_features(seen["activations"], classes)),
+                "columns": dict(_from_features(seen["inputs"], classes)),
+                "columns_recovered": _rebuilt(seen),
             }
-            for name, one in hints.items()
+            for name, seen in views.items()
         },
         "note": LABELS_LOWER_BOUND,
     }
@@ -77,7 +78,8 @@ def audit(stored: StoredRun) -> dict[str, Any]:
 def _replay(tasks: Mapping[str, Task], stages: Mapping[str, Stage]) -> tuple[Views, np.ndarray]:
     """What each partner has and gets, behind the job's defences but without a codec's rounding, and the labels."""
     topology = next(iter(tasks.values())).topology
-    (route,), seen, labels = topology.routes, defaultdict[tuple[str, str], list[np.ndarray]](list), []
+    (route,) = topology.routes
+    seen, labels = defaultdict[tuple[str, str], list[np.ndarray]](list), []
     head, size = tasks[route.last], tasks[route.last].config.train.batch_size
     defences, rows = Defences(head.config, None, head.rows_are_vectors), range(size)
     assert head.dataset
@@ -96,9 +98,12 @@ def _replay(tasks: Mapping[str, Task], stages: Mapping[str, Stage]) -> tuple[Vie
                 sent[name] = defences.activations(sent[name], step)
         labels.append(given[LABEL_PREFIX + head.quality().name])
         back: Tensors = {}
-        for name in (name for name in reversed(route.names) if route.into(name)):
-            back = stages[name].backward(0, back)
-        for edge in (edge for edge in route.edges if edge.source in topology.partners):
+        for name in reversed(route.names):
+            if route.into(name):
+                back = stages[name].backward(0, back)
+        for edge in route.edges:
+            if edge.source not in topology.partners:
+                continue
             theirs = {key: array for key, array in back.items() if key in sent[edge.source]}
             seen[edge.source, "gradients"].append(_flat(defences.sent_back(edge, theirs, 1 / size, step), size))
         for stage in stages.values():
@@ -126,7 +131,9 @@ def _classes(labels: np.ndarray, is_regression: bool) -> list[np.ndarray]:
     """For each class that is attacked, which rows have it. Of two classes, that is the rarer."""
     labels = labels.reshape(len(labels), -1)
     labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
-    values, counts = np.unique(labels := labels > np.median(labels) if is_regression else labels, return_counts=True)
+    if is_regression:
+        labels = labels > np.median(labels)
+    values, counts = np.unique(labels, return_counts=True)
     common = [values[index] for index in np.argsort(-counts) if counts[index] > 1]
     if len(common) < 2:
         raise InputError("the training rows have too few labels of a second class to attack")

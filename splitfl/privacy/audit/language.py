@@ -1,7 +1,7 @@
-"""The audit of a built-in language model: every attack, at both cuts, by a provider who has only what is public."""
+"""The audit of a causal language model: every attack, at both cuts, by a provider who has only what is public."""
 
+import math
 import tempfile
-from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,19 @@ from splitfl.core.errors import InputError
 from splitfl.data.batches import Batch
 from splitfl.data.text.dataset import Feed
 from splitfl.engines import sequence
-from splitfl.job.load import override
+from splitfl.job.names import HEAD
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.privacy.audit import budget, canaries, evidence, scoring, trained
+from splitfl.privacy.audit import budget, canaries, marking, scoring, trained
 from splitfl.privacy.audit.activations import Inverter, nearest_neighbour
 from splitfl.privacy.audit.channel import Channel
 from splitfl.privacy.audit.context import Context
-from splitfl.privacy.audit.evidence import Knowledge, Model, Seen
+from splitfl.privacy.audit.evidence import Knowledge, Seen, observe
 from splitfl.privacy.audit.frequencies import match_frequencies
 from splitfl.privacy.audit.gradients import LabelReader, PublicHead
+from splitfl.privacy.audit.marking import Attacks, Truth
+from splitfl.privacy.audit.model import Model
 from splitfl.privacy.audit.scoring import Scores, flat
 from splitfl.privacy.audit.subject import Effort, Subject, as_public_data, on_this_cpu, with_data
 from splitfl.privacy.audit.trained import Tokens, TrainedInverter
@@ -36,101 +38,105 @@ _INVERTER = "inverter of the public layers"
 
 
 def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
-    config = override(on_this_cpu(subject.config, engine="torch"), {"data.eval": None})
-    feed = _feed(config, Mode.TRAIN, subject.run, subject.history)
+    config = on_this_cpu(subject.config, engine="torch")
     length, mask = config.data.seq_length, config.privacy.mask
-    batch = evidence.sample(feed, max(effort.tokens, _COUNTED_TOKENS), length)
-    rows = attacked = min(len(batch.inputs), -(-effort.tokens // length))
-    truth = batch.inputs[:rows].reshape(-1)
+    head = resolve(config, topology_of(config).routes[0].last, Mode.TRAIN)
+    dataset = open_feed(head, subject.run, None, subject.history)
+    batch = _sample(dataset, max(effort.tokens, _COUNTED_TOKENS), length)
+    rows = attacked = min(len(batch.inputs), math.ceil(effort.tokens / length))
+    ids = batch.inputs[:rows].ravel()
     # Padding is the id 0 with no label of its own or before it.
-    real = (batch.counted[:rows] | (batch.inputs[:rows] != 0)).reshape(-1)
-    secrets = canaries.make(effort.canaries if feed.tokenizer_name else 0, mask)
-    with tempfile.TemporaryDirectory() as cache:
-        purpose = "Python's help topics, as the attacker's public text"
-        attacker = resolve(with_data(config, as_public_data(effort.public_text, cache)), "head", Mode.TRAIN)
-        public = Feed(attacker, subject.run, demo_name=purpose)
-        text = evidence.sample(public, _PUBLIC_TOKENS, length)
-        if secrets:
-            settings = canaries.as_data(secrets, feed.tokenizer.decode(truth[real].tolist()), config, Path(cache))
-            source = _feed(with_data(config, settings), Mode.EVALUATE, Path(cache), None)
-            planted = source.evaluation_batch(0, count := source.rows("data.eval"))
-            pairs = zip(astuple(batch), astuple(planted), strict=True)
-            batch, attacked = Batch(*(np.concatenate([a[:rows], b, a[rows:]]) for a, b in pairs)), rows + count
-    model = evidence.public_model(config, topology_of(config).parties)
-    if max(text.inputs.max(), batch.inputs.max()) >= len(model.words):
-        raise InputError("the public text has ids outside this model's vocabulary; give --public-text in its own ids")
-    channel = Channel(config, epochs := subject.epochs(feed.rows("data.train")))
-    seen = evidence.observe(Model(model.plans, model.weights | subject.weights), batch, attacked, channel)
-    if not all(np.isfinite(part).all() for part in seen if part is not None):
-        raise InputError("this checkpoint's activations are not finite; choose another with --step")
+    truth = Truth(ids, batch.counted[:rows].ravel() | (ids != 0), np.arange(len(ids)) % length)
 
-    def is_read(guess: np.ndarray) -> bool:
-        return bool((guess[: len(truth)] == truth)[real].mean() >= _ALL)
-
-    found, guesses = scoring.marked(_attacks(seen, Knowledge(model, text, channel), is_read, rows), truth, real)
+    secrets = canaries.make(effort.canaries if dataset.tokenizer_name else 0, mask)
     if secrets:
-        texts = (feed.tokenizer.decode(one[len(truth) :].tolist()) for one in guesses)
-        found |= canaries.count(secrets, feed.tokenizer.decode(planted.inputs.ravel().tolist()), texts, mask)
-        found |= canaries.in_own_text(feed.describe(0))
-    decode, places = feed.tokenizer.decode if feed.tokenizer_name else str, np.arange(len(truth)) % length
-    return found | {
-        "samples": scoring.samples(truth, guesses[0], real, places, decode) * effort.quotes,
-        "epochs": epochs,
-        "epsilons": budget.epsilons(config, model.words.shape[1], epochs, length),
-    }
+        planted = _planted(secrets, dataset.tokenizer.decode(ids[truth.is_text].tolist()), config)
+        pairs = zip(astuple(batch), astuple(planted), strict=True)
+        batch = Batch(*(np.concatenate([ours[:rows], theirs, ours[rows:]]) for ours, theirs in pairs))
+        attacked += len(planted.inputs)
+
+    model, text = Model.public(config), _public_text(config, subject.run, effort)
+    if max(text.inputs.max(), batch.inputs.max()) >= len(model.input_table):
+        raise InputError("the public text has ids outside this model's vocabulary; give --public-text in its own ids")
+    epochs = subject.epochs(dataset.rows("data.train"))
+    channel = Channel(config, epochs)
+    seen = observe(model.with_weights(subject.weights), batch, attacked, channel)
+
+    found, guesses = marking.mark(_attacks(seen, Knowledge(model, text, channel), truth, rows), truth)
+    if secrets:
+        found |= canaries.count(secrets, planted.inputs.ravel(), (one[len(ids) :] for one in guesses), dataset, mask)
+    if effort.quotes:
+        decode = dataset.tokenizer.decode if dataset.tokenizer_name else str
+        found["samples"] = marking.samples(truth, guesses[0], decode)
+    width = seen.activations.shape[2]
+    return found | {"epochs": epochs, "epsilons": budget.epsilons(config, width, epochs, length, model.vectors_a_token)}
 
 
-def _feed(config: Config, mode: Mode, run: Path, history: dict[str, str] | None) -> Feed:
-    return open_feed(resolve(config, topology_of(config).routes[0].last, mode), run, None, history)
+def _sample(dataset: Feed, tokens: int, length: int) -> Batch:
+    """Rows from all over the training data, in an order that has nothing to do with their place."""
+    count = dataset.rows("data.train")
+    rows = np.random.default_rng(0).choice(count, min(count, math.ceil(tokens / length)), replace=False)
+    return dataset.batch("data.train", rows.tolist(), len(rows))
 
 
-def _attacks(
-    seen: Seen, known: Knowledge, is_read: Callable[[np.ndarray], bool], rows: int
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Each attack's guesses of the tokens that went in. The canaries follow the first `rows`."""
-    places = sequence.positions(seen.starts[: len(seen.outputs)]).reshape(-1)
-    context = Context(known.text.inputs, len(known.model.words), places)
+def _public_text(config: Config, run: Path, effort: Effort) -> Batch:
+    with tempfile.TemporaryDirectory() as cache:
+        job = resolve(with_data(config, as_public_data(effort.public_text, cache)), HEAD, Mode.TRAIN)
+        dataset = Feed(job, run, demo_name="Python's help topics, as the attacker's public text")
+        return _sample(dataset, _PUBLIC_TOKENS, config.data.seq_length)
 
-    first = [("nearest neighbour in the public table", nearest_neighbour(seen, known))]
-    first.append(("frequency matching", match_frequencies(seen, known)))
-    yield from first
-    inverter = Inverter(seen, known)
-    start, *_, refined = inverter.likelihoods()
-    learnt = _trained_inverter(known).likelihood(flat(seen.activations[: len(seen.outputs)]), places)
-    for name, one in ((_INVERTER, start), (_INVERTER, refined), ("trained inverter", learnt)):
-        for guess in context.guesses(lambda run, one=one: one(run) + inverter.prior):  # type: ignore[misc]
-            first.append((name, guess))
+
+def _planted(secrets: list[canaries.Canary], text: str, config: Config) -> Batch:
+    with tempfile.TemporaryDirectory() as cache:
+        job = resolve(with_data(config, canaries.as_data(secrets, text, config, Path(cache))), HEAD, Mode.EVALUATE)
+        dataset = open_feed(job, Path(cache), None, None)
+        return dataset.evaluation_batch(0, dataset.rows("data.eval"))
+
+
+def _attacks(seen: Seen, known: Knowledge, truth: Truth, rows: int) -> Attacks:
+    """The canaries follow the first `rows`."""
+    places = sequence.positions(seen.starts[seen.attacked]).ravel()
+    first_cut = [
+        ("nearest neighbour in the public table", nearest_neighbour(seen, known)),
+        ("frequency matching", match_frequencies(seen, known)),
+    ]
+    yield from first_cut
+    inverter, context = Inverter(seen, known), Context(known.text.inputs, len(known.model.input_table), places)
+    likelihoods = [*inverter.likelihoods(), _trained_likelihood(seen, known, places)]
+    for name, likelihood in zip((_INVERTER, _INVERTER, "trained inverter"), likelihoods, strict=True):
+        for guess in context.guesses(likelihood):
+            first_cut.append((name, guess))
             yield name, guess
-    if any(is_read(guess) for _, guess in first):
-        seen = seen._replace(
-            outputs=seen.outputs[:rows], gradients=None if seen.gradients is None else seen.gradients[:rows]
-        )
+
+    if any(truth.share(guess) >= _ALL for _, guess in first_cut):
+        count = len(known.channel.batches(0, rows))
+        seen = seen._replace(outputs=seen.outputs[:count], gradients=seen.gradients[:count])
     head = PublicHead(seen, known)
-
-    def from_labels(scores: Scores) -> Scores:
-        """A token is the label of the place before it, if its document has one."""
-
-        def shifted(run: slice) -> np.ndarray:
-            found = scores(slice(max(0, run.start - 1), run.stop - 1))
-            found = found if run.start else np.concatenate([inverter.prior[None], found])
-            found[places[run] == 0] = inverter.prior
-            return found
-
-        return shifted
-
-    labels = from_labels(head.scores)
+    labels = _as_inputs(head.scores, places, inverter.prior)
     yield "prediction by the public head", scoring.best(labels, head.count)
-    if seen.gradients is not None:
-        labels = from_labels(LabelReader(seen, known, head).scores)
-    alone, *together = scoring.best_of_sums(labels, (lambda _: np.zeros(1, "f4"), start, refined, learnt), head.count)
-    yield from [("labels from the head's gradient", alone)] * (seen.gradients is not None)
-    yield from (("both cuts together", guess) for guess in together)
+    if seen.gradients:
+        labels = _as_inputs(LabelReader(seen, known, head).scores, places, inverter.prior)
+    alone, *together = scoring.best_of_sums(labels, likelihoods, head.count)
+    if seen.gradients:
+        yield "labels from the head's gradient", alone
+    for guess in together:
+        yield "both cuts together", guess
 
 
-def _trained_inverter(known: Knowledge) -> TrainedInverter:
-    rows = -(-trained.TOKENS // known.text.inputs.shape[1])
-    ids, starts = known.text.inputs[:rows], known.text.starts[:rows]
-    sent = known.channel.forward(known.channel.edges[0], known.model.embed(ids, starts))
-    return TrainedInverter(
-        Tokens(ids.reshape(-1), sequence.positions(starts).reshape(-1), flat(sent)), known.model.words
-    )
+def _trained_likelihood(seen: Seen, known: Knowledge, places: np.ndarray) -> Scores:
+    ids, starts, sent = known.sent(trained.TOKENS)
+    own = Tokens(ids.ravel(), sequence.positions(starts).ravel(), flat(sent))
+    return TrainedInverter(own, known.model.input_table).likelihood(flat(seen.activations[seen.attacked]), places)
+
+
+def _as_inputs(labels: Scores, places: np.ndarray, prior: np.ndarray) -> Scores:
+    """A token is the label of the place before it, if its document has one."""
+
+    def shifted(run: slice) -> np.ndarray:
+        found = labels(slice(max(0, run.start - 1), run.stop - 1))
+        if run.start == 0:
+            found = np.concatenate([prior[None], found])
+        found[places[run] == 0] = prior
+        return found
+
+    return shifted

@@ -11,17 +11,16 @@ from splitfl.core.tensors import Lazy
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER
 from splitfl.job.resolved import Mode, resolve
-from splitfl.job.schema import Config
+from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
-from splitfl.models.families import FAMILIES
-from splitfl.privacy.audit.subject import Effort, Subject
+from splitfl.privacy.audit.subject import Effort, NoAttack, Subject
 from splitfl.privacy.secret import Secret
 from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, KIND, LOWER_BOUND, write
 from splitfl.reporting.gate_record import defences_of
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.stored import StoredRun, reading
-from splitfl.tasks.registry import load_task
+from splitfl.tasks.registry import load_task, task_of
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +35,17 @@ def audit(
 ) -> dict[str, Any]:
     """Writes the findings to the run's folder, or to the owner's head's, and returns them."""
     stored = StoredRun(run, which, optional_sites=[PROVIDER], owner=owner)
-    if (owners := stored.topology.row_owners)[1:]:
+    owners = stored.topology.row_owners
+    if len(owners) > 1:
         raise InputError(f"an audit is of one owner's data; add --owner {' or '.join(owners):.400}")
     path = (stored.head_folder if owners else run) / FILE
     outputs.guard(path, KIND)
     job, (route,) = stored.job(), stored.topology.routes
-    if job.model.family in FAMILIES:
+    if _is_language_model(job):
         public, weights = public_model or job.model.pretrained, stored.weights(averaged=False)
-        for name in () if job.provider else stored.remote:
-            log.warning("The %s's folder is not in %s, so its first weights stand in for it.", name, run)
+        if not job.provider:
+            for name in stored.remote:
+                log.warning("The %s's folder is not in %s, so its first weights stand in for it.", name, run)
     else:
         public, weights = None, stored.weights(averaged=False, parties=(route.names[0], route.last))
     config = override(reading(job, stored.head_folder), {"model.pretrained": public, "privacy.warmup_steps": 0})
@@ -61,7 +62,7 @@ def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings:
     for name in (route.names[0], route.last):
         task = load_task(resolve(config, name, Mode.TRAIN), run, history)
         weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())
-    if step and task.config.model.family in FAMILIES:
+    if step and _is_language_model(task.config):
         run_id = Store(run / route.last).progress(step).run_id
         for backbone in (Store(run / name) for name in route.names[1:-1]):
             if any((part.run_id, part.step) == (run_id, step) for part in backbone.held()):
@@ -69,6 +70,10 @@ def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings:
     job = override(task.config, {"privacy.warmup_steps": 0})
     found = _attack(Subject(job, run, weights, history, step, planned, sendings), Effort())
     return found | {"defences": defences_of(config)}
+
+
+def _is_language_model(config: Config) -> bool:
+    return task_of(config).name == CAUSAL_LM
 
 
 def _stored_weights(store: Store, step: int) -> Lazy:
@@ -81,10 +86,11 @@ def _stored_weights(store: Store, step: int) -> Lazy:
 def _attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     from splitfl.privacy.audit import budget, examples, language  # They need the extra.
 
-    is_built_in = subject.config.model.family in FAMILIES
+    attack, note = examples.attack, GIVEN_THE_LAYERS
+    if _is_language_model(subject.config):
+        attack, note = language.attack, LOWER_BOUND
     try:
-        found = (language if is_built_in else examples).attack(subject, effort)
-    except examples.NoAttack as what:
+        found = attack(subject, effort)
+    except NoAttack as what:
         return {"step": subject.step, "recovered": None, "note": f"splitfl has no attack on {what}."}
-    note = LOWER_BOUND if is_built_in else GIVEN_THE_LAYERS
     return {"step": subject.step, **found, "delta": budget.DELTA, "note": note}

@@ -1,19 +1,12 @@
 """What the attacks share: a score for each token of the vocabulary, at each place of the text."""
 
-import logging
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-
-from splitfl.core.errors import InputError
 
 # From a run of places, to (places, vocabulary). Where it can be, it is a log-likelihood.
 Scores = Callable[[slice], np.ndarray]
 _AT_ONCE = 256
-_SHOWN_TEXTS, _SHOWN_TOKENS = 3, 40
-
-log = logging.getLogger(__name__)
 
 
 def runs(count: int) -> list[slice]:
@@ -25,40 +18,26 @@ def best(scores: Scores, count: int) -> np.ndarray:
 
 
 def best_of_sums(common: Scores, others: Sequence[Scores], count: int) -> np.ndarray:
-    """For each of the `others`, the best tokens by its sum with `common`, which is computed once."""
-    found = [[(shared + one(run)).argmax(1) for one in others] for run in runs(count) for shared in [common(run)]]
+    """The best tokens by `common` alone, which is computed once, and then by its sum with each of the `others`."""
+    found = []
+    for run in runs(count):
+        shared = common(run)
+        found.append([shared.argmax(1), *((shared + one(run)).argmax(1) for one in others)])
     return np.concatenate(found, 1)
 
 
-def marked(
-    attacks: Iterable[tuple[str, np.ndarray]], truth: np.ndarray, real: np.ndarray
-) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """The findings, and all guesses with the best first. An attack that comes several times counts by its best.
-
-    A guess may go on past `truth`, into the canaries.
-    """
-    if not real.any():
-        raise InputError("the sample of the text holds no token to attack; raise --tokens")
-    shares, guesses = dict[str, float](), []
-    for name, guess in attacks:
-        if name not in shares:
-            log.info("Tried: %s", name)
-        guesses.append((float((guess[: len(truth)] == truth)[real].mean()), guess))
-        shares[name] = max(shares.get(name, 0.0), guesses[-1][0])
-    strongest = max(shares, key=shares.__getitem__)
-    found = {"unit": "tokens", "tokens": int(real.sum()), "strongest": strongest, "attacks": shares}
-    found |= dict.fromkeys(("recovered", "tokens_recovered"), shares[strongest])
-    blind = float(np.bincount(truth[real]).max() / real.sum())
-    return found | {"blind_guess": blind}, [guess for _, guess in sorted(guesses, key=lambda pair: -pair[0])]
+def nearest(vectors: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """For each vector, the row that points most nearly its way."""
+    rows = unit(table)
+    return best(lambda run: vectors[run] @ rows.T, len(vectors))
 
 
-def samples(
-    truth: np.ndarray, guess: np.ndarray, real: np.ndarray, places: np.ndarray, decode: Callable[[list[int]], str]
-) -> list[dict[str, str]]:
-    """The starts of the first few texts."""
-    texts = [at[real[at]][:_SHOWN_TOKENS] for at in np.split(np.arange(len(truth)), np.flatnonzero(places == 0))]
-    shown = [at for at in texts if len(at)][:_SHOWN_TEXTS]
-    return [{"original": decode(truth[at].tolist()), "recovered": decode(guess[at].tolist())} for at in shown]
+def means_by_place(vectors: np.ndarray, places: np.ndarray, shrinkage: int, length: int = 0) -> np.ndarray:
+    """For at least `length` places. Each is taken as if it had `shrinkage` more vectors, which are the mean of all."""
+    counts, common = np.bincount(places, minlength=length)[:, None], vectors.mean(0)
+    sums = np.zeros((len(counts), vectors.shape[1]), np.float32)
+    np.add.at(sums, places, vectors - common)
+    return (common + sums / (counts + shrinkage)).astype(np.float32)
 
 
 def flat(array: np.ndarray) -> np.ndarray:

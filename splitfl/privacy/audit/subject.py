@@ -12,6 +12,10 @@ from splitfl.job.terms import Terms
 from splitfl.job.topology import topology_of
 
 
+class NoAttack(Exception):
+    """splitfl has none for this model or data."""
+
+
 class Effort(NamedTuple):
     # How much of the owner's text is attacked, and how many secrets are planted in it.
     tokens: int = 2048
@@ -40,9 +44,10 @@ class Subject(NamedTuple):
 
 
 def on_this_cpu(config: Config, **local: object) -> Config:
+    """The job as the audit runs it, which reads no held-out rows."""
     local |= {"device": "cpu", "precision": "fp32", "threads": None, "shared_weights": None}
-    names = topology_of(config).parties
-    return override(config, {f"parties.{name}.{key}": value for name in names for key, value in local.items()})
+    settings = {f"parties.{name}.{key}": value for name in topology_of(config).parties for key, value in local.items()}
+    return override(config, settings | {"data.eval": None})
 
 
 def with_data(config: Config, settings: Settings) -> Config:

@@ -1,12 +1,12 @@
 """The attacker who knows the defence, sends text of its own through it, and trains an inverter on what comes out."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from splitfl.privacy.audit import scoring
 from splitfl.privacy.audit.decoder import Decoder
+from splitfl.privacy.audit.marking import Attacks
 from splitfl.privacy.audit.scoring import Scores, unit
 
 # The tokens that it learns from.
@@ -31,17 +31,15 @@ class TrainedInverter:
     def __init__(self, own: Tokens, table: np.ndarray) -> None:
         centred = table - table.mean(0)
         self._table = unit(centred @ scoring.whitening(centred))
-        self.prior = scoring.log_frequencies(own.ids, len(table))
-        counts, common = np.bincount(own.places)[:, None], own.vectors.mean(0)
-        sums = np.zeros((len(counts), own.vectors.shape[1]), np.float32)
-        np.add.at(sums, own.places, own.vectors - common)
-        self._offsets = (common + sums / (counts + 4)).astype(np.float32)
+        prior = scoring.log_frequencies(own.ids, len(table))
+        self._offsets = scoring.means_by_place(own.vectors, own.places, shrinkage=4)
         plain = own.vectors - self._offsets[own.places]
         self._axes = np.linalg.eigh(plain.T @ plain)[1][:, -_NEIGHBOUR_WIDTH:]
-        self._decoder = Decoder(features := self._features(own.vectors, own.places), self._table[own.ids])
+        features = self._features(own.vectors, own.places)
+        self._decoder = Decoder(features, self._table[own.ids])
         trial, truth = (array[self._decoder.held_out][:_TRIAL_TOKENS] for array in (features, own.ids))
         fits = self._decoder(trial) @ self._table.T
-        self._sharpness = max(_SHARPNESSES, key=lambda one: ((one * fits + self.prior).argmax(1) == truth).sum())
+        self._sharpness = max(_SHARPNESSES, key=lambda one: ((one * fits + prior).argmax(1) == truth).sum())
 
     def likelihood(self, vectors: np.ndarray, places: np.ndarray) -> Scores:
         decoded = self._decoder(self._features(vectors, places)) * self._sharpness
@@ -53,14 +51,13 @@ class TrainedInverter:
         return np.concatenate([plain, np.roll(short, 1, 0) * follows, np.roll(short * follows, -1, 0)], 1)
 
 
-def from_codes(
-    own: Tokens, counts: np.ndarray, codes: np.ndarray, places: np.ndarray, classes: int
-) -> Iterator[tuple[str, np.ndarray]]:
+def from_codes(own: Tokens, counts: np.ndarray, codes: np.ndarray, places: np.ndarray, classes: int) -> Attacks:
     """Guesses of the tokens at `places`, from one vector for each text. `counts` marks the words of `own`.
 
     A vector's last `classes` numbers say which class its text is in.
     """
-    texts, own_texts, size = np.cumsum(places == 0) - 1, np.cumsum(own.places == 0) - 1, own.ids.max() + 1
+    texts, own_texts = np.cumsum(places == 0) - 1, np.cumsum(own.places == 0) - 1
+    size = own.ids.max() + 1
     pairs, which, uses = np.unique((own.places * size + own.ids)[counts], return_inverse=True, return_counts=True)
     ranks = np.argsort(np.argsort(-uses, kind="stable"))
     kept = np.argsort(ranks)[:_COMMON_PAIRS]

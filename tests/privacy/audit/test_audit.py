@@ -40,7 +40,7 @@ def texts(tmp_path_factory):
 
 def audited(texts, run, **settings):
     train(on("torch") | {"data.train": str(texts / "own.txt"), "train.steps": 3} | settings, run)
-    return audit(run, "last", Effort(2048, 8, (str(texts / "public.txt"),), quotes=True))
+    return audit(run, "last", Effort(2048, len(KINDS), (str(texts / "public.txt"),), quotes=True))
 
 
 def test_a_table_from_the_shared_seed_gives_the_text_away_at_both_cuts(texts, tmp_path):

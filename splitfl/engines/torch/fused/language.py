@@ -1,6 +1,6 @@
 """A slice of a language model on PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,13 @@ class LanguageModel(nn.Module):
             table = self.get_parameter(output_table(self._plan.model))
             y = F.linear(y[0, self._index.ends], table.to(self._device.dtype))
         return {HIDDEN: to_array(y)}
+
+    def logits(self, inputs: Tensors) -> Callable[[slice], Tensor]:
+        x, positions = self._device.tensor(inputs[HIDDEN]), sequence.positions(inputs[STARTS])
+        with self._device.autocast():
+            y = self.compute(x, positions, MicroBatch(0, 0, range(0), False)).flatten(0, 1)
+        table = self.get_parameter(output_table(self._plan.model))
+        return lambda run: F.linear(y[run], table.to(y.dtype))
 
     def compute(self, x: Tensor, positions: np.ndarray, micro: MicroBatch | None) -> Tensor:
         """Without a micro-batch, the layers use their cache."""

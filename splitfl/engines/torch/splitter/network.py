@@ -1,7 +1,7 @@
 """A slice of any model of transformers, as a stage's network."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from splitfl.core.errors import InputError, RunError
-from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, LABELS, LOSSES, PIXELS, PREDICTED, STARTS, WEIGHTS, Tensors
+from splitfl.core.tensors import (
+    EXTENTS,
+    HIDDEN,
+    IDS,
+    LABELS,
+    LOSSES,
+    PIXELS,
+    PREDICTED,
+    SCORES,
+    STARTS,
+    WEIGHTS,
+    Tensors,
+)
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, HubPlan, MicroBatch
 from splitfl.engines.torch import loss
@@ -119,6 +131,19 @@ class HubNetwork(nn.Module):
         with self._device.autocast(), frozen.widened(self._narrowed):
             outputs = self._decoder.extend(given, runs, fresh)
         return {name: to_array(x) for name, x in outputs.items()} or {HIDDEN: np.empty((0, 0), np.float32)}
+
+    def logits(self, inputs: Tensors) -> Callable[[slice], Tensor]:
+        given = {name: self._device.tensor(array) for name, array in inputs.items()}
+
+        def computed(name: str) -> Tensor:
+            with self._device.autocast():
+                return self.compute(given, MicroBatch(0, 0, range(0), False))[name].flatten(0, 1)
+
+        if not self._output_layer:
+            return lambda run: computed(SCORES)[run]
+        hidden, table = computed(HIDDEN), self._output_layer.table
+        finish = self._output_layer.finish or nn.Identity()
+        return lambda run: finish(nn.functional.linear(hidden[run], table.to(hidden.dtype)).float())
 
     def _run(self, given: Given, micro: MicroBatch) -> Given:
         def seed(place: int) -> None:

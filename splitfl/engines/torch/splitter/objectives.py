@@ -104,6 +104,8 @@ class NextToken(Objective):
         return found
 
     def score(self, output: Any, given: Given) -> Given:
+        if LABELS not in given:
+            return {SCORES: known(output.logits)}
         labels = given[LABELS].long()
         losses = F.cross_entropy(known(output.logits).float().flatten(0, 1), labels.flatten(), reduction="none")
         return {LOSSES: losses.view_as(labels) + (0 if output.loss is None else known(output.loss))}
