@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import TensorType
 from splitfl.data.text import tokenizer
-from splitfl.engines.stage import frozen_type
+from splitfl.engines.stage import LOSS_TOKENS, frozen_type
 from splitfl.job.names import BACKBONE
-from splitfl.job.schema import TRANSFORMERS, Config
+from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party, Topology, topology_of
+from splitfl.models import partition
+from splitfl.models.families import family_of
 from splitfl.models.resolve import open_pretrained, with_sizes
-from splitfl.planning import hub_sizes, sizes
-from splitfl.planning.sizes import PartySizes
+from splitfl.models.spec import ModelSpec
 from splitfl.runtime.party.flow import MIN_IN_FLIGHT
 from splitfl.runtime.party.generation import CACHE_BUDGET
 from splitfl.tasks import registry
+from splitfl.tasks.description import describe
 from splitfl.transport.wire.chunks import Coding
 
+MAX_LAYERS = 1024
 _MIB = 1 << 20
-# A process's resident memory once its engine has run a step, without and with compiled graphs or transformers' blocks.
+# A process's resident memory once its engine has run a step, without and with compiled graphs or transformers' models.
 _BASELINES = {"mindspore": (490 * _MIB, 560 * _MIB), "torch": (330 * _MIB, 440 * _MIB)}
 
 
@@ -55,8 +58,12 @@ class Estimate:
 
     def crossing(self, site: str, inward: bool) -> int:
         """The bytes that reach that site from others, or leave it."""
-        sites = {pair: [self.topology.site_of(name) == site for name in pair] for pair in self.bytes}
-        return sum(count for pair, count in self.bytes.items() if sites[pair] == [not inward, inward])
+        total = 0
+        for pair, count in self.bytes.items():
+            leaves, reaches = (self.topology.site_of(name) == site for name in pair)
+            if leaves != reaches and reaches == inward:
+                total += count
+        return total
 
 
 def resolved(config: Config, reads_tokenizer: bool = True) -> Config:
@@ -65,88 +72,147 @@ def resolved(config: Config, reads_tokenizer: bool = True) -> Config:
         raise InputError(
             "a plan is not for a tabular model or your own, whose sizes are known only once they are built"
         )
-    if (config := registry.described(config)).model.family == TRANSFORMERS:
+    config = registry.described(config)
+    if config.model.family == TRANSFORMERS:
         return config
-    pretrained, name = open_pretrained(config, [], described=True), config.data.tokenizer or tokenizer.BYTES
-    is_known = pretrained or config.model.vocab_size
-    size = (
-        config.model.vocab_size or 1
-        if is_known or not reads_tokenizer
-        else tokenizer.open_tokenizer(name, None).vocab_size
-    )
-    return with_sizes(config, pretrained, size)
+    pretrained, vocab_size = open_pretrained(config, [], described=True), config.model.vocab_size
+    if reads_tokenizer and not (pretrained or vocab_size):
+        vocab_size = tokenizer.open_tokenizer(config.data.tokenizer or tokenizer.BYTES, None).vocab_size
+    return with_sizes(config, pretrained, vocab_size or 1)
 
 
 def estimate(config: Config) -> Estimate:
-    """Of a `resolved` job."""
-    topology = topology_of(config)
-    by_module = (hub_sizes if config.model.family == TRANSFORMERS else sizes).of_parties(config)
-    own = {name: by_module[party.module] for name, party in topology.parties.items()}
+    """Of a `resolved` job. Rows of text count as `data.seq_length` tokens long."""
+    if (config.model.num_layers or 0) > MAX_LAYERS:
+        raise InputError(f"model.num_layers is more than the limit of {MAX_LAYERS:,}")
+    model, topology = describe(config), topology_of(config)
+    slices = {name: _Slice(config, model, party) for name, party in topology.parties.items()}
     # A trained embedding table is the embedding's, wherever it is held.
-    learners = {one.group for party in by_module.values() for one in party.held.values() if one.trained} - {BACKBONE}
-    learners |= {name for name in own if any(one.trained for one in own[name].held.values())}
-    # Whether anything before a party is trained.
-    wants = {name: any(one.is_among(learners) for one in topology.upstream(name)) for name in own}
-    parties = {
-        name: _party(config, party, own[name], wants[name], len(topology.routes_through(name)))
-        for name, party in topology.parties.items()
-    }
+    learners = {one.group for own in slices.values() for one in own.parameters.values() if one.trained} - {BACKBONE}
+    learners |= {name for name, own in slices.items() if own.trained}
+    sends_gradients = {name: any(one.is_among(learners) for one in topology.upstream(name)) for name in slices}
     sent: dict[tuple[str, str], int] = {}
     for edge in (edge for route in topology.routes for edge in route.edges):
-        starts = config.train.batch_size * own[edge.target].tokens * (not topology.parties[edge.target].reads)
-        forward = starts + _coded_bytes(config, own[edge.source], Coding(edge.activation_codec))
-        backward = wants[edge.target] * _coded_bytes(config, own[edge.source], Coding(edge.gradient_codec, True))
+        source, target = slices[edge.source], slices[edge.target]
+        forward, backward = source.cut_bytes(Coding(edge.activation_codec)), 0
+        if not target.party.reads:  # A byte for each token says where documents start.
+            forward += config.train.batch_size * target.tokens
+        if sends_gradients[edge.target]:
+            backward = source.cut_bytes(Coding(edge.gradient_codec, True))
         for pair, count in (((edge.source, edge.target), forward), ((edge.target, edge.source), backward)):
             sent[pair] = sent.get(pair, 0) + count
+    parties = {
+        name: own.estimate(sends_gradients[name], len(topology.routes_through(name))) for name, own in slices.items()
+    }
     return Estimate(parties, sent, topology)
 
 
-def _coded_bytes(config: Config, sender: PartySizes, coding: Coding) -> int:
-    """Of a batch's hidden states. Micro-batches have at most two sizes."""
-    size, larger = divmod(config.train.batch_size, count := config.train.micro_batches)
-    total = 0
-    for rows, times in ((size + 1, larger), (size, count - larger)):
-        kind = TensorType("float32", (rows, sender.code) if sender.code else (rows * sender.tokens, sender.sent_width))
-        total += times * coding.usual_bytes(kind)
-    return total
+class _Slice:
+    """One party's. Activations are counted in FP32 numbers."""
 
+    def __init__(self, config: Config, model: ModelSpec, party: Party) -> None:
+        self._config, self._model, self.party = config, model, party
+        self._local = config.party(party.name)
+        if not model.architecture:
+            self._local = self._local.model_copy(update={"engine": "torch"})
+        if self._local.engine not in _BASELINES:
+            raise InputError(f"parties.{party.name}.engine: {self._local.engine} runs no language model")
+        self._on_torch = self._local.engine == "torch"
+        self._part = partition.part_of(model, party, config)
+        self._layers = len(self._part.blocks) + (model.last_layers if self._part.scores else 0)
+        self.parameters = partition.parameters(model, party, config)
+        self.trained = sum(math.prod(one.shape) for one in self.parameters.values() if one.trained)
+        # After a narrow cut, a text is one token long.
+        is_one_token = config.privacy.narrow and model.embedding_table and not self._part.embeds
+        self.tokens = 1 if is_one_token else model.tokens
 
-def _party(config: Config, party: Party, own: PartySizes, wants_gradients: bool, routes: int) -> PartyEstimate:
-    local, optimizer, held = config.party(party.name), config.optimizer, own.held
-    if own.engine not in _BASELINES:
-        raise InputError(f"parties.{party.name}.engine: {own.engine} runs no language model")
-    trained, frozen = (sum(math.prod(one.shape) for one in held.values() if one.trained == on) for on in (True, False))
-    copies = 1 + (2 if optimizer.type == "adamw" else 1) + bool(optimizer.ema_decay)
-    frozen_bytes = frozen * (4 if frozen_type(local.model_copy(update={"engine": own.engine}), 2) == "float32" else 2)
-    # Loading and saving go a tensor at a time, through a few copies of it.
-    largest = 4 * max((math.prod(one.shape) for one in held.values()), default=0)
-    learns = wants_gradients or bool(trained)
-    passes = 1 + learns * (1 + local.recompute) + (trained > frozen)
-    return PartyEstimate(
-        parameters=trained + frozen,
-        trained=trained,
-        baseline=_BASELINES[own.engine][own.is_heavy],
-        state=4 * trained * (copies + 1) + frozen_bytes,
-        activations=max(2 * largest, _activations(config, party, own, learns, routes)),
-        frozen=frozen_bytes,
-        checkpoint=4 * trained * copies,
-        frozen_on_disk=4 * frozen,
-        serving_memory=_BASELINES[own.engine][True]
-        + 4 * (trained + frozen)
-        + 2 * largest
-        + 4 * CACHE_BUDGET * own.layers * own.cache,
-        flops=2.0 * config.train.batch_size * own.tokens * routes * own.work * passes,
-    )
+    def cut_bytes(self, coding: Coding) -> int:
+        """Of what it sends on for a batch, or of the gradients of that. Micro-batches have at most two sizes."""
+        train, narrow, total = self._config.train, self._config.privacy.narrow, 0
+        vectors, width = self.tokens, self._model.cut_widths[self._part.blocks.stop]
+        if narrow and self._part.embeds:
+            vectors, width = 1, narrow.width
+        size, larger = divmod(train.batch_size, train.micro_batches)
+        for rows, count in ((size + 1, larger), (size, train.micro_batches - larger)):
+            total += count * coding.usual_bytes(TensorType("float32", (rows * vectors, width)))
+        return total
 
+    def estimate(self, sends_gradients: bool, routes: int) -> PartyEstimate:
+        model, optimizer, trained = self._model, self._config.optimizer, self.trained
+        sizes = {name: math.prod(one.shape) for name, one in self.parameters.items()}
+        total = sum(sizes.values())
+        frozen = sum(size * self._bytes_a_number(name) for name, size in sizes.items()) - 4 * trained
+        # The weights, the optimizer's moments and any moving average.
+        copies = (3 if optimizer.type == "adamw" else 2) + (1 if optimizer.ema_decay else 0)
+        # Loading goes a tensor at a time, through two copies of it. On torch, no gradient takes room by then.
+        loading = 2 * 4 * max(sizes.values(), default=0)
+        loading_beyond_state = loading - 4 * trained if self._on_torch else loading
+        light, heavy = _BASELINES[self._local.engine]
+        is_heavy = not model.architecture if self._on_torch else self._layers or self._part.scores
+        learns = sends_gradients or trained > 0
+        passes = 1
+        if learns:
+            passes += 2 if self._local.recompute else 1
+        if 2 * trained > total:  # The weights' gradients take as long again as a forward.
+            passes += 1
+        work = model.work(self._part) + self._layers * self.tokens * model.width
+        return PartyEstimate(
+            parameters=total,
+            trained=trained,
+            baseline=heavy if is_heavy else light,
+            state=4 * trained * (copies + 1) + frozen,
+            activations=max(loading_beyond_state, round(4 * (self._activations(learns, routes) + self._loss()))),
+            frozen=frozen,
+            checkpoint=4 * trained * copies,
+            frozen_on_disk=4 * (total - trained),
+            serving_memory=heavy + 4 * total + loading + 4 * CACHE_BUDGET * self._layers * model.cache_width,
+            flops=2.0 * self._config.train.batch_size * self.tokens * routes * work * passes,
+        )
 
-def _activations(config: Config, party: Party, own: PartySizes, learns: bool, routes: int) -> int:
-    """What the micro-batches in flight keep for their backwards, and what one layer and the loss need at a time."""
-    local, train = config.party(party.name), config.train
-    window = min(train.micro_batches, config.wire.in_flight or MIN_IN_FLIGHT) * routes
-    # Before the window is full, the first backward has usually come.
-    in_flight = 1 if party.reads == "labels" else min(window, 1 + window / 2, config.wire.max_in_flight)
-    kept = own.kept * bool(own.layers)
-    waiting = learns * in_flight * (own.layers * (own.width if local.recompute else kept) + 2 * own.width)
-    # A compiled layer takes much room to work in, which MindSpore's pool then gives to what is kept.
-    total = max(6 * kept, waiting + kept) if own.engine == "mindspore" else waiting + 2 * kept
-    return round(4 * (train.evaluation_size * own.tokens * total + own.logits))
+    def _bytes_a_number(self, name: str) -> int:
+        parameter = self.parameters[name]
+        return 2 if parameter.frozen and frozen_type(self._local, len(parameter.shape)) != "float32" else 4
+
+    def _activations(self, learns: bool, routes: int) -> float:
+        """What the micro-batches in flight keep for their backwards, and what one layer needs at a time."""
+        train, wire, width = self._config.train, self._config.wire, self._model.width
+        window = min(train.micro_batches, wire.in_flight or MIN_IN_FLIGHT) * routes
+        # Before the window is full, the first backward has usually come.
+        in_flight = 1 if self._part.scores else min(window, 1 + window / 2, wire.max_in_flight)
+        kept, waiting = self._kept_by_a_layer() if self._layers else 0, 0.0
+        if learns:
+            waiting = in_flight * (self._layers * (width if self._local.recompute else kept) + 2 * width)
+        # A compiled layer takes much room to work in, which MindSpore's pool then gives to what is kept.
+        total = waiting + 2 * kept if self._on_torch else max(6 * kept, waiting + kept)
+        return train.evaluation_size * self.tokens * total
+
+    def _kept_by_a_layer(self) -> float:
+        """For each token, with the holes that the allocator leaves between its tensors."""
+        model, shape, scores = self._model, self._model.architecture, 0
+        if shape:
+            scores = shape.num_heads * self.tokens * (3 if shape.dropout else 1)
+        if shape and not self._on_torch:
+            return 14 * model.width + (5 if family_of(shape).rotary else 4) * shape.ffn_hidden_size + 2 * scores
+        # About what goes into and comes out of its matrices. A token goes through only some of a mixture's experts.
+        kept = 2.0 * model.width
+        for weight in model.weights.values():
+            if weight.place == model.blocks // 2 and len(weight.shape) in (2, 3):
+                kept += sum(weight.shape[-2:]) * weight.work / math.prod(weight.shape[-2:])
+        if not shape:  # transformers' norms and activations take several steps, and keep each.
+            kept *= 1.5
+        elif shape.dropout:
+            kept += scores
+        return kept if self._local.precision == "fp32" else 0.7 * kept
+
+    def _loss(self) -> int:
+        """What a head that scores tokens needs at a time."""
+        model, table = self._model, self._model.output_table
+        if not (self._part.scores and table):
+            return 0
+        tokens = self._config.train.evaluation_size * self.tokens
+        if registry.task_of(self._config).name != CAUSAL_LM:
+            return 3 * tokens * model.vocab_size
+        logits = min(tokens, LOSS_TOKENS[self._local.device]) * model.vocab_size * (2 if self._on_torch else 4)
+        if self._local.precision == "fp32" and self._bytes_a_number(table) == 2:  # It is widened for each use.
+            return logits + math.prod(model.weights[table].shape)
+        return logits

@@ -21,7 +21,8 @@ def facts(config: Config, memory: int, link: LinkSpec | None, flops: float | Non
         key: {name: getattr(party, figure) for name, party in found.parties.items()} for key, figure in figures.items()
     }
     plan |= {"bytes_per_step": inward + outward, "bytes_to_provider": inward, "bytes_from_provider": outward}
-    plan |= _pace(config, found, link, flops) if link or flops else {}
+    if link or flops:
+        plan |= _pace(config, found, link or LinkSpec(), flops)
     too_large = {found.topology.role_of(name): name for name, party in found.parties.items() if party.memory > memory}
     plan["advice"] = [
         f"The {name} needs {size_text(found.parties[name].memory)}, and has {size_text(memory)}:"
@@ -78,9 +79,9 @@ def _changes(config: Config, role: str) -> Iterator[Settings]:
         yield from ({"model.backbones": 2**power} for power in range(1, MAX_BACKBONES.bit_length()))
 
 
-def _pace(config: Config, found: Estimate, link: LinkSpec | None, flops: float | None) -> dict[str, Any]:
+def _pace(config: Config, found: Estimate, link: LinkSpec, flops: float | None) -> dict[str, Any]:
     """One micro-batch goes all the way round, and the others follow it at the pace of the slowest stage."""
-    route, count, link = found.topology.routes[0], config.train.micro_batches, link or LinkSpec()
+    route, count = found.topology.routes[0], config.train.micro_batches
     site = found.topology.site_of(route.last)
     stages = {f"the {name}": found.parties[name].flops / flops if flops else 0.0 for name in route.names}
     for name, inward in (("the link to the provider", False), ("the link from the provider", True)):

@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+from splitfl.job.load import build
+from splitfl.planning import estimate
 from tests.support.commands import command
-from tests.support.hub import on
+from tests.support.hub import load_model, on
 from tests.support.jobs import train, write_job
 
 LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -35,6 +37,15 @@ def test_the_bytes_and_the_checkpoints_are_those_of_the_run(job, tmp_path, chang
         )
         for name in run.parties
     }
+
+
+@pytest.mark.parametrize("engine", ["mindspore", "torch"])
+def test_frozen_weights_count_as_bf16_only_on_an_engine_that_holds_them_so(pretrained, engine):
+    settings = pretrained("llama") | on(engine) | {"lora.rank": 2, "parties.backbone.frozen_precision": "bf16"}
+    model = load_model(settings["model.pretrained"])
+    halved = (2,) if engine == "torch" else ()
+    held = sum(weight.numel() * (2 if weight.ndim in halved else 4) for weight in model.model.layers.parameters())
+    assert estimate.estimate(estimate.resolved(build(settings))).parties["backbone"].frozen == held
 
 
 def test_a_large_model_is_planned_from_its_config_alone_and_the_advice_makes_it_fit(tmp_path):
