@@ -226,7 +226,7 @@ def test_an_own_model_has_several_feature_parties(tmp_path):
         ({"owners.bank.labels": None}, "exactly one owner has the labels"),
         ({"federation.min_owners": 1}, "are for federation.by: rows"),
         ({"owners.insurer.id": None}, r"owners\.insurer\.id is not set"),
-        ({"owners.insurer.id": "number"}, r"it needs number \(owners\.insurer\.id\)"),
+        ({"owners.insurer.id": "number"}, r"it needs number; check owners\.insurer\.id"),
         ({"lora.rank": 2}, r"lora\.rank does not apply to a tabular model"),
     ],
 )
