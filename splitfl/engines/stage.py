@@ -212,9 +212,15 @@ def loss_chunks(tokens: int, plan: Plan) -> list[slice]:
 
 
 def frozen_type(local: PartyConfig, rank: int) -> str:
-    """That in which a language model's stage holds a frozen weight. On torch, a matrix needs no FP32 copy."""
-    halves = {"fp16": "float16", "bf16": "bfloat16"} if local.engine == "torch" and rank == 2 else {}
-    return halves.get(local.precision) or halves.get(str(local.frozen_precision), "float32")
+    """That in which a described model's stage holds a frozen weight with that many axes.
+
+    On torch, only a vector stays in FP32. A matrix, a table or a mixture's stacked experts need no FP32 copy.
+    """
+    if local.engine != "torch" or rank < 2:
+        return "float32"
+    if local.precision == "fp16":
+        return "float16"
+    return "bfloat16" if "bf16" in (local.precision, local.frozen_precision) else "float32"
 
 
 def build_stage(plan: Plan) -> Stage:
