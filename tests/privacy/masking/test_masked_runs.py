@@ -152,12 +152,13 @@ def test_token_ids_cannot_be_masked(job, tmp_path):
 @pytest.mark.parametrize("task", ["token-classification", "seq2seq"])
 def test_labelled_text_is_masked_with_its_targets_and_keeps_its_tags(task, tmp_path):
     (tmp_path / "terms.txt").write_text("anna\nmet bob")
-    job = make_job(tmp_path, task) | {"privacy.mask.terms": str(tmp_path / "terms.txt")}
+    job = make_job(tmp_path, task)
+    mask = {"privacy.mask.terms": str(tmp_path / "terms.txt"), "privacy.mask.detect": "email"}
     masked, plain = (
         json.loads(
             command("data", "-c", write_job(tmp_path / "job.yaml", one), "--out", tmp_path, "--json", "--examples=12")
         )
-        for one in (job | {"privacy.mask.detect": "email"}, job | {"privacy.mask.terms": None})
+        for one in (job | mask, job)
     )
     ours, theirs = (" ".join(one["train"]["examples"]) for one in (masked, plain))
     assert "anna" in theirs and "anna" not in ours and ours.count("B-PER") == theirs.count("B-PER")
