@@ -13,7 +13,7 @@ from splitfl.data.files import discovery
 from splitfl.data.labelled import Labelled
 from splitfl.data.text import preview, sources
 from splitfl.data.text.corpus import Corpus
-from splitfl.data.text.dataset import Feed
+from splitfl.data.text.dataset import TextDataset
 from splitfl.data.text.labelled import Texts
 from splitfl.job import defaults
 from splitfl.job.load import Settings, override
@@ -168,7 +168,7 @@ class Fitting:
 
 
 def _measured(dataset: Dataset, length: int | None) -> Size:
-    if isinstance(dataset, Feed):
+    if isinstance(dataset, TextDataset):
         fitted = [corpus for key, corpus in dataset.corpora.items() if key == "data.train" or corpus.contents.examples]
         length, corpus = length or max(map(_length, fitted)), dataset.corpora["data.train"]
         return Size(length, _rows(corpus, length), corpus.contents.examples, False)

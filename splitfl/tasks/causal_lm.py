@@ -4,7 +4,7 @@ from pathlib import Path
 
 from splitfl.core.errors import InputError
 from splitfl.data.text import tokenizer
-from splitfl.data.text.dataset import Base, Feed
+from splitfl.data.text.dataset import Base, TextDataset
 from splitfl.job.resolved import ResolvedJob, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.terms import Terms
@@ -43,19 +43,19 @@ def load(job: ResolvedJob, run: Path | None, history: Terms | None) -> Described
     return task
 
 
-def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> Feed:
+def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> TextDataset:
     return open_feed(job, run, open_pretrained(job.config, tokenizer.FILES, described=True), history)
 
 
-def open_feed(job: ResolvedJob, run: Path, files: Pretrained | None, history: Terms | None) -> Feed:
+def open_feed(job: ResolvedJob, run: Path, files: Pretrained | None, history: Terms | None) -> TextDataset:
     base = None
     if files:
         own = files.folder / tokenizer.FILE
         base = Base(str(own) if own.exists() else None, files.eod_id, files.stated.get("vocab_size"))
-    return Feed(job, run, base, history, masker=open_masker(job, run, history))
+    return TextDataset(job, run, base, history, masker=open_masker(job, run, history))
 
 
-def _added_tokens(config: Config, feed: Feed, files: Pretrained, history: Terms | None) -> list[int]:
+def _added_tokens(config: Config, feed: TextDataset, files: Pretrained, history: Terms | None) -> list[int]:
     rows = describe(config).vocab_size
     if config.model.family != TRANSFORMERS:
         return feed.added_tokens(rows)

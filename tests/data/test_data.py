@@ -11,7 +11,7 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.data.batches import Batch, micro_batches
 from splitfl.data.sampler import LastBatch, Sampler
-from splitfl.data.text.dataset import Feed
+from splitfl.data.text.dataset import TextDataset
 from splitfl.data.text.demo import DemoText
 from splitfl.data.text.rows import flagged
 from splitfl.data.text.tokenizer import open_tokenizer, pieces_of
@@ -29,7 +29,7 @@ def feed_of(tmp_path, files, **settings):
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     job = {"data.train": [str(tmp_path / name) for name in files], "data.seq_length": 4, "data.shuffle": False}
     config = build(job | {f"data.{key}": value for key, value in settings.items()})
-    return Feed(resolve(config, "head"), tmp_path / "run")
+    return TextDataset(resolve(config, "head"), tmp_path / "run")
 
 
 def text_of(feed, length):

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from splitfl.core.errors import InputError
-from splitfl.data.text.dataset import Feed
+from splitfl.data.text.dataset import TextDataset
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 
@@ -27,7 +27,7 @@ TEMPLATE = (
 def feed_of(tmp_path, records, **settings):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     job = {"train": str(tmp_path / "a.jsonl"), "seq_length": 128, "shuffle": False} | settings
-    return Feed(resolve(build({f"data.{key}": value for key, value in job.items()}), "head"), tmp_path)
+    return TextDataset(resolve(build({f"data.{key}": value for key, value in job.items()}), "head"), tmp_path)
 
 
 @pytest.fixture

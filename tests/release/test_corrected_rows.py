@@ -10,7 +10,7 @@ import pytest
 import splitfl
 from splitfl.core.errors import InputError
 from splitfl.data.examples import Examples
-from splitfl.data.text.dataset import Base, Feed
+from splitfl.data.text.dataset import Base, TextDataset
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.reporting.page import render
@@ -136,18 +136,18 @@ def test_of_plain_texts_only_those_with_their_own_marks_are_read_differently(tmp
     settings["data.tokenizer"] = str(make_tokenizer(tmp_path / "tokenizer"))
     (tmp_path / "config.yaml").write_text(json.dumps(settings))
     config = build(settings)
-    feed = Feed(resolve(config, "head"), tmp_path)
+    feed = TextDataset(resolve(config, "head"), tmp_path)
     assert list(migrations.corrections(FIRST_TERMS, feed.terms(), feed.readings(), config, tmp_path)) == corrected
 
 
 def test_added_tokens_never_change_the_shape_of_such_a_run(tmp_path):
     settings = {"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": "Plain text."}]))}
     config, base = build(settings), Base(str(make_tokenizer(tmp_path / "tokenizer") / "tokenizer.json"), None)
-    assert Feed(resolve(config, "head"), tmp_path, base).added_tokens(rows=9) == [9, 10]
-    first = Feed(resolve(config, "head"), tmp_path, base, FIRST_TERMS)
+    assert TextDataset(resolve(config, "head"), tmp_path, base).added_tokens(rows=9) == [9, 10]
+    first = TextDataset(resolve(config, "head"), tmp_path, base, FIRST_TERMS)
     assert (
         first.added_tokens(rows=9)
-        == Feed(resolve(config, "head"), tmp_path, base, first.terms()).added_tokens(rows=9)
+        == TextDataset(resolve(config, "head"), tmp_path, base, first.terms()).added_tokens(rows=9)
         == []
     )
 
@@ -188,10 +188,10 @@ def test_a_pretrained_table_of_such_a_run_takes_the_listed_tokens_that_it_has_ro
     path = make_tokenizer(tmp_path / "tokenizer") / "tokenizer_config.json"
     config = build({"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": "Plain <a> and <b>."}]))})
     base = Base(str(path.with_name("tokenizer.json")), None)
-    size = Feed(resolve(config, "head"), tmp_path, base).vocab_size
+    size = TextDataset(resolve(config, "head"), tmp_path, base).vocab_size
     listed = {str(size): {"content": "<a>"}, str(size + 1): {"content": "<b>"}}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
-    feed = Feed(resolve(config, "head"), tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_TERMS)
+    feed = TextDataset(resolve(config, "head"), tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_TERMS)
     feed.check_vocabulary(size + spare_rows)
     assert feed.vocab_size == size + spare_rows
 

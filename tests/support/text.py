@@ -4,7 +4,7 @@ import json
 
 import tokenizers
 
-from splitfl.data.text.dataset import Feed
+from splitfl.data.text.dataset import TextDataset
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from tests.support.jobs import ROOT
@@ -39,7 +39,7 @@ def write_records(path, records):
 def feed_of(path, run, **data):
     settings = {"train": path, "seq_length": 256, "shuffle": False} | data
     config = build(json.loads(json.dumps({f"data.{k}": v for k, v in settings.items()}, default=str)))
-    return Feed(resolve(config, "head"), run)
+    return TextDataset(resolve(config, "head"), run)
 
 
 def rows_of(feed, key="data.train"):

@@ -35,7 +35,7 @@ class Base(NamedTuple):
     vocab_size: int | None = None
 
 
-class Feed:
+class TextDataset:
     def __init__(
         self,
         job: ResolvedJob,

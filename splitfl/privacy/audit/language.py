@@ -10,7 +10,7 @@ import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.data.batches import Batch
-from splitfl.data.text.dataset import Feed
+from splitfl.data.text.dataset import TextDataset
 from splitfl.engines import sequence
 from splitfl.job.names import HEAD
 from splitfl.job.resolved import Mode, resolve
@@ -72,7 +72,7 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     return found | {"epochs": epochs, "epsilons": budget.epsilons(config, width, epochs, length, model.vectors_a_token)}
 
 
-def _sample(dataset: Feed, tokens: int, length: int) -> Batch:
+def _sample(dataset: TextDataset, tokens: int, length: int) -> Batch:
     """Rows from all over the training data, in an order that has nothing to do with their place."""
     count = dataset.rows("data.train")
     rows = np.random.default_rng(0).choice(count, min(count, math.ceil(tokens / length)), replace=False)
@@ -82,7 +82,7 @@ def _sample(dataset: Feed, tokens: int, length: int) -> Batch:
 def _public_text(config: Config, run: Path, effort: Effort) -> Batch:
     with tempfile.TemporaryDirectory() as cache:
         job = resolve(with_data(config, as_public_data(effort.public_text, cache)), HEAD, Mode.TRAIN)
-        dataset = Feed(job, run, demo_name="Python's help topics, as the attacker's public text")
+        dataset = TextDataset(job, run, demo_name="Python's help topics, as the attacker's public text")
         return _sample(dataset, _PUBLIC_TOKENS, config.data.seq_length)
 
 

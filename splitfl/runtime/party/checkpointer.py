@@ -7,7 +7,7 @@ from pathlib import Path
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.data.labelled import Labelled
-from splitfl.data.text.dataset import Feed
+from splitfl.data.text.dataset import TextDataset
 from splitfl.engines.stage import HubPlan, LanguagePlan, Stage, frozen_type
 from splitfl.job import saved
 from splitfl.job.load import override
@@ -140,7 +140,7 @@ class Checkpointer:
         if not (dataset and must_match):
             return
         today, stored = dataset.terms(), migrations.data_terms(progress.data_terms, self.folder)
-        if isinstance(dataset, Feed | Labelled) and migrations.has_earlier_rows(stored):
+        if isinstance(dataset, TextDataset | Labelled) and migrations.has_earlier_rows(stored):
             corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder)
             self._corrections = None if self.read_only else corrections
             stored = stored | corrections
