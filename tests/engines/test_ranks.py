@@ -1,6 +1,5 @@
 """A backbone under torchrun or msrun, against the same job on one rank. The owner's roles run in this process."""
 
-import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,62 +25,16 @@ from splitfl.tasks.registry import described, load_task
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.mailbox import Interrupted, Mailbox
 from tests.support.hub import on
-from tests.support.jobs import ROOT, Run, assert_close, assert_same_run, train, write_job
+from tests.support.jobs import Run, assert_close, assert_same_run, train, write_job
 from tests.support.own import own_job
 from tests.support.processes import until
+from tests.support.ranks import ENV, Spread
 from tests.support.stages import Probe
 
 UNEVEN = {"train.batch_size": 7, "train.micro_batches": 2}
-FROZEN_IN_BF16 = {"lora.rank": 3, "parties.backbone.frozen_precision": "bf16", "parties.backbone.recompute": True}
-ENV = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
 RANK = ("RANK", "RANK_ID")
 slow = pytest.mark.slow
 BOTH = pytest.mark.parametrize("name", ["torch", pytest.param("mindspore", marks=slow)])
-
-
-class Spread:
-    def __init__(self, shell, ports, folder):
-        self.shell, self._ports, self.folder = shell, ports, folder
-
-    def start_backbone(self, name, *arguments, faults=None, ranks=2, is_direct=True):
-        """Unless it `is_direct`, splitfl chooses and starts the launcher, and there are no faults."""
-        if not is_direct:
-            return self.shell.start(*arguments, "--ranks", ranks, env=ENV)
-        host, port = self._ports.take().split(":")
-        command = ["-m", "tests.support.rigged", self.folder, json.dumps(faults or {}), *arguments]
-        if name == "torch":
-            options = [
-                f"--nproc-per-node={ranks}",
-                f"--master-addr={host}",
-                f"--master-port={port}",
-                "--max-restarts=1",
-            ]
-            return self.shell.start(*options, *command, module="torch.distributed.run", env=ENV)
-        options = [f"--worker_num={ranks}", f"--local_worker_num={ranks}", f"--master_port={port}", "--join=True"]
-        return self.shell.start(*options, "python", *command, module="mindspore.parallel.cluster.run", env=ENV)
-
-    def train(self, settings, run, **options):
-        """msrun restarts nothing itself, so it is started again, once, as a supervisor would."""
-        settings = settings | self._ports.addresses()
-        config, name = build(settings), settings["parties.backbone.engine"]
-        arguments = ["party", "--role", "backbone", "-c", write_job(self.folder / "job.yaml", settings), "--out", run]
-        mains = {role: main_of(role, config, run, Control()) for role in ("scheduler", "embedding", "head")}
-        with ThreadPoolExecutor() as pool, ExitStack() as stack:
-            owner = pool.submit(Threads(config, control := Control(), GrpcNetwork(config)).run, mains, run)
-            stack.callback(control.stop.set)
-            backbone = self.start_backbone(name, *arguments, **options)
-
-            def is_over():
-                # splitfl would start ranks that fail again, ten times.
-                assert options.get("is_direct", True) or "Traceback" not in backbone.output, backbone.output
-                return backbone.popen.poll() is not None or (owner.done() and owner.result())
-
-            until(is_over, 240)
-            if backbone.popen.wait(240) and name == "mindspore" and (self.folder / "kill").exists():
-                backbone = self.start_backbone(name, *arguments, **options)
-            assert backbone.popen.wait(240) == 0, backbone.output
-            owner.result()
-        return Run(run)
 
 
 @pytest.fixture
@@ -129,9 +82,8 @@ def test_lora_on_two_ranks_also_with_fewer_rows_than_ranks(pretrained, spread, t
 
 
 @slow
-@pytest.mark.parametrize("more", [{}, pytest.param(FROZEN_IN_BF16, marks=pytest.mark.extended)], ids=["full", "lora"])
-def test_a_gemma_gets_torchrun_whatever_the_engine_and_trains_as_on_one_rank(pretrained, spread, tmp_path, more):
-    settings = pretrained("gemma2") | on("mindspore") | UNEVEN | {"optimizer.ema_decay": 0.9} | more
+def test_a_gemma_gets_torchrun_whatever_the_engine_and_trains_as_on_one_rank(pretrained, spread, tmp_path):
+    settings = pretrained("gemma2") | on("mindspore") | UNEVEN | {"optimizer.ema_decay": 0.9}
     assert_like(spread.train(settings, tmp_path / "two", is_direct=False), train(settings, tmp_path / "one"))
 
 

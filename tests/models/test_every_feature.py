@@ -6,16 +6,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import splitfl
+from splitfl.core.errors import InputError
 from splitfl.core.tensors import HIDDEN, IDS, LABELS, STARTS, WEIGHTS
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import MicroBatch
 from splitfl.job.load import build
 from splitfl.launch import cores
 from splitfl.planning import estimate
+from splitfl.privacy.audit.run import audit
+from splitfl.reporting import gate_record
+from splitfl.reporting.findings import LOWER_BOUND
 from tests.support import chats
+from tests.support.audits import DEAFENING, EFFORT, GRADIENTS, job_on
 from tests.support.hub import load_model, on, train_plainly, trained_weights, with_adapters
 from tests.support.jobs import LENGTH, PARTIES, VOCAB, assert_close, train
+from tests.support.ranks import Spread
 from tests.support.stages import stage_of, task_of
+from tests.support.taps import Tap
 from tests.support.text import feed_of
 
 MODELS = ["gpt2-fused", "gpt2-transformers", "llama-fused", "llama-transformers", "gemma2-transformers"]
@@ -58,7 +65,16 @@ def plain_lora(settings):
     """The whole model under peft, with the adapters that the job starts from."""
     first = {name: a for role in PARTIES for name, a in task_of(settings, role).first_weights().items()}
     adapters = {name: array for name, array in first.items() if ".lora_" in name}
-    return with_adapters(load_model(settings["model.pretrained"]), adapters)
+    targets = [name.partition(".lora_A")[0] for name in adapters if ".lora_A" in name]
+    return with_adapters(load_model(settings["model.pretrained"]), adapters, targets)
+
+
+def rounded(model):
+    """Its frozen matrices keep their type, and take the values that they have in bf16."""
+    for weight in model.parameters():
+        if weight.ndim > 1 and not weight.requires_grad:
+            weight.copy_(weight.bfloat16())
+    return model
 
 
 def assert_trains_as(model, settings, run):
@@ -127,11 +143,7 @@ def test_the_head_never_holds_more_logits_than_a_chunks(settings):
 @on_models("mixtral", "mamba")
 def test_frozen_weights_in_bf16_train_as_rounded_ones_do_in_fp32(settings, tmp_path):
     settings |= LORA | at_every_party("frozen_precision", "bf16") | {"parties.backbone.recompute": True}
-    model = plain_lora(settings)
-    for weight in model.parameters():
-        if weight.ndim > 1 and not weight.requires_grad:
-            weight.copy_(weight.bfloat16())
-    assert_trains_as(model, settings, train(settings, tmp_path))
+    assert_trains_as(rounded(plain_lora(settings)), settings, train(settings, tmp_path))
 
 
 @on_models("mixtral", "mamba")
@@ -142,7 +154,7 @@ def test_frozen_weights_in_bf16_take_the_memory_that_is_planned(settings, key):
     for role in PARTIES:
         frozen = [weight for weight in stage_of(settings, role).network.parameters() if not weight.requires_grad]
         assert all((weight.dtype == torch.bfloat16) == (weight.ndim > 1) for weight in frozen)
-        assert sum(weight.nbytes for weight in frozen) == pytest.approx(planned.parties[role].frozen, rel=0.04)
+        assert sum(weight.nbytes for weight in frozen) == planned.parties[role].frozen
 
 
 @on_models("mixtral")
@@ -247,3 +259,47 @@ def test_texts_that_are_decoded_together_share_each_matmul(settings):
     with Shapes() as shapes:
         backbone.extend({HIDDEN: hidden_states(1, 7 + 11)[HIDDEN]}, [Run(1, 0, 7), Run(2, 0, 11)], True)
     assert not any({7, 11} & set(shape) for shape in shapes.seen)
+
+
+@pytest.mark.slow
+@on_models()
+def test_the_gradients_give_the_text_away_where_the_activations_do_not(family, kernels, tmp_path):
+    run = train(job_on(family, tmp_path) | KERNELS[kernels] | {"privacy.activations": DEAFENING}, tmp_path / "run")
+    findings = audit(run.path, "last", EFFORT)
+    assert findings["attacks"][GRADIENTS] > 0.8 > 0.3 > findings["attacks"]["trained inverter"]
+    assert findings["note"] == LOWER_BOUND and not findings.get("unattacked_text")
+
+
+@pytest.mark.slow
+@on_models()
+def test_the_gate_passes_a_job_only_once_both_cuts_are_defended(family, kernels, tmp_path):
+    job, tap = job_on(family, tmp_path) | KERNELS[kernels] | {"privacy.max_recovered": 0.4}, Tap()
+    for defences in ({"privacy.gradients": DEAFENING}, {"privacy.activations": DEAFENING}):
+        with pytest.raises(InputError, match=r"the audit recovers [\d.]+% of the tokens.* the job is refused"):
+            train(job | defences, tmp_path / "run", network=tap)
+    assert tap.traffic == []
+    run = train(job | {"privacy.activations": DEAFENING, "privacy.gradients": DEAFENING}, tmp_path / "run")
+    assert [(test.step, test.passed) for test in gate_record.read(run.path / "head").tests] == [(0, True), (1, True)]
+
+
+@pytest.mark.slow
+@on_models()
+def test_two_ranks_train_as_the_whole_model_does(settings, shell, ports, tmp_path):
+    settings |= LORA | at_every_party("frozen_precision", "bf16")
+    settings |= {"train.batch_size": 7, "train.micro_batches": 2, "parties.backbone.recompute": True}
+    run = Spread(shell, ports, tmp_path).train(settings, tmp_path / "run", is_direct=False)
+    assert_trains_as(rounded(plain_lora(settings)), settings, run)
+
+
+@on_models("mixtral", "mamba")
+def test_the_plan_has_the_models_parameters_and_the_runs_bytes(settings, tmp_path):
+    settings |= {"train.steps": 1, "train.micro_batches": 2, "wire.activations": "q8", "data.eval": None}
+    planned, run = estimate.estimate(estimate.resolved(build(settings))), train(settings, tmp_path)
+    assert sum(party.parameters for party in planned.parties.values()) == (
+        load_model(settings["model.pretrained"]).num_parameters()
+    )
+    (sent,) = run.column("bytes")
+    assert planned.bytes == {tuple(link.split(">")): size for link, size in sent.items() if "backbone" in link}
+    for role in PARTIES:
+        stored = [array for kind in ("weights", "optimizer") for array in run.tensors(kind, roles=[role]).values()]
+        assert planned.parties[role].checkpoint == sum(array.nbytes for array in stored)

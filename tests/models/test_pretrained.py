@@ -12,7 +12,17 @@ from splitfl.core.errors import InputError
 from splitfl.inference.session import Session
 from splitfl.job.resolved import resolve
 from splitfl.runs.stored import StoredRun
-from tests.support.hub import SHAPES, job_for, load_model, make_model, mean_loss, on, train_plainly, trained_weights
+from tests.support.hub import (
+    SHAPES,
+    job_for,
+    load_model,
+    make_model,
+    mean_loss,
+    on,
+    train_plainly,
+    trained_weights,
+    with_adapters,
+)
 from tests.support.jobs import PARTIES, Run, assert_close, assert_same_run, snapshot, train
 from tests.support.unsplit import rows_of
 
@@ -26,17 +36,6 @@ CASES += [pytest.param("mindspore", family, marks=pytest.mark.extended) for fami
 def held_out_loss(model, settings):
     with torch.no_grad():
         return mean_loss(model, rows_of(np.load(settings["data.eval"]))).item()
-
-
-def with_adapters(model, first):
-    from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
-
-    transposed = model.config.model_type == "gpt2"
-    model = get_peft_model(
-        model, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", fan_in_fan_out=transposed)
-    )
-    set_peft_model_state_dict(model, {f"base_model.model.{name}": torch.tensor(a) for name, a in first.items()})
-    return model
 
 
 @pytest.mark.parametrize("tuning", [{}, LORA | ENDS], ids=["full", "lora"])

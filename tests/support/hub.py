@@ -85,13 +85,12 @@ def load_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def with_adapters(model, first, **options):
+def with_adapters(model, first, targets="all-linear"):
     """`first` has the adapters' values, at a rank of 4 and an alpha of 12."""
     from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 
-    targets = [name.partition(".lora_A")[0] for name in first if ".lora_A" in name]
     transposed = model.config.model_type == "gpt2"
-    settings = LoraConfig(r=4, lora_alpha=12, target_modules=targets, fan_in_fan_out=transposed, **options)
+    settings = LoraConfig(r=4, lora_alpha=12, target_modules=targets, fan_in_fan_out=transposed)
     model = get_peft_model(model, settings)
     set_peft_model_state_dict(model, {f"base_model.model.{name}": torch.tensor(a) for name, a in first.items()})
     return model

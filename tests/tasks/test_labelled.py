@@ -23,7 +23,7 @@ from splitfl.tasks.registry import load_task
 from splitfl.tasks.token_classification import entities
 from splitfl.transport.mailbox import Mailbox
 from tests.support.columns import read_csv
-from tests.support.jobs import TINY, assert_same_run, train
+from tests.support.jobs import PARTIES, TINY, assert_same_run, train
 from tests.support.tasks import MODELS, Plain, make_job, plain_predictions, predicted, write_data
 from tests.support.unsplit import optimise
 
@@ -83,6 +83,19 @@ def test_lora_with_dropout_and_a_codec_resumes_to_the_bit_and_peft_loads_its_ada
     adapted.model = PeftModel.from_pretrained(adapted.model, tmp_path / "adapter")
     for plain in (adapted, Plain(tmp_path / "merged", task)):
         assert plain.evaluation_loss(Path(job["data.eval"]), 2) == pytest.approx(losses[-1], abs=1e-5) != losses[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["seq2seq", "image-classification", "detection"])
+def test_frozen_weights_in_bf16_change_the_loss_by_their_rounding_alone(jobs, task, tmp_path):
+    job = jobs(task) | {"lora.rank": 2, "train.steps": 1}
+    run = train(job | {f"parties.{role}.frozen_precision": "bf16" for role in PARTIES}, tmp_path / "run")
+    plain = Plain(job["model.pretrained"], task)
+    trained = run.weights()
+    for name, weight in plain.model.named_parameters():
+        if weight.ndim > 1 and name not in trained:
+            weight.data = weight.data.bfloat16().float()
+    assert run.column("loss", "eval")[0] == pytest.approx(plain.evaluation_loss(Path(job["data.eval"]), 4), abs=1e-5)
 
 
 def test_two_owners_get_the_model_of_their_rows_together(jobs, tmp_path):
