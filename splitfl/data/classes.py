@@ -1,7 +1,9 @@
 """From the labels in the data to a head's classes. A label is a class's name, in any letter case, or its number."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from splitfl.core.errors import InputError
@@ -16,6 +18,21 @@ def name_of(label: Any, place: str) -> str:
     if not isinstance(label, str | int) or not str(label).strip():
         raise InputError(f"{place}: a label should be a class's name or number, not {label!r:.60}")
     return re.sub(r"^(\d+)\.0+$", r"\1", str(label).strip())
+
+
+def list_in(cell: Any) -> list[Any] | None:
+    """A cell's list, if it has one. In a CSV file, that is as JSON, Python or NumPy writes it."""
+    if isinstance(cell, list):
+        return cell
+    text = cell.strip() if isinstance(cell, str) else ""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    quoted = re.findall(r"'([^']*)'|\"([^\"]*)\"", text)
+    if quoted:
+        return [single or double for single, double in quoted]
+    return text[1:-1].split("," if "," in text else None)
 
 
 class Classes:
@@ -44,6 +61,11 @@ class Classes:
                 f" {names[0]!r:.60}; check the labels, or list the classes in model.classes"
             )
         return cls(known if is_covered else names)
+
+    @classmethod
+    def counted(cls, count: int, known: Sequence[str]) -> "Classes":
+        """For labels that are vectors, and so name no class. A pretrained head with that many keeps its names."""
+        return cls(known if len(known) == count else [f"LABEL_{number}" for number in range(count)])
 
     def are(self, known: Sequence[str]) -> bool:
         """Whether a head that was trained for `known` predicts these."""

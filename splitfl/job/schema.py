@@ -49,6 +49,12 @@ def _family(value: str) -> str:
     return value
 
 
+def _task(value: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,40}", value, re.ASCII):
+        raise ValueError("should be a task's name, such as causal-lm or text-classification")
+    return value
+
+
 def _codec(value: str) -> str:
     value = value.replace(" ", "")
     if not re.fullmatch(r"raw|fp16|bf16|q8|q4|min_max:[1-8]|entropy:(1\.[5-9]|[2-5](\.\d)?)", value):
@@ -141,9 +147,8 @@ PartyNames = Annotated[
 
 Activation = Literal["fast_gelu", "gelu_tanh", "gelu", "silu", "relu"]
 ACTIVATIONS = get_args(Activation)
-Task = Literal[
-    "causal-lm", "seq2seq", "text-classification", "token-classification", "image-classification", "detection"
-]
+# Which tasks there are is for `tasks.registry` to say.
+Task = Annotated[str, AnyCase, AfterValidator(_task)]
 Augmentations = Annotated[
     list[Annotated[Literal["crop", "flip", "color"], AnyCase]],
     BeforeValidator(_augmentations),
@@ -170,7 +175,7 @@ class Model(Section):
     """What is left at None comes from the pretrained weights, or else from `splitfl.models.resolve`."""
 
     family: Shared[Annotated[str, AfterValidator(_family)] | None] = None
-    task: Annotated[Shared[Annotated[Task, AnyCase] | None], Trait.FROM_DATA] = None
+    task: Annotated[Shared[Task | None], Trait.FROM_DATA] = None
     classes: Annotated[list[str], Field(min_length=1)] | None = None
     options: Annotated[Shared[dict[str, JsonValue] | None], Trait.OPEN] = None
     # splitfl sets it, from the pretrained model's config.json.

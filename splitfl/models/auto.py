@@ -1,7 +1,7 @@
 """A model that transformers builds from its `config.json`: which task it has, and which jobs need one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from splitfl.core.errors import InputError
@@ -27,6 +27,8 @@ class AutoModel(NamedTuple):
     libraries: tuple[str, ...] = ()
     # In a config, it tells apart the tasks that share one class.
     problem_type: str | None = None
+    # In place of a text classifier's cross-entropy: each row's loss, from torch's logits and labels of one shape.
+    losses: Callable[[Any, Any], Any] | None = None
 
     def is_class_of(self, settings: dict[str, Any]) -> bool:
         names = settings.get("architectures")

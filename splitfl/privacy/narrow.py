@@ -17,11 +17,7 @@ def applies(config: Config) -> bool:
 def check(config: Config) -> None:
     """Of a job whose task is known."""
     if config.privacy.narrow and not applies(config):
-        raise InputError(
-            "privacy.narrow is for text-classification, image-classification and tables; any other task needs a vector"
-            " for each token",
-            public=True,
-        )
+        raise InputError("privacy.narrow is only for text-classification, image-classification and tables", public=True)
     if config.privacy.mask and config.model.task in ("image-classification", "detection"):
         raise InputError("privacy.mask is for text, and this model reads images")
 

@@ -21,6 +21,7 @@ class Figure(NamedTuple):
 QUALITIES = {
     "map": Figure("mAP", ".4f"),
     "f1": Figure("F1", ".4f"),
+    "macro_f1": Figure("macro F1", ".4f"),
     "rmse": Figure("RMSE", ".4g"),
     "accuracy": Figure("accuracy", ".2%"),
     "auc": Figure("AUC", ".4f"),
@@ -151,6 +152,7 @@ class EvalRecord:
     auc: float | None = None
     rmse: float | None = None
     f1: float | None = None
+    macro_f1: float | None = None
     exact_match: float | None = None
     map: float | None = None
     owners: ByOwner | None = None

@@ -105,4 +105,5 @@ def _generation(job: ResolvedJob, base: Path) -> dict[str, Any]:
 def _head_note(names: list[str], keeps_head: bool) -> str:
     which = "pretrained head is kept, with its" if keeps_head else "head is new, with"
     more = ", ..." if names[8:] else ""
-    return f"The {which} {len(names):,} classes: {', '.join(names[:8]):.300}{more}"
+    count = "one output" if len(names) == 1 else f"{len(names):,} classes"
+    return f"The {which} {count}: {', '.join(names[:8]):.300}{more}"

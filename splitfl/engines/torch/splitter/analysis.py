@@ -14,7 +14,7 @@ from splitfl.core.errors import InputError
 from splitfl.engines.torch import LOCK
 from splitfl.engines.torch.splitter import blocks, check, cuts, skeleton, tiny
 from splitfl.engines.torch.splitter.check import Abilities, Differs
-from splitfl.engines.torch.splitter.objectives import OBJECTIVES
+from splitfl.engines.torch.splitter.objectives import objective_of
 from splitfl.engines.torch.splitter.slice import holds
 from splitfl.engines.torch.splitter.unknown import NotHeld
 from splitfl.models.auto import Recipe
@@ -35,7 +35,7 @@ class Weight(NamedTuple):
 
 class Analysis:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self._objective = recipe, OBJECTIVES[recipe.task]
+        self.recipe, self._objective = recipe, objective_of(recipe.auto_model)
         with self._refusing():
             model = skeleton.build(recipe)
             self.config, inner = model.config, {id(one) for one in model.base_model.state_dict(keep_vars=True).values()}

@@ -32,7 +32,7 @@ from splitfl.engines.torch.splitter.decoding import DECODERS
 from splitfl.engines.torch.splitter.documents import Unpacking
 from splitfl.engines.torch.splitter.logits import OutputLayer
 from splitfl.engines.torch.splitter.narrow import NarrowCut, damp
-from splitfl.engines.torch.splitter.objectives import OBJECTIVES, Given
+from splitfl.engines.torch.splitter.objectives import Given, objective_of
 from splitfl.engines.torch.splitter.slice import ROUTER_LOGITS, Slice
 from splitfl.engines.torch.splitter.unknown import Unknown
 from splitfl.models.partition import LORA_A
@@ -47,7 +47,7 @@ class HubNetwork(nn.Module):
     def __init__(self, plan: HubPlan, device: Device) -> None:
         super().__init__()
         analysis = plan.analysis
-        self._plan, self._device, self._objective = plan, device, OBJECTIVES[analysis.recipe.task]
+        self._plan, self._device, self._objective = plan, device, objective_of(analysis.recipe.auto_model)
         self.whole, self.table = skeleton.build(analysis.recipe), analysis.table
         self._slice = Slice(self.whole, analysis.cuts, plan.part, device.place, plan.local.recompute)
         self.blocks = [analysis.cuts.stack.blocks(self.whole)[index] for index in plan.part.blocks]

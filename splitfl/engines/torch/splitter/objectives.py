@@ -1,5 +1,6 @@
-"""For each task: what transformers' model is called with, and what is made of its output."""
+"""For each of transformers' auto classes: what the model is called with, and what is made of its output."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from splitfl.core.tensors import (
 )
 from splitfl.engines import sequence
 from splitfl.engines.torch.splitter.unknown import Unknown, known
+from splitfl.models.auto import AutoModel
 
 # Of the batch on which a model is traced and checked. No other size of a model is likely to be one of these.
 SAMPLE_ROWS, SAMPLE_LENGTH = 3, 13
@@ -63,6 +65,20 @@ class Objective:
         """The losses, in the shape of their weights, and what predictions are made from."""
         scores = known(output.logits).float()
         return {LOSSES: F.cross_entropy(scores, given[LABELS].long(), reduction="none"), SCORES: scores}
+
+
+class Scoring(Objective):
+    """A task's own loss for a text, whose labels have a number for each of the head's outputs."""
+
+    def __init__(self, losses: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._losses = losses
+
+    def sample(self, config: Any) -> Tensors:
+        return super().sample(config) | {LABELS: np.eye(SAMPLE_ROWS, config.num_labels, dtype=np.float32)}
+
+    def score(self, output: Any, given: Given) -> Given:
+        scores = known(output.logits).float()
+        return {LOSSES: self._losses(scores, given[LABELS]), SCORES: scores}
 
 
 class Tagging(Objective):
@@ -146,14 +162,18 @@ class Detecting(Seeing):
         return {LOSSES: losses, SCORES: output.logits, BOXES: output.pred_boxes}
 
 
-OBJECTIVES: dict[str, Objective] = {
-    "causal-lm": NextToken(),
-    "seq2seq": Translating(),
-    "text-classification": Objective(),
-    "token-classification": Tagging(),
-    "image-classification": Seeing(),
-    "detection": Detecting(),
+_BY_AUTO_CLASS: dict[str, type[Objective]] = {
+    "AutoModelForCausalLM": NextToken,
+    "AutoModelForSeq2SeqLM": Translating,
+    "AutoModelForSequenceClassification": Objective,
+    "AutoModelForTokenClassification": Tagging,
+    "AutoModelForImageClassification": Seeing,
+    "AutoModelForObjectDetection": Detecting,
 }
+
+
+def objective_of(model: AutoModel) -> Objective:
+    return Scoring(model.losses) if model.losses else _BY_AUTO_CLASS[model.auto_class]()
 
 
 def _targets(labels: np.ndarray) -> Tensors:
