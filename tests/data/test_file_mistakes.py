@@ -36,6 +36,13 @@ READERS = {
     "causal-lm": Reader({}, PAIRS),
     "prompts": Reader({}, PAIRS, mode=Mode.PREDICT),
     "seq2seq": Reader(pretrained("seq2seq"), PAIRS),
+    **{
+        task: Reader(
+            pretrained("text-classification") | {"model.task": task},
+            (("text", "label"), ("anna saw", "1"), ("bob met", "2")),
+        )
+        for task in ("text-regression", "multi-label-classification")
+    },
     "text-classification": Reader(
         pretrained("text-classification"), (("text", "label"), ("anna saw", "good"), ("bob met", "bad"))
     ),

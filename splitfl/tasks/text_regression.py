@@ -1,0 +1,73 @@
+"""`text-regression`: a number, or a list of them, for a text or a pair of texts. The loss is the squared error."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from splitfl.core.errors import InputError
+from splitfl.core.tensors import LABELS, SCORES, Tensors
+from splitfl.data.classes import Classes, list_in
+from splitfl.data.labelled import Example
+from splitfl.data.text.labelled import Texts
+from splitfl.tasks import labelled, text_classification
+from splitfl.tasks.metrics import Quality
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class ScoredTexts(Texts):
+    """Its classes are the head's outputs."""
+
+    fields = Texts.fields | {"label": ("label", "labels", "score")}
+
+    def read_labels(self, cell: Any, place: str) -> list[float]:
+        try:
+            values = [float(value) for value in list_in(cell) or [cell]]
+        except (TypeError, ValueError, OverflowError):
+            values = [np.nan]
+        if not all(abs(value) <= _LARGEST for value in values):
+            raise InputError(
+                f"{place}: a label should be a number, not {cell!r:.60};"
+                " for classes, set model.task: text-classification"
+            )
+        return values
+
+    def numbers(self, example: Example) -> list[int]:
+        outputs = len(self.classes.names)
+        if example.labels and len(example.labels) != outputs:
+            raise InputError(f"{example.place} has {len(example.labels)} numbers, and the model predicts {outputs}")
+        return []
+
+    def encode_labels(self, key: str, places: list[int]) -> np.ndarray:
+        none = [0] * len(self.classes.names)
+        return np.array([self.examples_of[key][place].labels or none for place in places], np.float32)
+
+    def _fit_classes(self, examples: list[Example], known: Sequence[str]) -> Classes:
+        return Classes.counted(len(examples[0].labels or known) or 1, known)
+
+
+class SquaredError(Quality):
+    def __init__(self, _: ScoredTexts) -> None:
+        super().__init__()
+
+    def clear(self) -> None:
+        self._total, self._count = 0.0, 0
+
+    def observe(self, outputs: Tensors, targets: Tensors) -> None:
+        self._total += float(np.square(outputs[SCORES] - targets[LABELS], dtype=np.float64).sum())
+        self._count += targets[LABELS].size
+
+    def figures(self) -> dict[str, float]:
+        return {"rmse": (self._total / self._count) ** 0.5} if self._count else {}
+
+    def predictions(self, outputs: Tensors, targets: Tensors) -> dict[str, np.ndarray]:
+        return {"prediction": outputs[SCORES]}
+
+
+def losses(logits: Any, labels: Any) -> Any:
+    return (logits - labels).square().mean(1)
+
+
+MODEL = text_classification.MODEL._replace(task="text-regression", problem_type="regression", losses=losses)
+TASK = labelled.task(MODEL, ScoredTexts, SquaredError)
