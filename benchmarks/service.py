@@ -23,6 +23,8 @@ from splitfl.planning import estimate, plan
 _MIB = 1 << 20
 SMOL = {"model.pretrained": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora.rank": 8, "optimizer.lr": 1e-4}
 _SHORT = {"train.steps": 3, "train.eval_every": 0}
+_DISTILGPT2 = running.on("torch") | {"model.pretrained": "distilbert/distilgpt2", "model.embedding_blocks": 1}
+_DISTILGPT2 |= {"data.seq_length": 192, "train.batch_size": 4, "train.micro_batches": 2}
 _PLANNED: dict[str, dict[str, Any]] = {
     "SmolLM2-135M, LoRA, torch": SMOL | running.on("torch") | {"data.seq_length": 128, "train.batch_size": 4},
     "distilgpt2 in full, torch, 4 micro-batches, `q4`": running.on("torch")
@@ -43,6 +45,10 @@ _PLANNED: dict[str, dict[str, Any]] = {
     },
     "PanGu, 256 wide, 12 layers, torch, 2 micro-batches": running.on("torch")
     | {"model.hidden_size": 256, "model.num_layers": 12, "data.seq_length": 256, "train.micro_batches": 2},
+    "distilgpt2 in full, torch, 4 rows of 192": _DISTILGPT2,
+    "distilgpt2, LoRA, transformers' kernels, frozen weights in bf16": _DISTILGPT2
+    | running.on("torch", frozen_precision="bf16")
+    | {"model.family": "transformers", "lora.rank": 8},
 }
 
 

@@ -23,7 +23,7 @@ from splitfl.transport.wire.chunks import Coding
 MAX_LAYERS = 1024
 _MIB = 1 << 20
 # A process's resident memory once its engine has run a step, without and with compiled graphs or transformers' models.
-_BASELINES = {"mindspore": (490 * _MIB, 560 * _MIB), "torch": (330 * _MIB, 440 * _MIB)}
+_BASELINES = {"mindspore": (490 * _MIB, 560 * _MIB), "torch": (330 * _MIB, 460 * _MIB)}
 
 
 @dataclass(frozen=True)
@@ -198,8 +198,8 @@ class _Slice:
         for weight in model.weights.values():
             if weight.place == model.blocks // 2 and len(weight.shape) in (2, 3):
                 kept += sum(weight.shape[-2:]) * weight.work / math.prod(weight.shape[-2:])
-        if not shape:  # transformers' norms and activations take several steps, and keep each.
-            kept *= 1.5
+        if not shape:  # transformers' layers and peft's adapters take more steps, whose results leave more holes.
+            kept *= 2.2 if self._config.lora.rank else 1.8
         elif shape.dropout:
             kept += scores
         return kept if self._local.precision == "fp32" else 0.7 * kept

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from splitfl.core.errors import InputError
+from splitfl.core.memory import return_freed_memory
 from splitfl.core.tensors import Lazy
 from splitfl.data.labelled import Labelled
 from splitfl.data.text.dataset import TextDataset
@@ -98,6 +99,7 @@ class Checkpointer:
         """Returns the checkpoint's digest."""
         task, folder = self._task, self._store.folder
         if self._frozen and not self._frozen_digest:
+            return_freed_memory()  # Or reading them again would add to the room that the activations took.
             self._frozen_digest = self._store.save_frozen(task.first_weights(self.secret).only(self._frozen))
         if task.party.reads == "labels" and not (self._stored and (folder / BASE).exists()):
             with writing(folder / BASE):
