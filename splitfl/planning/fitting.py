@@ -127,7 +127,8 @@ class Fitting:
     def _cuts(self) -> Settings:
         """A block at each end stays with the owner, if the backbones can spare it."""
         model = self._config.model
-        if not (keys := self.unset(dict.fromkeys(("model.embedding_blocks", "model.head_blocks")))):
+        keys = self.unset(dict.fromkeys(("model.embedding_blocks", "model.head_blocks")))
+        if not keys:
             return {}
         left = self.outline.blocks - model.embedding_blocks - model.head_blocks - len(keys)
         return dict.fromkeys(keys, int(left >= max(2, model.backbones)))
@@ -144,7 +145,8 @@ class Fitting:
             probe: Settings = {"data.seq_length": longest, "data.cache_dir": cache, "data.eval_fraction": None}
             probe |= {"train.batch_size": 1, "train.micro_batches": 1}
             # The run's own table must not learn of anything but what the run reads, in the order that it does.
-            probe |= {"privacy.mask.table": None} if config.privacy.mask else {}
+            if config.privacy.mask:
+                probe["privacy.mask.table"] = None
             dataset = open_dataset(resolve(override(config, probe), reader.name, Mode.TRAIN), Path(cache), None)
             return _measured(dataset, length)
 
@@ -199,5 +201,7 @@ def _rows(corpus: Corpus, length: int) -> int:
     sizes = np.array([len(ids) for ids in preview.documents(corpus, -(-contents.rows // _SAMPLED_ROWS))])
     rows = filled = 0
     for size in np.minimum(sizes, length + 1):
-        rows, filled = (rows, filled + size) if rows and filled + size <= length + 1 else (rows + 1, size)
+        if not rows or filled + size > length + 1:
+            rows, filled = rows + 1, 0
+        filled += size
     return math.ceil(rows * tokens / sizes.sum())

@@ -43,8 +43,10 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
                 raise InputError(f"{error}; to see one owner's data alone, add --owner") from None
             own = found.setdefault(party.owner, {})
             for key, figures in dataset.describe(examples).items():
-                earlier = own.get(key := key.removeprefix("data."), {}).get("columns", [])
-                own[key] = figures | ({"columns": earlier + figures["columns"]} if earlier else {})
+                split = key.removeprefix("data.")
+                if earlier := own.get(split, {}).get("columns"):
+                    figures["columns"] = earlier + figures["columns"]
+                own[split] = figures
             warnings += dataset.warnings
     exposed = exposure.exposures(_with_task(config), sites=[topology.owner_named(owner)] if owner else None)
     return found.get(None, {"owners": found}) | {
@@ -105,6 +107,6 @@ def describe(found: dict[str, Any], section: str = "data") -> str:
             ]
     shown = found.get("train") or found.get("eval") or {"examples": []}
     for number, example in enumerate(shown["examples"], 1):
-        legend = f" (the loss counts what is between {OPEN} and {CLOSE})" * (number == 1 and "counted" in shown)
+        legend = f" (the loss counts what is between {OPEN} and {CLOSE})" if number == 1 and "counted" in shown else ""
         lines += ["", f"Example {number}{legend}:", textwrap.indent(example, "  ")]
     return "\n".join(lines)

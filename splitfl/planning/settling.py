@@ -41,7 +41,8 @@ def settle(
     if not earlier:
         roles = {*names, *map(role_of, names)}
         chosen |= {key: value for key, value in engines(config, stated).items() if key.split(".")[1] in roles}
-    if news := {key: value for key, value in chosen.items() if earlier.get(key) != value and key not in pending}:
+    news = {key: value for key, value in chosen.items() if earlier.get(key) != value and key not in pending}
+    if news:
         log.info("%s", defaults.described(news))
     return config
 

@@ -80,7 +80,8 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
 
 def _choice_of_trust(config: Config, has_section: bool) -> str:
     """A comment, since only the user can make that choice. A section that is written twice would be refused."""
-    if not (found := exposure.untrusted(config)):
+    found = exposure.untrusted(config)
+    if not found:
         return ""
     readers = ", ".join(dict.fromkeys(one.reader for one in found))
     if has_section:
@@ -95,18 +96,14 @@ def _commented(settings: Settings) -> str:
     lines = [
         "# A job for splitfl. Paths are relative to the working directory, and docs/configuration.md has every key."
     ]
-    order, above = (
-        [name for name in Config.model_fields if any(key.split(".")[0] == name for key in settings)],
-        list[str](),
-    )
+    order, above = list(Config.model_fields), list[str]()
     for key in sorted(settings, key=lambda key: (order.index(key.split(".")[0]), key.split(".")[:-1])):
         *sections, name = key.split(".")
-        lines += [
-            f"{'  ' * depth}{section}:"
-            for depth, section in enumerate(sections)
-            if sections[: depth + 1] != above[: depth + 1]
-        ]
+        for depth, section in enumerate(sections):
+            if sections[: depth + 1] != above[: depth + 1]:
+                lines.append(f"{'  ' * depth}{section}:")
+        above = sections
         # JSON is YAML, and quotes whatever a path holds.
-        line, above = f"{'  ' * len(sections)}{name}: {json.dumps(settings[key], ensure_ascii=False)}", sections
+        line = f"{'  ' * len(sections)}{name}: {json.dumps(settings[key], ensure_ascii=False)}"
         lines.append(f"{line:26}  # {_COMMENTS[key]}" if key in _COMMENTS else line)
     return "\n".join(lines) + "\n"

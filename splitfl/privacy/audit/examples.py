@@ -52,7 +52,7 @@ class _Audit:
         self._effort = effort
         self._config = config = on_this_cpu(subject.config)
         (route,) = topology_of(config).routes
-        task = load_task(resolve(config, route.names[0], Mode.TRAIN), subject.run, subject.history)
+        task = load_task(resolve(config, route.names[0], Mode.TRAIN), subject.run, subject.data_state)
         self._task: Any = task
         self._stage = build_stage(task.plan)
         self._stage.load(subject.weights.only(task.plan.parameters), Lazy.of({}))
@@ -99,8 +99,8 @@ class _Audit:
         total, size = dataset.rows(key), train.batch_size
         for index in range(batches_in(total, size)):
             batch = dataset.training_batch(index + 1) if key == "data.train" else dataset.evaluation_batch(index, size)
-            loan = {ROWS: self._table[batch.ids]} if self._table is not None and task.model.is_tied else {}
-            source, count = task.inputs(batch, loan, self._stage), min(size, total - index * size)
+            tied_rows = {ROWS: self._table[batch.ids]} if self._table is not None and task.model.is_tied else {}
+            source, count = task.inputs(batch, tied_rows, self._stage), min(size, total - index * size)
             for part in micro_batches(count, min(count, train.micro_batches)):
                 rows = range(part.start, part.stop)
                 inputs = source.inputs(rows)

@@ -41,7 +41,7 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     config = on_this_cpu(subject.config, engine="torch")
     length, mask = config.data.seq_length, config.privacy.mask
     head = resolve(config, topology_of(config).routes[0].last, Mode.TRAIN)
-    dataset = open_feed(head, subject.run, None, subject.history)
+    dataset = open_feed(head, subject.run, None, subject.data_state)
     batch = _sample(dataset, max(effort.tokens, _COUNTED_TOKENS), length)
     rows = attacked = min(len(batch.inputs), math.ceil(effort.tokens / length))
     ids = batch.inputs[:rows].ravel()

@@ -49,8 +49,8 @@ def audit(
     else:
         public, weights = None, stored.weights(averaged=False, parties=(route.names[0], route.last))
     config = override(reading(job, stored.head_folder), {"model.pretrained": public, "privacy.warmup_steps": 0})
-    step, history = stored.commit.step, Store(stored.head_folder).data_terms()
-    findings = _attack(Subject(config, run, weights, history, step, step), effort) | {"defences": defences_of(job)}
+    step, data_state = stored.commit.step, Store(stored.head_folder).data_terms()
+    findings = _attack(Subject(config, run, weights, data_state, step, step), effort) | {"defences": defences_of(job)}
     write(path, findings)
     return findings
 
@@ -58,9 +58,9 @@ def audit(
 def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings: int) -> dict[str, Any]:
     """Of one owner's job, with its weights after `step`, and all that it will have sent after `planned` steps."""
     (route,), weights = topology_of(config).routes, Lazy.of({})
-    history = Store(run / route.last).data_terms()
+    data_state = Store(run / route.last).data_terms()
     for name in (route.names[0], route.last):
-        task = load_task(resolve(config, name, Mode.TRAIN), run, history)
+        task = load_task(resolve(config, name, Mode.TRAIN), run, data_state)
         weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())
     if step and _is_language_model(task.config):
         run_id = Store(run / route.last).progress(step).run_id
@@ -68,7 +68,7 @@ def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings:
             if any((part.run_id, part.step) == (run_id, step) for part in backbone.held()):
                 weights |= _stored_weights(backbone, step)
     job = override(task.config, {"privacy.warmup_steps": 0})
-    found = _attack(Subject(job, run, weights, history, step, planned, sendings), Effort())
+    found = _attack(Subject(job, run, weights, data_state, step, planned, sendings), Effort())
     return found | {"defences": defences_of(config)}
 
 

@@ -31,7 +31,7 @@ class Subject(NamedTuple):
     run: Path
     # The owner's, and the backbones' as far as they are known.
     weights: Lazy
-    history: Terms | None
+    data_state: Terms | None
     # Of the weights.
     step: int
     # How many steps the provider has watched, and the fewest times that it has seen a row.
