@@ -25,4 +25,4 @@ def test_what_looks_like_an_identifier_in_the_own_text_counts_until_it_is_kept(t
     text = "They gave me 4830192 at the desk. "
     with pytest.raises(InputError, match="leaves 8 strings in your text"):
         train(job_with(tmp_path, text), tmp_path / "refused")
-    assert len(train(job_with(tmp_path, text, keep=r"483\d+"), tmp_path / "run").steps) == 1
+    assert len(train(job_with(tmp_path, text, keep=r"483\d+"), tmp_path / "run").losses) == 1
