@@ -1,5 +1,6 @@
 """Cross-entropy over a vocabulary, a few tokens at a time. Each chunk's logits turn into their gradient in place."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,7 @@ from splitfl.engines.torch.matmul import linear
 # What a model does to some tokens' products with its table to make them logits, such as adding a bias or capping them.
 Finish = Callable[[Tensor], Tensor]
 # Autograd keeps several copies of what a `Finish` is given. Of this part of a chunk, they are less than one chunk.
-_FINISHED_PARTS = 8
+_FINISHED_PARTS = 32
 
 
 def cross_entropy(
@@ -40,9 +41,10 @@ def cross_entropy(
         else:
             losses[places] = _losses(products, labels[places], shares[places])
         if training:
-            gradient = products.to(dtype)
-            onward[places] = linear(gradient, cast.T).to(x.dtype)
-            device.deferred.defer(table, gradient, piece)
+            products = products.to(dtype)
+            onward[places] = linear(products, cast.T).to(x.dtype)
+            device.deferred.defer(table, products, piece)
+        del products  # Or it would still be there beside the next chunk's.
     return losses.view(hidden.shape[:2]), onward.view(hidden.shape)
 
 
@@ -60,14 +62,16 @@ def _losses(logits: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
 
 def _finished_losses(products: Tensor, labels: Tensor, shares: Tensor, finish: Finish) -> Tensor:
     """In training, it leaves their gradient in `products`."""
-    losses = []
-    for part, *targets in zip(*(x.chunk(_FINISHED_PARTS) for x in (products, labels, shares)), strict=True):
-        leaf = part.detach().requires_grad_()
+    losses = torch.empty_like(shares)
+    size = math.ceil(len(products) / _FINISHED_PARTS)
+    for start in range(0, len(products), size):
+        part = slice(start, start + size)
+        leaf = products[part].detach().requires_grad_()
         logits = finish(leaf)
         gradient = logits.detach().to(torch.float32, copy=True)
-        losses.append(_losses(gradient, *targets))
+        losses[part] = _losses(gradient, labels[part], shares[part])
         if torch.is_grad_enabled():
             logits.backward(gradient)
             assert leaf.grad is not None
-            part.copy_(leaf.grad)
-    return torch.cat(losses)
+            products[part] = leaf.grad
+    return losses
