@@ -18,7 +18,7 @@ LOSS_TOKENS = {"cpu": 256, "gpu": 4096, "ascend": 4096}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class StageSpec:
     party: Party
     parameters: dict[str, Parameter]
     # Something before this stage is trained.
@@ -36,14 +36,14 @@ class Plan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LanguagePlan(Plan):
+class LanguageStageSpec(StageSpec):
     model: Architecture
     part: Part
     lora_scale: float
 
 
 @dataclass(frozen=True, kw_only=True)
-class HubPlan(Plan):
+class TransformersStageSpec(StageSpec):
     """Of a model that transformers builds. `splitfl.engines.torch.splitter` has the types of the first two."""
 
     analysis: Any
@@ -57,7 +57,7 @@ class HubPlan(Plan):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnPlan(Plan):
+class CustomStageSpec(StageSpec):
     # What the user's factory gave, in the order in which they run.
     modules: dict[Party, Any]
 
@@ -85,7 +85,7 @@ class MicroBatch:
     training: bool
     # No other follows it in this step.
     last: bool = True
-    # An earlier party has asked for the inputs' gradients, whatever the plan says.
+    # An earlier party has asked for the inputs' gradients, whatever the spec says.
     input_gradients: bool = False
 
     @property
@@ -123,13 +123,6 @@ class Stage(Protocol):
 
     def backward_weights(self) -> None:
         """Finishes the weights' gradients, which `backward` may put off so that the inputs' are sent sooner."""
-
-    # Until their callers ask for `TiedRows` and `Replicable`, which declare them.
-    read_rows: Any
-    add_row_gradients: Any
-    gradients: Any
-    replace_gradients: Any
-    assign: Any
 
     def squared_norms(self, scale: float) -> dict[str, float]:
         """Of the accumulated gradient divided by `scale`, by clipping group. Those of several ranks add up.
@@ -205,9 +198,9 @@ def tied_rows(stage: Stage) -> TiedRows:
     return stage
 
 
-def loss_chunks(tokens: int, plan: Plan) -> list[slice]:
+def loss_chunks(tokens: int, spec: StageSpec) -> list[slice]:
     """The head takes its tokens a few at a time, so that it never holds all their logits."""
-    size = LOSS_TOKENS[plan.local.device]
+    size = LOSS_TOKENS[spec.local.device]
     return [slice(start, min(tokens, start + size)) for start in range(0, tokens, size)]
 
 
@@ -223,8 +216,8 @@ def frozen_type(local: PartyConfig, rank: int) -> str:
     return "bfloat16" if "bf16" in (local.precision, local.frozen_precision) else "float32"
 
 
-def build_stage(plan: Plan) -> Stage:
-    return importlib.import_module(f"splitfl.engines.{plan.local.engine}").build(plan)
+def build_stage(spec: StageSpec) -> Stage:
+    return importlib.import_module(f"splitfl.engines.{spec.local.engine}").build(spec)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

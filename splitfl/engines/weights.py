@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from splitfl.core.tensors import AVERAGE, Lazy, Tensors, TensorType
-from splitfl.engines.stage import Plan, Update
+from splitfl.engines.stage import StageSpec, Update
 from splitfl.engines.updates import AdamStep, SgdStep, step_of
 
 # A framework's tensor.
@@ -71,7 +71,7 @@ class Arithmetic(ABC, Generic[T]):
 class Weights(Generic[T]):
     """The half of a `Stage` that is the same on every engine. An engine's stage adds the forward and the backward."""
 
-    def __init__(self, spec: Plan, arithmetic: Arithmetic[T], values: dict[str, T]) -> None:
+    def __init__(self, spec: StageSpec, arithmetic: Arithmetic[T], values: dict[str, T]) -> None:
         self._spec, self._arithmetic, self.values = spec, arithmetic, values
         self.accumulated: dict[str, T] = {}
         # By weight, and then by kind. The moving average is one of them.

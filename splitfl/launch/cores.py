@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from dataclasses import replace
 
-from splitfl.engines.stage import Plan
+from splitfl.engines.stage import StageSpec
 from splitfl.job.topology import Party
 from splitfl.models.partition import part_of
 from splitfl.tasks.task import Task
@@ -21,7 +21,7 @@ def share_of(name: str, costs: dict[str, float], cores: list[int]) -> list[int]:
     return cores[first : max(first + 1, round(len(cores) * (before + costs[name]) / total))]
 
 
-def take_share(task: Task, neighbours: Collection[str]) -> Plan:
+def take_share(task: Task, neighbours: Collection[str]) -> StageSpec:
     """Binds this thread, and so the engine's, to them: an engine's idle threads spin, and would slow its neighbour.
 
     With one micro-batch the parties take turns, and each has all the cores.

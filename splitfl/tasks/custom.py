@@ -12,7 +12,7 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy, Tensors
 from splitfl.data.examples import ExampleBatch, Examples
 from splitfl.data.tabular.dataset import Tabular
-from splitfl.engines.stage import OwnPlan, Plan, Stage, build_module
+from splitfl.engines.stage import CustomStageSpec, Stage, StageSpec, build_module
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
@@ -31,7 +31,7 @@ from splitfl.tasks.task import Task
 
 
 class CustomTask(Task):
-    plan: OwnPlan
+    plan: CustomStageSpec
     dataset: Examples | Tabular | None
     _drawn: Tensors | None = None
 
@@ -66,7 +66,7 @@ class CustomTask(Task):
             key: Parameter(array.shape, "zeros", array.ndim > 1, party.clip_group, key in trained, key in buffers)
             for key, array in self._built.items()
         }
-        self.plan = OwnPlan(**fields, parameters=parameters, modules={party: module})
+        self.plan = CustomStageSpec(**fields, parameters=parameters, modules={party: module})
         self._start_from(self._files, parameters)
 
     @property
@@ -98,11 +98,11 @@ class CustomTask(Task):
     def inputs(self, batch: ExampleBatch, loan: Tensors, stage: Stage) -> ExampleBatch:
         return batch
 
-    def unsplit(self, plan: Plan, parts: Sequence[Plan]) -> Plan:
+    def unsplit(self, plan: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
         if len({part.local.engine for part in parts}) > 1:
             raise InputError("modules of two frameworks make no unsplit model to compare with")
-        assert isinstance(plan, OwnPlan)
-        return replace(plan, modules={p.party: p.modules[p.party] for p in parts if isinstance(p, OwnPlan)})
+        assert isinstance(plan, CustomStageSpec)
+        return replace(plan, modules={p.party: p.modules[p.party] for p in parts if isinstance(p, CustomStageSpec)})
 
     def _factory(self) -> Callable[[], Any]:
         return factory_for(self.config, self.party)

@@ -9,7 +9,7 @@ import numpy as np
 from splitfl.core import seeds
 from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, NARROWING, ROWS, STARTS, Layout, Tensors, TensorType
 from splitfl.engines import torch as engine
-from splitfl.engines.stage import HubPlan, LanguagePlan, Plan, Stage, tied_rows
+from splitfl.engines.stage import LanguageStageSpec, Stage, StageSpec, TransformersStageSpec, tied_rows
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import TRANSFORMERS
 from splitfl.job.topology import Edge
@@ -40,7 +40,7 @@ def checked(job: ResolvedJob, *keys: str) -> ResolvedJob:
 
 class DescribedTask(Task):
     model: ModelSpec
-    plan: LanguagePlan | HubPlan
+    plan: LanguageStageSpec | TransformersStageSpec
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class DescribedTask(Task):
         parts = {party: partition.part_of(model, party, config) for party in parties}
         fields |= {"parameters": held[self.party], "part": parts[self.party], "lora_scale": config.lora.scale}
         if model.architecture:
-            self.plan = LanguagePlan(**fields, model=model.architecture)
+            self.plan = LanguageStageSpec(**fields, model=model.architecture)
             self._start_from(files, self.plan.parameters)
         else:
             self._use_transformers(fields, tuple(parts.values()), keeps_head, generation)
@@ -119,10 +119,10 @@ class DescribedTask(Task):
             )
         return found
 
-    def unsplit(self, plan: Plan, parts: Sequence[Plan]) -> Plan:
+    def unsplit(self, plan: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
         """Only the head has been built with the task's classes."""
         last = parts[-1]
-        assert isinstance(last, LanguagePlan | HubPlan)
+        assert isinstance(last, LanguageStageSpec | TransformersStageSpec)
         own = {key: getattr(plan, key) for key in ("party", "parameters", "local", "input_gradients", "seed")}
         return replace(last, part=self.model.whole, **own)
 
@@ -138,7 +138,9 @@ class DescribedTask(Task):
         config, analysis = self.config, analysis_of(self.config)
         cut = (config.privacy.narrow.width, config.model.embedding_blocks) if config.privacy.narrow else None
         abilities = analysis.check(parts)
-        self.plan = HubPlan(**fields, analysis=analysis, abilities=abilities, generation=generation, narrow=cut)
+        self.plan = TransformersStageSpec(
+            **fields, analysis=analysis, abilities=abilities, generation=generation, narrow=cut
+        )
         if not isinstance(self._files, HubModel):
             return
         stored = Converted(self._files, analysis.recipe)

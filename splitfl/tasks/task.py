@@ -13,7 +13,7 @@ from splitfl.core import files
 from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
-from splitfl.engines.stage import Plan, Stage
+from splitfl.engines.stage import Stage, StageSpec
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import CAUSAL_LM
 from splitfl.job.terms import Terms
@@ -81,7 +81,7 @@ class Inputs(Protocol):
 class Task(ABC):
     """One party's part in a job, as a `TaskSpec` loads it."""
 
-    plan: Plan
+    plan: StageSpec
     # A tabular or a custom model has none.
     model: ModelSpec | None = None
     tied_table: TiedTable | None = None
@@ -120,7 +120,7 @@ class Task(ABC):
         """The first value of a parameter that is not pretrained."""
 
     @abstractmethod
-    def unsplit(self, plan: Plan, parts: Sequence[Plan]) -> Plan:
+    def unsplit(self, plan: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
         """Makes `plan`, which has all their parameters, compute all of `parts`."""
 
     @property

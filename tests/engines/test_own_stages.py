@@ -8,7 +8,7 @@ import pytest
 import splitfl
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
-from splitfl.engines.stage import MicroBatch, Update, build_stage
+from splitfl.engines.stage import Decoding, MicroBatch, Replicable, TiedRows, Update, build_stage
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.launch.verify import compare
@@ -58,6 +58,23 @@ def test_backwards_run_in_any_order_and_give_the_slope(name):
     for index in (1, 0, 2):
         expected = (SEEDS[index] * (outputs[index] > 0)) @ second * (INPUTS[index] @ first.T + bias > 0) @ first
         assert_close(stage.backward(index, {"hidden": SEEDS[index]}), {"hidden": expected}, 1e-6)
+
+
+@every_engine
+def test_it_can_have_copies_but_neither_decodes_nor_has_tied_rows(name):
+    stage = stage_of(name)
+    assert isinstance(stage, Replicable) and not isinstance(stage, Decoding | TiedRows)
+
+
+@every_engine
+def test_the_moving_average_starts_at_the_first_weights_and_can_be_swapped_in_and_out(name):
+    stage = stage_of(name, **{"optimizer.ema_decay": 0.75})
+    first = updated(stage, [])
+    after = updated(stage, [0])
+    stage.swap_averages()
+    assert_close(dict(stage.state()[0]), {key: 0.75 * first[key] + 0.25 * after[key] for key in first}, 1e-6)
+    stage.swap_averages()
+    assert_identical({key: array for part in stage.state() for key, array in part.items()}, after)
 
 
 @every_engine

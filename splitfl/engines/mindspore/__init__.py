@@ -8,7 +8,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.core.imports import import_mindspore
 from splitfl.engines.group import Group
-from splitfl.engines.stage import Contents, LanguagePlan, OwnPlan, Plan
+from splitfl.engines.stage import Contents, CustomStageSpec, LanguageStageSpec, Stage, StageSpec
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -17,17 +17,17 @@ LOCK = threading.RLock()
 _device: str | None = None
 
 
-def build(plan: Plan) -> Any:
-    if plan.local.precision == "bf16" and plan.local.device == "cpu":
-        raise InputError(f"parties.{plan.party.name}.precision: MindSpore has no bf16 on a CPU; use fp32 or fp16")
+def build(spec: StageSpec) -> Stage:
+    if spec.local.precision == "bf16" and spec.local.device == "cpu":
+        raise InputError(f"parties.{spec.party.name}.precision: MindSpore has no bf16 on a CPU; use fp32 or fp16")
     with LOCK:
-        start(plan.local, f"parties.{plan.party.name}")
+        start(spec.local, f"parties.{spec.party.name}")
         from splitfl.engines.mindspore import custom, language
 
-        if isinstance(plan, OwnPlan):
-            return custom.CustomStage(plan)
-        assert isinstance(plan, LanguagePlan)
-        return language.LanguageStage(plan)
+        if isinstance(spec, CustomStageSpec):
+            return custom.CustomStage(spec)
+        assert isinstance(spec, LanguageStageSpec)
+        return language.LanguageStage(spec)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

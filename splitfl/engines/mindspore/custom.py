@@ -11,7 +11,7 @@ from splitfl.core.tensors import Tensors
 from splitfl.engines import custom
 from splitfl.engines.mindspore import autograd, layers
 from splitfl.engines.mindspore.stage import MindSporeStage
-from splitfl.engines.stage import Contents, Graph, MicroBatch, OwnPlan
+from splitfl.engines.stage import Contents, CustomStageSpec, Graph, MicroBatch
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -34,9 +34,9 @@ def build(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: in
 
 
 class CustomStage(MindSporeStage):
-    _spec: OwnPlan
+    _spec: CustomStageSpec
 
-    def __init__(self, spec: OwnPlan) -> None:
+    def __init__(self, spec: CustomStageSpec) -> None:
         values = {name: x for party, cell in spec.modules.items() for name, x in _parameters(party, cell).items()}
         super().__init__(spec, values)
         self._trained = {name: values[name] for name, parameter in spec.parameters.items() if parameter.trained}

@@ -19,7 +19,7 @@ from splitfl.engines import sequence
 from splitfl.engines.mindspore import LOCK, autograd, cells, layers
 from splitfl.engines.mindspore.stage import MindSporeStage
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import LanguagePlan, MicroBatch, loss_chunks
+from splitfl.engines.stage import LanguageStageSpec, MicroBatch, loss_chunks
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
 
 _MASKED = np.float32(-1e9)
@@ -57,7 +57,7 @@ class _Places:
     """What the layers of one pass share."""
 
     def __init__(
-        self, positions: np.ndarray, spec: LanguagePlan, visible: Callable[[int], np.ndarray] | None = None
+        self, positions: np.ndarray, spec: LanguageStageSpec, visible: Callable[[int], np.ndarray] | None = None
     ) -> None:
         self.positions, visible = positions, visible or functools.partial(sequence.visible, positions)
         self.flat = Tensor(positions.reshape(-1))
@@ -73,9 +73,9 @@ def _kept(cached: Tensor, entries: np.ndarray) -> Tensor:
 class LanguageStage(MindSporeStage):
     """Also `Decoding` and `TiedRows`."""
 
-    _spec: LanguagePlan
+    _spec: LanguageStageSpec
 
-    def __init__(self, spec: LanguagePlan) -> None:
+    def __init__(self, spec: LanguageStageSpec) -> None:
         super().__init__(spec, dict.fromkeys(spec.parameters))
         self._model, self._family = spec.model, family_of(spec.model)
         self._cache: dict[str, tuple[Tensor, Tensor]] = {}

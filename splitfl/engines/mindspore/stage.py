@@ -10,14 +10,14 @@ from splitfl.engines.messages import Message, tell
 from splitfl.engines.mindspore import LOCK
 from splitfl.engines.mindspore.arithmetic import OnDevice, OnHost
 from splitfl.engines.mindspore.group import add_up
-from splitfl.engines.stage import MicroBatch, Plan
+from splitfl.engines.stage import MicroBatch, StageSpec
 from splitfl.engines.weights import Weights
 
 
 class MindSporeStage(Weights[Tensor], ABC):
     _arithmetic: OnDevice
 
-    def __init__(self, spec: Plan, values: dict[str, Tensor]) -> None:
+    def __init__(self, spec: StageSpec, values: dict[str, Tensor]) -> None:
         super().__init__(spec, OnHost() if spec.local.device == "cpu" else OnDevice(), values)
         self._in_flight: dict[int, Any] = {}
 

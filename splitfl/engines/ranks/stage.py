@@ -13,18 +13,17 @@ from splitfl.engines.ranks.rows import Shares, cut_short
 from splitfl.engines.ranks.worker import Worker
 from splitfl.engines.ranks.world import World
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import MicroBatch, Plan, Stage, Update
+from splitfl.engines.stage import MicroBatch, StageSpec, Update
 
 
-class DataParallelStage(Stage):
-    def __init__(self, world: World, plan: Plan) -> None:
-        """The other ranks have made their plans."""
+class DataParallelStage:
+    def __init__(self, world: World, spec: StageSpec) -> None:
+        """The other ranks have made their specs."""
         self._world = world
-        self.read_rows = self.add_row_gradients = self.gradients = self.replace_gradients = self.assign = None
         self._shares: dict[int, Shares] = {}
 
         def build(*_: object) -> Message:
-            self._worker = Worker(plan, world.group)
+            self._worker = Worker(spec, world.group)
             return Message({}, {})
 
         world.order(build, "build")

@@ -10,13 +10,13 @@ from splitfl.engines.group import Group
 from splitfl.engines.messages import Message, deal, tell
 from splitfl.engines.ranks.rows import Shares
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Decoding, MicroBatch, Plan, Stage, Update, build_stage
+from splitfl.engines.stage import Decoding, MicroBatch, Stage, StageSpec, Update, build_stage
 
 
 class Worker:
-    def __init__(self, plan: Plan, group: Group) -> None:
+    def __init__(self, spec: StageSpec, group: Group) -> None:
         self._group = group
-        self.stage: Stage = build_stage(replace(plan, group=group))
+        self.stage: Stage = build_stage(replace(spec, group=group))
         # At rank 0, each rank's rows of the next forward or backward.
         self.shares: list[Tensors] = []
         # At rank 0, what a load reads.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from splitfl.core.errors import InputError
-from splitfl.engines.stage import Contents, OwnPlan, Plan
+from splitfl.engines.stage import Contents, CustomStageSpec, Stage, StageSpec
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -17,14 +17,14 @@ from splitfl.job.topology import Party
 _LOCK = threading.Lock()
 
 
-def build(plan: Plan) -> Any:
-    if not isinstance(plan, OwnPlan):
+def build(spec: StageSpec) -> Stage:
+    if not isinstance(spec, CustomStageSpec):
         raise InputError(
-            f"parties.{plan.party.name}.engine: tensorflow runs tabular models and your own; use mindspore or torch"
+            f"parties.{spec.party.name}.engine: tensorflow runs tabular models and your own; use mindspore or torch"
         )
     from splitfl.engines.tensorflow.stage import TensorFlowStage
 
-    return TensorFlowStage(plan)
+    return TensorFlowStage(spec)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

@@ -7,16 +7,16 @@ import tensorflow as tf
 
 from splitfl.core.tensors import Tensors
 from splitfl.engines import custom
-from splitfl.engines.stage import Graph, MicroBatch, OwnPlan
+from splitfl.engines.stage import CustomStageSpec, Graph, MicroBatch
 from splitfl.engines.tensorflow import layers
 from splitfl.engines.tensorflow.arithmetic import TensorFlowArithmetic
 from splitfl.engines.weights import Weights
 
 
 class TensorFlowStage(Weights[Any]):
-    _spec: OwnPlan
+    _spec: CustomStageSpec
 
-    def __init__(self, spec: OwnPlan) -> None:
+    def __init__(self, spec: CustomStageSpec) -> None:
         named = {name: x for party, one in spec.modules.items() for name, x in layers.variables(party, one).items()}
         super().__init__(spec, TensorFlowArithmetic(spec.local), {name: x.value for name, x in named.items()})
         self._modules = {party: layers.Module(party, one) for party, one in spec.modules.items()}

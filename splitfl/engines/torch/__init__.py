@@ -8,7 +8,7 @@ from typing import Any
 
 from splitfl.core.errors import InputError
 from splitfl.engines.group import Group
-from splitfl.engines.stage import Contents, LanguagePlan, Plan
+from splitfl.engines.stage import Contents, LanguageStageSpec, Stage, StageSpec
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -16,14 +16,13 @@ from splitfl.job.topology import Party
 LOCK = threading.RLock()
 
 
-def build(plan: Plan) -> Any:
+def build(spec: StageSpec) -> Stage:
     with LOCK:
-        _start(
-            plan.local, f"parties.{plan.party.name}", not (isinstance(plan, LanguagePlan) or plan.local.deterministic)
-        )
+        is_lenient = not (isinstance(spec, LanguageStageSpec) or spec.local.deterministic)
+        _start(spec.local, f"parties.{spec.party.name}", is_lenient)
         from splitfl.engines.torch.stage import stage_of
 
-        return stage_of(plan)
+        return stage_of(spec)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from splitfl.core.tensors import LOSSES, SCORES, WEIGHTS, Tensors
 from splitfl.engines import custom
-from splitfl.engines.stage import Contents, Graph, MicroBatch, OwnPlan
+from splitfl.engines.stage import Contents, CustomStageSpec, Graph, MicroBatch
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.job.topology import Party
 
@@ -24,23 +24,23 @@ def build(party: Party, factory: Callable[[], Any], seed: int) -> Contents:
     return Contents(module, values, {name for name, weight in weights.items() if weight.requires_grad}, set(buffers))
 
 
-class OwnModel(nn.Module):
-    def __init__(self, plan: OwnPlan, device: Device) -> None:
+class CustomNetwork(nn.Module):
+    def __init__(self, spec: CustomStageSpec, device: Device) -> None:
         super().__init__()
-        self._plan, self._device = plan, device
-        for party, module in plan.modules.items():
+        self._spec, self._device = spec, device
+        for party, module in spec.modules.items():
             self.add_module(party.module, module)
         self.to(device.place).train()
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
-        plan, device = self._plan, self._device
+        spec, device = self._spec, self._device
         cut = {name: device.tensor(array) for name, array in custom.cut_of(inputs).items()}
         for x in cut.values():
-            x.requires_grad_(micro.training and plan.input_gradients and x.is_floating_point())
-        device.seed(plan.seed, "layers", plan.party.module, micro.step, micro.rows.start)
+            x.requires_grad_(micro.training and spec.input_gradients and x.is_floating_point())
+        device.seed(spec.seed, "layers", spec.party.module, micro.step, micro.rows.start)
         with device.autocast():
             outputs = self.compute(cut, inputs)
-        if not plan.scores:
+        if not spec.scores:
             return {name: to_array(value).copy() for name, value in outputs.items()}, Graph(cut, outputs, {})
         shares, loss = device.tensor(inputs[WEIGHTS]), outputs[custom.LOSS]
         results = {LOSSES: np.broadcast_to(to_array(loss), shares.shape)}
@@ -50,4 +50,4 @@ class OwnModel(nn.Module):
     def compute(self, cut: dict[str, Tensor], inputs: Tensors) -> dict[str, Tensor]:
         """On clones, because a module may change its input in place."""
         cut = {name: x.clone() for name, x in cut.items()}
-        return custom.call(self._plan.modules, cut, inputs, self._device.tensor, Tensor)
+        return custom.call(self._spec.modules, cut, inputs, self._device.tensor, Tensor)

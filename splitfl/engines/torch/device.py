@@ -9,16 +9,16 @@ from torch import Tensor
 
 from splitfl.core import seeds
 from splitfl.core.tensors import BFLOAT16
-from splitfl.engines.stage import Plan
+from splitfl.engines.stage import StageSpec
 from splitfl.engines.torch.matmul import WeightGradients
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Device:
-    def __init__(self, plan: Plan) -> None:
-        local = plan.local
-        if plan.group and local.device == "gpu":
+    def __init__(self, spec: StageSpec) -> None:
+        local = spec.local
+        if spec.group and local.device == "gpu":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         elif local.device == "gpu":
             torch.cuda.set_device((local.device_id or 0) % torch.cuda.device_count())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from splitfl.core.tensors import LABELS, WEIGHTS, Tensors
-from splitfl.engines.stage import Plan, loss_chunks
+from splitfl.engines.stage import StageSpec, loss_chunks
 from splitfl.engines.torch.device import Device
 from splitfl.engines.torch.matmul import linear
 
@@ -18,7 +18,7 @@ _FINISHED_PARTS = 32
 
 
 def cross_entropy(
-    hidden: Tensor, table: Tensor, inputs: Tensors, device: Device, plan: Plan, finish: Finish | None = None
+    hidden: Tensor, table: Tensor, inputs: Tensors, device: Device, spec: StageSpec, finish: Finish | None = None
 ) -> tuple[Tensor, Tensor]:
     """The losses of the tokens that have a weight, and in training the gradient of `hidden`.
 
@@ -30,7 +30,7 @@ def cross_entropy(
     counted, cast = shares.nonzero()[:, 0], table.detach().to(dtype)
     if training and table.requires_grad and table.grad is None:
         table.grad = torch.zeros_like(table)
-    for chunk in loss_chunks(len(counted), plan):
+    for chunk in loss_chunks(len(counted), spec):
         if chunk.start:  # Frees the last chunk's logits.
             device.deferred.backward_weights()
         places = counted[chunk]

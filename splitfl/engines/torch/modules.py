@@ -3,18 +3,18 @@
 import torch
 from torch import nn
 
-from splitfl.engines.stage import LanguagePlan, frozen_type
+from splitfl.engines.stage import LanguageStageSpec, frozen_type
 from splitfl.engines.torch.fused.layer import Layer, Norm
 from splitfl.engines.torch.matmul import Projector, WeightGradients
 from splitfl.models.families import QUERY_LAYER, family_of
 
 
-def attach_slice(root: nn.Module, plan: LanguagePlan, deferred: WeightGradients) -> None:
-    model, family = plan.model, family_of(plan.model)
-    project = Projector(None if plan.group else deferred, family.transposed, plan.lora_scale)
-    layers = {f"{family.blocks}.{index}": index for index in plan.part.blocks} | {QUERY_LAYER: model.num_layers - 1}
+def attach_slice(root: nn.Module, spec: LanguageStageSpec, deferred: WeightGradients) -> None:
+    model, family = spec.model, family_of(spec.model)
+    project = Projector(None if spec.group else deferred, family.transposed, spec.lora_scale)
+    layers = {f"{family.blocks}.{index}": index for index in spec.part.blocks} | {QUERY_LAYER: model.num_layers - 1}
     norms = (family.final_norm, *(f".{path}" for kind, path in family.modules.items() if "norm" in kind))
-    for name, parameter in plan.parameters.items():
+    for name, parameter in spec.parameters.items():
         module, (*parents, leaf) = root, name.split(".")
         for depth, child in enumerate(parents, 1):
             if not hasattr(module, child):
@@ -23,7 +23,7 @@ def attach_slice(root: nn.Module, plan: LanguagePlan, deferred: WeightGradients)
                 module.add_module(child, Layer(model, layers[path], project) if path in layers else made)
             module = getattr(module, child)
         # A frozen matrix needs no master copy.
-        dtype = getattr(torch, frozen_type(plan.local, len(parameter.shape))) if parameter.frozen else torch.float32
+        dtype = getattr(torch, frozen_type(spec.local, len(parameter.shape))) if parameter.frozen else torch.float32
         module.register_parameter(leaf, nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta")))
 
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from splitfl.core.errors import InputError
-from splitfl.engines.stage import HubPlan, LanguagePlan, Plan
+from splitfl.engines.stage import LanguageStageSpec, StageSpec, TransformersStageSpec
 from splitfl.engines.torch.arithmetic import TorchArithmetic
 from splitfl.engines.torch.device import Device
 from splitfl.models.families import family_of
@@ -23,7 +23,7 @@ _GRADIENT_SHARE = 0.25
 
 
 class Shards(TorchArithmetic):
-    def __init__(self, spec: Plan, network: nn.Module, device: Device) -> None:
+    def __init__(self, spec: StageSpec, network: nn.Module, device: Device) -> None:
         super().__init__(device)
         assert spec.group
         if scalar := next((name for name, weight in network.named_parameters() if not weight.ndim), None):
@@ -35,7 +35,7 @@ class Shards(TorchArithmetic):
         others = set(getattr(network, "whole", network).parameters()) - set(network.parameters())
         for unit, is_narrow in _units(spec, network, device):
             policy = narrow if is_narrow else MixedPrecisionPolicy()
-            if unit is not network and not isinstance(spec, LanguagePlan):
+            if unit is not network and not isinstance(spec, LanguageStageSpec):
                 unit.register_forward_hook(_without_view)
             sharded: Any = fully_shard(
                 unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=others
@@ -45,7 +45,8 @@ class Shards(TorchArithmetic):
         assert isinstance(network, FSDPModule)
         # A network's `forward` takes arrays, and bypasses the hooks. Its `compute` has the tensors that FSDP2 follows.
         register_fsdp_forward_method(network, "compute")
-        if isinstance(spec, HubPlan):  # It decodes without `compute`, and no block may run before the root has.
+        # That network decodes without `compute`, and no block may run before the root has.
+        if isinstance(spec, TransformersStageSpec):
             register_fsdp_forward_method(network, "extend")
         self._root = network
         fits = spec.group.all_gather(np.array([_gradients_fit(network, device)], np.int32)).all()
@@ -80,15 +81,15 @@ class Shards(TorchArithmetic):
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _units(spec: Plan, network: nn.Module, device: Device) -> Iterator[tuple[nn.Module, bool]]:
+def _units(spec: StageSpec, network: nn.Module, device: Device) -> Iterator[tuple[nn.Module, bool]]:
     """What is gathered at once, from the inside out, and whether in 16 bits."""
     narrow = device.dtype != torch.float32
-    if isinstance(spec, LanguagePlan):
+    if isinstance(spec, LanguageStageSpec):
         for block in network.get_submodule(family_of(spec.model).blocks).children():
             norms = [module for module in block.modules() if type(module).__name__.endswith("Norm")]
             yield from ((norm, False) for norm in norms if narrow)
             yield block, narrow
-    elif isinstance(spec, HubPlan):  # Its network also holds the other parties' weights, as unknowns.
+    elif isinstance(spec, TransformersStageSpec):  # Its network also holds the other parties' weights, as unknowns.
         yield from ((block, False) for block in cast(Any, network).blocks)
     else:
         chains = [module for module in network.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]

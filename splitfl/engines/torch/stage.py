@@ -10,28 +10,28 @@ from torch import Tensor
 
 from splitfl.core.tensors import Tensors
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Graph, LanguagePlan, MicroBatch, OwnPlan, Plan, Update
+from splitfl.engines.stage import CustomStageSpec, Graph, LanguageStageSpec, MicroBatch, StageSpec, Update
 from splitfl.engines.torch import LOCK
 from splitfl.engines.torch.arithmetic import TorchArithmetic
-from splitfl.engines.torch.custom import OwnModel
+from splitfl.engines.torch.custom import CustomNetwork
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.language import LanguageModel
 from splitfl.engines.torch.modules import plain_name
 from splitfl.engines.weights import Weights
 
 
-def stage_of(spec: Plan) -> "TorchStage":
-    if isinstance(spec, OwnPlan):
-        return TorchStage(spec, OwnModel)
-    if isinstance(spec, LanguagePlan):
+def stage_of(spec: StageSpec) -> "TorchStage":
+    if isinstance(spec, CustomStageSpec):
+        return TorchStage(spec, CustomNetwork)
+    if isinstance(spec, LanguageStageSpec):
         return LanguageStage(spec, LanguageModel)
-    from splitfl.engines.torch.splitter.network import HubNetwork  # transformers takes seconds to import.
+    from splitfl.engines.torch.splitter.network import TransformersNetwork  # transformers takes seconds to import.
 
-    return LanguageStage(spec, HubNetwork)
+    return LanguageStage(spec, TransformersNetwork)
 
 
 class TorchStage(Weights[Tensor]):
-    def __init__(self, spec: Plan, network_type: Any) -> None:
+    def __init__(self, spec: StageSpec, network_type: Any) -> None:
         self._device = device = Device(spec)
         self.network = network = network_type(spec, device)
         for name, weight in network.named_parameters():

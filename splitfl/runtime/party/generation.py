@@ -32,7 +32,7 @@ _IDS = "ids"
 log = logging.getLogger(__name__)
 
 
-class Pass:
+class Generator:
     """A party's part in generating. Tokens go round the route, whose tie leads from the head back to the embedding."""
 
     def __init__(self, task: Task, stage: Stage, mailbox: Mailbox, defences: Defences, step: int, base: Path) -> None:

@@ -217,7 +217,7 @@ class Worker:
 
     def generate(self) -> None:
         step, base = self.state.step, self.state.folder / BASE
-        generation.Pass(self.task, self.stage, self.mailbox, self._defences, step, base).take_part()
+        generation.Generator(self.task, self.stage, self.mailbox, self._defences, step, base).take_part()
 
     def _answer(self, **body: Any) -> None:
         self.mailbox.send(SCHEDULER, step=self.state.step, **body)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from splitfl.core.tensors import HIDDEN, LOSSES, STARTS, Tensors
 from splitfl.engines import sequence
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Graph, LanguagePlan, MicroBatch
+from splitfl.engines.stage import Graph, LanguageStageSpec, MicroBatch
 from splitfl.engines.torch import loss, modules
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.attention import Attention
@@ -30,22 +30,22 @@ class _Cache(dict[int, tuple[Tensor, Tensor]]):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, plan: LanguagePlan, device: Device) -> None:
+    def __init__(self, spec: LanguageStageSpec, device: Device) -> None:
         super().__init__()
-        self._plan, self._device, self._family = plan, device, family_of(plan.model)
+        self._spec, self._device, self._family = spec, device, family_of(spec.model)
         self._cache, self._index = _Cache(), sequence.CacheIndex()
         self.table = self._family.embedding_table
-        modules.attach_slice(self, plan, device.deferred)
+        modules.attach_slice(self, spec, device.deferred)
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
-        wanted = self._plan.input_gradients or micro.input_gradients
+        wanted = self._spec.input_gradients or micro.input_gradients
         x = self._device.tensor(inputs[HIDDEN]).requires_grad_(micro.training and wanted)
         with self._device.autocast():
             y = self.compute(x, sequence.positions(inputs[STARTS]), micro)
-        if not self._plan.part.scores:
+        if not self._spec.part.scores:
             return {HIDDEN: to_array(y)}, Graph({HIDDEN: x}, {HIDDEN: y}, {})
-        table = self.get_parameter(output_table(self._plan.model))
-        losses, seed = loss.cross_entropy(y, table, inputs, self._device, self._plan)
+        table = self.get_parameter(output_table(self._spec.model))
+        losses, seed = loss.cross_entropy(y, table, inputs, self._device, self._spec)
         return {LOSSES: to_array(losses)}, Graph({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed})
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
@@ -56,8 +56,8 @@ class LanguageModel(nn.Module):
             return {HIDDEN: hidden[0]}
         with self._device.autocast():
             y = self.compute(self._device.tensor(hidden), self._index.positions, None)
-        if self._plan.part.scores:
-            table = self.get_parameter(output_table(self._plan.model))
+        if self._spec.part.scores:
+            table = self.get_parameter(output_table(self._spec.model))
             y = F.linear(y[0, self._index.ends], table.to(self._device.dtype))
         return {HIDDEN: to_array(y)}
 
@@ -65,22 +65,22 @@ class LanguageModel(nn.Module):
         x, positions = self._device.tensor(inputs[HIDDEN]), sequence.positions(inputs[STARTS])
         with self._device.autocast():
             y = self.compute(x, positions, MicroBatch(0, 0, range(0), False)).flatten(0, 1)
-        table = self.get_parameter(output_table(self._plan.model))
+        table = self.get_parameter(output_table(self._spec.model))
         return lambda run: F.linear(y[run], table.to(y.dtype))
 
     def compute(self, x: Tensor, positions: np.ndarray, micro: MicroBatch | None) -> Tensor:
         """Without a micro-batch, the layers use their cache."""
-        model, part, family, device = self._plan.model, self._plan.part, self._family, self._device
+        model, part, family, device = self._spec.model, self._spec.part, self._family, self._device
         attend = Attention(positions, model, device, None if micro else self._index.visible)
         shared: dict[str, Any] = {"attend": attend} | ({} if micro else {"cache": self._cache})
 
         def seed(place: str) -> None:
             if micro and self.training and model.dropout:
-                device.seed(self._plan.seed, "dropout", micro.step, micro.rows.start, place)
+                device.seed(self._spec.seed, "dropout", micro.step, micro.rows.start, place)
 
         def run(path: str, x: Tensor, **arguments: Any) -> Tensor:
             seed(path)
-            if self.training and self._plan.local.recompute:
+            if self.training and self._spec.local.recompute:
                 return checkpoint(self.get_submodule(path), x, use_reentrant=False, **shared, **arguments)
             return self.get_submodule(path)(x, **shared, **arguments)
 

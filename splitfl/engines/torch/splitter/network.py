@@ -23,7 +23,7 @@ from splitfl.core.tensors import (
     Tensors,
 )
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Graph, HubPlan, MicroBatch
+from splitfl.engines.stage import Graph, MicroBatch, TransformersStageSpec
 from splitfl.engines.torch import loss
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.modules import plain_name
@@ -41,28 +41,28 @@ from splitfl.models.partition import LORA_A
 _MAX_REDUCTION = 1024
 
 
-class HubNetwork(nn.Module):
+class TransformersNetwork(nn.Module):
     """Its parameters are this party's alone, under the whole model's names."""
 
-    def __init__(self, plan: HubPlan, device: Device) -> None:
+    def __init__(self, spec: TransformersStageSpec, device: Device) -> None:
         super().__init__()
-        analysis = plan.analysis
-        self._plan, self._device, self._objective = plan, device, objective_of(analysis.recipe.auto_model)
+        analysis = spec.analysis
+        self._spec, self._device, self._objective = spec, device, objective_of(analysis.recipe.auto_model)
         self.whole, self.table = skeleton.build(analysis.recipe), analysis.table
-        self._slice = Slice(self.whole, analysis.cuts, plan.part, device.place, plan.local.recompute)
-        self.blocks = [analysis.cuts.stack.blocks(self.whole)[index] for index in plan.part.blocks]
-        _add_adapters(self.whole, plan)
-        if plan.narrow:
-            self.whole.narrow = NarrowCut(plan.narrow[0], analysis.narrowed(plan.narrow[1]), plan.part.embeds)
-            for block in () if plan.part.embeds else self.blocks:
+        self._slice = Slice(self.whole, analysis.cuts, spec.part, device.place, spec.local.recompute)
+        self.blocks = [analysis.cuts.stack.blocks(self.whole)[index] for index in spec.part.blocks]
+        _add_adapters(self.whole, spec)
+        if spec.narrow:
+            self.whole.narrow = NarrowCut(spec.narrow[0], analysis.narrowed(spec.narrow[1]), spec.part.embeds)
+            for block in () if spec.part.embeds else self.blocks:
                 block.register_forward_hook(damp, with_kwargs=True)
-        names = {name for name, _ in self.named_parameters() if plan.parameters[plain_name(name)].frozen}
-        self._narrowed = frozen.narrow(self.whole, self.blocks, names, plan.local)
+        names = {name for name, _ in self.named_parameters() if spec.parameters[plain_name(name)].frozen}
+        self._narrowed = frozen.narrow(self.whole, self.blocks, names, spec.local)
         for module in self.whole.modules():
             module._buffers.update({name: x.to(device.place) for name, x in module._buffers.items() if x is not None})
-        self._allocate(blocks_too=not plan.group)
-        self._decoder = DECODERS[plan.abilities.decoder](self._slice) if plan.abilities.decoder else None
-        self._output_layer = OutputLayer(self.whole) if plan.part.scores and plan.abilities.chunks else None
+        self._allocate(blocks_too=not spec.group)
+        self._decoder = DECODERS[spec.abilities.decoder](self._slice) if spec.abilities.decoder else None
+        self._output_layer = OutputLayer(self.whole) if spec.part.scores and spec.abilities.chunks else None
         self.train()
 
     def named_parameters(
@@ -75,7 +75,7 @@ class HubNetwork(nn.Module):
     def get_buffer(self, target: str) -> Tensor:
         return self.whole.get_buffer(target)
 
-    def to_empty(self, **_: Any) -> "HubNetwork":
+    def to_empty(self, **_: Any) -> "TransformersNetwork":
         """Once the blocks are sharded. The stock method would lose the buffers' values."""
         for block in self.blocks:
             buffers = [(module, dict(module._buffers)) for module in block.modules()]
@@ -85,35 +85,35 @@ class HubNetwork(nn.Module):
         return self
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
-        plan, device = self._plan, self._device
-        _check_extents(inputs, plan, math.prod(self.whole.narrow.shape) if plan.narrow else 0)
+        spec, device = self._spec, self._device
+        _check_extents(inputs, spec, math.prod(self.whole.narrow.shape) if spec.narrow else 0)
         # A head that has had to read the images needs only their sizes.
-        given = {name: device.tensor(array) for name, array in inputs.items() if name != PIXELS or plan.part.embeds}
+        given = {name: device.tensor(array) for name, array in inputs.items() if name != PIXELS or spec.part.embeds}
         crossed = [*self._slice.inward, ROUTER_LOGITS]
-        if plan.part.embeds:
-            crossed = [] if plan.part.scores else [HIDDEN]
+        if spec.part.embeds:
+            crossed = [] if spec.part.scores else [HIDDEN]
         leaves = {name: given[name] for name in crossed if name in given and given[name].is_floating_point()}
         for leaf in leaves.values():
-            leaf.requires_grad_(micro.training and (plan.input_gradients or micro.input_gradients))
+            leaf.requires_grad_(micro.training and (spec.input_gradients or micro.input_gradients))
         with device.autocast():
             outputs = self.compute(given, micro)
-        seeds = {LOSSES: given[WEIGHTS]} if plan.part.scores else {}
+        seeds = {LOSSES: given[WEIGHTS]} if spec.part.scores else {}
         results = outputs
         if self._output_layer:
             table, finish = self._output_layer.table, self._output_layer.finish
-            losses, seeds[HIDDEN] = loss.cross_entropy(outputs[HIDDEN], table, inputs, device, plan, finish)
+            losses, seeds[HIDDEN] = loss.cross_entropy(outputs[HIDDEN], table, inputs, device, spec, finish)
             results = {LOSSES: losses + outputs[LOSSES]}
         return {name: to_array(x) for name, x in results.items()}, Graph(leaves, outputs, seeds)
 
     def compute(self, given: Given, micro: MicroBatch) -> Given:
         with frozen.widened(self._narrowed):
             outputs = self._run_documents(given, micro)
-        if self._plan.group:  # FSDP2 warns of an output that is a view.
+        if self._spec.group:  # FSDP2 warns of an output that is a view.
             return {name: x.clone() for name, x in outputs.items()}
         return outputs
 
     def _run_documents(self, given: Given, micro: MicroBatch) -> Given:
-        if STARTS not in given or self._plan.abilities.packs or not given[STARTS][:, 1:].any():
+        if STARTS not in given or self._spec.abilities.packs or not given[STARTS][:, 1:].any():
             return self._run(given, micro)
         unpacking = Unpacking(given[STARTS])
         came, go = (
@@ -148,14 +148,14 @@ class HubNetwork(nn.Module):
     def _run(self, given: Given, micro: MicroBatch) -> Given:
         def seed(place: int) -> None:
             if micro.training:
-                self._device.seed(self._plan.seed, "layers", micro.step, micro.rows.start, place)
+                self._device.seed(self._spec.seed, "layers", micro.step, micro.rows.start, place)
 
-        part, narrow = self._plan.part, self._plan.narrow
+        part, narrow = self._spec.part, self._spec.narrow
         if narrow and not part.embeds:
             given = self.whole.narrow.after(given, is_next=not part.scores and part.blocks.start == narrow[1])
         arguments = self._objective.arguments(self.whole, given, self._device.place)
-        if self._plan.generation is not None:
-            arguments = {IDS: arguments[IDS], "attention_mask": arguments["attention_mask"]} | self._plan.generation
+        if self._spec.generation is not None:
+            arguments = {IDS: arguments[IDS], "attention_mask": arguments["attention_mask"]} | self._spec.generation
             written = self._slice.run(self.whole.generate, arguments, given)
             return {LOSSES: torch.zeros(given[LABELS].shape), PREDICTED: written}
         if self._output_layer:
@@ -175,25 +175,25 @@ class HubNetwork(nn.Module):
                 slot.put(made[slot.name])
 
 
-def _add_adapters(model: nn.Module, plan: HubPlan) -> None:
-    ranks = {name.removesuffix(LORA_A): p.shape[0] for name, p in plan.parameters.items() if name.endswith(LORA_A)}
+def _add_adapters(model: nn.Module, spec: TransformersStageSpec) -> None:
+    ranks = {name.removesuffix(LORA_A): p.shape[0] for name, p in spec.parameters.items() if name.endswith(LORA_A)}
     if ranks:
         from peft import LoraConfig, inject_adapter_in_model
 
         (rank,) = set(ranks.values())
         settings = LoraConfig(
             r=rank,
-            lora_alpha=plan.lora_scale * rank,
+            lora_alpha=spec.lora_scale * rank,
             target_modules=list(ranks),
-            fan_in_fan_out=bool(plan.analysis.transposed),
+            fan_in_fan_out=bool(spec.analysis.transposed),
             init_lora_weights=False,
         )
         inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
 
 
-def _check_extents(inputs: Tensors, plan: HubPlan, spread: int) -> None:
+def _check_extents(inputs: Tensors, spec: TransformersStageSpec, spread: int) -> None:
     """A backbone makes masks of the sizes that it is told. It makes `spread` numbers of each row itself."""
-    if plan.party.reads or plan.part.embeds:
+    if spec.party.reads or spec.part.embeds:
         return
     sent, extents = sum(array.size for array in inputs.values()), inputs.get(EXTENTS, np.zeros((1, 2), int))
     sent += spread * len(extents)
