@@ -30,17 +30,11 @@ class ExampleBatch:
     arrays: Tensors
     counted: np.ndarray
 
-    def inputs(self, rows: range) -> Tensors:
+    def read(self, rows: range) -> Tensors:
         return {name: array[rows.start : rows.stop] for name, array in self.arrays.items()}
 
-    def add(self, rows: range, gradients: Tensors) -> None:
-        """Inputs have no gradients to keep."""
-
-    def row_gradients(self) -> Tensors:
-        return {}
-
     def targets(self, rows: range, share: float) -> Tensors:
-        labels = {LABEL_PREFIX + name: array for name, array in self.inputs(rows).items()}
+        labels = {LABEL_PREFIX + name: array for name, array in self.read(rows).items()}
         return labels | {WEIGHTS: self.counted[rows.start : rows.stop] * np.float32(share)}
 
 

@@ -21,7 +21,7 @@ from splitfl.data.tabular.dataset import Tabular
 from splitfl.job.load import Settings
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.task import Task
 
 _HEADER = re.compile(rb"(id,)?prediction(,score)?\r\n")
@@ -35,8 +35,8 @@ Cell = str | np.ndarray
 log = logging.getLogger(__name__)
 
 
-class Predictions(Quality):
-    """Takes the place of a head's `Quality`, so that no figure leaves the head."""
+class Predictions(Metrics):
+    """Takes the place of a head's `Metrics`, so that no figure leaves the head."""
 
     def of(self, task: Task) -> "Predictions":
         """`task` is the head's."""
@@ -47,12 +47,12 @@ class Predictions(Quality):
         self._columns: dict[str, list[Cell]] = defaultdict(list)
 
     def observe(self, outputs: Tensors, targets: Tensors) -> None:
-        for name, cells in self._quality.predictions(outputs, targets).items():
+        for name, cells in self._metrics.predictions(outputs, targets).items():
             self._columns[name].extend(cells)
 
     @functools.cached_property
-    def _quality(self) -> Quality:
-        return self._task.quality()
+    def _metrics(self) -> Metrics:
+        return self._task.metrics()
 
     def figures(self) -> dict[str, float]:
         return {}

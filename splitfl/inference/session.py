@@ -257,7 +257,7 @@ def read_only_party(
     """A head adds its scores to any `predictions`."""
     cache = None if job.mode is Mode.SERVE else run
     task = load_task(job, cache, Store(folder).data_terms())
-    quality = predictions.of(task) if predictions and job.party.reads == "labels" else None
+    metrics = predictions.of(task) if predictions and job.party.reads == "labels" else None
     state = Checkpointer(task, folder, read_only=True)
-    worker = Worker(task, lambda: ranks.stage_for(task, world), state, mailbox, control, quality=quality, gate=gate)
+    worker = Worker(task, lambda: ranks.stage_for(task, world), state, mailbox, control, metrics=metrics, gate=gate)
     return PartyLoop(worker, extensions.for_party(worker, cache))

@@ -213,7 +213,7 @@ class Model(Section):
         return ":" in (self.family or "")
 
     @property
-    def hub_settings(self) -> dict[str, Any]:
+    def transformers_settings(self) -> dict[str, Any]:
         """What transformers builds the model from."""
         return (self.hub_config or {}) | (self.options or {})
 

@@ -26,16 +26,16 @@ def take_share(task: Task, neighbours: Collection[str]) -> StageSpec:
 
     With one micro-batch the parties take turns, and each has all the cores.
     """
-    plan, config, own_cost = task.plan, task.config, _work(task, task.party)
-    if plan.local.device == "gpu" and plan.local.device_id is None and task.party.name in neighbours:
+    spec, config, own_cost = task.spec, task.config, _work(task, task.party)
+    if spec.local.device == "gpu" and spec.local.device_id is None and task.party.name in neighbours:
         users = [name for name in task.topology.parties if name in neighbours and config.party(name).device == "gpu"]
         # MindSpore cannot say how many devices there are, so its parties share the first unless they are told.
-        number = users.index(task.party.name) if plan.local.engine != "mindspore" else None
-        return replace(plan, local=plan.local.model_copy(update={"device_id": number}))
+        number = users.index(task.party.name) if spec.local.engine != "mindspore" else None
+        return replace(spec, local=spec.local.model_copy(update={"device_id": number}))
     pipelined = min(config.train.micro_batches, config.wire.max_in_flight) * len(task.topology.routes) > 1
-    chosen = plan.local.threads or plan.local.device != "cpu" or "OMP_NUM_THREADS" in os.environ
+    chosen = spec.local.threads or spec.local.device != "cpu" or "OMP_NUM_THREADS" in os.environ
     if chosen or not pipelined or own_cost is None or task.party.name not in neighbours:
-        return plan
+        return spec
     costs = {
         name: 1 + (_work(task, party) or 0) * len(task.topology.routes_through(name))
         for name, party in task.topology.parties.items()
@@ -44,7 +44,7 @@ def take_share(task: Task, neighbours: Collection[str]) -> StageSpec:
     cores = share_of(task.party.name, costs, available())
     if hasattr(os, "sched_setaffinity") and own_cost:
         os.sched_setaffinity(0, cores)
-    return replace(plan, local=plan.local.model_copy(update={"threads": len(cores)}))
+    return replace(spec, local=spec.local.model_copy(update={"threads": len(cores)}))
 
 
 def _work(task: Task, party: Party) -> float | None:

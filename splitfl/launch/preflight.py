@@ -90,7 +90,7 @@ def _warm_up(config: Config, run: Path, ends: tuple[str, str], folder: Path, tra
     """The ends train against a frozen copy of the backbone's first weights. It is a run, so it too can be continued."""
     log.info("Pretraining for %s steps on this machine, with nothing sent.", f"{config.privacy.warmup_steps:,}")
     local = _local_job(config, run, ends[1])
-    if not any(one.trained for name in ends for one in load_task(resolve(config, name), run).plan.parameters.values()):
+    if not any(one.trained for name in ends for one in load_task(resolve(config, name), run).spec.parameters.values()):
         raise InputError(
             "privacy.warmup_steps has nothing to train at the owner; give it blocks with model.embedding_blocks or"
             " model.head_blocks, and leave its ends out of train.frozen"

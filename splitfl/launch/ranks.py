@@ -75,12 +75,12 @@ def leading(config: Config, name: str, control: Control) -> Iterator[World | Non
 
 def stage_for(task: Task, world: World | None) -> Stage:
     if world is None:
-        return build_stage(task.plan)
-    engine = task.plan.local.engine
+        return build_stage(task.spec)
+    engine = task.spec.local.engine
     if engine != launching_engine():
         raise InputError(f"this model runs on the {engine} engine; start its ranks with {LAUNCHERS[engine]}")
     world.order(None, "plan", terms=_terms(task.config, task.party.name))
-    return DataParallelStage(world, task.plan)
+    return DataParallelStage(world, task.spec)
 
 
 class _Follower:
@@ -89,9 +89,9 @@ class _Follower:
 
     def execute(self, order: str, fields: dict[str, Any], tensors: Tensors) -> Message:
         if order == "plan":
-            self._plan = load_task(resolve(self._resolved(**fields), self._name), None).plan
+            self._spec = load_task(resolve(self._resolved(**fields), self._name), None).spec
         elif order == "build":
-            self._worker = Worker(self._plan, self._group)
+            self._worker = Worker(self._spec, self._group)
         else:
             return self._worker.execute(order, fields, tensors)
         return Message({}, {})

@@ -83,7 +83,7 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         protection = {} if task.party.site == PROVIDER else links.of(chosen.wired, config, name)
 
         def build_stage() -> Stage:
-            task.plan = cores.take_share(task, chosen.neighbours)
+            task.spec = cores.take_share(task, chosen.neighbours)
             return ranks.stage_for(task, chosen.world)
 
         state = Checkpointer(task, folder, read_only=False, mirror=mirror, protection=protection)

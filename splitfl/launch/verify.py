@@ -94,7 +94,7 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
 
 def _weight_difference(task: Task, ours: Lazy, theirs: Lazy) -> float:
     first, apart, moved = task.first_weights(), 0.0, 0.0
-    for name in (name for name, parameter in task.plan.parameters.items() if parameter.trained):
+    for name in (name for name, parameter in task.spec.parameters.items() if parameter.trained):
         apart += np.square(ours[name] - theirs[name]).sum(dtype=np.float64)
         moved += np.square(theirs[name] - first[name].astype(np.float32)).sum(dtype=np.float64)
     if not moved:

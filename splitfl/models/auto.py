@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from splitfl.core.errors import InputError
 from splitfl.job.load import Settings, override
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
-from splitfl.models import hub_config, timm_resnet
-from splitfl.models.hub_model import HubModel
+from splitfl.models import config_json, timm_resnet
+from splitfl.models.model_files import ModelFiles
 from splitfl.models.resolve import is_built_in
 from splitfl.models.upstream import checkpoints_in
 
@@ -70,7 +70,7 @@ class Recipe(NamedTuple):
     @classmethod
     def of(cls, resolved: Config, auto_model: AutoModel) -> "Recipe":
         model = resolved.model
-        settings = json.dumps(model.hub_settings, sort_keys=True)
+        settings = json.dumps(model.transformers_settings, sort_keys=True)
         tokens = max(model.added_tokens or [-1]) + 1
         return cls(settings, auto_model, tuple(model.classes or ()), model.dropout, tokens)
 
@@ -95,7 +95,7 @@ def described(config: Config, auto_models: Mapping[str, AutoModel]) -> Config:
         )
     if not model.pretrained or checkpoints_in(model.pretrained):
         return config
-    settings = HubModel(model.pretrained, model.revision, [], described=True, built_in=False).settings
+    settings = ModelFiles(model.pretrained, model.revision, [], described=True, built_in=False).settings
     task = model.task or _made_for(settings, auto_models)
     if task in (None, CAUSAL_LM) and model.family != TRANSFORMERS and is_built_in(settings):
         return config
@@ -138,7 +138,7 @@ def _hub_config(settings: dict[str, Any], given: dict[str, Any], auto_model: Aut
     for key, value in given.items():
         if not (isinstance(value, bool | float) and type(found.get(key)) in (bool, float)):
             raise InputError(
-                f"model.options.{key:.80}: it can change only a switch or a fraction that {hub_config.FILE} has",
+                f"model.options.{key:.80}: it can change only a switch or a fraction that {config_json.FILE} has",
                 public=True,
             )
     return found

@@ -13,8 +13,8 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import write_tensors
 from splitfl.core.tensors import Lazy, TensorType
 from splitfl.job.schema import Config
-from splitfl.models import hub_config
-from splitfl.models.hub_model import WEIGHTS, read_json
+from splitfl.models import config_json
+from splitfl.models.model_files import WEIGHTS, read_json
 from splitfl.models.partition import LORA_A, LORA_B, is_adapter
 from splitfl.models.spec import Architecture, ModelSpec
 
@@ -69,10 +69,10 @@ def write_weights(destination: Destination, weights: Lazy, texts: dict[str, str]
 
 def built_in_settings(base: Path, config: Config, model: Architecture) -> dict[str, Any]:
     """The export's config.json. `base` may hold the pretrained model's."""
-    original = base / hub_config.FILE
+    original = base / config_json.FILE
     settings = read_json(original) if original.exists() else {"bos_token_id": None, "eos_token_id": config.data.eod_id}
     settings = {key: value for key, value in settings.items() if key not in _RESTATED}
-    return settings | hub_config.write(model) | {"dtype": "float32", "eod_id": config.data.eod_id}
+    return settings | config_json.write(model) | {"dtype": "float32", "eod_id": config.data.eod_id}
 
 
 def write_adapter(
@@ -114,7 +114,7 @@ def _write(destination: Destination, texts: dict[str, str], name: str, tensors: 
     folder, base, receipt, _ = destination
     texts = texts | {_RECEIPT: as_json(receipt)}
     copies = {str(path.relative_to(base)) for path in base.rglob("[!.]*") if path.is_file()} - {
-        hub_config.FILE,
+        config_json.FILE,
         ORIGIN,
         *texts,
     }

@@ -9,7 +9,7 @@ from splitfl.data.text import tokenizer as tokenizers
 from splitfl.data.text.chat_template import ChatTemplate, with_defaults
 from splitfl.data.text.tokenizer import SubwordTokenizer
 from splitfl.job.schema import Config
-from splitfl.models.hub_model import GENERATION_SETTINGS, read_json
+from splitfl.models.model_files import GENERATION_SETTINGS, read_json
 
 # It takes tokenizer.json as it is. A model's own class rebuilds the tokenizer by that model's rules.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
@@ -34,7 +34,10 @@ def text_files(base: Path, config: Config) -> dict[str, str]:
     # A model's own class would have supplied these.
     settings |= tokenizer.named_tokens | {"model_input_names": ["input_ids", "attention_mask"]}
     found = {}
-    if "qwen2" in (config.model.family, config.model.hub_settings.get("model_type")) and not tokenizer.is_qwen2s:
+    if (
+        "qwen2" in (config.model.family, config.model.transformers_settings.get("model_type"))
+        and not tokenizer.is_qwen2s
+    ):
         # For this family, transformers heeds the tokenizer's class only if it is also offered one as code.
         settings["auto_map"] = {"AutoTokenizer": [None, f"{_PLAIN_MODULE}.{_PLAIN_CLASS}"]}
         found[f"{_PLAIN_MODULE}.py"] = f"from transformers import {_PLAIN_CLASS}  # noqa: F401\n"

@@ -6,9 +6,9 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.job.load import override
 from splitfl.job.schema import ACTIVATIONS, TRANSFORMERS, Config
-from splitfl.models import hub_config
+from splitfl.models import config_json
 from splitfl.models.families import FAMILIES, family_of
-from splitfl.models.hub_model import HubModel
+from splitfl.models.model_files import ModelFiles
 from splitfl.models.spec import Architecture, Pretrained
 from splitfl.models.upstream import UpstreamCheckpoints, checkpoints_in
 
@@ -21,20 +21,20 @@ _ROPE_NUMBERS = {
 
 
 def open_pretrained(config: Config, companions: list[str], described: bool) -> Pretrained | None:
-    """See `HubModel` for `companions` and `described`."""
+    """See `ModelFiles` for `companions` and `described`."""
     if config.model.pretrained is None:
         return None
     is_built_in = config.model.family != TRANSFORMERS
     checkpoints = checkpoints_in(config.model.pretrained)
     if checkpoints and is_built_in:
         return UpstreamCheckpoints(Path(config.model.pretrained).expanduser(), checkpoints)
-    return HubModel(config.model.pretrained, config.model.revision, companions, described, is_built_in)
+    return ModelFiles(config.model.pretrained, config.model.revision, companions, described, is_built_in)
 
 
 def is_built_in(settings: dict[str, Any]) -> bool:
     """Whether a `config.json` is of one of the families, and uses nothing that their twins on MindSpore lack."""
     try:
-        stated = hub_config.read(settings)
+        stated = config_json.read(settings)
     except InputError:
         return False
     except (ValueError, KeyError, TypeError, AttributeError):  # Reading it as one says what is wrong.

@@ -51,7 +51,7 @@ def fetch(job: Config, name: str, part: Part, store: Store, frozen: bool) -> Non
         with suppress(Damaged, InputError):
             if not unchanging[0].exists():
                 task = load_task(resolve(job.model_copy(update={"provider": None}), name, Mode.EVALUATE), None)
-                names = [key for key, parameter in task.plan.parameters.items() if parameter.frozen]
+                names = [key for key, parameter in task.spec.parameters.items() if parameter.frozen]
                 store.save_frozen(task.first_weights().only(names), unchanging[1])
         copy(*unchanging)
     if frozen:

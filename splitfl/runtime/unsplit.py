@@ -17,7 +17,7 @@ from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Route, topology_of
 from splitfl.tasks.custom import CustomTask
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import load_task
 from splitfl.tasks.task import Batch, Task
 
@@ -67,10 +67,10 @@ class Unsplit:
         """On the device of the party `host`."""
         self._tasks, self._routes, self._train = tasks, tasks[host].topology.routes, tasks[host].config.train
         parts = [tasks[name] for name in self._routes[0].names]
-        plans = [task.plan for task in parts]
-        parameters = {name: parameter for plan in plans for name, parameter in plan.parameters.items()}
-        whole = replace(plans[0], party=tasks[host].party, parameters=parameters, local=tasks[host].plan.local)
-        self.stage, weights = build_stage(tasks[host].unsplit(whole, plans)), Lazy.of({})
+        specs = [task.spec for task in parts]
+        parameters = {name: parameter for spec in specs for name, parameter in spec.parameters.items()}
+        whole = replace(specs[0], party=tasks[host].party, parameters=parameters, local=tasks[host].spec.local)
+        self.stage, weights = build_stage(tasks[host].unsplit(whole, specs)), Lazy.of({})
         for task in parts:
             weights |= task.first_weights()
         self.stage.load(weights, Lazy.of({}))
@@ -81,7 +81,7 @@ class Unsplit:
         share = 1 / max(1, sum(int(batch.counted.sum()) for batch in batches))
         return sum(self._accumulate(*pair, step, share) for pair in zip(self._routes, batches, strict=True))
 
-    def evaluate(self, quality: Quality) -> tuple[float, int]:
+    def evaluate(self, metrics: Metrics) -> tuple[float, int]:
         """The mean loss on the first route's held-out rows, and how many losses it counts."""
         route, size, total, count = self._routes[0], self._train.evaluation_size, 0.0, 0
         dataset = self._tasks[route.last].dataset
@@ -96,7 +96,7 @@ class Unsplit:
             outputs = self.stage.forward(
                 MicroBatch(0, 0, range(size), False), given | (targets := batch.targets(range(size), 1))
             )
-            quality.observe(outputs, targets)
+            metrics.observe(outputs, targets)
             total += float(outputs[LOSSES].sum(dtype=np.float64, where=batch.counted))
             count += int(batch.counted.sum())
         self.stage.swap_averages()

@@ -10,9 +10,9 @@ import numpy as np
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy, Tensors
-from splitfl.data.examples import ExampleBatch, Examples
+from splitfl.data.examples import Examples
 from splitfl.data.tabular.dataset import Tabular
-from splitfl.engines.stage import CustomStageSpec, Stage, StageSpec, build_module
+from splitfl.engines.stage import CustomStageSpec, StageSpec, build_module
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 from splitfl.job.terms import Terms
@@ -24,14 +24,14 @@ from splitfl.models.resolve import open_pretrained
 from splitfl.models.spec import Parameter
 from splitfl.privacy.secret import Secret
 from splitfl.runs.checkpoints import migrations
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import CUSTOM, task_of
 from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import Task
 
 
 class CustomTask(Task):
-    plan: CustomStageSpec
+    spec: CustomStageSpec
     dataset: Examples | Tabular | None
     _drawn: Tensors | None = None
 
@@ -56,7 +56,7 @@ class CustomTask(Task):
             self.data_state = self.dataset.fitted()
         if self._keeps_weights_secret:
             self.data_state = self.data_state | migrations.SECRET_START
-        fields = self._plan_fields([other for other in parties if not self._is_frozen(other)])
+        fields = self._spec_fields([other for other in parties if not self._is_frozen(other)])
         seed = int.from_bytes(seeds.digest(fields["seed"], "init", party.module)[:4], "little") >> 1
         module, self._built, trained, buffers = build_module(party, fields["local"], self._factory(), seed)
         elsewhere = ("*", *(other.module for other in parties if other.module != party.module))
@@ -66,7 +66,7 @@ class CustomTask(Task):
             key: Parameter(array.shape, "zeros", array.ndim > 1, party.clip_group, key in trained, key in buffers)
             for key, array in self._built.items()
         }
-        self.plan = CustomStageSpec(**fields, parameters=parameters, modules={party: module})
+        self.spec = CustomStageSpec(**fields, parameters=parameters, modules={party: module})
         self._start_from(self._files, parameters)
 
     @property
@@ -88,21 +88,18 @@ class CustomTask(Task):
         return []
 
     def cut(self, edge: Edge, rows: int) -> int:
-        return self.plan.local.max_cut_bytes
+        return self.spec.local.max_cut_bytes
 
     @property
     def is_sent_gradients(self) -> bool:
         """The next party cannot see into this one's module, and goes by `train.frozen`."""
-        return self.plan.input_gradients or not self._is_frozen(self.party)
+        return self.spec.input_gradients or not self._is_frozen(self.party)
 
-    def inputs(self, batch: ExampleBatch, loan: Tensors, stage: Stage) -> ExampleBatch:
-        return batch
-
-    def unsplit(self, plan: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
+    def unsplit(self, spec: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
         if len({part.local.engine for part in parts}) > 1:
             raise InputError("modules of two frameworks make no unsplit model to compare with")
-        assert isinstance(plan, CustomStageSpec)
-        return replace(plan, modules={p.party: p.modules[p.party] for p in parts if isinstance(p, CustomStageSpec)})
+        assert isinstance(spec, CustomStageSpec)
+        return replace(spec, modules={p.party: p.modules[p.party] for p in parts if isinstance(p, CustomStageSpec)})
 
     def _factory(self) -> Callable[[], Any]:
         return factory_for(self.config, self.party)
@@ -124,7 +121,7 @@ class CustomTask(Task):
         """
         if self._drawn is None:
             seed = int(secret.uniform((1,), "init seed")[0] * 2**31)
-            self._drawn = build_module(self.party, self.plan.local, self._factory(), seed).values
+            self._drawn = build_module(self.party, self.spec.local, self._factory(), seed).values
             for name, values in self._drawn.items():
                 is_random = values != self._built[name]
                 order = np.argsort(secret.uniform((int(is_random.sum()),), "init order", name))
@@ -158,5 +155,5 @@ TASK = TaskSpec(
     load=CustomTask,
     open_dataset=open_dataset,
     export=_export,
-    metrics=lambda job, dataset: Quality(job.data.labels[0], dataset.labels),
+    metrics=lambda job, dataset: Metrics(job.data.labels[0], dataset.labels),
 )

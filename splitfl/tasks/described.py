@@ -15,7 +15,7 @@ from splitfl.job.schema import TRANSFORMERS
 from splitfl.job.topology import Edge
 from splitfl.models import first_weights, partition
 from splitfl.models.custom import refuse_other_keys
-from splitfl.models.hub_model import HubModel
+from splitfl.models.model_files import ModelFiles
 from splitfl.models.spec import ModelSpec, Part, Pretrained
 from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
@@ -34,13 +34,13 @@ def checked(job: ResolvedJob, *keys: str) -> ResolvedJob:
     if config.model.family != TRANSFORMERS:
         return job
     refuse_other_keys(config, _TRANSFORMERS_KEYS | set(keys), "a model that transformers builds", adapts=True)
-    engine.require(f"{config.model.hub_settings.get('model_type')!s:.80} runs on the torch engine, which")
+    engine.require(f"{config.model.transformers_settings.get('model_type')!s:.80} runs on the torch engine, which")
     return job.with_settings({f"parties.{job.party.name}.engine": "torch"})
 
 
 class DescribedTask(Task):
     model: ModelSpec
-    plan: LanguageStageSpec | TransformersStageSpec
+    spec: LanguageStageSpec | TransformersStageSpec
 
     def __init__(
         self,
@@ -66,13 +66,13 @@ class DescribedTask(Task):
         self._trains_rows = bool(table and table.trained)
         self.tied_table = TiedTable(model.table_width, self._trains_rows) if model.is_tied else None
         self.asks_for_gradients = any(one.rows for name, one in everything.items() if name == model.embedding_table)
-        fields = self._plan_fields([party for party in parties if any(one.trained for one in held[party].values())])
+        fields = self._spec_fields([party for party in parties if any(one.trained for one in held[party].values())])
         fields["input_gradients"] |= self._trains_rows
         parts = {party: partition.part_of(model, party, config) for party in parties}
         fields |= {"parameters": held[self.party], "part": parts[self.party], "lora_scale": config.lora.scale}
         if model.architecture:
-            self.plan = LanguageStageSpec(**fields, model=model.architecture)
-            self._start_from(files, self.plan.parameters)
+            self.spec = LanguageStageSpec(**fields, model=model.architecture)
+            self._start_from(files, self.spec.parameters)
         else:
             self._use_transformers(fields, tuple(parts.values()), keeps_head, generation)
         if self.party.reads == "labels":
@@ -81,14 +81,14 @@ class DescribedTask(Task):
 
     def cut(self, edge: Edge, rows: int) -> Layout | int:
         if not self.model.architecture:
-            return self.plan.local.max_cut_bytes
+            return self.spec.local.max_cut_bytes
         shape = rows, self.config.data.seq_length
         context = {} if self.party.reads else {STARTS: TensorType("uint8", shape)}
         return {HIDDEN: TensorType("float32", (*shape, self.model.width))} | context
 
     @property
     def is_sent_gradients(self) -> bool:
-        return self.plan.output_gradients
+        return self.spec.output_gradients
 
     def context(self, inputs: Tensors) -> Tensors:
         if self.config.privacy.narrow and IDS in inputs:  # Not even the texts' lengths.
@@ -108,27 +108,27 @@ class DescribedTask(Task):
     def warnings(self, partner_has_seed: bool) -> list[str]:
         """Only the party that holds the embedding table knows where it comes from, so only that one warns."""
         model, name, found = self.model, self.party.name, list[str]()
-        if model.embedding_table not in self.plan.parameters:
+        if model.embedding_table not in self.spec.parameters:
             return found
-        if model.is_tied and partner_has_seed and self.plan.local.seed is None:
+        if model.is_tied and partner_has_seed and self.spec.local.seed is None:
             found.append(f"The {name} holds the embedding table. Set parties.{name}.seed, or the provider knows it.")
-        if model.added_tokens and not self.plan.parameters[model.embedding_table].trained:
+        if model.added_tokens and not self.spec.parameters[model.embedding_table].trained:
             found.append(
                 f"The tokenizer has {len(model.added_tokens)} added tokens, whose rows are not trained because of"
                 " train.frozen; take the embedding and the head out of it."
             )
         return found
 
-    def unsplit(self, plan: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
+    def unsplit(self, spec: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
         """Only the head has been built with the task's classes."""
         last = parts[-1]
         assert isinstance(last, LanguageStageSpec | TransformersStageSpec)
-        own = {key: getattr(plan, key) for key in ("party", "parameters", "local", "input_gradients", "seed")}
+        own = {key: getattr(spec, key) for key in ("party", "parameters", "local", "input_gradients", "seed")}
         return replace(last, part=self.model.whole, **own)
 
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
-        draws: seeds.Draws = secret if secret and self.config.privacy.secret_init else seeds.Seeded(self.plan.seed)
-        return first_weights.drawn(name, self.plan.parameters[name], draws, self.model.deviation)
+        draws: seeds.Draws = secret if secret and self.config.privacy.secret_init else seeds.Seeded(self.spec.seed)
+        return first_weights.drawn(name, self.spec.parameters[name], draws, self.model.deviation)
 
     def _use_transformers(
         self, fields: dict[str, Any], parts: tuple[Part, ...], keeps_head: bool, generation: dict[str, Any] | None
@@ -138,13 +138,13 @@ class DescribedTask(Task):
         config, analysis = self.config, analysis_of(self.config)
         cut = (config.privacy.narrow.width, config.model.embedding_blocks) if config.privacy.narrow else None
         abilities = analysis.check(parts)
-        self.plan = TransformersStageSpec(
+        self.spec = TransformersStageSpec(
             **fields, analysis=analysis, abilities=abilities, generation=generation, narrow=cut
         )
-        if not isinstance(self._files, HubModel):
+        if not isinstance(self._files, ModelFiles):
             return
         stored = Converted(self._files, analysis.recipe)
         new = {name for name, weight in self.model.weights.items() if weight.may_be_new and name not in stored}
         if not keeps_head:
             new |= analysis.by_class()
-        self._start_from(stored, self.plan.parameters.keys() - new - {NARROWING})
+        self._start_from(stored, self.spec.parameters.keys() - new - {NARROWING})

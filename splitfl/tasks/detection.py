@@ -12,13 +12,13 @@ from splitfl.data.vision import images
 from splitfl.data.vision.coco import Objects
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 
 # A prediction lists the objects that have at least this probability, as transformers' pipeline does.
 THRESHOLD = 0.5
 
 
-class Detections(Quality):
+class Detections(Metrics):
     def __init__(self, dataset: Objects) -> None:
         self._dataset = dataset
         super().__init__()

@@ -16,12 +16,12 @@ from splitfl.engines import torch as engine
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.terms import Terms
 from splitfl.models.auto import AutoModel
-from splitfl.models.hub_model import GENERATION_SETTINGS, read_json
+from splitfl.models.model_files import GENERATION_SETTINGS, read_json
 from splitfl.models.resolve import open_pretrained
 from splitfl.models.spec import Pretrained
 from splitfl.tasks.described import DescribedTask, checked
 from splitfl.tasks.export import export
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import task_of
 from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import BASE, open_masker
@@ -36,7 +36,7 @@ _WRITING = re.compile(
 def task(
     auto_model: AutoModel,
     dataset: type[Labelled],
-    metrics: Callable[[Any], Quality],
+    metrics: Callable[[Any], Metrics],
     unit: Literal["tokens", "rows"] = "rows",
 ) -> TaskSpec:
     return TaskSpec(

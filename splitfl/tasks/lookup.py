@@ -32,8 +32,12 @@ class TiedTable(NamedTuple):
 
 
 class Lookup:
-    def __init__(self, batch: TokenBatch, table: np.ndarray | None, pad_id: int | None, trained: bool) -> None:
-        """`table` has a row for each of `batch.ids`. Without one, the stage looks the ids up itself."""
+    """A batch as the first stage takes it."""
+
+    def __init__(
+        self, batch: TokenBatch, table: np.ndarray | None = None, pad_id: int | None = None, trained: bool = False
+    ) -> None:
+        """`table` has a row for each of `batch.ids`. Without one, the stage takes the batch as it is read."""
         self._batch, self._table, self._pad_id = batch, table, pad_id
         self._total = np.zeros_like(table) if trained and table is not None else None
         # By a micro-batch's first row: each token's place among `batch.ids`.

@@ -20,7 +20,7 @@ _ROC_POINTS = 101
 Column = Sequence[str] | np.ndarray
 
 
-class Quality:
+class Metrics:
     def __init__(self, name: str = "labels", labels: Labels | None = None) -> None:
         """`name` is that of the labels' array."""
         self.name, self.labels = name, labels or Labels()
@@ -99,7 +99,7 @@ class Quality:
         return found
 
 
-class Classified(Quality):
+class Classified(Metrics):
     def __init__(self, dataset: Labelled) -> None:
         super().__init__(labels=Labels(classes=tuple(dataset.classes.names)))
 
@@ -112,7 +112,7 @@ class Classified(Quality):
         return self.labels.classes.index(max(self.labels.classes))
 
 
-class ByToken(Quality, ABC):
+class ByToken(Metrics, ABC):
     """Of a task that predicts a label for each token."""
 
     def __init__(self, dataset: Texts) -> None:

@@ -13,7 +13,7 @@ from splitfl.data.classes import Classes, list_in, name_of
 from splitfl.data.labelled import Example
 from splitfl.data.text.labelled import Texts
 from splitfl.tasks import labelled, text_classification
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 
 
 class MultiLabelTexts(Texts):
@@ -58,7 +58,7 @@ class MultiLabelTexts(Texts):
         return super()._fit_classes(examples, known)
 
 
-class F1Scores(Quality):
+class F1Scores(Metrics):
     """A class is predicted if its probability is above a half. The macro F1 leaves out a class that never comes up."""
 
     def __init__(self, dataset: MultiLabelTexts) -> None:

@@ -13,7 +13,7 @@ from splitfl.models.auto import AutoModel
 from splitfl.models.export import Destination
 
 if TYPE_CHECKING:
-    from splitfl.tasks.metrics import Quality
+    from splitfl.tasks.metrics import Metrics
     from splitfl.tasks.task import Dataset, Task
 
 
@@ -30,6 +30,6 @@ class TaskSpec:
     # Takes the weights, whether to write an adapter, and each party's data state. Returns the weights' file.
     export: Callable[[Destination, Config, Lazy, bool, Mapping[str, Terms]], Path]
     # From the head's job and dataset: what judges and writes its predictions. None: the loss is the only figure.
-    metrics: Callable[[ResolvedJob, Any], "Quality"] | None = None
+    metrics: Callable[[ResolvedJob, Any], "Metrics"] | None = None
     # How transformers builds the model. `model.task` can name only the tasks that have one.
     auto_model: AutoModel | None = None

@@ -22,7 +22,7 @@ from splitfl.models.custom import refuse_other_keys
 from splitfl.models.export import Destination, as_json, write_weights
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.custom import CustomTask, open_dataset
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.spec import TaskSpec
 
 PREPROCESSING_FILE = "preprocessing.json"
@@ -58,10 +58,10 @@ class TabularTask(CustomTask):
 
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
         """The same on every engine. The head starts at 0, so a short run does not have to unlearn noise."""
-        parameter = self.plan.parameters[name]
+        parameter = self.spec.parameters[name]
         if len(parameter.shape) == 1 or self.party.reads == "labels":
             return np.zeros(parameter.shape, np.float32)
-        draws: seeds.Draws = secret if secret and self._starts_from_secret else seeds.Seeded(self.plan.seed)
+        draws: seeds.Draws = secret if secret and self._starts_from_secret else seeds.Seeded(self.spec.seed)
         weight = draws.normal(parameter.shape, "init", name) / np.float32(parameter.shape[1] ** 0.5)
         if parameter.trained or not self.dataset:
             return weight
@@ -96,5 +96,5 @@ TASK = TaskSpec(
     load=TabularTask,
     open_dataset=open_dataset,
     export=_export,
-    metrics=lambda _, dataset: Quality(LABELS, dataset.labels),
+    metrics=lambda _, dataset: Metrics(LABELS, dataset.labels),
 )

@@ -1,4 +1,4 @@
-"""The interface between the loops and a model: one party's data, plan and first weights, and what crosses its cuts."""
+"""The interface between the loops and a model: one party's data, stage and first weights, and what crosses its cuts."""
 
 import json
 import shutil
@@ -18,13 +18,13 @@ from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import CAUSAL_LM
 from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party
-from splitfl.models import export, first_weights, hub_config
-from splitfl.models.hub_model import GENERATION_SETTINGS
+from splitfl.models import config_json, export, first_weights
+from splitfl.models.model_files import GENERATION_SETTINGS
 from splitfl.models.spec import ModelSpec, Pretrained, StoredWeights
 from splitfl.privacy import masking
 from splitfl.privacy.secret import Secret
-from splitfl.tasks.lookup import TiedTable
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.lookup import Lookup, TiedTable
+from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.spec import TaskSpec
 
 if TYPE_CHECKING:
@@ -66,22 +66,10 @@ class Dataset(Protocol):
     def evaluation_batch(self, index: int, size: int) -> Any: ...
 
 
-class Inputs(Protocol):
-    """A batch as the first stage takes it."""
-
-    def inputs(self, rows: range) -> Tensors: ...
-
-    def add(self, rows: range, gradients: Tensors) -> None:
-        """Keeps the gradients of those inputs."""
-
-    def row_gradients(self) -> Tensors:
-        """Those of the embedding table's rows, if the inputs come from a table that is trained."""
-
-
 class Task(ABC):
     """One party's part in a job, as a `TaskSpec` loads it."""
 
-    plan: StageSpec
+    spec: StageSpec
     # A tabular or a custom model has none.
     model: ModelSpec | None = None
     tied_table: TiedTable | None = None
@@ -112,20 +100,16 @@ class Task(ABC):
         """A party that has no use for them is sent empty messages, which still bound what is in flight."""
 
     @abstractmethod
-    def inputs(self, batch: Any, tied: Tensors, stage: Stage) -> Inputs:
-        """`tied` are the rows of a tied table that the head has sent for this batch."""
-
-    @abstractmethod
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
         """The first value of a parameter that is not pretrained."""
 
     @abstractmethod
-    def unsplit(self, plan: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
-        """Makes `plan`, which has all their parameters, compute all of `parts`."""
+    def unsplit(self, spec: StageSpec, parts: Sequence[StageSpec]) -> StageSpec:
+        """Makes `spec`, which has all their parameters, compute all of `parts`."""
 
     @property
     def ids(self) -> Mapping[str, Sequence[str]]:
-        """By columns: those of this party's rows, in order. It then has no plan until `CustomTask.keep_rows`."""
+        """By columns: those of this party's rows, in order. It then has no `spec` until `CustomTask.keep_rows`."""
         return {}
 
     @property
@@ -137,9 +121,13 @@ class Task(ABC):
     def needs_secret(self) -> bool:
         return self.config.privacy.needs_secret and bool(self.party.reads or self.topology.by_columns)
 
-    def quality(self) -> Quality:
+    def metrics(self) -> Metrics:
         is_judge = self.dataset and self.party.reads == "labels"
-        return self.kind.metrics(self.job, self.dataset) if self.kind.metrics and is_judge else Quality()
+        return self.kind.metrics(self.job, self.dataset) if self.kind.metrics and is_judge else Metrics()
+
+    def inputs(self, batch: Any, tied: Tensors, stage: Stage) -> Lookup:
+        """`tied` are the rows of a tied table that the head has sent for this batch."""
+        return Lookup(batch)
 
     def context(self, inputs: Tensors) -> Tensors:
         """What goes on beside the activations, to a party that reads no data."""
@@ -155,7 +143,7 @@ class Task(ABC):
     def first_weights(self, secret: Secret | None = None) -> Lazy:
         if self.warmed and not self.warmed.exists():
             raise InputError(f"{self.warmed} is missing; restore it, or choose another --out")
-        layout = {name: TensorType(self._dtype(name), one.shape) for name, one in self.plan.parameters.items()}
+        layout = {name: TensorType(self._dtype(name), one.shape) for name, one in self.spec.parameters.items()}
         weights = Lazy(layout, lambda name: self._initial(name, secret)) | self._pretrained
         return weights | read_tensors(self.warmed) if self.warmed else weights
 
@@ -165,7 +153,7 @@ class Task(ABC):
         draft.mkdir(parents=True)
         if self.save_preprocessing:
             self.save_preprocessing(draft)
-        for name in (hub_config.FILE, GENERATION_SETTINGS):
+        for name in (config_json.FILE, GENERATION_SETTINGS):
             if self._files and (self._files.folder / name).exists():
                 shutil.copyfile(self._files.folder / name, draft / name)
         (draft / export.ORIGIN).write_text(json.dumps(export.origin(self.config)))
@@ -186,12 +174,12 @@ class Task(ABC):
     def _start_from(self, stored: StoredWeights | None, names: Collection[str]) -> None:
         """Those parameters take their first values from `stored`, unless they are left out."""
         if stored:
-            parameters = {name: one for name, one in self.plan.parameters.items() if name in names}
+            parameters = {name: one for name, one in self.spec.parameters.items() if name in names}
             added = dict.fromkeys(self.model.token_tables, self.model.added_rows) if self.model else {}
             self._pretrained = first_weights.pretrained(stored, parameters, self.config.model.leave_out, added)
 
-    def _plan_fields(self, learners: Collection[Party]) -> dict[str, Any]:
-        """What every plan has. `learners` are the parties in which anything is trained."""
+    def _spec_fields(self, learners: Collection[Party]) -> dict[str, Any]:
+        """What every `StageSpec` has. `learners` are the parties in which anything is trained."""
         config, name = self.config, self.party.name
         if not learners and self.job.trains:
             raise InputError("train.frozen and lora.parties leave nothing to train", public=True)

@@ -11,7 +11,7 @@ from splitfl.data.classes import Classes, list_in
 from splitfl.data.labelled import Example
 from splitfl.data.text.labelled import Texts
 from splitfl.tasks import labelled, text_classification
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -47,7 +47,7 @@ class ScoredTexts(Texts):
         return Classes.counted(len(examples[0].labels or known) or 1, known)
 
 
-class SquaredError(Quality):
+class SquaredError(Metrics):
     def __init__(self, _: ScoredTexts) -> None:
         super().__init__()
 

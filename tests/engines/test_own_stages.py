@@ -35,7 +35,7 @@ def stage_of(name, **changes):
         ),
         None,
     )
-    (stage := build_stage(task.plan)).load(task.first_weights(), Lazy.of({}))
+    (stage := build_stage(task.spec)).load(task.first_weights(), Lazy.of({}))
     return stage
 
 
@@ -149,4 +149,4 @@ def test_keras_layers_give_the_unsplit_model_and_replay_their_dropout_and_batch_
 
 def test_tensorflow_refuses_a_language_model(job, tmp_path):
     with pytest.raises(InputError, match="tensorflow runs tabular models and your own"):
-        build_stage(load_task(resolve(build(job | on("tensorflow")), "backbone"), None).plan)
+        build_stage(load_task(resolve(build(job | on("tensorflow")), "backbone"), None).spec)

@@ -8,7 +8,7 @@ from splitfl.data.labels import Labels
 from splitfl.engines.sequence import CacheIndex
 from splitfl.inference.prediction import write_csv
 from splitfl.runtime.party import texts
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from tests.support.columns import read_csv
 from tests.support.hub import on
 from tests.support.jobs import LENGTH
@@ -45,7 +45,7 @@ def test_prompts_share_one_tokenizer_and_go_round_in_whole_batches(pretrained, t
     ("scores", "written"), [([-1.5], "-1.5"), ([-1.5, 2, -1e-9], "-1.5 2 -1e-09"), ([-np.inf], "-inf")]
 )
 def test_a_regression_writes_plain_numbers(tmp_path, scores, written):
-    columns = Quality(labels=Labels(is_regression=True)).predictions({"scores": np.array([scores])}, {})
+    columns = Metrics(labels=Labels(is_regression=True)).predictions({"scores": np.array([scores])}, {})
     write_csv(tmp_path / "out.csv", None, columns, [0])
     assert read_csv(tmp_path / "out.csv") == [{"prediction": written}]
 

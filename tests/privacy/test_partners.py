@@ -80,7 +80,7 @@ def rebuilt(job, run):
     sent = np.frombuffer(tap.payloads("backbone", PARTNER, "activations")[0], np.float32).reshape(64, -1)
     before_tanh = np.arctanh(sent.clip(-0.999999, 0.999999)) if job["model.family"] == "tabular" else sent
     guess = np.linalg.lstsq(weight, (before_tanh - bias).T, rcond=1e-4)[0]
-    (truth,) = task.dataset.training_batch(1).inputs(range(64)).values()
+    (truth,) = task.dataset.training_batch(1).read(range(64)).values()
     return np.mean(
         [np.corrcoef(one, true)[0, 1] for one, true in zip(guess, truth.T, strict=True) if true.std() > 0.01]
     )

@@ -17,7 +17,7 @@ def task_of(settings, role):
 
 def stage_of(settings, role="backbone"):
     task = task_of(settings, role)
-    stage = build_stage(task.plan)
+    stage = build_stage(task.spec)
     stage.load(task.first_weights(), Lazy.of({}))
     return stage
 

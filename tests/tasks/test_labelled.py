@@ -249,13 +249,13 @@ def test_the_map_is_1_for_the_true_boxes_and_falls_with_a_wrong_class(jobs, tmp_
     task = load_task(resolve(build(job), "head"), tmp_path)
     targets, figures = task.dataset.evaluation_batch(0, 3).targets(range(3), 1), []
     for labels in (targets["labels"], np.array([[0], [1], [1]])):
-        (quality := task.quality()).observe(
+        (metrics := task.metrics()).observe(
             {"scores": 9 * torch.eye(4).numpy()[labels], "boxes": targets["boxes"]}, targets
         )
-        figures.append(quality.figures()["map"])
+        figures.append(metrics.figures()["map"])
     assert figures[0] == 1 and 0.3 < figures[1] < 0.7
     (found,) = json.loads(
-        quality.predictions({"scores": 9 * np.eye(4)[labels], "boxes": targets["boxes"]}, targets)["prediction"][0]
+        metrics.predictions({"scores": 9 * np.eye(4)[labels], "boxes": targets["boxes"]}, targets)["prediction"][0]
     )
     left, top, width, height = json.loads(Path(job["data.eval"]).read_text())["annotations"][0]["bbox"]
     assert found["label"] == "red" and found["box"] == [left, top, left + width, top + height]

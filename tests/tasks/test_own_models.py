@@ -12,7 +12,7 @@ from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.job.topology import topology_of
 from splitfl.launch.verify import compare
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from splitfl.transport.wire import chunks
 from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.hub import on
@@ -164,12 +164,12 @@ def test_accuracy_and_auc_are_scikit_learns(classes):
     from scipy.special import softmax
     from sklearn.metrics import roc_auc_score
 
-    rng, quality = np.random.default_rng(0), Quality()
+    rng, metrics = np.random.default_rng(0), Metrics()
     labels = rng.integers(max(2, classes), size=90)
     scores = rng.standard_normal((90, classes)) + (labels[:, None] == np.arange(classes) + (classes == 1))
     scores = scores.round() if classes == 1 else scores
     for part in np.array_split(np.arange(90), 4):
-        quality.add(scores[part], labels[part])
+        metrics.add(scores[part], labels[part])
     guesses, chances = (scores[:, 0] > 0, scores[:, 0]) if classes == 1 else (scores.argmax(1), softmax(scores, 1))
     expected = {"accuracy": (guesses == labels).mean(), "auc": roc_auc_score(labels, chances, multi_class="ovr")}
-    assert quality.figures() == pytest.approx(expected)
+    assert metrics.figures() == pytest.approx(expected)

@@ -49,7 +49,7 @@ class Texts(Labelled):
         self._tallies: dict[str, Any] = {}
         super().__init__(job, run, known)
         config = job.config
-        options = config.model.hub_settings
+        options = config.model.transformers_settings
         self.tokenizer = self._open(config.data.tokenizer, base)
         padding = options.get("pad_token_id")
         self._padding = padding if isinstance(padding, int) else self.tokenizer.pad_token_id or 0

@@ -47,7 +47,7 @@ class Pictures(Labelled):
         )
         if not self.settings:
             raise InputError(f"{config.model.pretrained} has no {SETTINGS}; give its settings in data.image_processor")
-        self._processor = _open(self.settings, config.model.hub_settings)
+        self._processor = _open(self.settings, config.model.transformers_settings)
         for examples in self.examples_of.values():
             for example in examples:
                 images.size_of(example.content.path)

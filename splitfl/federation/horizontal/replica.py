@@ -30,7 +30,7 @@ class Replica(PartyExtension):
         self._worker, self._task, self._mailbox = worker, task, worker.mailbox
         self.commands = {"average": self._take_average}
         self._signer = Signer(task.config, task.party.name)
-        self._parameters = task.plan.parameters
+        self._parameters = task.spec.parameters
         self._trained = [name for name, parameter in self._parameters.items() if parameter.trained]
         self.adds_gradients = task.config.federation.ends == "shared"
 

@@ -52,7 +52,7 @@ class Baseline(PartyExtension):
                 done += 1
                 model.stage.apply(Update(done, decision.lr, decision.clip_factors))
             model.stage.discard()
-        alone = task.quality()
+        alone = task.metrics()
         loss, rows = model.evaluate(alone)
         score = pb.Score(loss_sum=loss * rows, tokens=rows, quality=alone.figures())
-        return pb.Comparison(alone=score, alone_roc=alone.roc(), joint_roc=worker.quality.roc())
+        return pb.Comparison(alone=score, alone_roc=alone.roc(), joint_roc=worker.metrics.roc())

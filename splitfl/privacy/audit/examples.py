@@ -54,8 +54,8 @@ class _Audit:
         (route,) = topology_of(config).routes
         task = load_task(resolve(config, route.names[0], Mode.TRAIN), subject.run, subject.data_state)
         self._task: Any = task
-        self._stage = build_stage(task.plan)
-        self._stage.load(subject.weights.only(task.plan.parameters), Lazy.of({}))
+        self._stage = build_stage(task.spec)
+        self._stage.load(subject.weights.only(task.spec.parameters), Lazy.of({}))
         assert task.dataset
         self._count = task.dataset.rows("data.train")
         self._epochs = subject.epochs(self._count)

@@ -45,13 +45,13 @@ def audit(stored: StoredRun) -> dict[str, Any]:
     for name, task in tasks.items():
         if key := task.dataset and first_difference(task.dataset.terms(), histories[name]):
             raise InputError(f"the {name} was trained on another {key}; restore its files to audit this run")
-    stages, weights = {name: build_stage(task.plan) for name, task in tasks.items()}, stored.weights(averaged=False)
+    stages, weights = {name: build_stage(task.spec) for name, task in tasks.items()}, stored.weights(averaged=False)
     leaks = defaultdict[str, float](float)
     for is_trained in (False, True):
         for name, task in tasks.items():
-            stages[name].load(weights.only(task.plan.parameters) if is_trained else task.first_weights(), Lazy.of({}))
+            stages[name].load(weights.only(task.spec.parameters) if is_trained else task.first_weights(), Lazy.of({}))
         views, labels = _replay(tasks, stages)
-        classes = _classes(labels, tasks[stored.topology.routes[0].last].quality().labels.is_regression)
+        classes = _classes(labels, tasks[stored.topology.routes[0].last].metrics().labels.is_regression)
         for seen in views.values():
             for attack, auc in _from_gradients(seen["gradients"], classes):
                 leaks[attack] = max(leaks[attack], auc)
@@ -90,13 +90,13 @@ def _replay(tasks: Mapping[str, Task], stages: Mapping[str, Stage]) -> tuple[Vie
             given = {key: array for edge in route.into(name) for key, array in sent[edge.source].items()}
             if dataset := tasks[name].dataset:
                 batch = dataset.training_batch(step)
-                given |= batch.targets(rows, 1 / size) if name == route.last else batch.inputs(rows)
+                given |= batch.targets(rows, 1 / size) if name == route.last else batch.read(rows)
             sent[name] = stages[name].forward(micro, given)
             if name in topology.partners:
                 seen[name, "inputs"].append(_flat(given, size))
                 seen[name, "activations"].append(_flat(floating(sent[name]), size))
                 sent[name] = defences.activations(sent[name], step)
-        labels.append(given[LABEL_PREFIX + head.quality().name])
+        labels.append(given[LABEL_PREFIX + head.metrics().name])
         back: Tensors = {}
         for name in reversed(route.names):
             if route.into(name):

@@ -27,7 +27,7 @@ class Model:
         self._tasks, self._weights = tasks, weights
         description = tasks[-1].model
         assert description and description.embedding_table and description.output_table
-        self.sends_gradients = tasks[-1].plan.input_gradients
+        self.sends_gradients = tasks[-1].spec.input_gradients
         self.embedding_blocks = tasks[0].config.model.embedding_blocks
         # A table may have rows that the other lacks. No text has their ids.
         names = description.embedding_table, description.output_table
@@ -62,7 +62,7 @@ class Model:
 
     def stage(self, index: int) -> Stage:
         """With nothing trained, so that a backward finds the input's gradient alone."""
-        spec = self._tasks[index].plan
+        spec = self._tasks[index].spec
         frozen = {name: parameter._replace(trained=False) for name, parameter in spec.parameters.items()}
         stage = build_stage(replace(spec, parameters=frozen, input_gradients=True))
         stage.load(self._weights, Lazy.of({}))

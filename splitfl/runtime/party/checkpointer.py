@@ -57,7 +57,7 @@ class Checkpointer:
     def attach(self, stage: Stage) -> None:
         """`start` or `restore` comes next."""
         self._stage, self._stored = stage, None
-        self._frozen = [name for name, parameter in self._task.plan.parameters.items() if parameter.frozen]
+        self._frozen = [name for name, parameter in self._task.spec.parameters.items() if parameter.frozen]
 
     def held(self) -> list[Held]:
         return [part for part in self._store.held() if part.step not in self._damaged]
@@ -69,7 +69,7 @@ class Checkpointer:
 
     def start(self) -> None:
         self._stage.load(self._sharing(self._task.first_weights(self.secret)), Lazy.of({}))
-        self.cell, self.step, self.updates = LossScaleCell(self._task.plan.local), 0, 0
+        self.cell, self.step, self.updates = LossScaleCell(self._task.spec.local), 0, 0
         self._frozen_digest = self._stored = None
 
     def restore(self, step: int) -> None:
@@ -91,7 +91,7 @@ class Checkpointer:
             log.warning("%s", damage)
             self._damaged.add(step)
             raise Interrupted(f"the {self._task.party.name}'s checkpoint of step {step} is damaged") from None
-        self.cell = LossScaleCell(self._task.plan.local, progress.loss_scale, progress.good_steps)
+        self.cell = LossScaleCell(self._task.spec.local, progress.loss_scale, progress.good_steps)
         self.step, self.updates = step, progress.updates
         self._frozen_digest, self._stored = progress.frozen, progress
 
@@ -169,11 +169,11 @@ class Checkpointer:
 
     def _sharing(self, weights: Lazy) -> Lazy:
         """Under `shared_weights`, the frozen ones of a language model come from files that other jobs map too."""
-        local = self._task.plan.local
+        local = self._task.spec.local
         if not (
             local.shared_weights
             and local.device == "cpu"
-            and isinstance(self._task.plan, LanguageStageSpec | TransformersStageSpec)
+            and isinstance(self._task.spec, LanguageStageSpec | TransformersStageSpec)
         ):
             return weights
         frozen, folder = weights.only(self._frozen), Path(local.shared_weights)
@@ -181,7 +181,7 @@ class Checkpointer:
 
     def _check_fit(self, weights: Lazy) -> None:
         """The code of a user's own model is no part of the job, and may have changed."""
-        built = {name: parameter.shape for name, parameter in self._task.plan.parameters.items()}
+        built = {name: parameter.shape for name, parameter in self._task.spec.parameters.items()}
         stored = {name: shape for name, (_, shape) in weights.layout.items()}
         if name := min((name for name, _ in built.items() ^ stored.items()), default=None):
             raise InputError(

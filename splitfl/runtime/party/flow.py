@@ -15,8 +15,9 @@ from splitfl.privacy.defences import Defences
 from splitfl.runtime import schedule
 from splitfl.runtime.party.scaled import ScaledStage
 from splitfl.runtime.schedule import Action, Schedule
-from splitfl.tasks.metrics import Quality
-from splitfl.tasks.task import Inputs, Task
+from splitfl.tasks.lookup import Lookup
+from splitfl.tasks.metrics import Metrics
+from splitfl.tasks.task import Task
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.wire import splitfl_pb2 as pb
 from splitfl.transport.wire.chunks import Coding
@@ -46,11 +47,11 @@ class Flow:
         self._step_seconds = time.monotonic() - began
         return pb.Vote(score=score, loss_weight=score.tokens / work.loss_divisor if task.topology.row_owners else 0)
 
-    def evaluate(self, step: int, stage: ScaledStage, batches: Mapping[int, range], quality: Quality) -> pb.Score:
+    def evaluate(self, step: int, stage: ScaledStage, batches: Mapping[int, range], metrics: Metrics) -> pb.Score:
         task = self._task
         in_flight = task.config.wire.in_flight or 2 * MIN_IN_FLIGHT
         order = schedule.evaluation(self._mailbox.topology, task.party.name, batches, in_flight)
-        return _ScheduleRun(task, self._mailbox, self._defences, stage, step, quality=quality).run(order)
+        return _ScheduleRun(task, self._mailbox, self._defences, stage, step, metrics=metrics).run(order)
 
     def _in_flight(self) -> int:
         """Where a route starts, this is the window that the link needs. Elsewhere it only bounds memory."""
@@ -64,7 +65,7 @@ class Flow:
 
 
 class _ScheduleRun:
-    """One training step on that `batch` or, given a `quality` to add to, one range of an evaluation."""
+    """One training step on that `batch` or, given `metrics` to add to, one range of an evaluation."""
 
     def __init__(
         self,
@@ -74,17 +75,17 @@ class _ScheduleRun:
         stage: ScaledStage,
         step: int,
         batch: int = 0,
-        quality: Quality | None = None,
+        metrics: Metrics | None = None,
     ) -> None:
         self._task, self._mailbox, self._defences, self._stage, self._step = task, mailbox, defences, stage, step
-        self._quality, self._training = quality, quality is None
+        self._metrics, self._training = metrics, metrics is None
         self._name, self._routes = task.party.name, task.topology.routes
         self._route_numbers = list(mailbox.topology.routes_through(self._name))
         train = task.config.train
         self._rows = [range(part.start, part.stop) for part in micro_batches(train.batch_size, train.micro_batches)]
         self._score = pb.Score()
         self._training_batch = task.dataset.training_batch(batch) if task.dataset and self._training else None
-        self._inputs: Inputs | None = None
+        self._inputs: Lookup | None = None
         # The routes along which the gradients were asked for.
         self._asked = set(self._route_numbers if task.asks_for_gradients else ())
         # By micro-batch, until its backward: what came from each source, what went on, and that before its defence.
@@ -203,8 +204,8 @@ class _ScheduleRun:
         batch = self._batch(action)
         targets, counted = batch.targets(rows, self._share()), batch.counted[rows.start : rows.stop]
         outputs = self._stage.forward(micro, inputs | targets)
-        if self._quality:
-            self._quality.observe(outputs, targets)
+        if self._metrics:
+            self._metrics.observe(outputs, targets)
         self._score.loss_sum += float(outputs[LOSSES].sum(dtype=np.float64, where=counted))
         self._score.tokens += int(counted.sum())
 

@@ -39,7 +39,7 @@ class Generator:
         model = task.text_model
         if not (model and isinstance(stage, Decoding)):
             raise InputError("only a causal language model generates text; use splitfl predict", public=True)
-        self._model, self._limit = model, task.plan.local.max_cut_bytes
+        self._model, self._limit = model, task.spec.local.max_cut_bytes
         # transformers' first stage wants the ids too, and its cuts carry tensors of its own choosing.
         self._takes_ids = not model.architecture
         self._open_vocabulary = functools.cache(lambda: Vocabulary(task.config, model, base))

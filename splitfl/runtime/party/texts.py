@@ -12,7 +12,7 @@ from splitfl.core.errors import InputError
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.tokenizer import Tokenizer, open_tokenizer
 from splitfl.job.schema import Config
-from splitfl.models import export_text, hub_config
+from splitfl.models import config_json, export_text
 from splitfl.models.spec import ModelSpec
 from splitfl.privacy import masking
 from splitfl.transport.wire import splitfl_pb2 as pb
@@ -58,7 +58,7 @@ class Vocabulary:
         self.encoder = Encoder(tokenizer, data, data.eod_id, masker=masker)
         self.ends = export_text.end_ids(base, data.eod_id, self.encoder.template.end_of_turn)
         self.size, self.positions = model.vocab_size, min(model.positions or MAX_CACHED_TOKENS, MAX_CACHED_TOKENS)
-        self.is_pretrained = (base / hub_config.FILE).exists()
+        self.is_pretrained = (base / config_json.FILE).exists()
         self._unmasked = Encoder(self.encoder.tokenizer, data, data.eod_id)
 
     def prompt(self, request: pb.Generate) -> list[int]:

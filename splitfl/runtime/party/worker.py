@@ -24,7 +24,7 @@ from splitfl.runtime.party.checkpointer import Checkpointer
 from splitfl.runtime.party.flow import Flow
 from splitfl.runtime.party.gate import Gate
 from splitfl.runtime.party.scaled import ScaledStage
-from splitfl.tasks.metrics import Quality
+from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.task import BASE, Task
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.wire import frames
@@ -57,15 +57,15 @@ class Worker:
         mailbox: Mailbox,
         control: Control,
         advises: bool = True,
-        quality: Quality | None = None,
+        metrics: Metrics | None = None,
         gate: Gate | None = None,
     ) -> None:
         """With a read-only `state`, it evaluates a checkpoint on any data, or generates from it.
 
-        One that `advises` warns of what is unwise in the job. A `quality` takes the place of the task's.
+        One that `advises` warns of what is unwise in the job. `metrics` take the place of the task's.
         """
         self.task, self.state, self.mailbox, self.control = task, state, mailbox, control
-        self._build_stage, self._given_quality, self._gate = build_stage, quality, gate or Gate()
+        self._build_stage, self._given_metrics, self._gate = build_stage, metrics, gate or Gate()
         self._defences = Defences(task.config, state.secret, task.rows_are_vectors)
         self._flow = Flow(task, mailbox, self._defences)
         self.log = SiteLog(task.party.name)
@@ -75,7 +75,7 @@ class Worker:
     def build(self) -> None:
         self.stage, self._is_built = self._build_stage(), True
         self.state.attach(self.stage)
-        self.quality = self._given_quality or self.task.quality()
+        self.metrics = self._given_metrics or self.task.metrics()
         for note in () if self.state.read_only else self.task.notes:
             log.info("%s", note)
         for warning in self.task.data_warnings():
@@ -112,7 +112,7 @@ class Worker:
         return_freed_memory()
         if task.party.owner in begin.behind:
             state.step, state.updates = step, begin.updates
-        sizes = [(math.prod(p.shape), p.trained) for p in task.plan.parameters.values() if not p.buffer]
+        sizes = [(math.prod(p.shape), p.trained) for p in task.spec.parameters.values() if not p.buffer]
         ready = pb.Ready(parameters=sum(size for size, _ in sizes), trained=sum(size for size, on in sizes if on))
         ready.has_new_eval_rows = state.has_new_eval_rows
         if task.dataset:
@@ -187,15 +187,15 @@ class Worker:
             raise ProtocolError(SCHEDULER, f"an evaluation of the micro-batches {first} to {longest.stop}")
         self._gate.before_evaluation(step)
         if not first:
-            self.quality.clear()
+            self.metrics.clear()
         # An interruption leaves them exchanged, but is always followed by a load.
         self.stage.swap_averages()
-        score = self._flow.evaluate(step, self._scaled(), batches, self.quality)
+        score = self._flow.evaluate(step, self._scaled(), batches, self.metrics)
         # Read before the stage's last call. When a rank dies, torchrun signals the rest, and that call then fails.
         score.stop = self.control.stop.is_set()
         self.stage.swap_averages()
         score.wants_checkpoint = self._gate.wants_checkpoint(step)
-        score.quality.update(self.quality.figures() if longest and longest.stop == available else {})
+        score.quality.update(self.metrics.figures() if longest and longest.stop == available else {})
         self._answer(score=score)
 
     def save(self) -> None:
@@ -254,7 +254,7 @@ class Worker:
         (partner,) = set(tie) - {name}
         # A digest of labels alone could be undone by trying, and the partner has no use for it.
         terms = {key: value for key, value in task.dataset.terms().items() if not key.endswith("(labels)")}
-        ours = pb.DataTerms(terms=terms, private_seed=task.plan.local.seed is not None)
+        ours = pb.DataTerms(terms=terms, private_seed=task.spec.local.seed is not None)
         self.mailbox.send(partner, step=step, data_terms=ours)
         theirs = self.mailbox.receive(partner, "data_terms", step)
         if key := first_difference(task.dataset.terms(), theirs.terms):

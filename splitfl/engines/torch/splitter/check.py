@@ -56,7 +56,7 @@ class Trial:
         self._sample |= {name: x.flip(-1) for name, x in self._sample.items() if name in objective.secrets}
         found = cuts.find(self._twin(), stack, objective)
         self._slices = [Slice(self._twin(), found, part, _CPU) for part in parts]
-        self._lent = whole.get_parameter(found.lent) if found.lent else None
+        self._tied = whole.get_parameter(found.tied) if found.tied else None
 
     def check_training(self) -> None:
         weights = {name: weight for name, weight in self._whole.named_parameters() if weight.requires_grad}
@@ -128,10 +128,10 @@ class Trial:
         return flowing
 
     def _first(self, given: Given) -> Given:
-        if self._lent is None:
+        if self._tied is None:
             return {name: x for name, x in given.items() if name == IDS}
         padding = getattr(self._whole.get_input_embeddings(), "padding_idx", None)
-        return {IDS: given[IDS], HIDDEN: torch.nn.functional.embedding(given[IDS], self._lent, padding)}
+        return {IDS: given[IDS], HIDDEN: torch.nn.functional.embedding(given[IDS], self._tied, padding)}
 
     def _twin(self) -> Any:
         return copy.deepcopy(self._whole, {id(weight): weight for weight in self._whole.parameters()})

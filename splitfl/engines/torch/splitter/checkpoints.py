@@ -18,13 +18,13 @@ from splitfl.engines.torch import LOCK
 from splitfl.engines.torch.splitter import skeleton
 from splitfl.models import timm_resnet
 from splitfl.models.auto import Recipe
-from splitfl.models.hub_model import WAY_OUT, HubModel
+from splitfl.models.model_files import WAY_OUT, ModelFiles
 
 
 class Converted:
     """A pretrained model's weights under the names that they have in transformers' modules."""
 
-    def __init__(self, files: HubModel, recipe: Recipe) -> None:
+    def __init__(self, files: ModelFiles, recipe: Recipe) -> None:
         self._files, self.folder, self.stated, self.eod_id = files, files.folder, files.stated, files.eod_id
         with LOCK:
             self._model = model = skeleton.build(recipe)

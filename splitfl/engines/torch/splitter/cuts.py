@@ -39,8 +39,8 @@ class Cuts(NamedTuple):
     ports: tuple[Port, ...]
     # By name: the place of each weight and stored buffer.
     places: dict[str, int]
-    # The embedding table, if both ends use it. The head then holds it, and lends a batch's rows.
-    lent: str | None
+    # The embedding table, if both ends use it. The head then holds it, and sends a batch's rows.
+    tied: str | None
 
     def crossing(self, block: int) -> dict[str, Port]:
         """By name: what crosses a cut that is just before that block."""
@@ -94,6 +94,6 @@ def find(model: Any, stack: Stack, objective: Objective) -> Cuts:
             undo.enter_context(blocks.forward_replaced(module, functools.partial(forward, index)))
         sample = {name: torch.from_numpy(array) for name, array in objective.sample(model.config).items()}
         model(**objective.arguments(model, {n: x for n, x in sample.items() if n in (STARTS, EXTENTS)}, cpu))
-    lent = ties[0] if ties[1:] else None
+    tied = ties[0] if ties[1:] else None
     used = tuple(port for port in ports.values() if port.uses)
-    return Cuts(stack, used, places | ({lent: last + 1} if lent else {}), lent)
+    return Cuts(stack, used, places | ({tied: last + 1} if tied else {}), tied)

@@ -41,7 +41,7 @@ def describe(analysis: Analysis, config: Config) -> ModelSpec:
         deviation=_FIRST_DEVIATION,
         embedding_table=analysis.table,
         output_table=output_table,
-        is_tied=analysis.cuts.lent is not None,
+        is_tied=analysis.cuts.tied is not None,
         pad_id=analysis.pad_id,
         positions=analysis.positions,
         added_tokens=tuple(config.model.added_tokens or ()),

@@ -13,7 +13,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from splitfl.core.errors import InputError
-from splitfl.models import hub_config
+from splitfl.models import config_json
 from splitfl.models.auto import Recipe
 
 # With these, a config could have transformers fetch and run code.
@@ -58,7 +58,7 @@ def config_of(recipe: Recipe) -> Any:
     if recipe.classes:
         settings |= {"id2label": dict(enumerate(recipe.classes))}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, hub_config.FILE).write_text(json.dumps(settings))
+        Path(folder, config_json.FILE).write_text(json.dumps(settings))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if recipe.vocab_size:
         text = config.get_text_config()

@@ -16,7 +16,7 @@ from splitfl.core.tensors import HIDDEN, IDS
 from splitfl.engines.torch.splitter import blocks, skeleton
 from splitfl.engines.torch.splitter.blocks import Stop
 from splitfl.engines.torch.splitter.cuts import BEFORE, Cuts, Port
-from splitfl.engines.torch.splitter.unknown import LentTable, Unknown, known
+from splitfl.engines.torch.splitter.unknown import RemoteTable, Unknown, known
 from splitfl.models.spec import Part
 
 # Of a mixture of experts whose loss balances them: (rows, length, layers so far, experts).
@@ -39,9 +39,9 @@ class Slice:
         for slot in skeleton.slots(model).values():
             if not holds(part, cuts.places[slot.name], len(self._blocks)):
                 described = slot.get().shape, slot.get().dtype, device, slot.name
-                if part.embeds and slot.name == cuts.lent and self._table is None:
-                    self._table = LentTable(*described)
-                slot.put(self._table if part.embeds and slot.name == cuts.lent else Unknown(*described))
+                if part.embeds and slot.name == cuts.tied and self._table is None:
+                    self._table = RemoteTable(*described)
+                slot.put(self._table if part.embeds and slot.name == cuts.tied else Unknown(*described))
 
     def run(
         self,
@@ -52,7 +52,7 @@ class Slice:
     ) -> Any:
         """The last part returns what `call`, a method of the model, gives. Any other returns what crosses its cut.
 
-        `given` is what has crossed the cut before it, or the lent vectors. `seed` is told of each place that begins.
+        `given` is what has crossed the cut before it, or the tied rows. `seed` is told of each place that begins.
         """
         if missing := self.inward.keys() - given.keys():
             raise RunError(

@@ -64,8 +64,8 @@ class Unknown(Tensor):
         return tree_map_only(Tensor, lambda x: Unknown(x.shape, x.dtype, device, *sources), result)
 
 
-class LentTable(Unknown):
-    """An embedding table that the head holds, and of which it has lent the vectors of these ids."""
+class RemoteTable(Unknown):
+    """An embedding table that the head holds, and of which it has sent the vectors of these ids."""
 
     ids: Tensor
     vectors: Tensor

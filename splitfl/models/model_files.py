@@ -12,7 +12,7 @@ from splitfl.core import hub
 from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Lazy
-from splitfl.models import hub_config
+from splitfl.models import config_json
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
@@ -22,7 +22,7 @@ WAY_OUT = "; to start it afresh, name it in model.leave_out"
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
-class HubModel:
+class ModelFiles:
     def __init__(
         self, name: str, revision: str | None, companions: list[str], described: bool, built_in: bool = True
     ) -> None:
@@ -31,13 +31,13 @@ class HubModel:
         Only a `built_in` family's settings are turned into `model` keys.
         """
         self.name, self._revision = name, revision
-        self.folder = hub.folder(name, [hub_config.FILE, INDEX, GENERATION_SETTINGS, *companions], _KEY, revision)
+        self.folder = hub.folder(name, [config_json.FILE, INDEX, GENERATION_SETTINGS, *companions], _KEY, revision)
         self._shards: dict[str, Lazy] = {}
-        if described and not (self.folder / hub_config.FILE).exists():
-            raise InputError(f"{_KEY}: {name} has no {hub_config.FILE}, and no .ckpt files")
+        if described and not (self.folder / config_json.FILE).exists():
+            raise InputError(f"{_KEY}: {name} has no {config_json.FILE}, and no .ckpt files")
         try:
-            self.settings: dict[str, Any] = {**read_json(self.folder / hub_config.FILE)} if described else {}
-            self.stated = hub_config.read(self.settings) if described and built_in else {}
+            self.settings: dict[str, Any] = {**read_json(self.folder / config_json.FILE)} if described else {}
+            self.stated = config_json.read(self.settings) if described and built_in else {}
             self.eod_id: int | None = self.settings.get("eod_id")
             indexed = (self.folder / INDEX).exists() and not (self.folder / WEIGHTS).exists()
             self._places = dict(read_json(self.folder / INDEX)["weight_map"]) if indexed else None
