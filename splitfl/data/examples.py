@@ -18,8 +18,9 @@ from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.files.discovery import File, FileKind, Listing, others_in
 from splitfl.data.labels import Labels
 from splitfl.data.vision.images import Images, list_images
+from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.terms import Terms
+from splitfl.runs.checkpoints.data_state import DataState
 
 IDS, IMAGES = "ids", "images"
 MAX_ARCHIVE_BYTES = 16 << 30
@@ -62,8 +63,8 @@ class _Pieces:
 
 
 class Examples(RowDataset[_Pieces, ExampleBatch]):
-    def __init__(self, job: ResolvedJob, run: Path, data_state: Terms | None = None) -> None:
-        self._what, self._data_state = job.party.reads, data_state or {}
+    def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None = None) -> None:
+        self._what, self._stored_state = job.party.reads, data_state or {}
         self._needs_no_labels = job.predicts and self._what == "labels"
         super().__init__(job, run)
         pieces = [piece for contents in self.contents.values() for piece in contents.pieces]
@@ -76,21 +77,23 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
         super().keep(shared)
-        self._terms = {"data.eval (row ids)": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)}
+        self._data_state = {"data.eval (row ids)": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)}
         for key, rows in self.before_hold_out.items():
             contents = self.contents[key]
             written = contents.ids
             names = self.normalised_ids(key, rows) if shared else [written[row] for row in rows]
             arrays = (array for piece in contents.pieces for array in piece.arrays.values())
-            self._terms[f"{key} (row ids)"] = digest([repr(names)])
-            self._terms[f"{key} ({self._what})"] = digest(map(_bytes, arrays))
+            self._data_state[f"{key} (row ids)"] = digest([repr(names)])
+            self._data_state[f"{key} ({self._what})"] = digest(map(_bytes, arrays))
 
     @functools.cached_property
     def labels(self) -> Labels:
         """Of the head. Numbers that are not all whole, and are no classes' probabilities, are a regression's."""
         pieces = next((contents.pieces for contents in self.contents.values()), [])
         if self._needs_no_labels or not pieces:
-            return Labels.kept_in(self._data_state) or Labels(layout=dict.fromkeys(self.job.data.labels, ("int64", ())))
+            return Labels.kept_in(self._stored_state) or Labels(
+                layout=dict.fromkeys(self.job.data.labels, ("int64", ()))
+            )
         first = np.concatenate([piece.arrays.get(self.job.data.labels[0], np.zeros(1)) for piece in pieces])
         first = first.reshape(len(first), -1)
         are_probabilities = first.shape[1] > 1 and np.allclose(first.sum(1), 1, atol=1e-3)
@@ -101,13 +104,13 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
             layout={name: (array.dtype.name, array.shape[1:]) for name, array in pieces[0].arrays.items()},
         )
 
-    def terms(self) -> Terms:
-        return self._terms
+    def data_state(self) -> DataState:
+        return self._data_state
 
-    def fitted(self) -> Terms:
+    def kept_data_state(self) -> DataState:
         return self.labels.stored() if self._what == "labels" else {}
 
-    def common_terms(self) -> Terms:
+    def common_fingerprint(self) -> Fingerprint:
         key = "the classes of their images; give each the same subfolders"
         return {key: digest([repr(self._classes)])} if self._classes else {}
 
@@ -126,7 +129,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         counts = Counter(id_ for piece in found.pieces if piece.named for id_ in piece.ids)
         repeated = [id_ for id_, count in counts.items() if count > 1]
         # A run that has checkpoints could not mend its ids without changing its data.
-        if repeated and self._data_state.get(f"{key} (row ids)") != digest([repr(found.ids)]):
+        if repeated and self._stored_state.get(f"{key} (row ids)") != digest([repr(found.ids)]):
             raise InputError(
                 f"{job.key(key)}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
                 f' give each row an id of its own in "{IDS}"'

@@ -18,9 +18,10 @@ from splitfl.data.classes import Classes, name_of
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import Field, Row, Schema, mapped_fields
+from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.terms import Terms
 from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.data_state import DataState
 
 # Into the head: each row's place in its dataset.
 PLACES = "places"
@@ -119,14 +120,14 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
     def written_ids(self, key: str) -> list[str]:
         return [example.id or "" for example in self.contents[key]]
 
-    def terms(self) -> Terms:
+    def data_state(self) -> DataState:
         return {"data.eval": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)} | self._digests
 
     def readings(self) -> dict[str, migrations.Reading]:
         """By key: what its rows were made from, if they are masked."""
         return {}
 
-    def common_terms(self) -> Terms:
+    def common_fingerprint(self) -> Fingerprint:
         return {"their classes; list all of them in model.classes, at every owner": digest([repr(self.classes.names)])}
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:

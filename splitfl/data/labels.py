@@ -11,7 +11,7 @@ T = TypeVar("T", bound="Fitted")
 
 
 class Fitted(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """What a party has worked out from its training rows. Its class's name is its key among a checkpoint's terms."""
+    """What a party has worked out from its training rows. Its class's name is its key in the data state."""
 
     def stored(self) -> dict[str, str]:
         return {type(self).__name__.lower(): self.model_dump_json()}

@@ -256,7 +256,7 @@ def read_only_party(
 ) -> PartyLoop:
     """A head adds its scores to any `predictions`."""
     cache = None if job.mode is Mode.SERVE else run
-    task = load_task(job, cache, Store(folder).data_terms())
+    task = load_task(job, cache, Store(folder).data_state())
     metrics = predictions.of(task) if predictions and job.party.reads == "labels" else None
     state = Checkpointer(task, folder, read_only=True)
     worker = Worker(task, lambda: ranks.stage_for(task, world), state, mailbox, control, metrics=metrics, gate=gate)

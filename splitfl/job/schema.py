@@ -208,7 +208,7 @@ class Model(Section):
     added_tokens: Annotated[list[Annotated[Whole, Field(lt=2**24)]], Field(max_length=1 << 14)] | None = None
 
     @property
-    def is_own(self) -> bool:
+    def is_custom(self) -> bool:
         """The user's own modules, as opposed to a built-in language model."""
         return ":" in (self.family or "")
 
@@ -576,9 +576,9 @@ class Config(Section):
 
     def _check_privacy(self) -> None:
         privacy, model = self.privacy, self.model
-        if privacy.mask and (model.is_own or model.is_tabular):
+        if privacy.mask and (model.is_custom or model.is_tabular):
             raise ValueError("privacy.mask is for text; leave a table's identifying columns out with data.types")
-        if privacy.narrow and model.is_own:
+        if privacy.narrow and model.is_custom:
             raise ValueError(
                 "privacy.narrow is for classifiers and tables; your own model has the cut that you give it"
             )
@@ -603,7 +603,7 @@ class Config(Section):
             raise ValueError("features can be empty only at the labels' owner, and only if it has a partner")
         if self.federation != Federation(by="columns"):
             raise ValueError("federation.ends, average_every and min_owners are for federation.by: rows")
-        if not (self.model.is_tabular or self.model.is_own):
+        if not (self.model.is_tabular or self.model.is_custom):
             raise ValueError("federation.by: columns needs model.family: tabular, or a model of your own")
 
     @property

@@ -11,11 +11,11 @@ from splitfl.core.memory import return_freed_memory
 from splitfl.core.tensor_file import write_tensors
 from splitfl.data.files.discovery import cache_folder
 from splitfl.job import defaults
+from splitfl.job.fingerprint import job_fingerprint
 from splitfl.job.load import Settings, build, settings_of
 from splitfl.job.names import BACKBONE, role_of
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
-from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of
 from splitfl.launch import gate
 from splitfl.privacy import masking
@@ -26,7 +26,7 @@ from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party.mirroring import open_mirror
 from splitfl.runtime.scheduler.decisions import total_steps
 from splitfl.tasks.registry import load_task, open_dataset
-from splitfl.tasks.task import WARMED
+from splitfl.tasks.task import PRETRAINED_ENDS
 
 # Trains a job in a folder, in this process. It returns whether the last step was reached.
 Train = Callable[[Config, Path], bool]
@@ -67,9 +67,11 @@ def _prepare(config: Config, run: Path, ends: tuple[str, str], train: Train) -> 
     if has_started or not (privacy.warmup_steps or privacy.max_recovered):
         return True
     dataset = open_dataset(resolve(config, ends[1]), run, None)
-    key = seeds.digest(job_terms(config), config.model.pretrained, privacy.warmup_steps, dataset.terms()).hex()[:16]
+    key = seeds.digest(
+        job_fingerprint(config), config.model.pretrained, privacy.warmup_steps, dataset.data_state()
+    ).hex()[:16]
     if done.job != key:
-        if privacy.warmup_steps and not _warm_up(config, run, ends, head / ".warmup" / key, train):
+        if privacy.warmup_steps and not _pretrain(config, run, ends, head / ".warmup" / key, train):
             return False
         gate_record.write(head, gate_record.GateRecord(job=key, warmup_steps=privacy.warmup_steps))
         shutil.rmtree(head / ".warmup", ignore_errors=True)
@@ -86,7 +88,7 @@ def _planned_steps(config: Config, rows: int) -> int:
     return total_steps(config, rows)
 
 
-def _warm_up(config: Config, run: Path, ends: tuple[str, str], folder: Path, train: Train) -> bool:
+def _pretrain(config: Config, run: Path, ends: tuple[str, str], folder: Path, train: Train) -> bool:
     """The ends train against a frozen copy of the backbone's first weights. It is a run, so it too can be continued."""
     log.info("Pretraining for %s steps on this machine, with nothing sent.", f"{config.privacy.warmup_steps:,}")
     local = _local_job(config, run, ends[1])
@@ -100,7 +102,7 @@ def _warm_up(config: Config, run: Path, ends: tuple[str, str], folder: Path, tra
     stored = StoredRun(folder)
     for name in ends:
         files.make_folder(run / name)
-        with writing(run / name / WARMED), files.replacing(run / name / WARMED) as draft:
+        with writing(run / name / PRETRAINED_ENDS), files.replacing(run / name / PRETRAINED_ENDS) as draft:
             # Frozen weights that came from the pretraining's own secret must stay as they were.
             write_tensors(draft, stored.weights(frozen=config.privacy.secret_init, parties=[name]))
     return True

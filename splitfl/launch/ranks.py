@@ -16,16 +16,16 @@ from splitfl.engines.ranks.worker import Worker
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage, build_stage
 from splitfl.job import defaults
+from splitfl.job.fingerprint import Fingerprint, adopted, first_difference, job_fingerprint, model_settings
 from splitfl.job.load import Settings, override
 from splitfl.job.names import BACKBONE, role_of
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import TRANSFORMERS, Config
-from splitfl.job.terms import Terms, adopted, first_difference, job_terms, model_settings
 from splitfl.launch import rank_launcher
 from splitfl.tasks.registry import described, load_task
 from splitfl.tasks.task import Task
 
-_LOCAL_TERMS = ("device", "precision", "recompute", "reduce", "seed")
+_LOCAL_KEYS = ("device", "precision", "recompute", "reduce", "seed")
 
 
 def spread(config: Config, name: str, count: int | None, control: Control) -> None:
@@ -79,7 +79,7 @@ def stage_for(task: Task, world: World | None) -> Stage:
     engine = task.spec.local.engine
     if engine != launching_engine():
         raise InputError(f"this model runs on the {engine} engine; start its ranks with {LAUNCHERS[engine]}")
-    world.order(None, "plan", terms=_terms(task.config, task.party.name))
+    world.order(None, "plan", fingerprint=_fingerprint(task.config, task.party.name))
     return DataParallelStage(world, task.spec)
 
 
@@ -96,19 +96,19 @@ class _Follower:
             return self._worker.execute(order, fields, tensors)
         return Message({}, {})
 
-    def _resolved(self, terms: Terms) -> Config:
+    def _resolved(self, fingerprint: Fingerprint) -> Config:
         """Rank 0 has read the pretrained model's sizes, so no other needs its files. It cannot name code to import."""
-        config = adopted(self._config, terms, defaults.SHAPE)
-        resolved = override(config, model_settings(terms) | {"model.pretrained": None})
-        foreign = resolved.model.is_own and resolved.model.family != config.model.family
-        if key := "model.family" if foreign else first_difference(terms, _terms(config, self._name)):
+        config = adopted(self._config, fingerprint, defaults.SHAPE)
+        resolved = override(config, model_settings(fingerprint) | {"model.pretrained": None})
+        foreign = resolved.model.is_custom and resolved.model.family != config.model.family
+        if key := "model.family" if foreign else first_difference(fingerprint, _fingerprint(config, self._name)):
             raise InputError(f"{key} differs from rank 0's; give every rank the same files")
         return resolved
 
 
-def _terms(config: Config, name: str) -> Terms:
+def _fingerprint(config: Config, name: str) -> Fingerprint:
     local = config.party(name)
-    own = {f"parties.{name}.{key}": getattr(local, key) for key in _LOCAL_TERMS}
+    own = {f"parties.{name}.{key}": getattr(local, key) for key in _LOCAL_KEYS}
     if config.model.hub_config:  # The ranks are at one site, and build the model from the whole of it.
         own["model.hub_config"] = config.model.hub_config
-    return job_terms(config) | {key: json.dumps(value, sort_keys=True) for key, value in own.items()}
+    return job_fingerprint(config) | {key: json.dumps(value, sort_keys=True) for key, value in own.items()}

@@ -10,10 +10,10 @@ from pathlib import Path
 from splitfl.core import files
 from splitfl.core.errors import InputError
 from splitfl.job import saved
+from splitfl.job.fingerprint import job_fingerprint
 from splitfl.job.load import override, read_file
 from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.schema import Config
-from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of
 from splitfl.runs.checkpoints.store import writing
 from splitfl.runtime.scheduler.commits import CommitLog
@@ -45,7 +45,7 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
     config = override(with_kit(config), {"provider.job": name})
     client = ProviderClient.of(config, stop)
     if SCHEDULER in names:
-        job = client.submit(job_terms(config), config, topology.at_site(PROVIDER), run_id)
+        job = client.submit(job_fingerprint(config), config, topology.at_site(PROVIDER), run_id)
         others = f" The other owners add --job {job.name}." if topology.owners else ""
         log.info("The provider has taken the job %s.%s", job.name, others)
     _remember(run, name)

@@ -10,11 +10,11 @@ from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
 from splitfl.federation import extensions
 from splitfl.job import defaults, saved
+from splitfl.job.fingerprint import adopted
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
-from splitfl.job.terms import adopted
 from splitfl.job.topology import topology_of
 from splitfl.launch import consent, cores, gate, preflight, ranks, submission
 from splitfl.launch.ports import private_addresses
@@ -73,7 +73,7 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         folder = run / name
         if mirror := open_mirror(config, folder):
             cleanup.callback(mirror.close)
-        task = load_task(resolve(config, name), run, Store(folder).data_terms())
+        task = load_task(resolve(config, name), run, Store(folder).data_state())
         if set(config.origins.pending) & set(defaults.SHAPE):
             try:
                 task = load_task(resolve(_as_invited(config, mailbox), name), run)

@@ -68,7 +68,7 @@ class Estimate:
 
 def resolved(config: Config, reads_tokenizer: bool = True) -> Config:
     """With its model's sizes. No weight is fetched."""
-    if config.model.is_own or config.model.is_tabular:
+    if config.model.is_custom or config.model.is_tabular:
         raise InputError(
             "a plan is not for a tabular model or your own, whose sizes are known only once they are built"
         )

@@ -36,7 +36,7 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
     for party in map(topology.parties.__getitem__, dict.fromkeys(shown)):
         if party.reads and (not owner or party.owner == topology.owner_named(owner)):
             try:
-                dataset = open_dataset(resolve(config, party.name), run, Store(run / party.name).data_terms())
+                dataset = open_dataset(resolve(config, party.name), run, Store(run / party.name).data_state())
             except NoFiles as error:
                 if owner or len(topology.owners) < 2:
                     raise

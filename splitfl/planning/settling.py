@@ -69,7 +69,7 @@ def engines(config: Config, stated: Collection[str]) -> Settings:
     """For the roles and the parties that have none. The code of a user's own model decides its engine."""
     found: Settings = {}
     for name in (*PARTY_ROLES, *config.parties.named):
-        if config.model.is_own or f"parties.{name}.engine" in stated or f"parties.{role_of(name)}.engine" in stated:
+        if config.model.is_custom or f"parties.{name}.engine" in stated or f"parties.{role_of(name)}.engine" in stated:
             continue
         device = config.party(name).device
         if name in PARTY_ROLES or device != config.party(str(role_of(name))).device:
@@ -104,7 +104,7 @@ def fitted(config: Config, fitting: Fitting, names: Collection[str], earlier: Se
 
 
 def _is_fitted(config: Config) -> bool:
-    return bool(config.model.pretrained) and not (config.model.is_own or config.model.is_tabular)
+    return bool(config.model.pretrained) and not (config.model.is_custom or config.model.is_tabular)
 
 
 def _leads(config: Config, names: Collection[str]) -> bool:

@@ -44,7 +44,7 @@ def sources(model: str, train: list[str], held_out: list[str] | None) -> Setting
 def with_lora(*layers: Settings) -> list[Settings]:
     """The one choice of `init` that an unset key of a job does not share."""
     config = settling.draft(layers)
-    if config.model.is_own or config.model.is_tabular:
+    if config.model.is_custom or config.model.is_tabular:
         raise InputError("--model is for pretrained models; docs/own-models.md has a job for your own")
     if any("lora.rank" in layer for layer in layers):
         return list(layers)

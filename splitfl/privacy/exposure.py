@@ -119,4 +119,4 @@ def _kind_of_data(config: Config) -> Literal["text", "images", "rows", "data"]:
         return "rows"
     if model.task in ("image-classification", "detection"):
         return "images"
-    return "data" if model.is_own or (model.pretrained and not (model.task or model.family)) else "text"
+    return "data" if model.is_custom or (model.pretrained and not (model.task or model.family)) else "text"

@@ -11,10 +11,10 @@ from pydantic import BaseModel
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
 from splitfl.job import defaults
+from splitfl.job.fingerprint import job_fingerprint, settings_in
 from splitfl.job.load import Settings, build, override
 from splitfl.job.names import BACKBONE, PROVIDER
 from splitfl.job.schema import TRANSFORMERS, Config
-from splitfl.job.terms import job_terms, settings_in
 from splitfl.job.topology import topology_of
 from splitfl.planning import plan, settling
 from splitfl.planning.estimate import estimate, resolved
@@ -42,7 +42,7 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
     config = job_of(submission, policy, tenant)
     backbones, ranks = topology_of(config).at_site(PROVIDER), policy.runner.ranks
     devices = len(backbones) * ranks if policy.gpus else 0
-    if config.model.is_own or config.model.is_tabular:
+    if config.model.is_custom or config.model.is_tabular:
         memory = policy.code.get(str(config.model.family), _TABULAR_MEMORY) * len(backbones)
         needs, sized = Needs(memory=memory, serving_memory=memory, disk=memory, devices=devices), None
     else:
@@ -81,21 +81,21 @@ def _resolved(config: Config, asked: str) -> Config:
 
 def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
     """It reads nothing, and asks no hub."""
-    terms = dict(submission.terms)
-    settings = settings_in(terms) | {"model.pretrained": "set" if submission.model else None}
-    # The terms of a job hold no path, address or secret. So whatever else was sent makes the two differ.
-    pending = [key for key in defaults.SCHEDULE if key not in terms and submission.model]
+    fingerprint = dict(submission.fingerprint)
+    settings = settings_in(fingerprint) | {"model.pretrained": "set" if submission.model else None}
+    # A job's fingerprint holds no path, address or secret. So whatever else was sent makes the two differ.
+    pending = [key for key in defaults.SCHEDULE if key not in fingerprint and submission.model]
     config = build(settings, {"origins.pending": pending})
-    own = job_terms(config)
-    if odd := sorted(key for key in own.keys() | terms.keys() if own.get(key) != terms.get(key)):
+    own = job_fingerprint(config)
+    if odd := sorted(key for key in own.keys() | fingerprint.keys() if own.get(key) != fingerprint.get(key)):
         raise InputError(f"{odd[0]:.80} is not for a job to set")
     if config.by_columns:
         raise InputError("by columns, a job has no provider")
-    if config.model.is_own and config.model.family not in policy.code:
+    if config.model.is_custom and config.model.family not in policy.code:
         raise InputError(f"the policy does not list the code {config.model.family:.200}")
     # Such a model's config is read from its files. A job that brought its own could name things to fetch.
     may_be_new = policy.from_scratch and config.model.family != TRANSFORMERS
-    if not (submission.model or config.model.is_own or may_be_new):
+    if not (submission.model or config.model.is_custom or may_be_new):
         raise InputError("the policy allows only its pretrained models")
     local = _pretrained(submission, tenant) | {f"timeouts.{key}": value for key, value in policy.timeouts}
     forced = policy.backbone | {"device": "gpu" if policy.gpus else "cpu"}

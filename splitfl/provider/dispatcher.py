@@ -222,7 +222,7 @@ class Dispatcher:
             raise InputError(f"{job.tenant} has the limit of {MAX_WORKERS} jobs and sessions running or waiting")
         if session in self._failed_sessions:
             raise InputError(f"this session has failed: {self._failed_sessions[session]}")
-        if session and not all(Store(job.folder(self._out) / name).data_terms() is not None for name in job.backbones):
+        if session and not all(Store(job.folder(self._out) / name).data_state() is not None for name in job.backbones):
             raise InputError(f"the job {job.id} has no checkpoint yet")
         if not set(owners) <= set(job.owners):
             raise InputError(f"the job {job.id} has other owners")

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from splitfl.core.imports import hiding
-from splitfl.reporting.records import QUALITIES, EvalRecord, StepRecord
+from splitfl.reporting.records import METRICS, EvalRecord, StepRecord
 
 # tensorboardX imports PyTorch wherever it is installed, for the sake of a type annotation.
 with hiding("torch"):
@@ -29,7 +29,7 @@ class Board:
     def add(self, record: StepRecord | EvalRecord) -> None:
         scalars: dict[str, float | None] = {f"{record.kind}/loss": record.loss}
         if isinstance(record, EvalRecord):
-            scalars |= {"eval/perplexity": record.ppl} | {f"eval/{name}": getattr(record, name) for name in QUALITIES}
+            scalars |= {"eval/perplexity": record.ppl} | {f"eval/{name}": getattr(record, name) for name in METRICS}
         else:
             scalars |= {
                 "train/lr": record.lr,

@@ -55,6 +55,6 @@ def diagnose(steps: Sequence[StepRecord], config: Config) -> str | None:
         remedy = "raise wire.in_flight" if train.micro_batches > wire.max_in_flight else more
         return f"waiting: the busiest party, the {busiest}, computes {computing[busiest]:.0%} of the time; {remedy}"
     remedy = f"give it more threads or a faster parties.{busiest}.device"
-    if not (topology.parties[busiest].reads or config.model.is_own or config.model.is_tabular):
+    if not (topology.parties[busiest].reads or config.model.is_custom or config.model.is_tabular):
         remedy += ", or raise model.embedding_blocks"
     return f"the {busiest}, which computes {computing[busiest]:.0%} of the time; {remedy}"

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from splitfl.reporting import board, metrics
-from splitfl.reporting.records import QUALITIES, EvalRecord, StepRecord, Summary
+from splitfl.reporting.records import METRICS, EvalRecord, StepRecord, Summary
 
 _PLAIN_LINE_SECONDS = 5.0
 _MAX_OWNERS_SHOWN = 16
@@ -36,11 +36,9 @@ def figure(value: float | None, digits: int = 4) -> str:
     return "not finite" if value is None else f"{value:,.{digits}f}" if abs(value) < 1e9 else f"{value:.3g}"
 
 
-def _qualities(figures: Mapping[str, Any]) -> dict[str, str]:
+def _metrics(figures: Mapping[str, Any]) -> dict[str, str]:
     """By title, the main one first."""
-    return {
-        title: format(figures[key], form) for key, (title, form) in QUALITIES.items() if figures.get(key) is not None
-    }
+    return {title: format(figures[key], form) for key, (title, form) in METRICS.items() if figures.get(key) is not None}
 
 
 def headline(record: EvalRecord) -> str:
@@ -48,7 +46,7 @@ def headline(record: EvalRecord) -> str:
     if record.auc is not None:
         return f"AUC {record.auc:.4f}"
     plain = f"perplexity {figure(record.ppl, 2)}" if record.has_perplexity else f"loss {figure(record.loss)}"
-    return next(map(" ".join, _qualities(vars(record)).items()), plain)
+    return next(map(" ".join, _metrics(vars(record)).items()), plain)
 
 
 def describe_evaluation(record: EvalRecord) -> str:
@@ -57,14 +55,14 @@ def describe_evaluation(record: EvalRecord) -> str:
 
 def _owners_evaluations(record: EvalRecord) -> str:
     def main_figure(own: Mapping[str, float | None]) -> str:
-        return next(iter(_qualities(own).values()), figure(own.get("ppl"), 2))
+        return next(iter(_metrics(own).values()), figure(own.get("ppl"), 2))
 
     shown = [f"{owner} {main_figure(own)}" for owner, own in (record.owners or {}).items()]
     return ", ".join(shown[:_MAX_OWNERS_SHOWN]) + ", ..." * (len(shown) > _MAX_OWNERS_SHOWN)
 
 
 def _joint_evaluation(record: EvalRecord) -> str:
-    shown = list(map(" ".join, _qualities(vars(record)).items()))
+    shown = list(map(" ".join, _metrics(vars(record)).items()))
     shown += [f"perplexity {figure(record.ppl, 2)}"] * record.has_perplexity
     shown += [f"loss {figure(record.loss)}"] * (record.rmse is None)
     return f"eval at step {record.step}: {', '.join(shown)} over {record.tokens:,} {record.unit}"
@@ -82,7 +80,7 @@ def describe_summary(summary: Summary) -> str:
             f" last loss {figure(summary.last_loss)}, {summary.skipped} steps skipped"
         )
     if (last := summary.last_eval) and not (last.has_perplexity and last.accuracy is None):
-        (title, value), *rest = _qualities(vars(last)).items() or [("loss", figure(last.loss))]
+        (title, value), *rest = _metrics(vars(last)).items() or [("loss", figure(last.loss))]
         lines.append(", ".join([f"  {title:12} {value} at step {last.step}", *map(" ".join, rest)]))
     elif summary.first_eval and summary.last_eval:
         points = {point.step: point for point in (summary.first_eval, summary.last_eval)}.values()

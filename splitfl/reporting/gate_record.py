@@ -1,4 +1,4 @@
-"""`preflight.json`, in the head's folder: which job was warmed up, and each test of `privacy.max_recovered`."""
+"""`preflight.json`, in the head's folder: which job was pretrained, and each test of `privacy.max_recovered`."""
 
 import json
 from pathlib import Path

@@ -42,7 +42,7 @@ def read(folder: Path) -> dict[str, str]:
 def record(folder: Path, links: Mapping[str, str]) -> None:
     known = read(folder)
     # Of checkpoints that have no record beside them, nothing is known.
-    earlier = dict.fromkeys(links, UNKNOWN) if links and not known and Store(folder).data_terms() is not None else known
+    earlier = dict.fromkeys(links, UNKNOWN) if links and not known and Store(folder).data_state() is not None else known
     if (merged := weakest(earlier, links)) != known:
         with writing(folder / FILE):
             files.replace_text(folder / FILE, json.dumps(merged) + "\n")

@@ -15,7 +15,7 @@ from splitfl.core.stopwatch import KINDS
 from splitfl.job.topology import topology_of
 from splitfl.reporting import chart, comparison, findings, metrics, overview, recoveries, site
 from splitfl.reporting.console import figure, headline
-from splitfl.reporting.records import QUALITIES, EvalRecord, StepRecord
+from splitfl.reporting.records import METRICS, EvalRecord, StepRecord
 
 # The page of one run, and that of several.
 FILE, COMPARISON_FILE = "report.html", "comparison.html"
@@ -97,7 +97,7 @@ def render(runs: Sequence[Path], quote: bool = False, owner: str | None = None) 
             logarithmic=True,
         ),
         compared("Held-out loss", "evaluations", lambda line: None if line.has_perplexity else line.loss),
-        *(compared(f"Held-out {one.title}", "evaluations", attrgetter(key)) for key, one in QUALITIES.items()),
+        *(compared(f"Held-out {one.title}", "evaluations", attrgetter(key)) for key, one in METRICS.items()),
         chart.chart(
             "Held-out loss by owner",
             {

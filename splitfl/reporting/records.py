@@ -18,7 +18,7 @@ class Figure(NamedTuple):
 
 
 # What a head may report of an evaluation. A model is judged by the first that it has.
-QUALITIES = {
+METRICS = {
     "map": Figure("mAP", ".4f"),
     "f1": Figure("F1", ".4f"),
     "macro_f1": Figure("macro F1", ".4f"),
@@ -28,7 +28,7 @@ QUALITIES = {
     "exact_match": Figure("exact match", ".2%"),
 }
 # These are left out of a line that has no value for them.
-OPTIONAL_KEYS = (*QUALITIES, "rows", "owners")
+OPTIONAL_KEYS = (*METRICS, "rows", "owners")
 
 # By owner: its own figures.
 ByOwner = dict[str, dict[str, int | float | None]]
@@ -47,15 +47,15 @@ def _together(scores: Collection[pb.Score]) -> pb.Score:
     if len(scores) == 1:
         return next(iter(scores))
     total = pb.Score(loss_sum=sum(one.loss_sum for one in scores), tokens=min(sum(one.tokens for one in scores), 2**63))
-    if total.tokens and all("accuracy" in one.quality for one in scores):
-        total.quality["accuracy"] = sum(one.quality["accuracy"] * one.tokens for one in scores) / total.tokens
-    if rows := sum(one.quality.get("rows", 0) for one in scores):
-        total.quality["rows"] = rows
-    if rows and all("exact_match" in one.quality for one in scores):
-        total.quality["exact_match"] = sum(one.quality["exact_match"] * one.quality["rows"] for one in scores) / rows
-    if total.tokens and all("rmse" in one.quality for one in scores):
-        total.quality["rmse"] = math.sqrt(
-            sum(one.quality["rmse"] * one.quality["rmse"] * one.tokens for one in scores) / total.tokens
+    if total.tokens and all("accuracy" in one.metrics for one in scores):
+        total.metrics["accuracy"] = sum(one.metrics["accuracy"] * one.tokens for one in scores) / total.tokens
+    if rows := sum(one.metrics.get("rows", 0) for one in scores):
+        total.metrics["rows"] = rows
+    if rows and all("exact_match" in one.metrics for one in scores):
+        total.metrics["exact_match"] = sum(one.metrics["exact_match"] * one.metrics["rows"] for one in scores) / rows
+    if total.tokens and all("rmse" in one.metrics for one in scores):
+        total.metrics["rmse"] = math.sqrt(
+            sum(one.metrics["rmse"] * one.metrics["rmse"] * one.tokens for one in scores) / total.tokens
         )
     return total
 
@@ -174,14 +174,14 @@ class EvalRecord:
         """`scores` are by head."""
 
         def figures(score: pb.Score) -> dict[str, Any]:
-            qualities = {name: _finite(score.quality[name]) for name in QUALITIES if name in score.quality}
-            qualities |= {"rows": int(rows)} if 0 < (rows := score.quality.get("rows", 0)) < 2**63 else {}
+            metrics = {name: _finite(score.metrics[name]) for name in METRICS if name in score.metrics}
+            metrics |= {"rows": int(rows)} if 0 < (rows := score.metrics.get("rows", 0)) < 2**63 else {}
             return {
                 "loss": (loss := _mean_loss(score)),
                 "ppl": perplexity(loss),
                 "tokens": score.tokens,
                 unit: score.tokens,
-            } | qualities
+            } | metrics
 
         return cls(step=step, **figures(_together(scores.values())), owners=_by_owner(topology, scores, figures))
 

@@ -7,7 +7,7 @@ from splitfl.core.errors import InputError, RunError, write_error
 from splitfl.core.files import Pin, sha256
 from splitfl.core.tensors import Lazy
 from splitfl.data.text import tokenizer
-from splitfl.job import saved, terms
+from splitfl.job import fingerprint, saved
 from splitfl.job.keys import has
 from splitfl.job.load import Settings, build, load, load_over, override, settings_of, with_owners
 from splitfl.job.names import HEAD, PROVIDER, owner_of
@@ -17,6 +17,7 @@ from splitfl.models.export import Destination
 from splitfl.privacy import masking
 from splitfl.runs import fetch
 from splitfl.runs.checkpoints import manifest, migrations
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.manifest import Commit, Manifest
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Store
@@ -138,9 +139,9 @@ class StoredRun:
         config = build(
             with_owners(settings_of(changed), self.topology.owners), {"model.pretrained": None, "train.steps": 0}
         )
-        before, after = (terms.job_terms(one, resolved=True) for one in (base, config))
+        before, after = (fingerprint.job_fingerprint(one, resolved=True) for one in (base, config))
         fixed = {key: value for key, value in before.items() if has(key, Trait.MODEL)}
-        if key := terms.first_difference(fixed, after):
+        if key := fingerprint.first_difference(fixed, after):
             raise InputError(f"{key} is {before[key]} in this run, and cannot be changed")
         check_mask(base, config)
         return config
@@ -159,9 +160,9 @@ class StoredRun:
         # The files are read later, so whoever holds the result must hold the pins.
         return Lazy(found.layout, lambda name, _pins=self._pins: found[name])  # type: ignore[misc]
 
-    def histories(self) -> dict[str, terms.Terms]:
+    def data_states(self) -> dict[str, DataState]:
         """By party: how it read its data."""
-        return {name: Store(folder).data_terms() or {} for name, folder in self.folders.items()}
+        return {name: Store(folder).data_state() or {} for name, folder in self.folders.items()}
 
     def export(self, folder: Path, adapter: bool = False) -> Path:
         """Returns the file that holds the weights."""
@@ -173,7 +174,7 @@ class StoredRun:
             raise InputError(f"{folder} is this run's model.pretrained; choose an empty folder")
         destination = Destination(folder, self.head_folder / BASE, receipt, branch.replaces)
         try:
-            return task_of(job).export(destination, job, self.weights(frozen=not adapter), adapter, self.histories())
+            return task_of(job).export(destination, job, self.weights(frozen=not adapter), adapter, self.data_states())
         except OSError as error:
             raise write_error(f"the model to {folder}", error) from None
 
@@ -204,7 +205,7 @@ class StoredRun:
             if any(f"{one}-{HEAD}" == place.name or (place / f"{one}-{HEAD}").exists() for place in places)
         ]
         chosen = [owner.lower()] if owner else here or sorted(holders)
-        shape = terms.settings_in(terms.topology_terms(self.manifest.job))
+        shape = fingerprint.settings_in(fingerprint.topology_fingerprint(self.manifest.job))
         return topology_of(build(shape, {"owners": chosen, "federation.min_owners": None}))
 
     def _find(self, party: Party, optional: bool) -> None:

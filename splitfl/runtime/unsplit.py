@@ -14,8 +14,8 @@ from splitfl.engines.stage import MicroBatch, build_stage, tied_rows
 from splitfl.job.load import override
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
-from splitfl.job.terms import Terms
 from splitfl.job.topology import Route, topology_of
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.custom import CustomTask
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import load_task
@@ -28,13 +28,13 @@ Shared = dict[str, np.ndarray]
 def load_tasks(
     config: Config,
     run: Path,
-    histories: Mapping[str, Terms | None] | None = None,
+    data_states: Mapping[str, DataState | None] | None = None,
     shared: Shared | None = None,
     mode: Mode | None = None,
 ) -> dict[str, Task]:
     """Every party's, in one process. By columns, they keep the rows that they all have, or those in `shared`."""
     tasks = {
-        name: load_task(resolve(config, name, mode), run, (histories or {}).get(name))
+        name: load_task(resolve(config, name, mode), run, (data_states or {}).get(name))
         for name in topology_of(config).parties
     }
     aligned = {name: task for name, task in tasks.items() if isinstance(task, CustomTask) and task.ids}

@@ -15,7 +15,6 @@ from splitfl.data.tabular.dataset import Tabular
 from splitfl.engines.stage import CustomStageSpec, StageSpec, build_module
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
-from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party
 from splitfl.models.custom import factory_for
 from splitfl.models.export import Destination, write_weights
@@ -24,6 +23,7 @@ from splitfl.models.resolve import open_pretrained
 from splitfl.models.spec import Parameter
 from splitfl.privacy.secret import Secret
 from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import CUSTOM, task_of
 from splitfl.tasks.spec import TaskSpec
@@ -35,13 +35,13 @@ class CustomTask(Task):
     dataset: Examples | Tabular | None
     _drawn: Tensors | None = None
 
-    def __init__(self, job: ResolvedJob, run: Path | None, history: Terms | None) -> None:
+    def __init__(self, job: ResolvedJob, run: Path | None, data_state: DataState | None) -> None:
         config, name = job.config, job.party.name
         files = open_pretrained(config, [], described=False)
-        dataset = _reader(config)(job, run, history) if run and job.party.reads else None
+        dataset = _reader(config)(job, run, data_state) if run and job.party.reads else None
         super().__init__(task_of(config), job, files, dataset)
         is_partner = name in self.topology.partners
-        self._keeps_weights_secret = is_partner and not migrations.started_from_seed(history, config, name)
+        self._keeps_weights_secret = is_partner and not migrations.started_from_seed(data_state, config, name)
         if not self.ids:
             self.keep_rows(None)
 
@@ -53,7 +53,7 @@ class CustomTask(Task):
         config, party, parties = self.config, self.party, self.topology.parties.values()
         if self.dataset:
             self.dataset.keep(shared)
-            self.data_state = self.dataset.fitted()
+            self.data_state = self.dataset.kept_data_state()
         if self._keeps_weights_secret:
             self.data_state = self.data_state | migrations.SECRET_START
         fields = self._spec_fields([other for other in parties if not self._is_frozen(other)])
@@ -83,7 +83,7 @@ class CustomTask(Task):
         return self._keeps_weights_secret and own.get("seed") is None
 
     def warnings(self, partner_has_seed: bool) -> list[str]:
-        if self.config.privacy.labels and self.config.model.is_own and self.party.name in self.topology.partners:
+        if self.config.privacy.labels and self.config.model.is_custom and self.party.name in self.topology.partners:
             return [f"Under privacy.labels, the {self.party.name} is sent no gradients, and keeps its first weights."]
         return []
 
@@ -136,13 +136,13 @@ def _reader(config: Config) -> type[Examples | Tabular]:
     return Tabular if config.model.is_tabular else Examples
 
 
-def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> Examples | Tabular:
-    dataset = _reader(job.config)(job, run, history)
+def open_dataset(job: ResolvedJob, run: Path, data_state: DataState | None) -> Examples | Tabular:
+    dataset = _reader(job.config)(job, run, data_state)
     dataset.keep()
     return dataset
 
 
-def _export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, Terms]) -> Path:
+def _export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, DataState]) -> Path:
     if adapter:
         raise InputError("a model of your own has no adapter; export without --adapter")
     return write_weights(destination, weights)

@@ -8,18 +8,18 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.job.schema import CAUSAL_LM, Config
-from splitfl.job.terms import Terms
 from splitfl.models import config_json
 from splitfl.models.export import Destination, as_json, built_in_settings, merged, write_adapter, write_weights
 from splitfl.models.export_text import text_files
 from splitfl.models.spec import ModelSpec
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.description import analysis_of, describe
 from splitfl.tasks.registry import auto_models
 
 log = logging.getLogger(__name__)
 
 
-def export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, Terms]) -> Path:
+def export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, DataState]) -> Path:
     if config.privacy.narrow:
         if adapter:
             raise InputError("peft cannot load a model with privacy.narrow; export without --adapter")

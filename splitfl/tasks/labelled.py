@@ -14,11 +14,11 @@ from splitfl.data.text.labelled import Texts
 from splitfl.data.vision import pictures
 from splitfl.engines import torch as engine
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.terms import Terms
 from splitfl.models.auto import AutoModel
 from splitfl.models.model_files import GENERATION_SETTINGS, read_json
 from splitfl.models.resolve import open_pretrained
 from splitfl.models.spec import Pretrained
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.described import DescribedTask, checked
 from splitfl.tasks.export import export
 from splitfl.tasks.metrics import Metrics
@@ -52,7 +52,7 @@ def task(
 
 
 def _load(
-    auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path | None, history: Terms | None
+    auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path | None, data_state: DataState | None
 ) -> DescribedTask:
     job, reads = checked(job, "classes"), job.party.reads
     if not all(map(importlib.util.find_spec, auto_model.libraries)):
@@ -61,7 +61,7 @@ def _load(
     files = open_pretrained(job.config, _FILES if reads else [], described=True)
     if not (run and reads):
         return DescribedTask(task_of(job.config), job, files, None)
-    dataset = _read(auto_model, reader, job, run, files, history)
+    dataset = _read(auto_model, reader, job, run, files, data_state)
     keeps_head, generation = True, None
     if isinstance(dataset, pictures.Pictures):
         job = job.with_settings({"data.image_processor": dataset.settings})
@@ -77,15 +77,22 @@ def _load(
     return task
 
 
-def _open_dataset(auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path, history: Terms | None) -> Labelled:
+def _open_dataset(
+    auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path, data_state: DataState | None
+) -> Labelled:
     engine.require(f"model.task: {auto_model.task} needs the torch engine, which")
-    return _read(auto_model, reader, job, run, open_pretrained(job.config, _FILES, described=True), history)
+    return _read(auto_model, reader, job, run, open_pretrained(job.config, _FILES, described=True), data_state)
 
 
 def _read(
-    auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path, files: Pretrained | None, history: Terms | None
+    auto_model: AutoModel,
+    reader: Any,
+    job: ResolvedJob,
+    run: Path,
+    files: Pretrained | None,
+    data_state: DataState | None,
 ) -> Labelled:
-    more = [open_masker(job, run, history)] if issubclass(reader, Texts) else []
+    more = [open_masker(job, run, data_state)] if issubclass(reader, Texts) else []
     return reader(job, run, auto_model.classes_in(files.settings if files else {}), _base(job, run, files), *more)
 
 

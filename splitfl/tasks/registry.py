@@ -10,11 +10,11 @@ from splitfl.core.errors import InputError
 from splitfl.engines.torch import LOCK
 from splitfl.job.resolved import ResolvedJob, resolve
 from splitfl.job.schema import CAUSAL_LM, TABULAR, TRANSFORMERS, Config
-from splitfl.job.terms import Terms
 from splitfl.models import auto
 from splitfl.models.auto import AutoModel
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.spec import TaskSpec
-from splitfl.tasks.task import WARMED, Dataset, Task
+from splitfl.tasks.task import PRETRAINED_ENDS, Dataset, Task
 
 CUSTOM = "custom"
 
@@ -37,7 +37,7 @@ def task_of(config: Config) -> TaskSpec:
     model = config.model
     if model.task and model.task not in auto_models():
         raise InputError(f"model.task should be one of {', '.join(auto_models())}", public=True)
-    if model.is_own:
+    if model.is_custom:
         return tasks()[CUSTOM]
     return tasks()[TABULAR if model.is_tabular else model.task or CAUSAL_LM]
 
@@ -47,20 +47,22 @@ def described(config: Config) -> Config:
     return auto.described(config, auto_models()) if task_of(config).auto_model else config
 
 
-def load_task(job: ResolvedJob, run: Path | None, history: Terms | None = None) -> Task:
+def load_task(job: ResolvedJob, run: Path | None, data_state: DataState | None = None) -> Task:
     """One party's part in the job. Without a `run` to cache it in, no data is read.
 
-    `history` is how the run's checkpoints say that it reads its data.
+    `data_state` is how the run's checkpoints say that it reads its data.
     """
     config, name = described(job.config), job.party.name
     # transformers imports its parts when they are first named, which fails if two parties' threads do so at once.
     with LOCK if config.model.family == TRANSFORMERS else nullcontext():
-        task = task_of(config).load(resolve(config, name, job.mode), run, history)
-    task.warmed = run / name / WARMED if run and task.party.reads and config.privacy.warmup_steps else None
+        task = task_of(config).load(resolve(config, name, job.mode), run, data_state)
+    task.pretrained_ends = (
+        run / name / PRETRAINED_ENDS if run and task.party.reads and config.privacy.warmup_steps else None
+    )
     return task
 
 
-def open_dataset(job: ResolvedJob, run: Path, history: Terms | None) -> Dataset:
+def open_dataset(job: ResolvedJob, run: Path, data_state: DataState | None) -> Dataset:
     """What that party reads, without building the model."""
     config = described(job.config)
-    return task_of(config).open_dataset(resolve(config, job.party.name, job.mode), run, history)
+    return task_of(config).open_dataset(resolve(config, job.party.name, job.mode), run, data_state)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from splitfl.core.tensors import Lazy
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
-from splitfl.job.terms import Terms
 from splitfl.models.auto import AutoModel
 from splitfl.models.export import Destination
+from splitfl.runs.checkpoints.data_state import DataState
 
 if TYPE_CHECKING:
     from splitfl.tasks.metrics import Metrics
@@ -25,10 +25,10 @@ class TaskSpec:
     # A privacy defence clips each of the "rows" as one vector, and otherwise each vector along the last axis.
     reads: Literal["text", "images", "rows"]
     # Both take the run's folder and how its checkpoints say that the data is read: see `registry.load_task`.
-    load: Callable[[ResolvedJob, Path | None, Terms | None], "Task"]
-    open_dataset: Callable[[ResolvedJob, Path, Terms | None], "Dataset"]
+    load: Callable[[ResolvedJob, Path | None, DataState | None], "Task"]
+    open_dataset: Callable[[ResolvedJob, Path, DataState | None], "Dataset"]
     # Takes the weights, whether to write an adapter, and each party's data state. Returns the weights' file.
-    export: Callable[[Destination, Config, Lazy, bool, Mapping[str, Terms]], Path]
+    export: Callable[[Destination, Config, Lazy, bool, Mapping[str, DataState]], Path]
     # From the head's job and dataset: what judges and writes its predictions. None: the loss is the only figure.
     metrics: Callable[[ResolvedJob, Any], "Metrics"] | None = None
     # How transformers builds the model. `model.task` can name only the tasks that have one.

@@ -17,10 +17,10 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.data.tabular.dataset import LABELS, Tabular
 from splitfl.job.schema import TABULAR, Config
-from splitfl.job.terms import Terms
 from splitfl.models.custom import refuse_other_keys
 from splitfl.models.export import Destination, as_json, write_weights
 from splitfl.privacy.secret import Secret
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.custom import CustomTask, open_dataset
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.spec import TaskSpec
@@ -80,11 +80,11 @@ def _along_principal_components(weight: np.ndarray, mixing: np.ndarray, inputs: 
 
 
 def _export(
-    destination: Destination, config: Config, weights: Lazy, adapter: bool, states: Mapping[str, Terms]
+    destination: Destination, config: Config, weights: Lazy, adapter: bool, states: Mapping[str, DataState]
 ) -> Path:
     if adapter:
         raise InputError("a tabular model has no adapter; export without --adapter")
-    found = {name: Tabular.fitted_in(state) for name, state in states.items()}
+    found = {name: Tabular.kept_in(state) for name, state in states.items()}
     kept = {name: one.model_dump(mode="json") for name, one in found.items() if one}
     return write_weights(destination, weights, {PREPROCESSING_FILE: as_json(kept)})
 

@@ -14,15 +14,16 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
 from splitfl.engines.stage import Stage, StageSpec
+from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import CAUSAL_LM
-from splitfl.job.terms import Terms
 from splitfl.job.topology import Edge, Party
 from splitfl.models import config_json, export, first_weights
 from splitfl.models.model_files import GENERATION_SETTINGS
 from splitfl.models.spec import ModelSpec, Pretrained, StoredWeights
 from splitfl.privacy import masking
 from splitfl.privacy.secret import Secret
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.lookup import Lookup, TiedTable
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.spec import TaskSpec
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 # In the head's folder: the tokenizer and the pretrained model's settings, so that a run needs nothing outside it.
 BASE = "base"
 # In an end's folder: the weights that `privacy.warmup_steps` has given it.
-WARMED = "warmup.safetensors"
+PRETRAINED_ENDS = "warmup.safetensors"
 
 
 class Batch(Protocol):
@@ -49,13 +50,13 @@ class Dataset(Protocol):
     # What is not read, or is cut or dropped.
     warnings: list[str]
 
-    def common_terms(self) -> Terms:
+    def common_fingerprint(self) -> Fingerprint:
         """What owners who train one model on different rows must agree on. Each key completes "they differ on"."""
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         """For "data.train" and "data.eval": their figures, with that many "examples" as text."""
 
-    def terms(self) -> Terms:
+    def data_state(self) -> DataState:
         """What those who read the same rows must agree on. It stays at their site."""
 
     def rows(self, key: str) -> int:
@@ -76,7 +77,7 @@ class Task(ABC):
     # It needs gradients that the job does not tell the later parties of, so it asks for them with its activations.
     asks_for_gradients = False
     # The file of the weights that take the place of the first ones.
-    warmed: Path | None = None
+    pretrained_ends: Path | None = None
     # Writes what turns the user's data into the model's inputs, to a folder.
     save_preprocessing: Callable[[Path], None] | None = None
 
@@ -87,7 +88,7 @@ class Task(ABC):
         # What the user is shown before training.
         self.notes: list[str] = []
         # What it has worked out from its training rows and its first weights, and keeps with its checkpoints.
-        self.data_state: Terms = {}
+        self.data_state: DataState = {}
         self._pretrained = Lazy.of({})
 
     @abstractmethod
@@ -141,11 +142,11 @@ class Task(ABC):
         return []
 
     def first_weights(self, secret: Secret | None = None) -> Lazy:
-        if self.warmed and not self.warmed.exists():
-            raise InputError(f"{self.warmed} is missing; restore it, or choose another --out")
+        if self.pretrained_ends and not self.pretrained_ends.exists():
+            raise InputError(f"{self.pretrained_ends} is missing; restore it, or choose another --out")
         layout = {name: TensorType(self._dtype(name), one.shape) for name, one in self.spec.parameters.items()}
         weights = Lazy(layout, lambda name: self._initial(name, secret)) | self._pretrained
-        return weights | read_tensors(self.warmed) if self.warmed else weights
+        return weights | read_tensors(self.pretrained_ends) if self.pretrained_ends else weights
 
     def save_base(self, folder: Path) -> None:
         draft = folder / f".{BASE}"
@@ -192,11 +193,11 @@ class Task(ABC):
         }
 
 
-def open_masker(job: ResolvedJob, run: Path, history: Terms | None) -> "Masker | None":
+def open_masker(job: ResolvedJob, run: Path, data_state: DataState | None) -> "Masker | None":
     """The two ends of a route share the table that is in the head's folder."""
     if not job.config.privacy.mask:
         return None
     from splitfl.privacy.masking.masker import Masker  # Its libraries take a moment to import.
 
     route, *_ = job.topology.routes_through(job.party.name).values()
-    return Masker(job.config.privacy.mask, run / route.last, history)
+    return Masker(job.config.privacy.mask, run / route.last, data_state)

@@ -8,9 +8,9 @@ import grpc
 
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError, ProtocolError, RunError
+from splitfl.job.fingerprint import job_fingerprint, topology_fingerprint
 from splitfl.job.names import PROVIDER
 from splitfl.job.schema import Config
-from splitfl.job.terms import job_terms, topology_terms
 from splitfl.job.topology import Topology
 from splitfl.transport import handshake
 from splitfl.transport.grpc_common import SERVICE, Gateway, Node, options
@@ -43,7 +43,7 @@ class GrpcNetwork:
                     f"the {peer} and the {twins[0]} both have the address {address}; set parties.{twins[0]}.address"
                 )
         dialled |= dict.fromkeys(hosted, config.provider.address) if config.provider else {}
-        hello = handshake.hello(name, topology.role_of(name), topology_terms(job_terms(config)))
+        hello = handshake.hello(name, topology.role_of(name), topology_fingerprint(job_fingerprint(config)))
         address, identity = config.bound_address(name) if callers else "", Identity.of(config, name)
         takes_any_scheduler = self._serves and topology.site_of(name) == PROVIDER
         local, liveness = config.node(name), config.timeouts.liveness

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Mapping
 
 from splitfl.core.errors import ProtocolError
-from splitfl.job import terms
+from splitfl.job import fingerprint
 from splitfl.transport import version
 from splitfl.transport.wire import frames
 from splitfl.transport.wire import splitfl_pb2 as pb
@@ -27,7 +27,7 @@ def conflict(ours: pb.Hello, theirs: pb.Hello) -> str | None:
     """The rest of the job is compared once all have joined. These keys decide who must join, so they cannot wait."""
     if mismatch := version.mismatch(f"the {ours.name}", f"the {theirs.name:.80}", theirs.protocol):
         return mismatch
-    key = terms.first_difference(dict(sorted(ours.topology.items())), theirs.topology)
+    key = fingerprint.first_difference(dict(sorted(ours.topology.items())), theirs.topology)
     if key is None:
         return None
-    return terms.difference(key, (ours.name, ours.topology[key]), (theirs.name, theirs.topology[key]))
+    return fingerprint.difference(key, (ours.name, ours.topology[key]), (theirs.name, theirs.topology[key]))

@@ -66,8 +66,10 @@ class ProviderClient:
         call = pb.Call(job=self._service.job, session=self._service.session, owners=owners, party=party)
         return Gateway(self._identity, ((CALL_KEY, call.SerializeToString()), *version.METADATA))
 
-    def submit(self, terms: Mapping[str, str], config: Config, backbones: Sequence[str], run_id: str = "") -> pb.Job:
-        """Starts the job, or starts it again with these terms."""
+    def submit(
+        self, fingerprint: Mapping[str, str], config: Config, backbones: Sequence[str], run_id: str = ""
+    ) -> pb.Job:
+        """Starts the job, or starts it again with this fingerprint."""
         requested = {}
         for name in backbones:
             own, pending = config.party(name).shared(), config.origins.pending
@@ -77,7 +79,7 @@ class ProviderClient:
             model, revision = self._name_for(Path(model).expanduser().resolve()), None
         sent = pb.Submission(
             job=self._service.job,
-            terms=terms,
+            fingerprint=fingerprint,
             model=model,
             revision=revision,
             requested_settings=requested,

@@ -14,7 +14,7 @@ from splitfl.data.text import records
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.tokenizer import open_tokenizer
 from splitfl.job.schema import Data
-from tests.support.text import FIELD_INPUTS, TEMPLATES, feed_of, make_tokenizer, write_records
+from tests.support.text import FIELD_INPUTS, TEMPLATES, dataset_of, make_tokenizer, write_records
 
 WORDS = st.lists(st.sampled_from(["van", "is", " ", " ", "\n", "é", "漢", "<b>", "'", '"', "12", "user"]), max_size=6)
 TEXT = WORDS.map("".join)
@@ -95,7 +95,7 @@ def test_keywords_reach_the_template_from_the_job_and_from_a_record(tmp_path):
     tokenizer = make_tokenizer(tmp_path / "tokenizer", TEMPLATES["reasoning"])
 
     def shown(path, **data):
-        return feed_of(path, tmp_path, tokenizer=tokenizer, **data).describe(1)["data.train"]["examples"][0]
+        return dataset_of(path, tmp_path, tokenizer=tokenizer, **data).describe(1)["data.train"]["examples"][0]
 
     assert "⟦<think>" in shown(FIELD_INPUTS / "reasoning.jsonl")
     assert "think" not in shown(FIELD_INPUTS / "reasoning.jsonl", chat_template_kwargs={"think": False})
@@ -108,7 +108,7 @@ def test_what_a_template_does_not_know_or_leaves_out_is_named(tmp_path):
     tokenizer = make_tokenizer(tmp_path / "tokenizer", TEMPLATES["chatml"])
     messages = [{"role": "customer", "content": "?"}, {"role": "assistant", "content": "!"}]
     files = [write_records(tmp_path / "a.jsonl", [{"messages": messages}]), FIELD_INPUTS / "reasoning.jsonl"]
-    stranger, reasoning = feed_of(files, tmp_path, tokenizer=tokenizer).warnings
+    stranger, reasoning = dataset_of(files, tmp_path, tokenizer=tokenizer).warnings
     assert "the role 'customer'" in stranger and "a.jsonl, line 1" in stranger
     assert "reasoning that the chat template leaves out" in reasoning
 
@@ -122,8 +122,10 @@ def test_an_answer_with_a_weight_of_zero_is_not_learnt(encoders):
 
 def test_a_text_that_opens_with_the_bos_gets_no_second_one(tmp_path):
     records = [{"text": "<s>van"}, {"text": "van"}, {"prompt": "<s>van", "completion": " is"}]
-    feed = feed_of(write_records(tmp_path / "a.jsonl", records), tmp_path, tokenizer=make_tokenizer(tmp_path / "t"))
-    shown = [re.sub("[⟦⟧]", "", text) for text in feed.describe(3)["data.train"]["examples"]]
+    dataset = dataset_of(
+        write_records(tmp_path / "a.jsonl", records), tmp_path, tokenizer=make_tokenizer(tmp_path / "t")
+    )
+    shown = [re.sub("[⟦⟧]", "", text) for text in dataset.describe(3)["data.train"]["examples"]]
     assert shown == ["<s>van</s>", "<s>van</s>", "<s>van is</s>"]
 
 

@@ -21,7 +21,7 @@ from splitfl.job.resolved import resolve
 from tests.support.jobs import REFERENCE
 
 
-def feed_of(tmp_path, files, **settings):
+def dataset_of(tmp_path, files, **settings):
     for name, content in files.items():
         if isinstance(content, np.ndarray):
             np.save(tmp_path / name, content)
@@ -32,8 +32,8 @@ def feed_of(tmp_path, files, **settings):
     return TextDataset(resolve(config, "head"), tmp_path / "run")
 
 
-def text_of(feed, length):
-    batch = feed.training_batch(1)
+def text_of(dataset, length):
+    batch = dataset.training_batch(1)
     return bytes([batch.inputs[0, 0], *batch.labels.reshape(-1)[: length - 1]])
 
 
@@ -49,9 +49,9 @@ def text_of(feed, length):
 )
 def test_every_format_gives_the_same_documents(tmp_path, files):
     expected = "one\ntwo\0três\0".encode()
-    feed = feed_of(tmp_path, files, eod_id=0)
-    assert text_of(feed, len(expected)) == expected
-    assert feed.training_batch(1).counted.sum() == len(expected) - 2, "all labels, but for the one after a document"
+    dataset = dataset_of(tmp_path, files, eod_id=0)
+    assert text_of(dataset, len(expected)) == expected
+    assert dataset.training_batch(1).counted.sum() == len(expected) - 2, "all labels, but for the one after a document"
 
 
 @pytest.mark.parametrize(
@@ -72,11 +72,11 @@ def test_every_format_gives_the_same_documents(tmp_path, files):
 )
 def test_bad_data_is_refused_with_its_cause(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
-        feed_of(tmp_path, files).check_vocabulary(256)
+        dataset_of(tmp_path, files).check_vocabulary(256)
 
 
 def test_own_training_data_is_never_evaluated_against_the_demo(tmp_path):
-    assert feed_of(tmp_path, {"a.txt": "some text"}).rows("data.eval") == 0
+    assert dataset_of(tmp_path, {"a.txt": "some text"}).rows("data.eval") == 0
 
 
 def test_the_demo_holds_out_text_that_it_does_not_train_on():
@@ -97,19 +97,19 @@ def test_positions_and_mask_are_upstreams():
 
 
 def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path):
-    feed_of(tmp_path, {"a.txt": "first"})
+    dataset_of(tmp_path, {"a.txt": "first"})
     (cached,) = (tmp_path / "run" / "cache").glob("*.ids")
     written = cached.stat().st_mtime_ns
-    assert text_of(feed_of(tmp_path, {}, train=str(tmp_path / "a.txt")), 5) == b"first"
+    assert text_of(dataset_of(tmp_path, {}, train=str(tmp_path / "a.txt")), 5) == b"first"
     assert cached.stat().st_mtime_ns == written
-    assert text_of(feed_of(tmp_path, {"a.txt": "other"}), 5) == b"other"
+    assert text_of(dataset_of(tmp_path, {"a.txt": "other"}), 5) == b"other"
 
 
 def test_a_large_file_is_never_held_whole(tmp_path):
     def peak(words):
         (path := tmp_path / f"{words}.txt").write_text("word " * words)
         tracemalloc.start()
-        feed_of(tmp_path, {}, train=str(path), seq_length=512, shuffle=True).training_batch(7)
+        dataset_of(tmp_path, {}, train=str(path), seq_length=512, shuffle=True).training_batch(7)
         _, found = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return found

@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from tests.support.text import FIELD_INPUTS, feed_of, rows_of, write_records
+from tests.support.text import FIELD_INPUTS, dataset_of, rows_of, write_records
 
 pytestmark = pytest.mark.slow
 
@@ -22,20 +22,20 @@ TOOLS = {"chat_template": FIELD_INPUTS / "tools.jinja"}
     ],
 )
 def test_the_loss_counts_this_many_tokens(tmp_path, name, data, counted):
-    feed = feed_of(FIELD_INPUTS / name, tmp_path, tokenizer=TOKENIZER, **data)
-    assert feed.training_batch(1).counted.sum() == counted
-    assert feed.warnings == []
+    dataset = dataset_of(FIELD_INPUTS / name, tmp_path, tokenizer=TOKENIZER, **data)
+    assert dataset.training_batch(1).counted.sum() == counted
+    assert dataset.warnings == []
     if name == "tool-call.jsonl":
-        assert 1 + feed.describe(0)["data.train"]["tokens"] == 119
+        assert 1 + dataset.describe(0)["data.train"]["tokens"] == 119
 
 
 def test_a_csv_file_is_its_prompts_and_completions(tmp_path):
     with (FIELD_INPUTS / "pairs.csv").open(encoding="utf-8-sig") as file:
         twin = write_records(tmp_path / "pairs.jsonl", csv.DictReader(file))
-    ours, theirs = (feed_of(path, tmp_path, tokenizer=TOKENIZER) for path in (FIELD_INPUTS / "pairs.csv", twin))
+    ours, theirs = (dataset_of(path, tmp_path, tokenizer=TOKENIZER) for path in (FIELD_INPUTS / "pairs.csv", twin))
     assert rows_of(ours) == rows_of(theirs)
 
 
 def test_an_example_with_no_answer_left_is_said_to_be_dropped(tmp_path):
-    (warning,) = feed_of(FIELD_INPUTS / "too-long.jsonl", tmp_path, tokenizer=TOKENIZER, seq_length=128).warnings
+    (warning,) = dataset_of(FIELD_INPUTS / "too-long.jsonl", tmp_path, tokenizer=TOKENIZER, seq_length=128).warnings
     assert "1 of 2 examples have no answer left within data.seq_length, and are dropped" in warning

@@ -83,7 +83,7 @@ def read(tmp_path, caplog):
         if task == "prompts":
             return prompts.read(job, tmp_path), caplog.messages
         dataset = open_dataset(job, tmp_path, None)
-        return dataset.terms(), dataset.warnings
+        return dataset.data_state(), dataset.warnings
 
     return read
 

@@ -13,7 +13,7 @@ import zstandard
 from splitfl.core.errors import InputError
 from splitfl.data.files import unpacking
 from tests.support.jobs import train
-from tests.support.text import FIELD_INPUTS, feed_of, rows_of, write_records
+from tests.support.text import FIELD_INPUTS, dataset_of, rows_of, write_records
 
 PAIRS = [{"prompt": f'Say "{n}", é;\nnow: ', "completion": f"{n}\t, done"} for n in range(12)]
 CHATS = [
@@ -63,7 +63,7 @@ def in_every_format(folder, records):
 
 @pytest.mark.parametrize("records", [PAIRS, CHATS, TEXTS], ids=["pairs", "chats", "texts"])
 def test_every_format_gives_the_same_rows(tmp_path, records):
-    found = {path.name: rows_of(feed_of(path, tmp_path / "run")) for path in in_every_format(tmp_path, records)}
+    found = {path.name: rows_of(dataset_of(path, tmp_path / "run")) for path in in_every_format(tmp_path, records)}
     assert len(found) == 20 and [name for name in found if found[name] != found["clean.jsonl"]] == []
 
 
@@ -80,16 +80,18 @@ def test_two_formats_give_the_same_losses(job, tmp_path):
 
 @pytest.mark.parametrize("name", ["sharegpt.jsonl", "alpaca.json", "parts.jsonl"])
 def test_every_shape_of_a_chat_is_the_same_chat(tmp_path, name):
-    assert rows_of(feed_of(FIELD_INPUTS / name, tmp_path)) == rows_of(feed_of(FIELD_INPUTS / "chat.jsonl", tmp_path))
+    assert rows_of(dataset_of(FIELD_INPUTS / name, tmp_path)) == rows_of(
+        dataset_of(FIELD_INPUTS / "chat.jsonl", tmp_path)
+    )
 
 
 def test_the_users_own_columns_are_mapped(tmp_path):
     theirs = [{"Frage": pair["prompt"], "text": "a note", "Antwort": pair["completion"]} for pair in PAIRS]
     (tmp_path / "a.csv").write_text(as_csv(theirs))
-    mapped = feed_of(tmp_path / "a.csv", tmp_path, columns={"prompt": "frage", "completion": "Antwort"})
-    assert rows_of(mapped) == rows_of(feed_of(write_records(tmp_path / "a.jsonl", PAIRS), tmp_path))
+    mapped = dataset_of(tmp_path / "a.csv", tmp_path, columns={"prompt": "frage", "completion": "Antwort"})
+    assert rows_of(mapped) == rows_of(dataset_of(write_records(tmp_path / "a.jsonl", PAIRS), tmp_path))
     with pytest.raises(InputError, match=r"data\.columns has the key frage; its keys are splitfl's names"):
-        feed_of(tmp_path / "a.csv", tmp_path, columns={"Frage": "prompt"})
+        dataset_of(tmp_path / "a.csv", tmp_path, columns={"Frage": "prompt"})
 
 
 def test_each_file_of_a_folder_is_read_or_named(tmp_path):
@@ -98,10 +100,12 @@ def test_each_file_of_a_folder_is_read_or_named(tmp_path):
     (folder / "b.jsonl.gz").write_bytes(gzip.compress(write_records(tmp_path / "b", TEXTS[5:]).read_bytes()))
     (folder / "c.docx").write_text("?")
     (folder / "d.json").write_text('{"licence": "none"}')
-    feed = feed_of(tmp_path / "data", tmp_path)
-    assert rows_of(feed) == rows_of(feed_of(write_records(tmp_path / "all.jsonl", TEXTS), tmp_path))
-    assert ["c.docx" in feed.warnings[0], "d.json" in feed.warnings[1], len(feed.warnings)] == [True, True, 2]
-    assert feed_of(tmp_path / "data", tmp_path).warnings == feed.warnings, "also when the rows come from the cache"
+    dataset = dataset_of(tmp_path / "data", tmp_path)
+    assert rows_of(dataset) == rows_of(dataset_of(write_records(tmp_path / "all.jsonl", TEXTS), tmp_path))
+    assert ["c.docx" in dataset.warnings[0], "d.json" in dataset.warnings[1], len(dataset.warnings)] == [True, True, 2]
+    assert dataset_of(tmp_path / "data", tmp_path).warnings == dataset.warnings, (
+        "also when the rows come from the cache"
+    )
 
 
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.txt.zst", "a.parquet"])
@@ -113,7 +117,7 @@ def test_a_file_that_unpacks_past_the_limit_is_refused_before_it_is_tokenised(tm
     else:
         (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("gz") else zstandard.compress(text))
     with pytest.raises(InputError, match="unpacks to more than the limit"):
-        feed_of(tmp_path / name, tmp_path)
+        dataset_of(tmp_path / name, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +140,10 @@ def test_a_file_that_unpacks_past_the_limit_is_refused_before_it_is_tokenised(tm
 )
 def test_an_odd_file_is_read_as_it_is_meant_or_with_a_warning(tmp_path, name, content, expected, warning):
     (tmp_path / name).write_text(content)
-    feed = feed_of(tmp_path / name, tmp_path)
-    shown = feed.describe(9)["data.train"]["examples"]
+    dataset = dataset_of(tmp_path / name, tmp_path)
+    shown = dataset.describe(9)["data.train"]["examples"]
     assert [part in text for part, text in zip(expected, shown, strict=True)] == [True]
-    assert [warning in one for one in feed.warnings] == [True] * bool(warning)
+    assert [warning in one for one in dataset.warnings] == [True] * bool(warning)
 
 
 def test_a_hub_folder_is_read_past_its_nulls_and_timestamps_and_its_test_split_is_named(tmp_path):
@@ -148,14 +152,17 @@ def test_a_hub_folder_is_read_past_its_nulls_and_timestamps_and_its_test_split_i
     pq.write_table(table, folder / "train-0.parquet")
     with pa.ipc.new_file(folder / "test-0.arrow", table.schema) as writer:
         writer.write_table(table)
-    feed = feed_of(folder, tmp_path)
-    assert feed.describe(0)["data.train"]["documents"] == 4
-    assert f"includes {folder / 'test-0.arrow'};" in feed.warnings[0] and "2 of 6 texts are empty" in feed.warnings[1]
+    dataset = dataset_of(folder, tmp_path)
+    assert dataset.describe(0)["data.train"]["documents"] == 4
+    assert (
+        f"includes {folder / 'test-0.arrow'};" in dataset.warnings[0]
+        and "2 of 6 texts are empty" in dataset.warnings[1]
+    )
 
 
 def test_a_share_of_the_documents_is_held_out_and_always_the_same(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"prompt": f"{n}=", "completion": "x"} for n in range(100)])
-    first, second = (feed_of(path, tmp_path / run, eval_fraction=0.1).describe(100) for run in "ab")
+    first, second = (dataset_of(path, tmp_path / run, eval_fraction=0.1).describe(100) for run in "ab")
     trained, held_out = (set(first[key]["examples"]) for key in ("data.train", "data.eval"))
     assert (len(trained), len(held_out), len(trained | held_out)) == (90, 10, 100)
     assert first == second

@@ -24,7 +24,7 @@ TEMPLATE = (
 )
 
 
-def feed_of(tmp_path, records, **settings):
+def dataset_of(tmp_path, records, **settings):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     job = {"train": str(tmp_path / "a.jsonl"), "seq_length": 128, "shuffle": False} | settings
     return TextDataset(resolve(build({f"data.{key}": value for key, value in job.items()}), "head"), tmp_path)
@@ -44,15 +44,15 @@ def subword(tmp_path):
 
 def test_examples_are_packed_whole_and_kept_apart(tmp_path):
     pairs = [("1+1=", "2"), ("é?", "oui"), ("long prompt", "answer"), ("a prompt that fills the row", "lost")]
-    feed = feed_of(tmp_path, [{"prompt": p, "Completion": c} for p, c in pairs], seq_length=13)
-    batch = feed.training_batch(1)
+    dataset = dataset_of(tmp_path, [{"prompt": p, "Completion": c} for p, c in pairs], seq_length=13)
+    batch = dataset.training_batch(1)
     assert [bytes(row[counted].tolist()) for row, counted in zip(batch.labels[:3], batch.counted, strict=False)] == [
         b"2\0oui\0",
         b"ans",
         b"",
     ]
     assert batch.starts[0].nonzero()[0].tolist() == [0, 6]
-    truncated, dropped = feed.warnings
+    truncated, dropped = dataset.warnings
     assert "1 of 4 examples are longer than data.seq_length, and lose their ends" in truncated and "line 3" in truncated
     assert "1 of 4 examples have no answer left" in dropped and "line 4" in dropped
 
@@ -60,7 +60,7 @@ def test_examples_are_packed_whole_and_kept_apart(tmp_path):
 def test_a_chat_is_rendered_as_transformers_does_and_its_answers_are_counted(tmp_path, subword):
     from transformers import PreTrainedTokenizerFast
 
-    batch = feed_of(tmp_path, [{"messages": CHAT}], tokenizer=str(tmp_path / "tokenizer.json")).training_batch(1)
+    batch = dataset_of(tmp_path, [{"messages": CHAT}], tokenizer=str(tmp_path / "tokenizer.json")).training_batch(1)
     lowered = [message | {"role": message["role"].lower()} for message in CHAT]
     expected = PreTrainedTokenizerFast.from_pretrained(tmp_path).apply_chat_template(lowered)["input_ids"]
     assert batch.inputs[0, : len(expected)].tolist() == expected
@@ -70,13 +70,13 @@ def test_a_chat_is_rendered_as_transformers_does_and_its_answers_are_counted(tmp
 
 def test_messages_in_a_prompt_are_not_answers_and_text_gets_the_tokenizers_opening(tmp_path, subword):
     records = [{"prompt": CHAT[:4], "completion": CHAT[4:]}, {"text": "Say hi"}]
-    batch = feed_of(tmp_path, records, tokenizer=str(tmp_path / "tokenizer.json")).training_batch(1)
+    batch = dataset_of(tmp_path, records, tokenizer=str(tmp_path / "tokenizer.json")).training_batch(1)
     assert subword.decode(batch.labels[batch.counted].tolist(), False) == "bye<|stop|>Say hi<|stop|>"
     assert batch.inputs[1, 0] == subword.token_to_id("<s>")
 
 
 def test_without_a_template_a_plain_one_is_used(tmp_path):
-    batch = feed_of(tmp_path, [{"messages": CHAT[3:]}]).training_batch(1)
+    batch = dataset_of(tmp_path, [{"messages": CHAT[3:]}]).training_batch(1)
     assert bytes(batch.inputs[0].tolist()).startswith(b"User: hi there\nAssistant: bye\0\n")
     assert bytes(batch.labels[batch.counted].tolist()) == b" bye\0"
 
@@ -92,10 +92,10 @@ def test_without_a_template_a_plain_one_is_used(tmp_path):
 )
 def test_a_bad_example_is_refused_with_its_line(tmp_path, subword, record, message):
     with pytest.raises(InputError, match=message):
-        feed_of(tmp_path, [record], tokenizer=str(tmp_path / "tokenizer.json"))
+        dataset_of(tmp_path, [record], tokenizer=str(tmp_path / "tokenizer.json"))
 
 
 def test_a_template_cannot_reach_python(tmp_path, subword):
     (tmp_path / "chat_template.jinja").write_text("{{ raise_exception.__globals__['re'] }}")
     with pytest.raises(InputError, match="unsafe"):
-        feed_of(tmp_path, [{"messages": CHAT}], tokenizer=str(tmp_path / "tokenizer.json"))
+        dataset_of(tmp_path, [{"messages": CHAT}], tokenizer=str(tmp_path / "tokenizer.json"))

@@ -90,7 +90,7 @@ def test_a_gemma_gets_torchrun_whatever_the_engine_and_trains_as_on_one_rank(pre
 @pytest.mark.extended
 @slow
 @BOTH
-def test_a_model_of_ones_own_on_three_ranks(spread, tmp_path, name):
+def test_a_custom_model_on_three_ranks(spread, tmp_path, name):
     settings = own_job(tmp_path, on(name))
     assert_like(spread.train(settings, tmp_path / "three", ranks=3), train(settings, tmp_path / "one"))
 

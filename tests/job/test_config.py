@@ -3,10 +3,10 @@ import math
 import pytest
 
 from splitfl.core.errors import InputError
+from splitfl.job.fingerprint import job_fingerprint
 from splitfl.job.keys import KEYS
 from splitfl.job.load import build, load
 from splitfl.job.schema import Config
-from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of
 from splitfl.models import built_in, partition
 from splitfl.models.resolve import with_sizes
@@ -92,7 +92,9 @@ def test_an_impossible_shape_is_refused(settings, message):
 
 
 def test_the_demo_file_is_the_job_that_runs_without_a_file():
-    resolved = [job_terms(with_sizes(config, None, 256)) for config in (load([ROOT / "configs/demo.yaml"]), Config())]
+    resolved = [
+        job_fingerprint(with_sizes(config, None, 256)) for config in (load([ROOT / "configs/demo.yaml"]), Config())
+    ]
     assert resolved[0] == resolved[1]
 
 
@@ -105,7 +107,7 @@ def test_the_pangu_files_have_the_size_that_they_are_named_for(name, size):
 def test_site_files_change_nothing_that_parties_must_agree_on():
     sites = sorted((ROOT / "parties").glob("*.yaml"))
     assert len(sites) == 4
-    assert job_terms(load(sites)) == job_terms(Config())
+    assert job_fingerprint(load(sites)) == job_fingerprint(Config())
 
 
 def test_the_docs_name_every_key():

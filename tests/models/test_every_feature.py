@@ -23,7 +23,7 @@ from tests.support.jobs import LENGTH, PARTIES, VOCAB, assert_close, train
 from tests.support.ranks import Spread
 from tests.support.stages import stage_of, task_of
 from tests.support.taps import Tap
-from tests.support.text import feed_of
+from tests.support.text import dataset_of
 
 MODELS = ["gpt2-fused", "gpt2-transformers", "llama-fused", "llama-transformers", "gemma2-transformers"]
 KERNELS = {
@@ -202,7 +202,7 @@ def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(
         tables.append((plain.lm_head.bias, exported.lm_head.bias))
     for table, _ in tables:
         table.data[added] = table.data[:added].mean(0)
-    batch = feed_of(chats.CHAT, tmp_path, tokenizer=tmp_path / "tokenizer", seq_length=64).training_batch(1)
+    batch = dataset_of(chats.CHAT, tmp_path, tokenizer=tmp_path / "tokenizer", seq_length=64).training_batch(1)
     assert added in batch.inputs and batch.starts[:2].sum() == 2
     logits = plain(torch.tensor(batch.inputs).long()).logits[torch.tensor(batch.counted)]
     torch.nn.functional.cross_entropy(logits, torch.tensor(batch.labels[batch.counted]).long()).backward()

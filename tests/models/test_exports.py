@@ -13,7 +13,7 @@ from splitfl.job.resolved import resolve
 from splitfl.tasks.registry import load_task
 from tests.support.chats import CHAT, JOB, base_model, with_added_token
 from tests.support.jobs import train
-from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, feed_of, write_records
+from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, dataset_of, write_records
 
 
 def test_an_export_answers_what_it_learnt_and_stops_at_the_end_of_the_turn(tmp_path):
@@ -33,9 +33,9 @@ def test_an_export_answers_what_it_learnt_and_stops_at_the_end_of_the_turn(tmp_p
     assert answer["generated_text"][-1]["content"] == "It left the depot this morning."
     # Left to itself, transformers gives every qwen2 model a tokenizer that splits digits and composes accents.
     text = "12 12 e\u0301 van's"
-    feed = feed_of(write_records(tmp_path / "a.jsonl", [text]), tmp_path, tokenizer=tmp_path / "base")
+    dataset = dataset_of(write_records(tmp_path / "a.jsonl", [text]), tmp_path, tokenizer=tmp_path / "base")
     ids = AutoTokenizer.from_pretrained(tmp_path / "export")(text)["input_ids"]
-    assert feed.training_batch(1).inputs[0, : len(ids) + 1].tolist() == [*ids, 1]
+    assert dataset.training_batch(1).inputs[0, : len(ids) + 1].tolist() == [*ids, 1]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -45,8 +45,8 @@ def test_added_tokens_that_are_frozen_are_said_to_be(tmp_path, caplog, family):
     assert "1 added tokens, whose rows are not trained" in caplog.text
 
 
-def rows_of_table(settings, run, history=None):
-    return load_task(resolve(build(JOB | settings), "head"), run, history).model.vocab_size
+def rows_of_table(settings, run, data_state=None):
+    return load_task(resolve(build(JOB | settings), "head"), run, data_state).model.vocab_size
 
 
 def test_a_run_that_began_without_rows_for_added_tokens_keeps_its_shape(tmp_path):
@@ -55,8 +55,8 @@ def test_a_run_that_began_without_rows_for_added_tokens_keeps_its_shape(tmp_path
     job = base | with_added_token(base, tmp_path / "t")
     job |= {"data.train": str(tmp_path / "plain.txt"), "data.eval": None}
     new = load_task(resolve(build(JOB | job), "head"), tmp_path)
-    assert new.model.vocab_size == rows_of_table(job, tmp_path, new.dataset.terms() | new.data_state) == VOCAB + 1
-    assert rows_of_table(job, tmp_path, new.dataset.terms()) == VOCAB
+    assert new.model.vocab_size == rows_of_table(job, tmp_path, new.dataset.data_state() | new.data_state) == VOCAB + 1
+    assert rows_of_table(job, tmp_path, new.dataset.data_state()) == VOCAB
 
 
 def test_a_token_that_a_models_own_tokenizer_lists_gets_a_row_only_if_the_data_has_it(tmp_path):

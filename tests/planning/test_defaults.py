@@ -14,9 +14,9 @@ from splitfl.core.control import Control
 from splitfl.core.errors import InputError
 from splitfl.engines import torch as torch_engine
 from splitfl.job import tabular
+from splitfl.job.fingerprint import job_fingerprint
 from splitfl.job.load import build, load, settings_of
 from splitfl.job.schema import Mask
-from splitfl.job.terms import job_terms
 from splitfl.job.topology import topology_of
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of
@@ -173,7 +173,7 @@ def test_a_continued_run_keeps_what_it_chose_without_reading_the_data(bare, run,
     monkeypatch.setattr("splitfl.planning.fitting.open_dataset", None)
     monkeypatch.setattr(torch_engine, "is_installed", lambda: False)
     again = settle([bare], run)
-    assert job_terms(again).items() <= job_terms(saved(run)).items()
+    assert job_fingerprint(again).items() <= job_fingerprint(saved(run)).items()
     assert again.data.eval_fraction == 0.1
     assert {again.party(name).engine for name in PARTIES} == {"torch"}
 

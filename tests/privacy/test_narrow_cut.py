@@ -136,7 +136,7 @@ def test_images_are_rebuilt_from_their_patches_and_a_detector_is_said_to_have_no
         train(make_job(tmp_path / "detection", "detection") | {"privacy.max_recovered": 1}, tmp_path / "run")
 
 
-def test_a_warm_up_is_the_job_with_a_frozen_backbone_and_the_run_starts_from_its_ends(job, tmp_path):
+def test_pretraining_is_the_job_with_a_frozen_backbone_and_the_run_starts_from_its_ends(job, tmp_path):
     job, tap = job | on("torch") | {"model.embedding_blocks": 1, "train.checkpoint_every": 1}, Tap()
     by_hand = {"train.steps": 10, "train.frozen": "backbone", "optimizer.decay_steps": 10, "optimizer.warmup_steps": 1}
     expected = train(job | by_hand, tmp_path / "by-hand").weights(roles=["embedding", "head"])

@@ -18,9 +18,9 @@ from examples import customers
 from splitfl.core.control import Control
 from splitfl.federation.horizontal.secure_group import SecureGroup
 from splitfl.job import schema
+from splitfl.job.fingerprint import job_fingerprint
 from splitfl.job.keys import KEYS
 from splitfl.job.load import build
-from splitfl.job.terms import job_terms
 from splitfl.launch.threads import Threads
 from splitfl.provider import jobs
 from splitfl.transport.link import Trouble
@@ -77,7 +77,7 @@ def is_section(kind):
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
 @pytest.mark.parametrize("by", ["rows", "columns"])
-def test_no_private_key_of_the_schema_is_among_the_terms(by):
+def test_no_private_key_of_the_schema_is_in_the_fingerprint(by):
     config, free = filled(schema.Config)
     owner, _ = filled(schema.Owner, "owners.NAME.", False)
     data = config.data.model_copy(update={"eval_fraction": 0.1})
@@ -89,7 +89,7 @@ def test_no_private_key_of_the_schema_is_among_the_terms(by):
     }
     config = config.model_copy(update=valid)
     assert {key for key in KEYS if f"{MARK} {key}" in repr(config)} > {"data.labels", "privacy.mask.terms", "mirror"}
-    assert found_in(json.dumps(job_terms(config, resolved=True)).encode(), [MARK]) == []
+    assert found_in(json.dumps(job_fingerprint(config, resolved=True)).encode(), [MARK]) == []
     assert free == FREE_TEXT
 
 
@@ -98,8 +98,8 @@ def test_a_new_key_is_private_until_it_is_marked():
         note: str = MARK
         patience: schema.Shared[int] = 3
 
-    terms = job_terms(build().model_copy(update={"train": Train()}))
-    assert "train.note" not in terms and terms["train.patience"] == "3"
+    fingerprint = job_fingerprint(build().model_copy(update={"train": Train()}))
+    assert "train.note" not in fingerprint and fingerprint["train.patience"] == "3"
 
 
 def private_settings(folder):
@@ -260,7 +260,7 @@ def test_a_submission_names_a_folder_only_as_the_provider_lists_it(tmp_path, por
     monkeypatch.setattr("splitfl.provider.admission.admit", admit)
     config = build({"model.pretrained": str(folder), "model.revision": MARK, "data.labels": MARK})
     with Provider(tmp_path, ports, models=models).running() as provider, pytest.raises(splitfl.InputError):
-        provider.client("acme", "one").submit(job_terms(config), config, ["backbone"])
+        provider.client("acme", "one").submit(job_fingerprint(config), config, ["backbone"])
     assert submitted[0].model == expected and found_in(submitted[0].SerializeToString(), [MARK]) == []
 
 
@@ -269,9 +269,13 @@ def test_a_stored_job_keeps_the_folder_that_a_policy_of_every_model_let_it_name(
     with Provider(tmp_path, ports, models=["*"]).running() as provider:
         client = provider.client("acme", "one")
         with pytest.raises(splitfl.InputError, match="does not list the model in your folder"):
-            client.submit(job_terms(config), config, ["backbone"])
-        client._ask("Submit", pb.Submission(job="one", terms=job_terms(config), model=config.model.pretrained), pb.Job)
-        client.submit(job_terms(config), config, ["backbone"], run_id="ab")
+            client.submit(job_fingerprint(config), config, ["backbone"])
+        client._ask(
+            "Submit",
+            pb.Submission(job="one", fingerprint=job_fingerprint(config), model=config.model.pretrained),
+            pb.Job,
+        )
+        client.submit(job_fingerprint(config), config, ["backbone"], run_id="ab")
     (job,) = jobs.kept_in(provider.out)
     assert pb.Submission.FromString(bytes.fromhex(job.submission)).model == config.model.pretrained
 
@@ -283,7 +287,7 @@ def test_a_tenant_is_not_told_the_folder_that_a_listed_name_stands_for(tmp_path,
         Provider(tmp_path, ports, models={"org/broken": str(folder)}).running() as provider,
         pytest.raises(splitfl.InputError, match="cannot run this job with org/broken") as refusal,
     ):
-        provider.client("acme", "one").submit(job_terms(config), config, ["backbone"])
+        provider.client("acme", "one").submit(job_fingerprint(config), config, ["backbone"])
     assert found_in(str(refusal.value).encode(), [MARK]) == []
 
 

@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from splitfl.core.errors import InputError, RunError
+from splitfl.job.fingerprint import job_fingerprint
 from splitfl.job.load import build
 from splitfl.job.schema import Service
-from splitfl.job.terms import job_terms
 from splitfl.provider import jobs, policy, service
 from splitfl.provider.tenants import Tenants
 from splitfl.transport import handshake, provision
@@ -62,9 +62,13 @@ def provider(tmp_path, ports, started, request):
         yield running
 
 
-def submit(provider, tenant="acme", job="one", settings=None, terms=None, **fields):
+def submit(provider, tenant="acme", job="one", settings=None, fingerprint=None, **fields):
     config = build(settings or {})
-    sent = {"job": job, "terms": job_terms(config) | (terms or {}), "model": config.model.pretrained} | fields
+    sent = {
+        "job": job,
+        "fingerprint": job_fingerprint(config) | (fingerprint or {}),
+        "model": config.model.pretrained,
+    } | fields
     provider.client(tenant)._ask("Submit", pb.Submission(**sent), pb.Job)
     return provider.client(tenant, job)
 
@@ -98,8 +102,8 @@ def test_a_job_cannot_name_code_a_path_or_a_url(provider, tmp_path, monkeypatch)
         ({"job": "../../place"}, "a job's name should be"),
         ({"requested_settings": {"backbone": '{"shared_weights": "place"}'}}, "shared_weights is not for a job to set"),
         ({"requested_settings": {"backbone": '{"listen": "127.0.0.1:1"}'}}, "listen is not for a job to set"),
-        ({"terms": {"model": f'{{"pretrained": {place}}}'}}, "is not for a job to set"),
-        ({"terms": {"owners": f'{{"a": {{"train": {place}}}}}'}}, "is not for a job to set"),
+        ({"fingerprint": {"model": f'{{"pretrained": {place}}}'}}, "is not for a job to set"),
+        ({"fingerprint": {"owners": f'{{"a": {{"train": {place}}}}}'}}, "is not for a job to set"),
         ({"settings": {"model.num_layers": 10**9}}, "limit of 1,024"),
     ]
     keys = (
@@ -110,7 +114,7 @@ def test_a_job_cannot_name_code_a_path_or_a_url(provider, tmp_path, monkeypatch)
         "data.cache_dir",
         "parties.backbone.shared_weights",
     )
-    attempts += [({"terms": {key: place}}, f"{key} is not for a job to set") for key in keys]
+    attempts += [({"fingerprint": {key: place}}, f"{key} is not for a job to set") for key in keys]
     for attempt, reason in attempts:
         with pytest.raises(InputError, match=reason):
             submit(provider, **attempt)

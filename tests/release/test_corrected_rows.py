@@ -20,7 +20,7 @@ from tests.support.jobs import snapshot
 from tests.support.releases import RELEASE_1
 from tests.support.text import make_tokenizer, write_records
 
-FIRST_TERMS = {"data.eod_id": "1", "data.eval": "none", "data.train": "a hash of other rows"}
+FIRST_STATE = {"data.eod_id": "1", "data.eval": "none", "data.train": "a hash of other rows"}
 
 
 @pytest.fixture
@@ -136,18 +136,21 @@ def test_of_plain_texts_only_those_with_their_own_marks_are_read_differently(tmp
     settings["data.tokenizer"] = str(make_tokenizer(tmp_path / "tokenizer"))
     (tmp_path / "config.yaml").write_text(json.dumps(settings))
     config = build(settings)
-    feed = TextDataset(resolve(config, "head"), tmp_path)
-    assert list(migrations.corrections(FIRST_TERMS, feed.terms(), feed.readings(), config, tmp_path)) == corrected
+    dataset = TextDataset(resolve(config, "head"), tmp_path)
+    assert (
+        list(migrations.corrections(FIRST_STATE, dataset.data_state(), dataset.readings(), config, tmp_path))
+        == corrected
+    )
 
 
 def test_added_tokens_never_change_the_shape_of_such_a_run(tmp_path):
     settings = {"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": "Plain text."}]))}
     config, base = build(settings), Base(str(make_tokenizer(tmp_path / "tokenizer") / "tokenizer.json"), None)
     assert TextDataset(resolve(config, "head"), tmp_path, base).added_tokens(rows=9) == [9, 10]
-    first = TextDataset(resolve(config, "head"), tmp_path, base, FIRST_TERMS)
+    first = TextDataset(resolve(config, "head"), tmp_path, base, FIRST_STATE)
     assert (
         first.added_tokens(rows=9)
-        == TextDataset(resolve(config, "head"), tmp_path, base, first.terms()).added_tokens(rows=9)
+        == TextDataset(resolve(config, "head"), tmp_path, base, first.data_state()).added_tokens(rows=9)
         == []
     )
 
@@ -191,9 +194,9 @@ def test_a_pretrained_table_of_such_a_run_takes_the_listed_tokens_that_it_has_ro
     size = TextDataset(resolve(config, "head"), tmp_path, base).vocab_size
     listed = {str(size): {"content": "<a>"}, str(size + 1): {"content": "<b>"}}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
-    feed = TextDataset(resolve(config, "head"), tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_TERMS)
-    feed.check_vocabulary(size + spare_rows)
-    assert feed.vocab_size == size + spare_rows
+    dataset = TextDataset(resolve(config, "head"), tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_STATE)
+    dataset.check_vocabulary(size + spare_rows)
+    assert dataset.vocab_size == size + spare_rows
 
 
 def test_the_report_shows_an_audit_of_that_release(folder):

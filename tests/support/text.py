@@ -36,11 +36,11 @@ def write_records(path, records):
     return path
 
 
-def feed_of(path, run, **data):
+def dataset_of(path, run, **data):
     settings = {"train": path, "seq_length": 256, "shuffle": False} | data
     config = build(json.loads(json.dumps({f"data.{k}": v for k, v in settings.items()}, default=str)))
     return TextDataset(resolve(config, "head"), run)
 
 
-def rows_of(feed, key="data.train"):
-    return feed.corpora[key].path.read_bytes()
+def rows_of(dataset, key="data.train"):
+    return dataset.corpora[key].path.read_bytes()

@@ -202,7 +202,7 @@ def test_one_owner_trains_a_table_with_a_provider(tmp_path):
     assert roc_auc_score(dear, [float(row["score"]) for row in read_csv(tmp_path / "out.csv")]) > 0.95
 
 
-def test_an_own_model_has_several_feature_parties(tmp_path):
+def test_a_custom_model_has_several_feature_parties(tmp_path):
     whole, job = arrays(90), on("torch") | {"model.family": "tests.support.own:joined", "federation.by": "columns"}
     np.savez(tmp_path / "new.npz", ids=whole["ids"][20:30], x=whole["x"][20:30, :3])
     np.savez(tmp_path / "shop.npz", ids=np.char.upper(whole["ids"][:9:-1]), x=whole["x"][:9:-1, 3:])

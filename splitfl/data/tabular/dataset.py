@@ -20,8 +20,9 @@ from splitfl.data.tabular import preprocessing
 from splitfl.data.tabular.columns import Column, Columns, Request
 from splitfl.data.tabular.numbers import DOUBTFUL_DATE
 from splitfl.data.tabular.preprocessing import Preprocessing
+from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.terms import Terms
+from splitfl.runs.checkpoints.data_state import DataState
 
 FEATURES, LABELS = "features", "labels"
 
@@ -29,7 +30,7 @@ FEATURES, LABELS = "features", "labels"
 class Tabular(RowDataset[Columns, ExampleBatch]):
     last_batch = LastBatch.FILLED
 
-    def __init__(self, job: ResolvedJob, run: Path, data_state: Terms | None) -> None:
+    def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None) -> None:
         config, data = job.config, job.data
         if data.labels[1:]:
             raise InputError(f"{job.key('data.labels')} names several columns; a tabular model predicts one")
@@ -39,17 +40,17 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         self._types = {column_name(name): kind for name, kind in (data.types or {}).items()}
         self._has_labels = config.labels_owner in (None, job.party.owner)
         # Training fits them anew, and is refused if that gives other inputs than its checkpoint was trained on.
-        self._stored = self.fitted_in(data_state) if data_state and not job.trains else None
+        self._stored = self.kept_in(data_state) if data_state and not job.trains else None
         super().__init__(job, run, fits=not self._stored)
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
         super().keep(shared)
         self._fitted = self._stored or self._fit()
         self._values = {key: self._values_of(key) for key in self.kept}
-        self._terms = {f"{EVAL} (row ids)": "none"}
+        self._data_state = {f"{EVAL} (row ids)": "none"}
         for key, rows in self.kept.items():
-            self._terms[f"{key} (row ids)"] = digest(["\n".join(self.normalised_ids(key, rows)) or rows.data])
-            self._terms[f"{key} ({self.job.party.reads})"] = digest([self._values[key].tobytes()])
+            self._data_state[f"{key} (row ids)"] = digest(["\n".join(self.normalised_ids(key, rows)) or rows.data])
+            self._data_state[f"{key} ({self.job.party.reads})"] = digest([self._values[key].tobytes()])
 
     @property
     def labels(self) -> Labels:
@@ -61,17 +62,17 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         """Of the embedding's inputs, or of the head's scores."""
         return self._fitted.width if isinstance(self._fitted, Preprocessing) else len(self._fitted.classes) or 1
 
-    def terms(self) -> Terms:
-        return self._terms
+    def data_state(self) -> DataState:
+        return self._data_state
 
-    def fitted(self) -> Terms:
+    def kept_data_state(self) -> DataState:
         return self._fitted.stored()
 
     @staticmethod
-    def fitted_in(data_state: Terms) -> Preprocessing | Labels | None:
+    def kept_in(data_state: DataState) -> Preprocessing | Labels | None:
         return Preprocessing.kept_in(data_state) or Labels.kept_in(data_state)
 
-    def common_terms(self) -> Terms:
+    def common_fingerprint(self) -> Fingerprint:
         remedy = "the preprocessing that each has fitted to its own rows; set federation.ends: private"
         return {remedy: digest([self._fitted.model_dump_json()])}
 

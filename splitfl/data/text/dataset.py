@@ -15,15 +15,16 @@ from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.sources import Source
 from splitfl.data.text.tokenizer import BYTES, FILE, TEMPLATE, TOOL_TEMPLATE, SubwordTokenizer, open_tokenizer
+from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.terms import Terms
 from splitfl.privacy import masking
 from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.data_state import DataState
 
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
 
-# Among a run's terms: the date that its chat template is given.
+# In a run's data state: the date that its chat template is given.
 DAY = "date for the chat template"
 
 
@@ -45,11 +46,11 @@ class TextDataset:
         demo_name: str | None = None,
         masker: "Masker | None" = None,
     ) -> None:
-        """`data_state` is what `terms` gave for the run's checkpoints, if it has any."""
+        """`data_state` is what `data_state()` gave for the run's checkpoints, if it has any."""
         config, data = job.config, job.data
         self._job, self._config, self._base, self.masker = job, config, base, masker
         schema = records.schema_of(job)
-        self._lasting = migrations.lasting_terms(data_state or {})
+        self._lasting = migrations.lasting_state(data_state or {})
         self._day = date.fromisoformat(data_state[DAY]) if data_state and DAY in data_state else date.today()
         # What the user should know of what is not read, or is cut or dropped.
         self.warnings: list[str] = []
@@ -128,11 +129,11 @@ class TextDataset:
     def has_chats(self) -> bool:
         return any(corpus.contents.chats for corpus in self.corpora.values())
 
-    def terms(self) -> Terms:
+    def data_state(self) -> DataState:
         """What the two readers of the data must agree on. It stays on the owner's side."""
         digests = {key: corpus.contents.digest for key, corpus in self.corpora.items()}
         day = {DAY: self._day.isoformat()} if self.has_chats and self.encoder.template.uses_the_date else {}
-        mask = self.masker.terms() if self.masker else {}
+        mask = self.masker.data_state() if self.masker else {}
         return mask | {"data.eod_id": str(self.eod_id), "data.eval": "none"} | digests | self._lasting | day
 
     def readings(self) -> dict[str, migrations.Reading]:
@@ -154,7 +155,7 @@ class TextDataset:
             for key, corpus in self.corpora.items()
         }
 
-    def common_terms(self) -> Terms:
+    def common_fingerprint(self) -> Fingerprint:
         return {"data.tokenizer": self.tokenizer.identity, "data.eod_id": str(self.eod_id)}
 
     def rows(self, key: str) -> int:

@@ -15,10 +15,11 @@ from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled import Example, Labelled
 from splitfl.data.text.tokenizer import open_auto_tokenizer
+from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.terms import Terms
 from splitfl.privacy import masking
 from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.data_state import DataState
 
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
@@ -84,9 +85,9 @@ class Texts(Labelled):
                 raise
             raise OSError(str(error)) from None  # tokenizers has no class of its own for a write that fails.
 
-    def terms(self) -> Terms:
-        mask = self.masker.terms() if self.masker else {}
-        return mask | super().terms() | {"data.tokenizer": self._vocabulary}
+    def data_state(self) -> DataState:
+        mask = self.masker.data_state() if self.masker else {}
+        return mask | super().data_state() | {"data.tokenizer": self._vocabulary}
 
     def readings(self) -> dict[str, migrations.Reading]:
         return {key: migrations.Reading(masking.JUDGED in tally) for key, tally in self._tallies.items()}
@@ -98,8 +99,8 @@ class Texts(Labelled):
                 found[key]["masked"] = self.masker.with_values(tally)
         return found
 
-    def common_terms(self) -> Terms:
-        return super().common_terms() | {"data.tokenizer": self._vocabulary}
+    def common_fingerprint(self) -> Fingerprint:
+        return super().common_fingerprint() | {"data.tokenizer": self._vocabulary}
 
     @functools.cached_property
     def _vocabulary(self) -> str:

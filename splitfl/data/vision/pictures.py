@@ -19,8 +19,9 @@ from splitfl.data.files.schema import Row
 from splitfl.data.labelled import Example, Labelled
 from splitfl.data.vision import images
 from splitfl.data.vision.augmentation import augmented
+from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.job.terms import Terms
+from splitfl.runs.checkpoints.data_state import DataState
 
 SETTINGS = "preprocessor_config.json"
 
@@ -61,11 +62,11 @@ class Pictures(Labelled):
     def save(self, folder: Path) -> None:
         self._processor.save_pretrained(folder)
 
-    def terms(self) -> Terms:
-        return super().terms() | {"data.image_processor": json.dumps(self.settings, sort_keys=True)}
+    def data_state(self) -> DataState:
+        return super().data_state() | {"data.image_processor": json.dumps(self.settings, sort_keys=True)}
 
-    def common_terms(self) -> Terms:
-        return super().common_terms() | {"data.image_processor": json.dumps(self.settings, sort_keys=True)}
+    def common_fingerprint(self) -> Fingerprint:
+        return super().common_fingerprint() | {"data.image_processor": json.dumps(self.settings, sort_keys=True)}
 
     @functools.cached_property
     def _extents(self) -> np.ndarray:

@@ -13,15 +13,15 @@ from splitfl.core.tensors import Lazy, Tensors, TensorType
 from splitfl.engines.stage import Replicable
 from splitfl.federation.horizontal.secure_group import SecureGroup
 from splitfl.federation.vertical.equality import first_holders
+from splitfl.job.fingerprint import Fingerprint, first_difference
 from splitfl.job.names import SCHEDULER
-from splitfl.job.terms import Terms, first_difference
 from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.worker import Gradients, Worker
 from splitfl.transport.mailbox import Interrupted
 from splitfl.transport.signatures import Signer
 from splitfl.transport.wire import splitfl_pb2 as pb
 
-_MAX_TERMS = 16
+_MAX_COMPARED = 16
 
 
 class Replica(PartyExtension):
@@ -52,7 +52,7 @@ class Replica(PartyExtension):
         topology, party = self._mailbox.topology, self._task.party
         self._group = SecureGroup(self._mailbox, topology.copies_of(party.module), self._signer)
         current = [name for name in self._group.members if topology.parties[name].owner not in begin.behind]
-        self._compare_terms(current)
+        self._compare_fingerprints(current)
         if not begin.behind:
             return
         if not current:
@@ -88,9 +88,9 @@ class Replica(PartyExtension):
         self.average(frame.average)
         self._mailbox.send(SCHEDULER, step=frame.step, averaged=pb.Empty())
 
-    def _compare_terms(self, current: Sequence[str]) -> None:
+    def _compare_fingerprints(self, current: Sequence[str]) -> None:
         """Where the run can go on without some owners, only those fail that differ from most of the `current` ones."""
-        name, notes = self._task.party.name, self._holders_of_terms()
+        name, notes = self._task.party.name, self._holders()
         usual = statistics.mode(json.dumps(notes[other]) for other in current or notes)
         for other, note in notes.items():
             if key := first_difference(notes[name], note):
@@ -98,18 +98,20 @@ class Replica(PartyExtension):
                     raise Interrupted(f"the {other} has another model than the other owners")
                 raise InputError(f"the {name} and the {other} differ on {key}", public=True)
 
-    def _holders_of_terms(self) -> dict[str, Terms]:
+    def _holders(self) -> dict[str, Fingerprint]:
         """By member and key: the first member that has the same value. The values themselves stay at their sites."""
         members, gather = self._group.members, self._group.all_gather
-        found: dict[str, Terms] = {member: {} for member in members}
-        if len(set(first_holders(json.dumps(self._terms), members, gather))) == 1:
+        found: dict[str, Fingerprint] = {member: {} for member in members}
+        if len(set(first_holders(json.dumps(self._fingerprint), members, gather))) == 1:
             return found
-        notes = gather(json.dumps(dict.fromkeys(self._terms)).encode())
+        notes = gather(json.dumps(dict.fromkeys(self._fingerprint)).encode())
         keys = {member: _parsed(note, member) for member, note in zip(members, notes, strict=True)}
-        if talkative := [member for member in members if len(keys[member]) > _MAX_TERMS]:
-            raise ProtocolError(talkative[0], f"more than {_MAX_TERMS} things to compare")
+        if talkative := [member for member in members if len(keys[member]) > _MAX_COMPARED]:
+            raise ProtocolError(talkative[0], f"more than {_MAX_COMPARED} things to compare")
         for key in dict.fromkeys(key for own in keys.values() for key in own):
-            for member, holder in zip(members, first_holders(self._terms.get(key, ""), members, gather), strict=True):
+            for member, holder in zip(
+                members, first_holders(self._fingerprint.get(key, ""), members, gather), strict=True
+            ):
                 if key in keys[member]:
                     found[member][key] = holder
         return found
@@ -152,7 +154,7 @@ class Replica(PartyExtension):
         return layout
 
     @functools.cached_property
-    def _terms(self) -> Terms:
+    def _fingerprint(self) -> Fingerprint:
         """What copies must have in common, though it is no part of the job. Each key completes "they differ on"."""
         digest, weights = hashlib.sha256(), self._task.first_weights()
         for name, parameter in sorted(self._parameters.items()):
@@ -160,7 +162,7 @@ class Replica(PartyExtension):
             digest.update(np.ascontiguousarray(weights[name], np.float32).data)
         first = "their first weights; give every owner the same model, and the same seed under parties"
         assert self._task.dataset
-        return self._task.dataset.common_terms() | {first: digest.hexdigest()}
+        return self._task.dataset.common_fingerprint() | {first: digest.hexdigest()}
 
 
 def _parsed(note: bytes, peer: str) -> dict:

@@ -54,5 +54,5 @@ class Baseline(PartyExtension):
             model.stage.discard()
         alone = task.metrics()
         loss, rows = model.evaluate(alone)
-        score = pb.Score(loss_sum=loss * rows, tokens=rows, quality=alone.figures())
+        score = pb.Score(loss_sum=loss * rows, tokens=rows, metrics=alone.figures())
         return pb.Comparison(alone=score, alone_roc=alone.roc(), joint_roc=worker.metrics.roc())

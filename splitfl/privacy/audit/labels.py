@@ -15,9 +15,9 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, Lazy, Tensors, floating
 from splitfl.data.batches import batches_in
 from splitfl.engines.stage import MicroBatch, Stage, build_stage
+from splitfl.job.fingerprint import first_difference
 from splitfl.job.load import override
 from splitfl.job.resolved import Mode
-from splitfl.job.terms import first_difference
 from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
 from splitfl.privacy.defences import Defences
 from splitfl.reporting.findings import FILE, KIND, LABELS_LOWER_BOUND, write
@@ -40,10 +40,10 @@ def audit(stored: StoredRun) -> dict[str, Any]:
     if not stored.topology.partners:
         raise InputError("this run has no partner that could read the labels")
     outputs.guard(stored.run / FILE, KIND)
-    histories = stored.histories()
-    tasks = load_tasks(config, stored.run, histories, mode=Mode.TRAIN)
+    data_states = stored.data_states()
+    tasks = load_tasks(config, stored.run, data_states, mode=Mode.TRAIN)
     for name, task in tasks.items():
-        if key := task.dataset and first_difference(task.dataset.terms(), histories[name]):
+        if key := task.dataset and first_difference(task.dataset.data_state(), data_states[name]):
             raise InputError(f"the {name} was trained on another {key}; restore its files to audit this run")
     stages, weights = {name: build_stage(task.spec) for name, task in tasks.items()}, stored.weights(averaged=False)
     leaks = defaultdict[str, float](float)

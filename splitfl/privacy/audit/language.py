@@ -28,7 +28,7 @@ from splitfl.privacy.audit.model import Model
 from splitfl.privacy.audit.scoring import Scores, flat
 from splitfl.privacy.audit.subject import Effort, Subject, as_public_data, on_this_cpu, with_data
 from splitfl.privacy.audit.trained import Tokens, TrainedInverter
-from splitfl.tasks.causal_lm import open_feed
+from splitfl.tasks.causal_lm import open_text_dataset
 
 # Counting needs more text than the other attacks are marked on.
 _COUNTED_TOKENS, _PUBLIC_TOKENS = 16_384, 262_144
@@ -41,7 +41,7 @@ def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     config = on_this_cpu(subject.config, engine="torch")
     length, mask = config.data.seq_length, config.privacy.mask
     head = resolve(config, topology_of(config).routes[0].last, Mode.TRAIN)
-    dataset = open_feed(head, subject.run, None, subject.data_state)
+    dataset = open_text_dataset(head, subject.run, None, subject.data_state)
     batch = _sample(dataset, max(effort.tokens, _COUNTED_TOKENS), length)
     rows = attacked = min(len(batch.inputs), math.ceil(effort.tokens / length))
     ids = batch.inputs[:rows].ravel()
@@ -89,7 +89,7 @@ def _public_text(config: Config, run: Path, effort: Effort) -> Batch:
 def _planted(secrets: list[canaries.Canary], text: str, config: Config) -> Batch:
     with tempfile.TemporaryDirectory() as cache:
         job = resolve(with_data(config, canaries.as_data(secrets, text, config, Path(cache))), HEAD, Mode.EVALUATE)
-        dataset = open_feed(job, Path(cache), None, None)
+        dataset = open_text_dataset(job, Path(cache), None, None)
         return dataset.evaluation_batch(0, dataset.rows("data.eval"))
 
 

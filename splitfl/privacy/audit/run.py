@@ -49,7 +49,7 @@ def audit(
     else:
         public, weights = None, stored.weights(averaged=False, parties=(route.names[0], route.last))
     config = override(reading(job, stored.head_folder), {"model.pretrained": public, "privacy.warmup_steps": 0})
-    step, data_state = stored.commit.step, Store(stored.head_folder).data_terms()
+    step, data_state = stored.commit.step, Store(stored.head_folder).data_state()
     findings = _attack(Subject(config, run, weights, data_state, step, step), effort) | {"defences": defences_of(job)}
     write(path, findings)
     return findings
@@ -58,7 +58,7 @@ def audit(
 def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings: int) -> dict[str, Any]:
     """Of one owner's job, with its weights after `step`, and all that it will have sent after `planned` steps."""
     (route,), weights = topology_of(config).routes, Lazy.of({})
-    data_state = Store(run / route.last).data_terms()
+    data_state = Store(run / route.last).data_state()
     for name in (route.names[0], route.last):
         task = load_task(resolve(config, name, Mode.TRAIN), run, data_state)
         weights |= _stored_weights(Store(run / name), step) if step else task.first_weights(Secret())

@@ -8,8 +8,8 @@ from splitfl.core.tensors import Lazy
 from splitfl.data.batches import batches_in
 from splitfl.job.load import Settings, override
 from splitfl.job.schema import Config, Federation
-from splitfl.job.terms import Terms
 from splitfl.job.topology import topology_of
+from splitfl.runs.checkpoints.data_state import DataState
 
 
 class NoAttack(Exception):
@@ -31,7 +31,7 @@ class Subject(NamedTuple):
     run: Path
     # The owner's, and the backbones' as far as they are known.
     weights: Lazy
-    data_state: Terms | None
+    data_state: DataState | None
     # Of the weights.
     step: int
     # How many steps the provider has watched, and the fewest times that it has seen a row.

@@ -10,13 +10,13 @@ from typing import Any
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.job.schema import Mask
-from splitfl.job.terms import Terms
 from splitfl.privacy.masking import CONTEXT, JUDGED, LEFT, TABLE, forms
 from splitfl.privacy.masking.detectors import Detector, Document
 from splitfl.privacy.masking.passage import Found
 from splitfl.privacy.masking.phrases import Phrases
 from splitfl.privacy.masking.table import Table
 from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.data_state import DataState
 
 _FINGERPRINT = "table of stand-ins (privacy.mask.table)"
 # Of a long text, this many characters wait for the next part, so that no identifier is cut in two.
@@ -45,19 +45,21 @@ Tally = dict[str, dict[str, Any]]
 
 
 class Masker:
-    def __init__(self, settings: Mask, head: Path, history: Terms | None = None, may_create: bool = True) -> None:
-        """`head` is the head's folder, and `history` is what `terms` gave for the run's checkpoints."""
-        self.detector, known = Detector(settings), (history or {}).get(_FINGERPRINT)
+    def __init__(
+        self, settings: Mask, head: Path, data_state: DataState | None = None, may_create: bool = True
+    ) -> None:
+        """`head` is the head's folder, and `data_state` is what `data_state()` gave for the run's checkpoints."""
+        self.detector, known = Detector(settings), (data_state or {}).get(_FINGERPRINT)
         path = Path(settings.table).expanduser() if settings.table else head / TABLE
         self.table = Table(path, may_create and not known, self.detector.phrases)
         if known not in (None, self.table.fingerprint):
             raise InputError(f"{path} is not this run's table of stand-ins; restore that from a backup")
-        self.identity = seeds.digest(self.terms()).hex()
+        self.identity = seeds.digest(self.data_state()).hex()
         self._tally: Tally = {}
         # The table's first stand-ins, as far as `restore` has needed them, and one spelling of each.
         self._phrases, self._spellings, self._indexed = Phrases(), dict[str, str](), 0
 
-    def terms(self) -> Terms:
+    def data_state(self) -> DataState:
         return {_FINGERPRINT: self.table.fingerprint, "privacy.mask": self.detector.identity} | migrations.MASKING
 
     def mask(self, text: str, document: Document | None = None) -> str:

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from splitfl.core import files
 from splitfl.core.errors import InputError, RunError
-from splitfl.job import terms
+from splitfl.job import fingerprint
 from splitfl.job.load import build
 from splitfl.job.names import owner_of
 from splitfl.job.topology import Topology, topology_of
@@ -104,7 +104,7 @@ class Manifest(Versioned):
     def topology(self) -> Topology:
         """Its parties and links are the run's. Its edges have no codecs."""
         family = {key: value for key, value in self.job.items() if key == "model.family"}
-        return topology_of(build(terms.settings_in(terms.topology_terms(self.job) | family)))
+        return topology_of(build(fingerprint.settings_in(fingerprint.topology_fingerprint(self.job) | family)))
 
     def seen_by(self, owner: str) -> "Manifest":
         """Without the other owners' parts, and so without the checkpoints that it has no part in."""

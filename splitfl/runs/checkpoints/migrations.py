@@ -13,22 +13,23 @@ from typing import Any, NamedTuple
 from splitfl.core import files
 from splitfl.core.errors import InputError
 from splitfl.job import saved
+from splitfl.job.fingerprint import architecture_in
 from splitfl.job.load import Settings, build, read_file
 from splitfl.job.schema import Config, Data
-from splitfl.job.terms import Terms, architecture_in
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.record import Damaged, Versioned, read_record
 from splitfl.transport.wire import splitfl_pb2 as pb
 
-# In the folder of a party whose checkpoints have an earlier reader's rows: the terms that today's reader gives instead.
+# In the folder of a party whose checkpoints have an earlier reader's rows: the data state by today's reader.
 ROWS_FILE = "rows.json"
-# Terms of a language model's data. The first release wrote neither.
+# In a language model's data state. The first release wrote neither.
 _READER, _TODAYS_READER = "the way of reading", "2"
 NO_ADDED_TOKENS = "no rows for added tokens"
-# A term of a partner whose first weights come from its secret. The second release did not write it.
+# In that of a partner whose first weights come from its secret. The second release did not write it.
 SECRET_START = {"the first weights": "secret"}
-# A term of a model that transformers builds, if its tables have rows for added tokens. The second release gave it none.
+# Of a model that transformers builds, if its tables have rows for added tokens. The second release gave it none.
 ADDED_TOKENS = {"rows for added tokens": "true"}
-# A term of masked data. The second release, whose detectors went by a value's form alone, did not write it.
+# Of masked data. The second release, whose detectors went by a value's form alone, did not write it.
 MASKING = {"the way of masking": "2"}
 
 # Formats 1 and 2 left these keys out of a job while they had these values.
@@ -43,7 +44,7 @@ _IMPLIED: Settings = {
     "federation.min_owners": None,
 }
 
-# And these, which are no terms, while they had their defaults.
+# And these, which are in no fingerprint, while they had their defaults.
 _UNSAID = (
     *("data.augment", "data.eval_fraction", "train.early_stopping"),
     *("privacy.mask", "privacy.warmup_steps", "privacy.max_recovered"),
@@ -119,7 +120,7 @@ _TABULAR_DEFAULTS: Settings = {
 
 def manifest(record: dict[str, Any]) -> dict[str, Any]:
     """From format 1 or 2."""
-    return record | {"job": _job_terms(record["job"]), "branch": {"id": record["run_id"]}}
+    return record | {"job": _job_fingerprint(record["job"]), "branch": {"id": record["run_id"]}}
 
 
 def provider_job(record: dict[str, Any]) -> dict[str, Any]:
@@ -127,9 +128,9 @@ def provider_job(record: dict[str, Any]) -> dict[str, Any]:
     if record["format_version"] != 1:
         return record
     submission = pb.Submission.FromString(bytes.fromhex(record["submission"]))
-    terms = _job_terms(submission.terms)
-    submission.terms.clear()
-    submission.terms.update(terms)
+    fingerprint = _job_fingerprint(submission.fingerprint)
+    submission.fingerprint.clear()
+    submission.fingerprint.update(fingerprint)
     return record | {"format_version": 2, "submission": submission.SerializeToString(deterministic=True).hex()}
 
 
@@ -153,27 +154,27 @@ def _has(settings: Settings, key: str) -> bool:
     return any(known == key or known.startswith(f"{key}.") for known in settings)
 
 
-def _job_terms(terms: Mapping[str, str]) -> dict[str, str]:
-    if not terms:
+def _job_fingerprint(fingerprint: Mapping[str, str]) -> dict[str, str]:
+    if not fingerprint:
         return {}
     implied = {key: json.dumps(value) for key, value in _IMPLIED.items()}
-    if terms.get("federation.by") == '"columns"':
+    if fingerprint.get("federation.by") == '"columns"':
         implied["data.eval_fraction"] = "null"
-    found = implied | {key: value for key, value in terms.items() if key != "data.labels"}  # It is private now.
+    found = implied | {key: value for key, value in fingerprint.items() if key != "data.labels"}  # It is private now.
     if "model.hub_config" in found:
         found["model.hub_config"] = json.dumps(architecture_in(json.loads(found["model.hub_config"])), sort_keys=True)
     return found
 
 
-def started_from_seed(history: Mapping[str, str] | None, config: Config, partner: str) -> bool:
+def started_from_seed(data_state: Mapping[str, str] | None, config: Config, partner: str) -> bool:
     """The second release gave a partner secret weights only for a table under privacy.labels, and if it had no seed."""
-    if not history or SECRET_START.keys() <= history.keys():
+    if not data_state or SECRET_START.keys() <= data_state.keys():
         return False
     return not (config.model.is_tabular and config.privacy.labels and config.party(partner).seed is None)
 
 
-def began_without_added_tokens(history: Mapping[str, str] | None) -> bool:
-    return bool(history) and not ADDED_TOKENS.keys() <= dict(history or {}).keys()
+def began_without_added_tokens(data_state: Mapping[str, str] | None) -> bool:
+    return bool(data_state) and not ADDED_TOKENS.keys() <= dict(data_state or {}).keys()
 
 
 def findings(found: dict[str, Any]) -> dict[str, Any]:
@@ -212,29 +213,29 @@ class Reading(NamedTuple):
     has_extended_tokenizer: bool = False
 
 
-def has_earlier_rows(terms: Mapping[str, str]) -> bool:
+def has_earlier_rows(state: Mapping[str, str]) -> bool:
     """Whether an earlier release made the rows, in a way that has been corrected since."""
-    return has_first_rows(terms) or _has_earlier_mask(terms)
+    return has_first_rows(state) or _has_earlier_mask(state)
 
 
-def _has_earlier_mask(terms: Mapping[str, str]) -> bool:
-    return "privacy.mask" in terms and not MASKING.keys() <= terms.keys()
+def _has_earlier_mask(state: Mapping[str, str]) -> bool:
+    return "privacy.mask" in state and not MASKING.keys() <= state.keys()
 
 
-def has_first_rows(terms: Mapping[str, str]) -> bool:
+def has_first_rows(state: Mapping[str, str]) -> bool:
     """Whether they are a language model's, on the rows that the first release made."""
-    return "data.eod_id" in terms and _READER not in terms
+    return "data.eod_id" in state and _READER not in state
 
 
-def lasting_terms(stored: Mapping[str, str]) -> Terms:
+def lasting_state(stored: Mapping[str, str]) -> DataState:
     """What a language model's checkpoints say from now on. The first release gave added tokens no rows to train."""
     if NO_ADDED_TOKENS in stored or has_first_rows(stored):
         return {_READER: _TODAYS_READER, NO_ADDED_TOKENS: "true"}
     return {_READER: _TODAYS_READER}
 
 
-def data_terms(stored: Terms, folder: Path) -> Terms:
-    """A checkpoint's terms as today's reader would have written them, as far as the party's `folder` tells."""
+def data_state(stored: DataState, folder: Path) -> DataState:
+    """A checkpoint's data state as today's reader would have written it, as far as the party's `folder` tells."""
     if "data.train (row ids)" in stored:
         return {"data.eval_fraction": "0"} | stored
     if has_earlier_rows(stored) and (folder / ROWS_FILE).exists():
@@ -245,8 +246,10 @@ def data_terms(stored: Terms, folder: Path) -> Terms:
     return stored
 
 
-def corrections(stored: Terms, today: Terms, readings: Mapping[str, Reading], config: Config, folder: Path) -> Terms:
-    """Those of `today`'s terms that differ from the `stored` ones because the reader has been corrected since.
+def corrections(
+    stored: DataState, today: DataState, readings: Mapping[str, Reading], config: Config, folder: Path
+) -> DataState:
+    """The values of `today` that differ from the `stored` ones because the reader has been corrected since.
 
     The stored hash is of rows that no reader here can make again. So a difference counts as the reader's only if the
     files hold something that a correction concerns, and nothing else shows that the user has changed them.
@@ -273,14 +276,14 @@ def corrections(stored: Terms, today: Terms, readings: Mapping[str, Reading], co
     return found
 
 
-def keep_corrections(terms: Terms, folder: Path) -> None:
-    """From then on, the checkpoints that were there stand for the rows with those terms, and for no others."""
-    record = _Rows(terms=terms | {_READER: _TODAYS_READER} | MASKING)
+def keep_corrections(state: DataState, folder: Path) -> None:
+    """From then on, the checkpoints that were there stand for the rows with that data state, and for no others."""
+    record = _Rows(terms=state | {_READER: _TODAYS_READER} | MASKING)
     files.replace_text(folder / ROWS_FILE, record.model_dump_json(indent=2))
 
 
 class _Rows(Versioned):
-    terms: dict[str, str]
+    terms: DataState
 
 
 def _is_read_differently(reading: Reading) -> bool:

@@ -14,6 +14,7 @@ from splitfl.core import files
 from splitfl.core.errors import RunError, reason
 from splitfl.core.tensor_file import read_tensors, write_tensors
 from splitfl.core.tensors import AVERAGE, Lazy
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.record import Damaged, Digest, Record, Step, Versioned, read_record
 
 INDEX = "state.json"
@@ -34,7 +35,7 @@ class Progress(Record):
     updates: Step
     loss_scale: Annotated[float, Field(ge=1)] | None
     good_steps: Step
-    data_terms: dict[str, str]
+    data_terms: DataState
     frozen: Digest | None
     # It identifies the party's secret, and does not give it away.
     secret: Digest | None
@@ -76,7 +77,7 @@ class Store:
                     log.warning("%s", damage)
         return found
 
-    def data_terms(self) -> dict[str, str] | None:
+    def data_state(self) -> DataState | None:
         """How the run reads its data, as its newest checkpoint says. None if it has none."""
         for step in reversed(self.steps()):
             with suppress(Damaged):

@@ -11,12 +11,13 @@ from splitfl.data.labelled import Labelled
 from splitfl.data.text.dataset import TextDataset
 from splitfl.engines.stage import LanguageStageSpec, Stage, TransformersStageSpec, frozen_type
 from splitfl.job import saved
+from splitfl.job.fingerprint import first_difference
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER
-from splitfl.job.terms import Terms, first_difference
 from splitfl.privacy.secret import Secret
 from splitfl.reporting import history, links
 from splitfl.runs.checkpoints import lineage, migrations, shared_weights
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.mirror import StoreMirror
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Held, Progress, Store, writing
@@ -51,8 +52,8 @@ class Checkpointer:
         self._damaged: set[int] = set()
         self._frozen_digest: str | None = None
         self._stored: Progress | None = None
-        # Of a checkpoint whose rows an earlier reader made: the terms that today's changes.
-        self._corrections: Terms | None = None
+        # Of a checkpoint whose rows an earlier reader made: what today's changes in its data state.
+        self._corrections: DataState | None = None
 
     def attach(self, stage: Stage) -> None:
         """`start` or `restore` comes next."""
@@ -110,7 +111,7 @@ class Checkpointer:
             updates=self.updates,
             loss_scale=self.cell.stored_scale,
             good_steps=self.cell.good_steps,
-            data_terms=task.dataset.terms() | task.data_state if task.dataset else {},
+            data_terms=task.dataset.data_state() | task.data_state if task.dataset else {},
             frozen=self._frozen_digest,
             secret=self.secret.fingerprint if self.secret else None,
         )
@@ -141,7 +142,7 @@ class Checkpointer:
         must_match = not self.read_only or (data.eval_fraction and not data.eval)
         if not (dataset and must_match):
             return
-        today, stored = dataset.terms(), migrations.data_terms(progress.data_terms, self.folder)
+        today, stored = dataset.data_state(), migrations.data_state(progress.data_terms, self.folder)
         if isinstance(dataset, TextDataset | Labelled) and migrations.has_earlier_rows(stored):
             corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder)
             self._corrections = None if self.read_only else corrections

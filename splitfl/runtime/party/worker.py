@@ -14,8 +14,8 @@ from splitfl.core.memory import return_freed_memory
 from splitfl.core.stopwatch import Span
 from splitfl.data.batches import batches_in
 from splitfl.engines.stage import Stage, Update
+from splitfl.job.fingerprint import first_difference, job_fingerprint
 from splitfl.job.names import SCHEDULER
-from splitfl.job.terms import first_difference, job_terms
 from splitfl.privacy.defences import Defences
 from splitfl.reporting.site_log import SiteLog
 from splitfl.runs.checkpoints import lineage
@@ -87,8 +87,10 @@ class Worker:
         mailbox.await_links(invited=True)
         mailbox.quorum_id, mailbox.invitation = mailbox.invitation, 0
         held = [pb.Held(**part._asdict()) for part in state.held()]
-        terms = job_terms(self.task.config, resolved=True)
-        mailbox.send(SCHEDULER, join=pb.Join(terms=terms, checkpoints=held, lineage=_lineage_of(state.folder)))
+        fingerprint = job_fingerprint(self.task.config, resolved=True)
+        mailbox.send(
+            SCHEDULER, join=pb.Join(fingerprint=fingerprint, checkpoints=held, lineage=_lineage_of(state.folder))
+        )
 
         frame = mailbox.next_frame(SCHEDULER)
         begin = frames.expect(frame, SCHEDULER, "begin", frame.step if frame.begin.restore else 0).begin
@@ -195,7 +197,7 @@ class Worker:
         score.stop = self.control.stop.is_set()
         self.stage.swap_averages()
         score.wants_checkpoint = self._gate.wants_checkpoint(step)
-        score.quality.update(self.metrics.figures() if longest and longest.stop == available else {})
+        score.metrics.update(self.metrics.figures() if longest and longest.stop == available else {})
         self._answer(score=score)
 
     def save(self) -> None:
@@ -253,11 +255,11 @@ class Worker:
             return False
         (partner,) = set(tie) - {name}
         # A digest of labels alone could be undone by trying, and the partner has no use for it.
-        terms = {key: value for key, value in task.dataset.terms().items() if not key.endswith("(labels)")}
-        ours = pb.DataTerms(terms=terms, private_seed=task.spec.local.seed is not None)
-        self.mailbox.send(partner, step=step, data_terms=ours)
-        theirs = self.mailbox.receive(partner, "data_terms", step)
-        if key := first_difference(task.dataset.terms(), theirs.terms):
+        state = {key: value for key, value in task.dataset.data_state().items() if not key.endswith("(labels)")}
+        ours = pb.DataState(values=state, private_seed=task.spec.local.seed is not None)
+        self.mailbox.send(partner, step=step, data_state=ours)
+        theirs = self.mailbox.receive(partner, "data_state", step)
+        if key := first_difference(task.dataset.data_state(), theirs.values):
             raise InputError(
                 f"the {tie.reader} and the {tie.holder} differ on {key}; give both the same rows, in the same order",
                 public=True,

@@ -7,9 +7,9 @@ from pathlib import Path
 from splitfl.core import files
 from splitfl.core.errors import InputError
 from splitfl.job import saved
+from splitfl.job.fingerprint import Fingerprint, check_continuation
 from splitfl.job.names import SCHEDULER, owner_of
 from splitfl.job.schema import Config
-from splitfl.job.terms import Terms, check_continuation
 from splitfl.job.topology import topology_of
 from splitfl.reporting import metrics
 from splitfl.runs.checkpoints import manifest
@@ -82,7 +82,7 @@ class CommitLog:
         parts = self.last.parts if self.last and not self._topology.ends_are_common else {}
         return {name: part for name, part in parts.items() if name not in digests}
 
-    def check(self, job: Terms, joins: Joins) -> None:
+    def check(self, job: Fingerprint, joins: Joins) -> None:
         """That the job and the parties' checkpoints are this run's, and this folder's."""
         for name, join in joins.items():
             if any(part.run_id != self.manifest.run_id for part in join.checkpoints):
@@ -121,7 +121,7 @@ class CommitLog:
         return start
 
     def open(
-        self, job: Terms, start: Commit | None, rows: Mapping[str, int], joins: Joins, has_new_eval_rows: bool
+        self, job: Fingerprint, start: Commit | None, rows: Mapping[str, int], joins: Joins, has_new_eval_rows: bool
     ) -> None:
         reached = (*(commit for commit in self.kept if commit.step < start.step), start) if start else ()
         self._replace({join.lineage.branch for join in joins.values()})

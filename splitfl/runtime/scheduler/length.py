@@ -4,17 +4,19 @@ import logging
 from collections.abc import Mapping
 
 from splitfl.job import defaults
+from splitfl.job.fingerprint import adopted
 from splitfl.job.load import Settings, override
 from splitfl.job.schema import Config
-from splitfl.job.terms import adopted
 from splitfl.runtime.scheduler.decisions import total_steps
 
 log = logging.getLogger(__name__)
 
 
-def settled(config: Config, owners_terms: Mapping[str, str], rows: int, evaluates: bool, kept: Settings) -> Config:
+def settled(
+    config: Config, owners_fingerprint: Mapping[str, str], rows: int, evaluates: bool, kept: Settings
+) -> Config:
     """A pending key takes what an owner's party has stated, or what the run has `kept`, or else what suits `rows`."""
-    config = adopted(config, owners_terms, (*defaults.SHAPE, *defaults.SCHEDULE))
+    config = adopted(config, owners_fingerprint, (*defaults.SHAPE, *defaults.SCHEDULE))
     chosen: Settings = {}
     if "train.steps" in config.origins.pending:
         chosen["train.steps"] = kept.get("train.steps", defaults.steps(rows, config.train.batch_size))

@@ -8,10 +8,10 @@ from splitfl.core import prometheus
 from splitfl.core.control import Control
 from splitfl.core.errors import RunError
 from splitfl.job import saved
+from splitfl.job.fingerprint import Fingerprint, agree, first_difference, job_fingerprint, model_settings
 from splitfl.job.load import Settings, override
 from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.schema import Config
-from splitfl.job.terms import Terms, agree, first_difference, job_terms, model_settings
 from splitfl.reporting.records import EvalRecord, StepRecord, Summary
 from splitfl.reporting.reporter import Reporter
 from splitfl.runs.checkpoints.manifest import Commit
@@ -52,7 +52,7 @@ class Manager:
         """`kept` are the run's earlier values of the keys that `config` leaves pending."""
         self.config, self.commits, self.control, self.reporter = config, commits, control, reporter
         self.extensions, self.quorum = extensions, Quorum(mailbox, config, control.stop, extensions)
-        self._terms, self._kept, self._status = job_terms(config), kept, mailbox.status
+        self._fingerprint, self._kept, self._status = job_fingerprint(config), kept, mailbox.status
         self.step = self.updates = self.total = self._unrecoverable = 0
         self.publish()
 
@@ -65,7 +65,7 @@ class Manager:
     def resumes_finishing(self) -> bool:
         """Whether the last scheduler died while it dismissed the parties, so that some of them have gone for good."""
         last, manifest = self.commits.last, self.commits.manifest
-        if not (last and manifest.finishing) or first_difference(self._terms, manifest.job):
+        if not (last and manifest.finishing) or first_difference(self._fingerprint, manifest.job):
             return False
         self.step = self.total = last.step
         self.reporter.unit = task_of(override(self.config, model_settings(manifest.job))).unit
@@ -201,16 +201,16 @@ class Manager:
             extension.before_release(self)
         return commits.mirrored(self.quorum.release(self.step, commits.manifest.branch.id, commits.steps_of, is_last))
 
-    def _settle(self, joins: Mapping[str, pb.Join], rows: int) -> Terms:
+    def _settle(self, joins: Mapping[str, pb.Join], rows: int) -> Fingerprint:
         """Chooses what the job leaves to the data, and returns the job with it. A provider has no say in that."""
         site_of = self.quorum.topology.site_of
-        stated = agree({name: join.terms for name, join in joins.items() if site_of(name) != PROVIDER})
+        stated = agree({name: join.fingerprint for name, join in joins.items() if site_of(name) != PROVIDER})
         self.config = length.settled(self.config, stated, rows, self.quorum.evaluates, self._kept)
-        self._terms = job_terms(self.config)
+        self._fingerprint = job_fingerprint(self.config)
         return self.common_job(joins)
 
-    def common_job(self, joins: Mapping[str, pb.Join]) -> Terms:
+    def common_job(self, joins: Mapping[str, pb.Join]) -> Fingerprint:
         """Refuses parties that have another job, or belong to another run."""
-        job = agree({SCHEDULER: self._terms} | {name: join.terms for name, join in joins.items()})
+        job = agree({SCHEDULER: self._fingerprint} | {name: join.fingerprint for name, join in joins.items()})
         self.commits.check(job, joins)
         return job

@@ -10,9 +10,9 @@ from typing import Any
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.data.batches import batches_in
 from splitfl.job import defaults
+from splitfl.job.fingerprint import agree, job_fingerprint
 from splitfl.job.names import SCHEDULER
 from splitfl.job.schema import Config
-from splitfl.job.terms import agree, job_terms
 from splitfl.job.topology import Topology
 from splitfl.runs.checkpoints.manifest import Commit
 from splitfl.runtime.scheduler.extension import SchedulerExtension
@@ -30,7 +30,7 @@ class Quorum:
     ) -> None:
         """`stop` is set when a party asks for that."""
         self._mailbox, self._stop, self._extensions = mailbox, stop, extensions
-        self._shape = {key: value for key, value in job_terms(config).items() if key in defaults.SHAPE}
+        self._shape = {key: value for key, value in job_fingerprint(config).items() if key in defaults.SHAPE}
         edges = [edge for route in mailbox.topology.routes for edge in route.edges]
         self._untrained = {edge.source for edge in edges if edge.withholds_gradients}
         # What each party said once it was ready.
@@ -86,7 +86,7 @@ class Quorum:
         """Brings parties that only read their checkpoints to `commit`."""
         if absent := lacking(commit, joins) or sorted(joins.keys() - commit.parts.keys()):
             raise InputError(f"the {absent[0]} does not hold this run's checkpoint of step {commit.step}")
-        agree({name: join.terms for name, join in joins.items()})
+        agree({name: join.fingerprint for name, join in joins.items()})
         self.begin(commit.step, self.begins(run_id, commit))
 
     def train(self, step: int, command: pb.Train) -> dict[str, pb.Vote]:
@@ -122,7 +122,7 @@ class Quorum:
             scores = self._ask(step, "score", evaluate=pb.Evaluate(first=first, counts=counts))
             self._heed(scores)
             for head, total in totals.items():
-                total.quality.update(scores[head].quality)
+                total.metrics.update(scores[head].metrics)
                 total.loss_sum += scores[head].loss_sum
                 total.tokens = min(total.tokens + scores[head].tokens, 2**63)
         return totals

@@ -7,8 +7,8 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Submission(_message.Message):
-    __slots__ = ("job", "terms", "model", "revision", "requested_settings", "run_id")
-    class TermsEntry(_message.Message):
+    __slots__ = ("job", "fingerprint", "model", "revision", "requested_settings", "run_id")
+    class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -23,18 +23,18 @@ class Submission(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     JOB_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     REQUESTED_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     job: str
-    terms: _containers.ScalarMap[str, str]
+    fingerprint: _containers.ScalarMap[str, str]
     model: str
     revision: str
     requested_settings: _containers.ScalarMap[str, str]
     run_id: str
-    def __init__(self, job: _Optional[str] = ..., terms: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., requested_settings: _Optional[_Mapping[str, str]] = ..., run_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, job: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ..., requested_settings: _Optional[_Mapping[str, str]] = ..., run_id: _Optional[str] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("job", "session", "owners", "party", "step", "file")
@@ -81,7 +81,7 @@ class Jobs(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., models: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("quorum_id", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "generate", "average", "owner_update", "compare", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "text", "waiting", "averaged", "presence", "share", "relayed_chunk", "comparison", "data_terms", "activations", "gradients", "rows", "row_gradients", "chunk", "extend")
+    __slots__ = ("quorum_id", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "generate", "average", "owner_update", "compare", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "text", "waiting", "averaged", "presence", "share", "relayed_chunk", "comparison", "data_state", "activations", "gradients", "rows", "row_gradients", "chunk", "extend")
     QUORUM_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -116,7 +116,7 @@ class Frame(_message.Message):
     SHARE_FIELD_NUMBER: _ClassVar[int]
     RELAYED_CHUNK_FIELD_NUMBER: _ClassVar[int]
     COMPARISON_FIELD_NUMBER: _ClassVar[int]
-    DATA_TERMS_FIELD_NUMBER: _ClassVar[int]
+    DATA_STATE_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -157,14 +157,14 @@ class Frame(_message.Message):
     share: bytes
     relayed_chunk: Chunk
     comparison: Comparison
-    data_terms: DataTerms
+    data_state: DataState
     activations: Tensors
     gradients: Tensors
     rows: Tensors
     row_gradients: Tensors
     chunk: bytes
     extend: Extend
-    def __init__(self, quorum_id: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Invite, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., average: _Optional[float] = ..., owner_update: _Optional[_Union[OwnerUpdate, _Mapping]] = ..., compare: _Optional[_Union[Empty, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., averaged: _Optional[_Union[Empty, _Mapping]] = ..., presence: _Optional[bool] = ..., share: _Optional[bytes] = ..., relayed_chunk: _Optional[_Union[Chunk, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., data_terms: _Optional[_Union[DataTerms, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ...) -> None: ...
+    def __init__(self, quorum_id: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Invite, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., average: _Optional[float] = ..., owner_update: _Optional[_Union[OwnerUpdate, _Mapping]] = ..., compare: _Optional[_Union[Empty, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., averaged: _Optional[_Union[Empty, _Mapping]] = ..., presence: _Optional[bool] = ..., share: _Optional[bytes] = ..., relayed_chunk: _Optional[_Union[Chunk, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., data_state: _Optional[_Union[DataState, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -225,21 +225,21 @@ class Held(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., step: _Optional[int] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("terms", "checkpoints", "lineage")
-    class TermsEntry(_message.Message):
+    __slots__ = ("fingerprint", "checkpoints", "lineage")
+    class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
-    terms: _containers.ScalarMap[str, str]
+    fingerprint: _containers.ScalarMap[str, str]
     checkpoints: _containers.RepeatedCompositeFieldContainer[Held]
     lineage: Lineage
-    def __init__(self, terms: _Optional[_Mapping[str, str]] = ..., checkpoints: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., checkpoints: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
 
 class Lineage(_message.Message):
     __slots__ = ("branch", "committed", "restored", "fetched", "copied")
@@ -275,20 +275,20 @@ class Begin(_message.Message):
     last_step: int
     def __init__(self, run_id: _Optional[str] = ..., restore: _Optional[bool] = ..., behind: _Optional[_Iterable[str]] = ..., own_step: _Optional[int] = ..., updates: _Optional[int] = ..., evaluated: _Optional[bool] = ..., share: _Optional[float] = ..., last_step: _Optional[int] = ...) -> None: ...
 
-class DataTerms(_message.Message):
-    __slots__ = ("terms", "private_seed")
-    class TermsEntry(_message.Message):
+class DataState(_message.Message):
+    __slots__ = ("values", "private_seed")
+    class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_SEED_FIELD_NUMBER: _ClassVar[int]
-    terms: _containers.ScalarMap[str, str]
+    values: _containers.ScalarMap[str, str]
     private_seed: bool
-    def __init__(self, terms: _Optional[_Mapping[str, str]] = ..., private_seed: _Optional[bool] = ...) -> None: ...
+    def __init__(self, values: _Optional[_Mapping[str, str]] = ..., private_seed: _Optional[bool] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("peer", "data")
@@ -461,8 +461,8 @@ class Evaluate(_message.Message):
     def __init__(self, first: _Optional[int] = ..., counts: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("loss_sum", "tokens", "stop", "quality", "wants_checkpoint")
-    class QualityEntry(_message.Message):
+    __slots__ = ("loss_sum", "tokens", "stop", "metrics", "wants_checkpoint")
+    class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -472,14 +472,14 @@ class Score(_message.Message):
     LOSS_SUM_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
-    QUALITY_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
     WANTS_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     loss_sum: float
     tokens: int
     stop: bool
-    quality: _containers.ScalarMap[str, float]
+    metrics: _containers.ScalarMap[str, float]
     wants_checkpoint: bool
-    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ..., quality: _Optional[_Mapping[str, float]] = ..., wants_checkpoint: _Optional[bool] = ...) -> None: ...
+    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ..., metrics: _Optional[_Mapping[str, float]] = ..., wants_checkpoint: _Optional[bool] = ...) -> None: ...
 
 class Saved(_message.Message):
     __slots__ = ("digest",)

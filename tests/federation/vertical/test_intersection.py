@@ -74,7 +74,7 @@ def test_no_id_and_no_plain_hash_of_one_crosses_any_link(tmp_path):
         digests = [hashlib.new(name, id_).digest()[:8] for name in ("md5", "sha1", "sha256", "sha512", "blake2b")]
         assert not any(part in traffic for part in (id_, *digests, *(one.hex().encode() for one in digests)))
     kinds = {frame.WhichOneof("body") for frame in tap.frames("insurer-embedding")}
-    assert kinds.isdisjoint({"data_terms", "owner_update", "score", "comparison"})
+    assert kinds.isdisjoint({"data_state", "owner_update", "score", "comparison"})
 
 
 def test_the_alignment_is_kept_until_the_ids_change(tmp_path):

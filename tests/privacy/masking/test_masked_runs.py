@@ -15,9 +15,9 @@ import splitfl
 from splitfl.core.errors import InputError
 from splitfl.inference import http
 from splitfl.inference.session import Session
+from splitfl.job.fingerprint import job_fingerprint
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
-from splitfl.job.terms import job_terms
 from splitfl.privacy.masking import TABLE
 from splitfl.reporting.page import render
 from splitfl.runs.stored import StoredRun
@@ -113,7 +113,7 @@ def test_the_export_knows_the_stand_ins_alone(memorised, tmp_path):
 
 
 def test_the_mask_is_the_owners_business_and_cannot_be_turned_off(memorised):
-    assert job_terms(build({"privacy.mask": True, "privacy.warmup_steps": 3})) == job_terms(build({}))
+    assert job_fingerprint(build({"privacy.mask": True, "privacy.warmup_steps": 3})) == job_fingerprint(build({}))
     with pytest.raises(InputError, match="cannot be turned off"):
         StoredRun(memorised[0].path).config(pairs=["privacy.mask=false"])
 

@@ -27,10 +27,10 @@ CARD, IBAN, EMAIL, PHONE = (
 TEXT = f"Dear Dr Müller, mail {EMAIL} or call {PHONE}. Card {CARD} 12/27, IBAN {IBAN} and MRN-004512 (Project\nFalcon)."
 
 
-def masker_in(folder, history=None, **mask):
+def masker_in(folder, data_state=None, **mask):
     (folder / "terms.txt").write_bytes("\ufeffproject falcon\r\n\r\n MÜLLER \r\n张伟\r\n".encode())
     mask = {"terms": str(folder / "terms.txt"), "patterns": r"mrn-(?P<secret>\d+)", "model": None} | mask
-    return Masker(build({"privacy.mask": mask}).privacy.mask, folder, history)
+    return Masker(build({"privacy.mask": mask}).privacy.mask, folder, data_state)
 
 
 @pytest.fixture(scope="module")
@@ -128,11 +128,11 @@ def test_no_two_values_share_a_stand_in_though_draws_collide_and_processes_take_
 
 def test_stand_ins_follow_from_the_secret_whose_loss_is_refused(masker, tmp_path):
     with pytest.raises(InputError, match="is missing"):
-        masker_in(tmp_path, masker.terms())
+        masker_in(tmp_path, masker.data_state())
     assert masker_in(tmp_path).mask(CARD) != masker.mask(CARD)
     assert (tmp_path / TABLE).stat().st_mode & 0o077 == 0
     with pytest.raises(InputError, match="is not this run's table"):
-        masker_in(tmp_path, masker.terms())
+        masker_in(tmp_path, masker.data_state())
 
 
 def test_a_line_that_a_crash_cut_short_is_written_again(tmp_path):

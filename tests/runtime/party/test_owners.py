@@ -144,7 +144,7 @@ def test_verify_fails_when_an_owners_share_is_lost(settings, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("engine_name", ["torch", "mindspore"])
-def test_owners_of_an_own_model_share_its_weights_and_its_running_statistics(tmp_path, engine_name):
+def test_owners_of_a_custom_model_share_its_weights_and_its_running_statistics(tmp_path, engine_name):
     job = on(engine_name) | {
         "model.family": f"tests.support.own:on_{engine_name}",
         "train.batch_size": 8,

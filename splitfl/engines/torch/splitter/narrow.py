@@ -30,7 +30,7 @@ class NarrowCut(nn.Module):
         self.shape = shape
         if encodes:
             self.weight = nn.Parameter(torch.empty(width, shape[1], device="meta"))
-        # It is fixed, so a warm-up at the owner needs no weight that the provider lacks.
+        # It is fixed, so pretraining at the owner needs no weight that the provider lacks.
         spreading = seeds.Seeded(0).normal((width, shape[1]), "narrow") / width**0.5
         self.register_buffer("spreading", torch.from_numpy(spreading), persistent=False)
 

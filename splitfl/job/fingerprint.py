@@ -1,4 +1,4 @@
-"""What processes must agree on, as configuration key to JSON text."""
+"""A job's fingerprint: what processes must agree on, as configuration key to JSON text."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from splitfl.job.keys import KEYS, has
 from splitfl.job.load import Settings, flatten, override
 from splitfl.job.schema import DEFAULT_STEPS, Config, Model, Trait
 
-Terms = dict[str, str]
+Fingerprint = dict[str, str]
 
 # The keys of a model's config.json whose text says how to build it. Any other text may be a path or a class's name.
 _ARCHITECTURE = re.compile(
@@ -18,13 +18,13 @@ _ARCHITECTURE = re.compile(
 )
 
 
-def job_terms(config: Config, resolved: bool = False) -> Terms:
-    """The keys that the schema marks as shared. An unset key of the model is a term once it is `resolved`.
+def job_fingerprint(config: Config, resolved: bool = False) -> Fingerprint:
+    """The keys that the schema marks as shared. An unset key of the model is in it once it is `resolved`.
 
-    A key that this process leaves to another is none of its terms.
+    A key that this process leaves to another is not in its fingerprint.
     """
     shared = config.shared()
-    # A defence is one term, so that one which is absent differs from one which is there.
+    # A defence is one entry, so that one which is absent differs from one which is there.
     defences = {f"privacy.{key}": value for key, value in shared.pop("privacy").items()}
     settings = flatten(shared) | defences
     if config.by_columns:
@@ -70,9 +70,9 @@ def _shares_of_columns(config: Config) -> dict[str, dict[str, list[str]]]:
     }
 
 
-def topology_terms(terms: Mapping[str, str]) -> Terms:
-    """Those that settle which processes the job has."""
-    return {key: value for key, value in terms.items() if has(key, Trait.TOPOLOGY)}
+def topology_fingerprint(fingerprint: Mapping[str, str]) -> Fingerprint:
+    """The part that settles which processes the job has."""
+    return {key: value for key, value in fingerprint.items() if has(key, Trait.TOPOLOGY)}
 
 
 def adopted(config: Config, theirs: Mapping[str, str], keys: Collection[str]) -> Config:
@@ -87,9 +87,9 @@ def model_settings(job: Mapping[str, str]) -> Settings:
     return settings_in({key: job[key] for key in keys if key in job})
 
 
-def settings_in(terms: Mapping[str, str]) -> Settings:
+def settings_in(fingerprint: Mapping[str, str]) -> Settings:
     try:
-        return {key: json.loads(value) for key, value in terms.items()}
+        return {key: json.loads(value) for key, value in fingerprint.items()}
     except (ValueError, RecursionError):
         raise InputError("the job's description of the model is not JSON", public=True) from None
 
@@ -104,26 +104,26 @@ def difference(key: str, *values: tuple[str, str]) -> str:
     return f"the jobs differ: {key} is {stated}; give every process the same job"
 
 
-def agree(terms_by_name: Mapping[str, Mapping[str, str]]) -> Terms:
+def agree(fingerprints: Mapping[str, Mapping[str, str]]) -> Fingerprint:
     """The union of what the processes know of the job, if no two of them differ."""
-    merged: Terms = {}
+    merged: Fingerprint = {}
     source: dict[str, str] = {}
-    for name, stated in terms_by_name.items():
-        terms = {key: stated[key] for key in KEYS if key in stated}
-        if key := first_difference(merged, terms):
-            raise InputError(difference(key, (source[key], merged[key]), (name, terms[key])), public=True)
-        merged |= terms
-        source |= dict.fromkeys(terms, name)
+    for name, stated in fingerprints.items():
+        fingerprint = {key: stated[key] for key in KEYS if key in stated}
+        if key := first_difference(merged, fingerprint):
+            raise InputError(difference(key, (source[key], merged[key]), (name, fingerprint[key])), public=True)
+        merged |= fingerprint
+        source |= dict.fromkeys(fingerprint, name)
     return merged
 
 
-def check_continuation(stored: Mapping[str, str], terms: Mapping[str, str]) -> None:
+def check_continuation(stored: Mapping[str, str], fingerprint: Mapping[str, str]) -> None:
     fixed = {key: value for key, value in stored.items() if not has(key, Trait.ADJUSTABLE)}
-    before, after = (settings_in({"owners": one["owners"]})["owners"] or [None] for one in (stored, terms))
+    before, after = (settings_in({"owners": one["owners"]})["owners"] or [None] for one in (stored, fingerprint))
     may_go_on = before == after if isinstance(before, dict) else set(before) & set(after)
-    if key := first_difference(fixed, terms) if may_go_on else "owners":
+    if key := first_difference(fixed, fingerprint) if may_go_on else "owners":
         raise InputError(
-            f"this run was started with {key} = {stored[key]}, not {terms[key]:.80};"
+            f"this run was started with {key} = {stored[key]}, not {fingerprint[key]:.80};"
             " restore that value to continue it, or choose another --out",
             public=True,
         )
