@@ -20,7 +20,7 @@ from splitfl.data.labels import Labels
 from splitfl.data.vision.images import Images, list_images
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState, values_id
 
 IDS, IMAGES = "ids", "images"
 MAX_ARCHIVE_BYTES = 16 << 30
@@ -77,14 +77,14 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
         super().keep(shared)
-        self._data_state = {"data.eval (row ids)": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)}
+        self._data_state = {ROW_IDS["data.eval"]: "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)}
         for key, rows in self.before_hold_out.items():
             contents = self.contents[key]
             written = contents.ids
             names = self.normalised_ids(key, rows) if shared else [written[row] for row in rows]
             arrays = (array for piece in contents.pieces for array in piece.arrays.values())
-            self._data_state[f"{key} (row ids)"] = digest([repr(names)])
-            self._data_state[f"{key} ({self._what})"] = digest(map(_bytes, arrays))
+            self._data_state[ROW_IDS[key]] = digest([repr(names)])
+            self._data_state[values_id(key, self._what)] = digest(map(_bytes, arrays))
 
     @functools.cached_property
     def labels(self) -> Labels:
@@ -111,8 +111,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         return self.labels.stored() if self._what == "labels" else {}
 
     def common_fingerprint(self) -> Fingerprint:
-        key = "the classes of their images; give each the same subfolders"
-        return {key: digest([repr(self._classes)])} if self._classes else {}
+        return {"image_classes": digest([repr(self._classes)])} if self._classes else {}
 
     def file_kind(self) -> FileKind:
         return FileKind(".npz files, or a folder of images", listing=_archives_or_images)
@@ -129,7 +128,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         counts = Counter(id_ for piece in found.pieces if piece.named for id_ in piece.ids)
         repeated = [id_ for id_, count in counts.items() if count > 1]
         # A run that has checkpoints could not mend its ids without changing its data.
-        if repeated and self._stored_state.get(f"{key} (row ids)") != digest([repr(found.ids)]):
+        if repeated and self._stored_state.get(ROW_IDS[key]) != digest([repr(found.ids)]):
             raise InputError(
                 f"{job.key(key)}: {len(repeated):,} ids name more than one row, such as {repeated[0]!r:.80};"
                 f' give each row an id of its own in "{IDS}"'

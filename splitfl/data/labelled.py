@@ -128,7 +128,7 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
         return {}
 
     def common_fingerprint(self) -> Fingerprint:
-        return {"their classes; list all of them in model.classes, at every owner": digest([repr(self.classes.names)])}
+        return {"classes": digest([repr(self.classes.names)])}
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         classes = {"classes": len(self.classes.names)} if self.has_classes else {}

@@ -21,6 +21,8 @@ from splitfl.launch import gate
 from splitfl.privacy import masking
 from splitfl.privacy.audit import run as auditing
 from splitfl.reporting import gate_record
+from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.store import Store, writing
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party.mirroring import open_mirror
@@ -67,9 +69,7 @@ def _prepare(config: Config, run: Path, ends: tuple[str, str], train: Train) -> 
     if has_started or not (privacy.warmup_steps or privacy.max_recovered):
         return True
     dataset = open_dataset(resolve(config, ends[1]), run, None)
-    key = seeds.digest(
-        job_fingerprint(config), config.model.pretrained, privacy.warmup_steps, dataset.data_state()
-    ).hex()[:16]
+    key = pretraining_key(config, dataset.data_state())
     if done.job != key:
         if privacy.warmup_steps and not _pretrain(config, run, ends, head / ".warmup" / key, train):
             return False
@@ -79,6 +79,12 @@ def _prepare(config: Config, run: Path, ends: tuple[str, str], train: Train) -> 
         planned = _planned_steps(config, dataset.rows("data.train"))
         gate.AuditGate(config, run).before_run(planned, evaluates=bool(dataset.rows("data.eval")))
     return True
+
+
+def pretraining_key(config: Config, data_state: DataState) -> str:
+    """It tells whether the pretraining that a folder holds, whole or in part, is this job's."""
+    data = migrations.as_hashed(data_state)
+    return seeds.digest(job_fingerprint(config), config.model.pretrained, config.privacy.warmup_steps, data).hex()[:16]
 
 
 def _planned_steps(config: Config, rows: int) -> int:

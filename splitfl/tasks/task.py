@@ -51,7 +51,7 @@ class Dataset(Protocol):
     warnings: list[str]
 
     def common_fingerprint(self) -> Fingerprint:
-        """What owners who train one model on different rows must agree on. Each key completes "they differ on"."""
+        """What owners who train one model on different rows must agree on, by a key of the job or a stable id."""
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         """For "data.train" and "data.eval": their figures, with that many "examples" as text."""

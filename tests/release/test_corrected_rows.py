@@ -160,7 +160,7 @@ def test_repeated_ids_are_accepted_only_in_a_run_that_began_with_them(tmp_path):
     rows, config = dict(np.load(folder / "rows.npz")), build(record.jobs_in(folder)["own"])
     np.savez(folder / "rows.npz", **rows, ids=np.arange(22) // 2)
     names = repr([str(number // 2) for number in range(22)]).encode()
-    began = {f"data.{key} (row ids)": hashlib.sha256(names).hexdigest() for key in ("train", "eval")}
+    began = {f"data.{key}.row_ids": hashlib.sha256(names).hexdigest() for key in ("train", "eval")}
     head = resolve(config, "head")
     assert len(Examples(head, tmp_path, began).ids["data.train"]) == 22
     with pytest.raises(InputError, match="11 ids name more than one row"):

@@ -122,7 +122,7 @@ def test_a_folder_of_images_gives_pixels_to_the_embedding_and_classes_to_the_hea
     images = inputs.training_batch(1).arrays["images"]
     assert images.shape == (4, 3, 2, 3) and images[:, 0].mean((1, 2)).tolist() == [1, 0, 1, 0]
     assert {name: a.tolist() for name, a in labels.training_batch(1).arrays.items()} == {"labels": [1, 0, 1, 0]}
-    assert inputs.data_state()["data.train (row ids)"] == labels.data_state()["data.train (row ids)"]
+    assert inputs.data_state()["data.train.row_ids"] == labels.data_state()["data.train.row_ids"]
 
 
 @pytest.mark.parametrize(

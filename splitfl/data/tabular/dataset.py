@@ -22,7 +22,7 @@ from splitfl.data.tabular.numbers import DOUBTFUL_DATE
 from splitfl.data.tabular.preprocessing import Preprocessing
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState, values_id
 
 FEATURES, LABELS = "features", "labels"
 
@@ -47,10 +47,10 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         super().keep(shared)
         self._fitted = self._stored or self._fit()
         self._values = {key: self._values_of(key) for key in self.kept}
-        self._data_state = {f"{EVAL} (row ids)": "none"}
+        self._data_state = {ROW_IDS[EVAL]: "none"}
         for key, rows in self.kept.items():
-            self._data_state[f"{key} (row ids)"] = digest(["\n".join(self.normalised_ids(key, rows)) or rows.data])
-            self._data_state[f"{key} ({self.job.party.reads})"] = digest([self._values[key].tobytes()])
+            self._data_state[ROW_IDS[key]] = digest(["\n".join(self.normalised_ids(key, rows)) or rows.data])
+            self._data_state[values_id(key, self.job.party.reads)] = digest([self._values[key].tobytes()])
 
     @property
     def labels(self) -> Labels:
@@ -73,8 +73,7 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         return Preprocessing.kept_in(data_state) or Labels.kept_in(data_state)
 
     def common_fingerprint(self) -> Fingerprint:
-        remedy = "the preprocessing that each has fitted to its own rows; set federation.ends: private"
-        return {remedy: digest([self._fitted.model_dump_json()])}
+        return {"preprocessing": digest([self._fitted.model_dump_json()])}
 
     def columns(self) -> list[str]:
         """A line on each that this party reads."""

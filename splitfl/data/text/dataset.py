@@ -19,13 +19,10 @@ from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.privacy import masking
 from splitfl.runs.checkpoints import migrations
-from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runs.checkpoints.data_state import CHAT_DATE, DataState
 
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
-
-# In a run's data state: the date that its chat template is given.
-DAY = "date for the chat template"
 
 
 class Base(NamedTuple):
@@ -51,7 +48,9 @@ class TextDataset:
         self._job, self._config, self._base, self.masker = job, config, base, masker
         schema = records.schema_of(job)
         self._lasting = migrations.lasting_state(data_state or {})
-        self._day = date.fromisoformat(data_state[DAY]) if data_state and DAY in data_state else date.today()
+        self._day = date.today()
+        if data_state and CHAT_DATE in data_state:
+            self._day = date.fromisoformat(data_state[CHAT_DATE])
         # What the user should know of what is not read, or is cut or dropped.
         self.warnings: list[str] = []
         # By key: the files that are read, and what else lies in their folders.
@@ -132,7 +131,7 @@ class TextDataset:
     def data_state(self) -> DataState:
         """What the two readers of the data must agree on. It stays on the owner's side."""
         digests = {key: corpus.contents.digest for key, corpus in self.corpora.items()}
-        day = {DAY: self._day.isoformat()} if self.has_chats and self.encoder.template.uses_the_date else {}
+        day = {CHAT_DATE: self._day.isoformat()} if self.has_chats and self.encoder.template.uses_the_date else {}
         mask = self.masker.data_state() if self.masker else {}
         return mask | {"data.eod_id": str(self.eod_id), "data.eval": "none"} | digests | self._lasting | day
 

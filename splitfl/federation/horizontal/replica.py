@@ -22,6 +22,13 @@ from splitfl.transport.signatures import Signer
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 _MAX_COMPARED = 16
+# By id in the common fingerprint, unless that is a key of the job: what completes "they differ on".
+_WORDING = {
+    "first_weights": "their first weights; give every owner the same model, and the same seed under parties",
+    "classes": "their classes; list all of them in model.classes, at every owner",
+    "image_classes": "the classes of their images; give each the same subfolders",
+    "preprocessing": "the preprocessing that each has fitted to its own rows; set federation.ends: private",
+}
 
 
 class Replica(PartyExtension):
@@ -96,7 +103,7 @@ class Replica(PartyExtension):
             if key := first_difference(notes[name], note):
                 if self._task.config.federation.min_owners and json.dumps(notes[name]) == usual:
                     raise Interrupted(f"the {other} has another model than the other owners")
-                raise InputError(f"the {name} and the {other} differ on {key}", public=True)
+                raise InputError(f"the {name} and the {other} differ on {_WORDING.get(key, key)}", public=True)
 
     def _holders(self) -> dict[str, Fingerprint]:
         """By member and key: the first member that has the same value. The values themselves stay at their sites."""
@@ -155,14 +162,13 @@ class Replica(PartyExtension):
 
     @functools.cached_property
     def _fingerprint(self) -> Fingerprint:
-        """What copies must have in common, though it is no part of the job. Each key completes "they differ on"."""
+        """What copies must have in common, though it is no part of the job."""
         digest, weights = hashlib.sha256(), self._task.first_weights()
         for name, parameter in sorted(self._parameters.items()):
             digest.update(repr((name, parameter)).encode())
             digest.update(np.ascontiguousarray(weights[name], np.float32).data)
-        first = "their first weights; give every owner the same model, and the same seed under parties"
         assert self._task.dataset
-        return self._task.dataset.common_fingerprint() | {first: digest.hexdigest()}
+        return self._task.dataset.common_fingerprint() | {"first_weights": digest.hexdigest()}
 
 
 def _parsed(note: bytes, peer: str) -> dict:

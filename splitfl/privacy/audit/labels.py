@@ -21,6 +21,7 @@ from splitfl.job.resolved import Mode
 from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
 from splitfl.privacy.defences import Defences
 from splitfl.reporting.findings import FILE, KIND, LABELS_LOWER_BOUND, write
+from splitfl.runs.checkpoints.data_state import wording_of
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.unsplit import load_tasks
 from splitfl.tasks.metrics import area_under_roc
@@ -44,7 +45,9 @@ def audit(stored: StoredRun) -> dict[str, Any]:
     tasks = load_tasks(config, stored.run, data_states, mode=Mode.TRAIN)
     for name, task in tasks.items():
         if key := task.dataset and first_difference(task.dataset.data_state(), data_states[name]):
-            raise InputError(f"the {name} was trained on another {key}; restore its files to audit this run")
+            raise InputError(
+                f"the {name} was trained on another {wording_of(key)}; restore its files to audit this run"
+            )
     stages, weights = {name: build_stage(task.spec) for name, task in tasks.items()}, stored.weights(averaged=False)
     leaks = defaultdict[str, float](float)
     for is_trained in (False, True):

@@ -16,9 +16,8 @@ from splitfl.privacy.masking.passage import Found
 from splitfl.privacy.masking.phrases import Phrases
 from splitfl.privacy.masking.table import Table
 from splitfl.runs.checkpoints import migrations
-from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runs.checkpoints.data_state import MASK_TABLE, DataState
 
-_FINGERPRINT = "table of stand-ins (privacy.mask.table)"
 # Of a long text, this many characters wait for the next part, so that no identifier is cut in two.
 _OVERLAP = 2048
 _STRUCTURE = frozenset(
@@ -49,18 +48,18 @@ class Masker:
         self, settings: Mask, head: Path, data_state: DataState | None = None, may_create: bool = True
     ) -> None:
         """`head` is the head's folder, and `data_state` is what `data_state()` gave for the run's checkpoints."""
-        self.detector, known = Detector(settings), (data_state or {}).get(_FINGERPRINT)
+        self.detector, known = Detector(settings), (data_state or {}).get(MASK_TABLE)
         path = Path(settings.table).expanduser() if settings.table else head / TABLE
         self.table = Table(path, may_create and not known, self.detector.phrases)
         if known not in (None, self.table.fingerprint):
             raise InputError(f"{path} is not this run's table of stand-ins; restore that from a backup")
-        self.identity = seeds.digest(self.data_state()).hex()
+        self.identity = seeds.digest(migrations.as_hashed(self.data_state())).hex()
         self._tally: Tally = {}
         # The table's first stand-ins, as far as `restore` has needed them, and one spelling of each.
         self._phrases, self._spellings, self._indexed = Phrases(), dict[str, str](), 0
 
     def data_state(self) -> DataState:
-        return {_FINGERPRINT: self.table.fingerprint, "privacy.mask": self.detector.identity} | migrations.MASKING
+        return {MASK_TABLE: self.table.fingerprint, "privacy.mask": self.detector.identity} | migrations.MASKING
 
     def mask(self, text: str, document: Document | None = None) -> str:
         """`document` is the chat or the example that the text is the next part of."""

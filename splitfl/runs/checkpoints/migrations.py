@@ -16,21 +16,37 @@ from splitfl.job import saved
 from splitfl.job.fingerprint import architecture_in
 from splitfl.job.load import Settings, build, read_file
 from splitfl.job.schema import Config, Data
-from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState
 from splitfl.runs.checkpoints.record import Damaged, Versioned, read_record
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 # In the folder of a party whose checkpoints have an earlier reader's rows: the data state by today's reader.
 ROWS_FILE = "rows.json"
 # In a language model's data state. The first release wrote neither.
-_READER, _TODAYS_READER = "the way of reading", "2"
-NO_ADDED_TOKENS = "no rows for added tokens"
+_READER, _TODAYS_READER = "reader_version", "2"
+NO_ADDED_TOKENS = "no_added_tokens"
 # In that of a partner whose first weights come from its secret. The second release did not write it.
-SECRET_START = {"the first weights": "secret"}
+SECRET_START = {"first_weights": "secret"}
 # Of a model that transformers builds, if its tables have rows for added tokens. The second release gave it none.
-ADDED_TOKENS = {"rows for added tokens": "true"}
+ADDED_TOKENS = {"added_tokens": "true"}
 # Of masked data. The second release, whose detectors went by a value's form alone, did not write it.
-MASKING = {"the way of masking": "2"}
+MASKING = {"mask_version": "2"}
+# The keys that a data state had before it had stable ids, and their ids.
+_STABLE_IDS = {
+    "the way of reading": "reader_version",
+    "the way of masking": "mask_version",
+    "the first weights": "first_weights",
+    "rows for added tokens": "added_tokens",
+    "no rows for added tokens": "no_added_tokens",
+    "date for the chat template": "chat_template_date",
+    "table of stand-ins (privacy.mask.table)": "privacy.mask.table",
+    "data.train (row ids)": "data.train.row_ids",
+    "data.train (inputs)": "data.train.inputs",
+    "data.train (labels)": "data.train.labels",
+    "data.eval (row ids)": "data.eval.row_ids",
+    "data.eval (inputs)": "data.eval.inputs",
+    "data.eval (labels)": "data.eval.labels",
+}
 
 # Formats 1 and 2 left these keys out of a job while they had these values.
 _IMPLIED: Settings = {
@@ -166,6 +182,17 @@ def _job_fingerprint(fingerprint: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
+def with_stable_ids(stored: Mapping[str, str]) -> DataState:
+    """A stored data state, of any format: the earlier keys are also in some records of format 3."""
+    return {_STABLE_IDS.get(key, key): value for key, value in stored.items()}
+
+
+def as_hashed(state: DataState) -> dict[str, str]:
+    """With its earlier keys, for the digests that name what a run has stored, such as its cached rows."""
+    earlier = {id_: key for key, id_ in _STABLE_IDS.items()}
+    return {earlier.get(id_, id_): value for id_, value in state.items()}
+
+
 def started_from_seed(data_state: Mapping[str, str] | None, config: Config, partner: str) -> bool:
     """The second release gave a partner secret weights only for a table under privacy.labels, and if it had no seed."""
     if not data_state or SECRET_START.keys() <= data_state.keys():
@@ -236,11 +263,11 @@ def lasting_state(stored: Mapping[str, str]) -> DataState:
 
 def data_state(stored: DataState, folder: Path) -> DataState:
     """A checkpoint's data state as today's reader would have written it, as far as the party's `folder` tells."""
-    if "data.train (row ids)" in stored:
+    if ROW_IDS["data.train"] in stored:
         return {"data.eval_fraction": "0"} | stored
     if has_earlier_rows(stored) and (folder / ROWS_FILE).exists():
         try:
-            return stored | read_record(_Rows, folder / ROWS_FILE).terms
+            return stored | with_stable_ids(read_record(_Rows, folder / ROWS_FILE).terms)
         except Damaged as damage:
             raise InputError(f"{damage}; delete it, and start the same command again") from None
     return stored

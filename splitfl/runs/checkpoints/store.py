@@ -14,6 +14,7 @@ from splitfl.core import files
 from splitfl.core.errors import RunError, reason
 from splitfl.core.tensor_file import read_tensors, write_tensors
 from splitfl.core.tensors import AVERAGE, Lazy
+from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.record import Damaged, Digest, Record, Step, Versioned, read_record
 
@@ -94,7 +95,8 @@ class Store:
             return files.sha256(index)
 
     def progress(self, step: int) -> Progress:
-        return self._index(step).progress
+        stored = self._index(step).progress
+        return stored.model_copy(update={"data_terms": migrations.with_stable_ids(stored.data_terms)})
 
     def weights(self, step: int) -> Lazy:
         """Those that training changes."""

@@ -17,7 +17,7 @@ from splitfl.job.names import PROVIDER
 from splitfl.privacy.secret import Secret
 from splitfl.reporting import history, links
 from splitfl.runs.checkpoints import lineage, migrations, shared_weights
-from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runs.checkpoints.data_state import DataState, wording_of
 from splitfl.runs.checkpoints.mirror import StoreMirror
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Held, Progress, Store, writing
@@ -150,7 +150,9 @@ class Checkpointer:
         if key := first_difference(today, stored):
             remedy = ", or name other held-out files" if self.read_only else " to continue it, or choose another --out"
             other = ", or another tokenizer" if self._task.text_model else ""
-            raise InputError(f"this run was started with another {key}{other}; restore that{remedy}", public=True)
+            raise InputError(
+                f"this run was started with another {wording_of(key)}{other}; restore that{remedy}", public=True
+            )
 
     def _keep_corrections(self) -> None:
         """Only once every party is ready, so that a start which one of them refuses leaves no trace."""

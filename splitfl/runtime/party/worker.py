@@ -19,6 +19,7 @@ from splitfl.job.names import SCHEDULER
 from splitfl.privacy.defences import Defences
 from splitfl.reporting.site_log import SiteLog
 from splitfl.runs.checkpoints import lineage
+from splitfl.runs.checkpoints.data_state import LABELS, wording_of
 from splitfl.runtime.party import generation
 from splitfl.runtime.party.checkpointer import Checkpointer
 from splitfl.runtime.party.flow import Flow
@@ -255,13 +256,14 @@ class Worker:
             return False
         (partner,) = set(tie) - {name}
         # A digest of labels alone could be undone by trying, and the partner has no use for it.
-        state = {key: value for key, value in task.dataset.data_state().items() if not key.endswith("(labels)")}
+        state = {key: value for key, value in task.dataset.data_state().items() if key not in LABELS.values()}
         ours = pb.DataState(values=state, private_seed=task.spec.local.seed is not None)
         self.mailbox.send(partner, step=step, data_state=ours)
         theirs = self.mailbox.receive(partner, "data_state", step)
         if key := first_difference(task.dataset.data_state(), theirs.values):
             raise InputError(
-                f"the {tie.reader} and the {tie.holder} differ on {key}; give both the same rows, in the same order",
+                f"the {tie.reader} and the {tie.holder} differ on {wording_of(key)};"
+                " give both the same rows, in the same order",
                 public=True,
             )
         return theirs.private_seed
