@@ -212,3 +212,10 @@ def test_mindspores_update_kernels_for_accelerators_give_the_cpu_result(job, tmp
 def test_mindspore_refuses_bf16_on_a_cpu(job, tmp_path):
     with pytest.raises(InputError, match="MindSpore has no bf16 on a CPU"):
         train(job | {"parties.head.precision": "bf16"}, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_program_that_has_already_used_mindspore_can_train(job, shell, tmp_path):
+    program = "import sys, mindspore, splitfl; print(mindspore.Tensor(1.0) + 1); splitfl.train(sys.argv[1], out='run')"
+    shell.run(write_job(tmp_path / "job.yaml", job | {"train.steps": 1}), command=[sys.executable, "-c", program])
+    assert (shell.cwd / "run" / "manifest.json").exists()

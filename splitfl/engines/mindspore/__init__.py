@@ -14,6 +14,7 @@ from splitfl.job.topology import Party
 
 # Autograd state is shared by a process's threads, so one stage computes at a time.
 LOCK = threading.RLock()
+_TARGETS = {"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}
 _device: str | None = None
 
 
@@ -54,10 +55,13 @@ def start(local: PartyConfig, key: str) -> None:
         # Or an Ascend device saturates on overflow, where splitfl looks for values that are not finite.
         os.environ.setdefault("MS_ASCEND_CHECK_OVERFLOW_MODE", "INFNAN_MODE")
         mindspore = import_mindspore(f"{key}.engine")
+        target, earlier = _TARGETS[local.device], mindspore.get_current_device().device_target
         try:
-            mindspore.set_device({"cpu": "CPU", "gpu": "GPU", "ascend": "Ascend"}[local.device], local.device_id)
+            mindspore.set_device(target, local.device_id)
         except (RuntimeError, ValueError):
-            raise InputError(f"{key}.device: this MindSpore installation cannot use '{local.device}'") from None
+            # A program that has already computed on the CPU cannot choose it again, and has no need to.
+            if not target == earlier == "CPU":
+                raise InputError(f"{key}.device: this MindSpore installation cannot use '{local.device}'") from None
         if local.device == "cpu":
             # Or each operator passes through queues whose threads spin, and take the cores from the kernels.
             mindspore.runtime.launch_blocking()
