@@ -15,9 +15,9 @@ from splitfl.core.sizes import parse_size
 from splitfl.job.load import read_layers, read_pair
 from splitfl.job.topology import topology_of
 from splitfl.planning import estimate, plan, preview, starter
-from splitfl.planning.fitting import IMAGE_TASKS
 from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import say
+from splitfl.tasks.registry import task_of
 from splitfl.transport.slow_link import LinkSpec
 
 app = typer.Typer()
@@ -46,7 +46,7 @@ def init(
     outputs.write(out, _JOB, text)
     if is_piped:
         return
-    rows = "images" if config.model.task in IMAGE_TASKS else f"rows of {config.data.seq_length} tokens"
+    rows = "images" if task_of(config).reads == "images" else f"rows of {config.data.seq_length} tokens"
     say(f"Wrote {out}: {config.train.steps} steps of {config.train.batch_size} {rows}.")
     say(f"  splitfl data -c {shlex.quote(str(out))}      # shows what will be trained on")
     say(f"  splitfl launch -c {shlex.quote(str(out))}    # trains")

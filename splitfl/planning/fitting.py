@@ -21,26 +21,17 @@ from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party
 from splitfl.models.resolve import open_pretrained, with_sizes
+from splitfl.models.spec import ModelSpec
 from splitfl.tasks import registry
 from splitfl.tasks.description import describe
 from splitfl.tasks.registry import open_dataset
 from splitfl.tasks.task import Dataset
-
-IMAGE_TASKS = ("image-classification", "detection")
 
 _LONGEST_EXAMPLE, _TEXT_LENGTH, _SHORTEST = 4096, 512, 64
 _IMAGE_TOKENS, _LEAST_ROOM, _SAMPLED_ROWS = 512, 128, 1000
 _LORA_RANK = 16
 # For data that is not seen.
 _USUAL_BATCH_SIZE = 4
-
-
-class Outline(NamedTuple):
-    blocks: int
-    # The most tokens that it takes, or 0.
-    positions: int
-    # Whether it has matrices for LoRA.
-    adapts: bool
 
 
 class Size(NamedTuple):
@@ -70,12 +61,12 @@ class Fitting:
         return registry.described(self._config)
 
     @functools.cached_property
-    def outline(self) -> Outline:
+    def outline(self) -> ModelSpec:
+        """The model, apart from the length of its rows and from any narrow cut."""
         config = override(self.described, {"data.seq_length": 1, "privacy.narrow": None})
         if config.model.family != TRANSFORMERS:
             config = with_sizes(config, open_pretrained(config, [], True), None)
-        model = describe(config)
-        return Outline(model.blocks, model.positions, any(matrix.is_adapted for matrix in model.matrices.values()))
+        return describe(config)
 
     @functools.cached_property
     def size(self) -> Size:
@@ -87,7 +78,7 @@ class Fitting:
         return bool(self._readers)
 
     def lora_rank(self) -> int:
-        return _LORA_RANK if self.outline.adapts else 0
+        return _LORA_RANK if any(matrix.is_adapted for matrix in self.outline.matrices.values()) else 0
 
     def optimizer(self) -> Settings:
         """What needs neither the model nor the data."""
@@ -103,8 +94,8 @@ class Fitting:
     def shape(self, sees_data: bool) -> Settings:
         """Unless it `sees_data`, from the model alone, so that every site comes to the same values."""
         config, found = self._config, self._cuts()
-        length = config.data.seq_length
-        if "data.seq_length" not in self._stated and self.described.model.task not in IMAGE_TASKS:
+        length, reads_images = config.data.seq_length, registry.task_of(self.described).reads == "images"
+        if "data.seq_length" not in self._stated and not reads_images:
             usual = min(_TEXT_LENGTH, self.outline.positions or _TEXT_LENGTH)
             found["data.seq_length"] = length = (self.size.length or usual) if sees_data else usual
         size = config.train.batch_size
@@ -112,7 +103,7 @@ class Fitting:
             size = defaults.batch_size(self.training_rows()) if sees_data else _USUAL_BATCH_SIZE
             found["train.batch_size"] = size = max(size, config.train.micro_batches)
         if "train.micro_batches" not in self._stated:
-            tokens = _IMAGE_TOKENS if self.described.model.task in IMAGE_TASKS else length
+            tokens = _IMAGE_TOKENS if reads_images else length
             found["train.micro_batches"] = defaults.micro_batches(size, tokens)
         return found
 

@@ -7,7 +7,7 @@ from splitfl.job.load import override
 from splitfl.job.names import COORDINATOR, OWNER, PROVIDER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology, topology_of
-from splitfl.privacy import narrow
+from splitfl.tasks.registry import task_of
 
 # A party that is `serving` answers whichever scheduler comes. In `inference`, a command asks its own questions.
 Use = Literal["training", "inference", "serving"]
@@ -78,12 +78,13 @@ def _to_the_provider(config: Config, topology: Topology, use: Use) -> list[Expos
 
 def _limits(config: Config, use: Use) -> tuple[str, ...]:
     """The gate runs only in training, and passes no model that it has no full attack on."""
-    if config.model.task in ("seq2seq", "detection"):
+    task = task_of(config)
+    if task.unattacked_inputs or task.has_unattacked_text:
         return ()
     limit = "a limit that splitfl's audit meets first, such as privacy.max_recovered: 0.2"
     if use != "training":
         return (f"run the training command again with {limit}",)
-    if narrow.applies(config) and not config.privacy.narrow:
+    if task.can_be_narrow and not config.privacy.narrow:
         return (f"send a narrow cut (privacy.narrow), and set {limit}",)
     return (f"set {limit}",)
 
@@ -117,6 +118,6 @@ def _kind_of_data(config: Config) -> Literal["text", "images", "rows", "data"]:
     model = config.model
     if model.is_tabular:
         return "rows"
-    if model.task in ("image-classification", "detection"):
+    if task_of(config).reads == "images":
         return "images"
     return "data" if model.is_custom or (model.pretrained and not (model.task or model.family)) else "text"

@@ -2,24 +2,10 @@
 
 import numpy as np
 
-from splitfl.core.errors import InputError
 from splitfl.core.tensors import IDS, PIXELS, Tensors, floating
-from splitfl.job.schema import Config
 
 # Of the codes' mean variance. Without it, a decoder with about as many weights as there are rows would fit anything.
 _RIDGE = 0.5
-
-
-def applies(config: Config) -> bool:
-    return config.model.is_tabular or config.model.task in ("text-classification", "image-classification")
-
-
-def check(config: Config) -> None:
-    """Of a job whose task is known."""
-    if config.privacy.narrow and not applies(config):
-        raise InputError("privacy.narrow is only for text-classification, image-classification and tables", public=True)
-    if config.privacy.mask and config.model.task in ("image-classification", "detection"):
-        raise InputError("privacy.mask is for text, and this model reads images")
 
 
 def reconstruction_gradient(inputs: Tensors, codes: np.ndarray) -> np.ndarray:

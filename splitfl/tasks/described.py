@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from splitfl.core import seeds
+from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, NARROWING, ROWS, STARTS, Layout, Tensors, TensorType
 from splitfl.engines import torch as engine
 from splitfl.engines.stage import LanguageStageSpec, Stage, StageSpec, TransformersStageSpec, tied_rows
@@ -17,10 +18,10 @@ from splitfl.models import first_weights, partition
 from splitfl.models.custom import refuse_other_keys
 from splitfl.models.model_files import ModelFiles
 from splitfl.models.spec import ModelSpec, Part, Pretrained
-from splitfl.privacy import narrow
 from splitfl.privacy.secret import Secret
 from splitfl.tasks.description import analysis_of, describe
 from splitfl.tasks.lookup import Lookup, TiedTable
+from splitfl.tasks.registry import auto_models, task_of, tasks
 from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import Dataset, Task
 
@@ -29,8 +30,12 @@ _TRANSFORMERS_KEYS = {"task", "options", "hub_config", "dropout", "embedding_blo
 
 def checked(job: ResolvedJob, *keys: str) -> ResolvedJob:
     """Before any data is read. `keys` are the task's own under `model`. What transformers builds runs on torch."""
-    config = job.config
-    narrow.check(config)
+    config, kind = job.config, task_of(job.config)
+    if config.privacy.narrow and not kind.can_be_narrow:
+        names = ", ".join(name for name in auto_models() if tasks()[name].can_be_narrow)
+        raise InputError(f"privacy.narrow is only for {names} and tables", public=True)
+    if config.privacy.mask and kind.reads == "images":
+        raise InputError("privacy.mask is for text, and this model reads images")
     if config.model.family != TRANSFORMERS:
         return job
     refuse_other_keys(config, _TRANSFORMERS_KEYS | set(keys), "a model that transformers builds", adapts=True)

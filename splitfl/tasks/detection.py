@@ -96,4 +96,4 @@ def _record(image: int, number: int, box: Any, **more: Any) -> dict[str, Any]:
 MODEL = AutoModel(
     "detection", "AutoModelForObjectDetection", ("ForObjectDetection",), libraries=("faster_coco_eval", "scipy")
 )
-TASK = labelled.task(MODEL, Objects, Detections)
+TASK = labelled.task(MODEL, Objects, Detections, unattacked_inputs="a detector's images")

@@ -6,4 +6,4 @@ from splitfl.tasks import labelled
 from splitfl.tasks.metrics import Classified
 
 MODEL = AutoModel("image-classification", "AutoModelForImageClassification", ("ForImageClassification",))
-TASK = labelled.task(MODEL, Pictures, Classified)
+TASK = labelled.task(MODEL, Pictures, Classified, can_be_narrow=True)

@@ -38,7 +38,9 @@ def task(
     dataset: type[Labelled],
     metrics: Callable[[Any], Metrics],
     unit: Literal["tokens", "rows"] = "rows",
+    **fields: Any,
 ) -> TaskSpec:
+    """`fields` are further ones of the `TaskSpec`."""
     return TaskSpec(
         name=auto_model.task,
         unit=unit,
@@ -48,6 +50,7 @@ def task(
         export=export,
         metrics=lambda _, dataset: metrics(dataset),
         auto_model=auto_model,
+        **fields,
     )
 
 

@@ -25,4 +25,5 @@ class Rewritten(ByToken):
 
 
 MODEL = AutoModel("seq2seq", "AutoModelForSeq2SeqLM", ("ForConditionalGeneration", "MTModel"), "SEQ_2_SEQ_LM", False)
-TASK = labelled.task(MODEL, Pairs, Rewritten, unit="tokens")
+# Its targets are text too, and the head's gradient follows from them.
+TASK = labelled.task(MODEL, Pairs, Rewritten, unit="tokens", has_unattacked_text=True)

@@ -33,3 +33,8 @@ class TaskSpec:
     metrics: Callable[[ResolvedJob, Any], "Metrics"] | None = None
     # How transformers builds the model. `model.task` can name only the tasks that have one.
     auto_model: AutoModel | None = None
+    # Its first cut can be a narrow one: see `privacy.narrow`.
+    can_be_narrow: bool = False
+    # What the audit has no attack on: all that is sent, in these words, or the text that the gradients carry.
+    unattacked_inputs: str | None = None
+    has_unattacked_text: bool = False

@@ -97,4 +97,5 @@ TASK = TaskSpec(
     open_dataset=open_dataset,
     export=_export,
     metrics=lambda _, dataset: Metrics(LABELS, dataset.labels),
+    can_be_narrow=True,
 )

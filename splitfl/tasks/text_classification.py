@@ -8,4 +8,4 @@ from splitfl.tasks.metrics import Classified
 MODEL = AutoModel(
     "text-classification", "AutoModelForSequenceClassification", ("ForSequenceClassification",), "SEQ_CLS"
 )
-TASK = labelled.task(MODEL, Texts, Classified)
+TASK = labelled.task(MODEL, Texts, Classified, can_be_narrow=True)

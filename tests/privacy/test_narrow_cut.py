@@ -179,7 +179,7 @@ def test_launch_applies_the_gate_for_secrets_before_it_calls_the_provider(shell,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"privacy.narrow": 8}, "privacy.narrow is only for text-classification"),
+        ({"privacy.narrow": 8}, "privacy.narrow is only for image-classification, text-classification and tables"),
         ({"privacy.mask": True, "model.family": "tabular"}, "privacy.mask is for text"),
         ({"privacy.warmup_steps": 1, "owners": ["north", "south"]}, "set federation.ends: private"),
         ({"privacy.max_recovered": 5}, "privacy.max_recovered.data is 5"),

@@ -28,7 +28,7 @@ from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
 from splitfl.privacy.audit.marking import Attacks, Truth
 from splitfl.privacy.audit.subject import Effort, NoAttack, Subject, as_public_data, on_this_cpu, with_data
 from splitfl.privacy.audit.trained import Tokens, TrainedInverter
-from splitfl.tasks.registry import load_task
+from splitfl.tasks.registry import load_task, task_of
 
 _KNOWN_ROWS, _ATTACKED_ROWS, _KNOWN_IMAGES, _LEAST_ROWS, _LESSONS = 8192, 1024, 128, 8, 100
 _THUMBNAIL, _MAX_EXTRA_TOKENS = 16, 8
@@ -42,8 +42,8 @@ class Row(NamedTuple):
 
 
 def attack(subject: Subject, effort: Effort) -> dict[str, Any]:
-    if subject.config.model.task == "detection":
-        raise NoAttack("a detector's images")
+    if inputs := task_of(subject.config).unattacked_inputs:
+        raise NoAttack(inputs)
     return _Audit(subject, effort).findings()
 
 
@@ -84,8 +84,7 @@ class _Audit:
         vectors = self._config.data.seq_length if is_text and sent.ndim > 1 else sent.size // width
         epsilons = budget.epsilons(self._config, width, self._epochs, vectors)
         epsilons.pop("gradients", None)
-        # Its targets are text too, and the head's gradient follows from them.
-        found["unattacked_text"] = self._config.model.task == "seq2seq"
+        found["unattacked_text"] = self._task.kind.has_unattacked_text
         return found | {"epochs": self._epochs, "epsilons": epsilons}
 
     def _public_rows(self, folder: str) -> Iterator[Row]:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from splitfl.job.names import BACKBONE, PROVIDER
-from splitfl.privacy import narrow
 from splitfl.privacy.exposure import limit_of, site_name
 from splitfl.reporting.overview.site_page import BAD, MIXED, SitePage
 from splitfl.reporting.overview.words import kind_name, listed
 from splitfl.reporting.site import Site
+from splitfl.tasks.registry import task_of
 
 # From this share on, data counts as readable.
 _MUCH = 0.5
@@ -156,7 +156,7 @@ class OwnerPage(SitePage):
             yield "The corrections that the site sends back in training, from which the text can also be worked out."
         if self._privacy.mask:
             yield "Identifiers that were not detected. Context, such as a job and a town, can also identify a person."
-        if narrow.applies(self._config):
+        if task_of(self._config).can_be_narrow:
             yield "The provider can tell which examples are in the same class."
         yield "What is sent when the model is used, and what the finished model reveals to those who use it."
 
@@ -170,7 +170,7 @@ class OwnerPage(SitePage):
             yield f"Mask more kinds: add {listed(unmasked)} to privacy.mask.detect."
         if self._is_hidden:
             return
-        if narrow.applies(self._config) and not self._privacy.narrow:
+        if task_of(self._config).can_be_narrow and not self._privacy.narrow:
             yield "Send only what the task needs: privacy.narrow, with privacy.warmup_steps."
         else:
             yield f"If the {self._data} must stay secret, use a provider whom you trust, or train at the site."
