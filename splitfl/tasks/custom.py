@@ -9,7 +9,7 @@ import numpy as np
 
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import Lazy, Tensors
+from splitfl.core.tensors import LABEL_PREFIX, Lazy, Tensors
 from splitfl.data.examples import Examples
 from splitfl.data.tabular.dataset import Tabular
 from splitfl.engines.stage import CustomStageSpec, StageSpec, build_module
@@ -155,5 +155,5 @@ TASK = TaskSpec(
     load=CustomTask,
     open_dataset=open_dataset,
     export=_export,
-    metrics=lambda job, dataset: Metrics(job.data.labels[0], dataset.labels),
+    metrics=lambda job, dataset: Metrics(LABEL_PREFIX + job.data.labels[0], dataset.labels),
 )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import LABEL_PREFIX, LABELS, NO_LABEL, PREDICTED, SCORES, Tensors
+from splitfl.core.tensors import LABELS, NO_LABEL, PREDICTED, SCORES, Tensors
 from splitfl.data.labelled import Labelled
 from splitfl.data.labels import Labels
 from splitfl.data.text.labelled import Texts
@@ -21,9 +21,9 @@ Column = Sequence[str] | np.ndarray
 
 
 class Metrics:
-    def __init__(self, name: str = "labels", labels: Labels | None = None) -> None:
-        """`name` is that of the labels' array."""
-        self.name, self.labels = name, labels or Labels()
+    def __init__(self, key: str = LABELS, labels: Labels | None = None) -> None:
+        """`key` is that of the labels among the head's targets."""
+        self.key, self.labels = key, labels or Labels()
         self.clear()
 
     def clear(self) -> None:
@@ -33,9 +33,9 @@ class Metrics:
 
     def observe(self, outputs: Tensors, targets: Tensors) -> None:
         """Takes what a head gave, and what it was given. One that gives no scores has no figure."""
-        if SCORES not in outputs or LABEL_PREFIX + self.name not in targets:
+        if SCORES not in outputs or self.key not in targets:
             return
-        scores, labels = outputs[SCORES], targets[LABEL_PREFIX + self.name]
+        scores, labels = outputs[SCORES], targets[self.key]
         self._regresses = self.labels.regress(scores.size // len(scores))
         if not self._regresses:
             self.add(scores, labels)
@@ -102,9 +102,6 @@ class Metrics:
 class Classified(Metrics):
     def __init__(self, dataset: Labelled) -> None:
         super().__init__(labels=Labels(classes=tuple(dataset.classes.names)))
-
-    def observe(self, outputs: Tensors, targets: Tensors) -> None:
-        self.add(outputs[SCORES], targets[LABELS])
 
     @property
     def _positive(self) -> int:

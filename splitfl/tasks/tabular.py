@@ -14,7 +14,7 @@ import numpy as np
 
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import Lazy
+from splitfl.core.tensors import LABEL_PREFIX, Lazy
 from splitfl.data.tabular.dataset import LABELS, Tabular
 from splitfl.job.schema import TABULAR, Config
 from splitfl.models.custom import refuse_other_keys
@@ -96,6 +96,6 @@ TASK = TaskSpec(
     load=TabularTask,
     open_dataset=open_dataset,
     export=_export,
-    metrics=lambda _, dataset: Metrics(LABELS, dataset.labels),
+    metrics=lambda _, dataset: Metrics(LABEL_PREFIX + LABELS, dataset.labels),
     can_be_narrow=True,
 )

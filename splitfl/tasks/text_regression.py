@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import LABELS, SCORES, Tensors
 from splitfl.data.classes import Classes, list_in
 from splitfl.data.labelled import Example
+from splitfl.data.labels import Labels
 from splitfl.data.text.labelled import Texts
 from splitfl.tasks import labelled, text_classification
 from splitfl.tasks.metrics import Metrics
@@ -47,27 +47,9 @@ class ScoredTexts(Texts):
         return Classes.counted(len(examples[0].labels or known) or 1, known)
 
 
-class SquaredError(Metrics):
-    def __init__(self, _: ScoredTexts) -> None:
-        super().__init__()
-
-    def clear(self) -> None:
-        self._total, self._count = 0.0, 0
-
-    def observe(self, outputs: Tensors, targets: Tensors) -> None:
-        self._total += float(np.square(outputs[SCORES] - targets[LABELS], dtype=np.float64).sum())
-        self._count += targets[LABELS].size
-
-    def figures(self) -> dict[str, float]:
-        return {"rmse": (self._total / self._count) ** 0.5} if self._count else {}
-
-    def predictions(self, outputs: Tensors, targets: Tensors) -> dict[str, np.ndarray]:
-        return {"prediction": outputs[SCORES]}
-
-
 def losses(logits: Any, labels: Any) -> Any:
     return (logits - labels).square().mean(1)
 
 
 MODEL = text_classification.MODEL._replace(task="text-regression", problem_type="regression", losses=losses)
-TASK = labelled.task(MODEL, ScoredTexts, SquaredError)
+TASK = labelled.task(MODEL, ScoredTexts, lambda _: Metrics(labels=Labels(is_regression=True)))

@@ -12,7 +12,7 @@ import numpy as np
 
 from splitfl.core import outputs
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import LABEL_PREFIX, Lazy, Tensors, floating
+from splitfl.core.tensors import Lazy, Tensors, floating
 from splitfl.data.batches import batches_in
 from splitfl.engines.stage import MicroBatch, Stage, build_stage
 from splitfl.job.fingerprint import first_difference
@@ -99,7 +99,7 @@ def _replay(tasks: Mapping[str, Task], stages: Mapping[str, Stage]) -> tuple[Vie
                 seen[name, "inputs"].append(_flat(given, size))
                 seen[name, "activations"].append(_flat(floating(sent[name]), size))
                 sent[name] = defences.activations(sent[name], step)
-        labels.append(given[LABEL_PREFIX + head.metrics().name])
+        labels.append(given[head.metrics().key])
         back: Tensors = {}
         for name in reversed(route.names):
             if route.into(name):
