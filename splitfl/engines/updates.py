@@ -18,16 +18,6 @@ class AdamStep(NamedTuple):
     decay: float
     factor: float
 
-    @classmethod
-    def of(cls, settings: Optimizer, update: Update, parameter: Parameter) -> "AdamStep":
-        """Bias correction is folded into the rate, epsilon and decay."""
-        beta1, beta2 = settings.betas
-        first = 1 - beta1**update.number if settings.bias_correction else 1.0
-        second = math.sqrt(1 - beta2**update.number) if settings.bias_correction else 1.0
-        decay = settings.decay * first / second if parameter.decay else 0.0
-        factor = update.factors[parameter.group]
-        return cls(update.lr * second / first, beta1, beta2, settings.eps * second, decay, factor)
-
 
 class SgdStep(NamedTuple):
     """With g = factor * gradient + decay * w: m = momentum * m + g, and w -= lr * m, or Nesterov's g + momentum * m."""
@@ -40,8 +30,12 @@ class SgdStep(NamedTuple):
 
 
 def step_of(settings: Optimizer, update: Update, parameter: Parameter) -> AdamStep | SgdStep:
-    update = update._replace(lr=update.lr * parameter.lr_factor)
-    if settings.type == "adamw":
-        return AdamStep.of(settings, update, parameter)
-    decay, factor = settings.decay * parameter.decay, update.factors[parameter.group]
-    return SgdStep(update.lr, settings.momentum, settings.nesterov, decay, factor)
+    lr, factor = update.lr * parameter.lr_factor, update.factors[parameter.group]
+    decay = settings.decay if parameter.decay else 0.0
+    if settings.type != "adamw":
+        return SgdStep(lr, settings.momentum, settings.nesterov, decay, factor)
+    # Bias correction is folded into the rate, epsilon and decay.
+    beta1, beta2 = settings.betas
+    first = 1 - beta1**update.number if settings.bias_correction else 1.0
+    second = math.sqrt(1 - beta2**update.number) if settings.bias_correction else 1.0
+    return AdamStep(lr * second / first, beta1, beta2, settings.eps * second, decay * first / second, factor)

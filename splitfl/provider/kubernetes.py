@@ -1,7 +1,6 @@
 """Runs each start of a job as a Kubernetes Job, whose one pod has a container for each backbone."""
 
 import hashlib
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,8 +14,6 @@ from splitfl.provider.runners import Task
 _FIRST_PORT = 7401
 _SERVICE_LABEL, _TASK_LABEL = "splitfl/service", "splitfl/task"
 _POLL_SECONDS, _REQUEST_SECONDS, _SAVE_SECONDS = 1.0, 10, 600
-
-log = logging.getLogger(__name__)
 
 
 class KubernetesRunner:

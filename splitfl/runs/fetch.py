@@ -1,7 +1,6 @@
 """Copies a backbone's checkpoint from the provider's service, and checks each file against the owner's manifest."""
 
 import hashlib
-import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,8 +19,6 @@ from splitfl.transport.provider_client import ProviderClient
 FOLDER = "fetched"
 # In a step's folder, once it has all that a party needs to serve it.
 WHOLE = "whole"
-
-log = logging.getLogger(__name__)
 
 
 def fetch(job: Config, name: str, part: Part, store: Store, frozen: bool) -> None:

@@ -25,7 +25,8 @@ def load(job: ResolvedJob, run: Path | None, data_state: DataState | None) -> De
     files = open_pretrained(config, tokenizer.FILES if reads else [], described=True)
     dataset = open_text_dataset(job, run, files, data_state) if run and reads else None
     if config.model.family != TRANSFORMERS:
-        job = resolve(with_sizes(config, files, dataset.vocab_size if dataset else None), job.party.name, job.mode)
+        vocab_size = dataset.tokenizer.vocab_size if dataset else None
+        job = resolve(with_sizes(config, files, vocab_size), job.party.name, job.mode)
     if dataset:
         job = job.with_settings({"data.eod_id": dataset.eod_id, "data.tokenizer": dataset.tokenizer_name})
     if dataset and files and config.model.added_tokens is None:

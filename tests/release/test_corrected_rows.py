@@ -196,7 +196,7 @@ def test_a_pretrained_table_of_such_a_run_takes_the_listed_tokens_that_it_has_ro
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
     dataset = TextDataset(resolve(config, "head"), tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_STATE)
     dataset.check_vocabulary(size + spare_rows)
-    assert dataset.vocab_size == size + spare_rows
+    assert dataset.tokenizer.vocab_size == size + spare_rows
 
 
 def test_the_report_shows_an_audit_of_that_release(folder):

@@ -92,11 +92,6 @@ class TextDataset:
                     f" vocabulary (model.vocab_size is {size}); check data.tokenizer, or raise model.vocab_size"
                 )
 
-    @property
-    def vocab_size(self) -> int:
-        """For a model that starts from scratch."""
-        return self.tokenizer.vocab_size
-
     def added_tokens(self, rows: int) -> list[int]:
         """The ids of the tokenizer's added tokens that a pretrained model, whose table has `rows`, has not learnt."""
         if migrations.NO_ADDED_TOKENS in self._lasting or not self.tokenizer_name:

@@ -21,7 +21,7 @@ class DemoText:
     def version(self) -> object:
         return self.held_out, platform.python_version()
 
-    def documents(self, reading: object = None) -> Iterator[str]:
+    def documents(self, *_: object) -> Iterator[str]:
         from pydoc_data.topics import topics
 
         # Some topics quote others whole. Each paragraph is used once, or held-out text would be trained on.

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from splitfl.data.files import tables, unpacking
 from splitfl.data.files.discovery import FileKind, find_files
 from splitfl.data.files.schema import Schema
 from splitfl.data.files.tables import NoSuchColumns
+from splitfl.data.files.unpacking import OnProgress
 from splitfl.data.text import records
 from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Example
@@ -30,14 +30,6 @@ _NPY_HEADER = threading.Lock()
 
 # A text, a long text in parts, or an example.
 Document = str | Iterator[str] | Example
-
-
-class Reading(NamedTuple):
-    """How to read records, and whom to tell about it."""
-
-    schema: Schema
-    on_note: Callable[[str], None]
-    on_progress: unpacking.OnProgress | None = None
 
 
 @dataclass(frozen=True)
@@ -70,31 +62,31 @@ class CorpusFile:
         status = self.path.stat()
         return str(self.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def documents(self, reading: Reading) -> Iterator[Document]:
-        return self._records(reading) if self.has_records else iter([_txt(self.path, reading)])
-
     def id_blocks(self) -> Iterator[np.ndarray]:
         """Of a file that is no text: blocks of one flat sequence, or blocks of rows."""
         return _npy(self.path) if self.format == ".npy" else _mindrecord(self.path)
 
-    def _records(self, reading: Reading) -> Iterator[Document]:
-        schema, found, unseen = reading.schema, False, set(reading.schema.fields)
+    def documents(self, schema: Schema, on_note: Callable[[str], None], on_progress: OnProgress) -> Iterator[Document]:
+        if not self.has_records:
+            yield _txt(self.path, on_progress)
+            return
+        found, unseen = False, set(schema.fields)
         try:
-            for record in schema.table(self.path, reading.on_note, reading.on_progress).records():
+            for record in schema.table(self.path, on_note, on_progress).records():
                 place = record.place(self.path)
                 fields = records.fields_of(record.value, schema, place)
                 document = records.document(fields, place)
                 yield document
                 if note := records.passed_over(fields, document):
-                    reading.on_note(f"{self.name}: {note}")
+                    on_note(f"{self.name}: {note}")
                 found, unseen = True, unseen and unseen - fields.keys()
         except NoSuchColumns as error:
             if found or not self.optional:
                 raise
-            reading.on_note(f"not read: {error}")
+            on_note(f"not read: {error}")
         for field in sorted(unseen) if found else ():
             names, remedy = schema.fields[field]
-            reading.on_note(f"{self.name} has no column {names[0]}; {remedy}")
+            on_note(f"{self.name} has no column {names[0]}; {remedy}")
 
 
 Source = CorpusFile | DemoText
@@ -126,8 +118,8 @@ def _format(path: Path) -> str:
     return ".mindrecord" if Path(f"{path}.db").exists() else ""
 
 
-def _txt(path: Path, reading: Reading) -> Iterator[str]:
-    with unpacking.open_text(path, reading.on_progress) as file:
+def _txt(path: Path, on_progress: OnProgress) -> Iterator[str]:
+    with unpacking.open_text(path, on_progress) as file:
         while part := file.read(PART_CHARACTERS):
             if "\0" in part:
                 raise InputError(f"{path} holds NUL characters, as UTF-16 and binary files do; save it as UTF-8")

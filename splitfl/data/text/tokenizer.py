@@ -10,7 +10,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,41 +57,15 @@ def pieces_of(parts: Iterable[str]) -> Iterator[Piece]:
     yield Piece(before, text, "")
 
 
-class Tokenizer(Protocol):
-    identity: str
-    vocab_size: int
-    eod_id: int | None
-    # The ids with which it opens a document, and their text.
-    prefix: list[int]
-    prefix_text: str
-    # By name: "default", and "tool_use" if it has another for chats with tools.
-    chat_templates: dict[str, str]
-    # Such as "eos_token", to its text.
-    named_tokens: dict[str, str]
-    # By id: the tokens that are matched as a whole, before the text is split.
-    added_tokens: dict[int, str]
-    special_texts: list[str]
-
-    def encode(self, pieces: Sequence[Piece]) -> list[Sequence[int]]:
-        """For each, the ids of the tokens that start in its body."""
-
-    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each, its ids, and the characters at which each token starts and stops, as (tokens, 2)."""
-
-    def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        """Special tokens are left out, unless `special`."""
-
-    def save(self, folder: Path) -> None:
-        """As files that transformers reads."""
-
-
 class ByteTokenizer:
+    """A token for each byte. It is used as a `SubwordTokenizer` is."""
+
     def __init__(self) -> None:
         self.identity, self.vocab_size = BYTES, 256
         self.eod_id: int | None = 0  # NUL, which text does not hold.
         self.prefix: list[int] = []
         self.prefix_text, self.chat_templates = "", dict[str, str]()
-        self.named_tokens, self.added_tokens, self.special_texts = {"eos_token": "\0"}, {0: "\0"}, ["\0"]
+        self.named_tokens, self.added_tokens = {"eos_token": "\0"}, {0: "\0"}
 
     def encode(self, pieces: Sequence[Piece]) -> list[Sequence[int]]:
         return [piece.body.encode() for piece in pieces]
@@ -147,7 +121,9 @@ class SubwordTokenizer:
         self.listed_tokens = len(new)
         self._inner.no_truncation()
         self._inner.no_padding()
+        # By name: "default", and "tool_use" if it has another for chats with tools.
         self.chat_templates: dict[str, str] = {name: text for name, text in templates.items() if text}
+        # Such as "eos_token", to its text.
         self.named_tokens = {key: token for key, token in named.items() if isinstance(token, str)}
         vocabulary = self._inner.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
@@ -158,14 +134,16 @@ class SubwordTokenizer:
                 self.named_tokens["bos_token"] = _END_TOKENS[0]
             self.named_tokens["eos_token"], self.eod_id = str(ends[0]), vocabulary[ends[0]]
         added = self._inner.get_added_tokens_decoder()
+        # By id: the tokens that are matched as a whole, before the text is split.
         self.added_tokens: dict[int, str] = {id_: token.content for id_, token in added.items()}
-        self.special_texts = [token.content for token in added.values() if token.special]
         sample = self._inner.encode("a")
+        # The ids with which it opens a document, and their text.
         self.prefix: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
         self.prefix_text = "".join(sample.tokens[: len(self.prefix)])
         self.identity = seeds.digest(files.sha256(path), self.named_tokens, sorted(self.added_tokens.items())).hex()
 
     def encode(self, pieces: Sequence[Piece]) -> list[Sequence[int]]:
+        """For each, the ids of the tokens that start in its body."""
         encodings = self._inner.encode_batch_fast(list(map("".join, pieces)), add_special_tokens=False)
         return [self._in_body(piece, one.ids) for piece, one in zip(pieces, encodings, strict=True)]
 
@@ -184,12 +162,14 @@ class SubwordTokenizer:
         return ids[first : len(ids) - cut if after else None]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each, its ids, and the characters at which each token starts and stops, as (tokens, 2)."""
         return [
             (np.array(one.ids, np.int32), np.fromiter(itertools.chain(*one.offsets), np.int64).reshape(-1, 2))
             for one in self._inner.encode_batch(list(texts), add_special_tokens=False)
         ]
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """Special tokens are left out, unless `special`."""
         return self._inner.decode(list(ids), skip_special_tokens=not special)
 
     @property
@@ -202,6 +182,7 @@ class SubwordTokenizer:
         return self._inner.id_to_token(id_)
 
     def save(self, folder: Path) -> None:
+        """As files that transformers reads."""
         shutil.copyfile(self.path, folder / FILE)
         for name in FILES[1:]:
             if (self.path.parent / name).exists():
@@ -209,15 +190,18 @@ class SubwordTokenizer:
                 shutil.copyfile(self.path.parent / name, folder / name)
 
 
+Tokenizer = ByteTokenizer | SubwordTokenizer
+
+
 def open_tokenizer(name: str, template: str | None = None, rows: int | None = None) -> Tokenizer:
     """`template` is a file that holds a chat template, to use in place of the tokenizer's own.
 
     See `SubwordTokenizer` for `rows`.
     """
-    path, tokenizer = Path(name).expanduser(), ByteTokenizer()
+    path = Path(name).expanduser()
     if name.lower() != BYTES and not path.is_file() and path.suffix.lower() != ".json":
         path = hub.folder(name, FILES, "data.tokenizer") / FILE
-    found: Tokenizer = tokenizer if name.lower() == BYTES else SubwordTokenizer(path, rows)
+    found = ByteTokenizer() if name.lower() == BYTES else SubwordTokenizer(path, rows)
     if template:
         try:
             found.chat_templates = {"default": Path(template).expanduser().read_text(encoding="utf-8-sig")}

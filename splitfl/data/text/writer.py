@@ -16,7 +16,7 @@ from splitfl.data.text import progress
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.records import Chat
 from splitfl.data.text.rows import ID, START, Packer, counted, padding
-from splitfl.data.text.sources import CorpusFile, Reading, Source
+from splitfl.data.text.sources import CorpusFile, Source
 from splitfl.data.text.tokenizer import PART_CHARACTERS, Piece, in_parts, pieces_of
 from splitfl.job.schema import Data
 
@@ -118,8 +118,7 @@ class CorpusWriter:
 
     def _add_documents(self, schema: Schema, on_progress: Callable[[int], None]) -> None:
         notes, has_records = self._parts[0].contents.note_file, self._source.has_records
-        reading = Reading(schema, notes, on_progress)
-        for document in map(self._encoder.masked, self._source.documents(reading)):
+        for document in map(self._encoder.masked, self._source.documents(schema, notes, on_progress)):
             side = int(has_records and self._held_out > 0 and is_held_out(next(self._records), self._held_out))
             contents = self._parts[side].contents
             if isinstance(document, tuple):

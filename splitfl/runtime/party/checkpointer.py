@@ -9,7 +9,7 @@ from splitfl.core.memory import return_freed_memory
 from splitfl.core.tensors import Lazy
 from splitfl.data.labelled import Labelled
 from splitfl.data.text.dataset import TextDataset
-from splitfl.engines.stage import LanguageStageSpec, Stage, TransformersStageSpec, frozen_type
+from splitfl.engines.stage import Stage, frozen_type
 from splitfl.job import saved
 from splitfl.job.fingerprint import first_difference
 from splitfl.job.load import override
@@ -173,11 +173,7 @@ class Checkpointer:
     def _sharing(self, weights: Lazy) -> Lazy:
         """Under `shared_weights`, the frozen ones of a language model come from files that other jobs map too."""
         local = self._task.spec.local
-        if not (
-            local.shared_weights
-            and local.device == "cpu"
-            and isinstance(self._task.spec, LanguageStageSpec | TransformersStageSpec)
-        ):
+        if not (local.shared_weights and local.device == "cpu" and self._task.model):
             return weights
         frozen, folder = weights.only(self._frozen), Path(local.shared_weights)
         return weights | shared_weights.mapped(frozen, folder, lambda kind: frozen_type(local, len(kind.shape)))

@@ -20,7 +20,8 @@ class Attention:
     ) -> None:
         """With a KV cache, `visible` says which of its keys each query sees."""
         self._positions, self._model, self._device, self._visible = positions, model, device, visible
-        self._mask = functools.cache(lambda window: device.tensor((visible or self._within_documents)(window)))
+        visible = visible or functools.partial(sequence.visible, positions)
+        self._mask = functools.cache(lambda window: device.tensor(visible(window)))
         self._lengths = np.diff(np.flatnonzero(positions == 0), append=positions.size).tolist()
 
     @functools.cached_property
@@ -42,9 +43,6 @@ class Attention:
         if dropout and is_long and query.is_cpu:  # That kernel would keep all its scores for the backward.
             return checkpoint(_attend, query, key, value, mask, dropout, use_reentrant=False)
         return _attend(query, key, value, mask, dropout)
-
-    def _within_documents(self, window: int) -> np.ndarray:
-        return sequence.visible(self._positions, window)
 
 
 def _alone(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -16,24 +15,15 @@ from splitfl.engines.stage import Graph, LanguageStageSpec, MicroBatch
 from splitfl.engines.torch import loss, modules
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.attention import Attention
+from splitfl.engines.torch.fused.layer import Cache
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
-
-
-class _Cache(dict[int, tuple[Tensor, Tensor]]):
-    """Keys and values by layer."""
-
-    def update(self, key: Tensor, value: Tensor, layer: int) -> Any:  # type: ignore[override]
-        if layer in self:
-            key, value = torch.cat([self[layer][0], key], 2), torch.cat([self[layer][1], value], 2)
-        self[layer] = key, value
-        return key, value
 
 
 class LanguageModel(nn.Module):
     def __init__(self, spec: LanguageStageSpec, device: Device) -> None:
         super().__init__()
         self._spec, self._device, self._family = spec, device, family_of(spec.model)
-        self._cache, self._index = _Cache(), sequence.CacheIndex()
+        self._cache, self._index = Cache(), sequence.CacheIndex()
         self.table = self._family.embedding_table
         modules.attach_slice(self, spec, device.deferred)
 
@@ -51,7 +41,7 @@ class LanguageModel(nn.Module):
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
         if (stay := self._index.advance(runs, fresh)) is not None:
             kept = self._device.tensor(stay)
-            self._cache = _Cache({n: (k[:, :, kept], v[:, :, kept]) for n, (k, v) in self._cache.items() if len(stay)})
+            self._cache = {n: (k[:, :, kept], v[:, :, kept]) for n, (k, v) in self._cache.items() if len(stay)}
         if not (hidden := inputs[HIDDEN]).size:
             return {HIDDEN: hidden[0]}
         with self._device.autocast():

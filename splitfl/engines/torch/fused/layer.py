@@ -1,8 +1,8 @@
 """The transformer layer of every built-in family. Its weights have the names that transformers and peft give them."""
 
 from collections.abc import Callable
-from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -21,6 +21,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": kernels.silu,
     "relu": F.relu,
 }
+# Keys and values by layer.
+Cache = dict[int, tuple[Tensor, Tensor]]
 
 
 class Norm(nn.Module):
@@ -43,7 +45,7 @@ class Layer(nn.Module):
         super().__init__()
         self._model, self._index, self._project, self._family = model, index, project, family_of(model)
 
-    def forward(self, x: Tensor, attend: Attention, cache: Any = None, asking: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, attend: Attention, cache: Cache | None = None, asking: Tensor | None = None) -> Tensor:
         """With `asking`, this is PanGu's query layer."""
         model, has = self._model, self._family.modules
         rate, normed = model.dropout if self.training else 0.0, self._part("norm1")(x)
@@ -60,7 +62,9 @@ class Layer(nn.Module):
             query, key = kernels.rotate(query, *attend.rotation), kernels.rotate(key, *attend.rotation)
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
         if cache is not None:
-            key, value = cache.update(key, value, self._index)
+            if past := cache.get(self._index):
+                key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
+            cache[self._index] = key, value
         mixed = attend(query, key, value, rate, model.window(self._index)).transpose(1, 2).flatten(2)
         rate *= not self._family.rotary  # Those families drop attention weights alone.
         x = x + F.dropout(self._through(mixed, "output")[0], rate)
@@ -72,9 +76,8 @@ class Layer(nn.Module):
             gate, up = self._through(x, "gate", "up")
             if name == "fast_gelu":
                 return self._through(F.silu(gate * _FAST_GELU) * up, "down", factor=1 / _FAST_GELU)[0]
-            return self._through(kernels.swiglu(gate, up) if name == "silu" else _ACTIVATIONS[name](gate) * up, "down")[
-                0
-            ]
+            inner = kernels.swiglu(gate, up) if name == "silu" else _ACTIVATIONS[name](gate) * up
+            return self._through(inner, "down")[0]
         factor = _FAST_GELU if name == "fast_gelu" else 1.0
         inner = _ACTIVATIONS[name](self._through(x, "up", factor=factor, scales_bias=True)[0])
         return self._through(inner, "down", factor=1 / factor)[0]

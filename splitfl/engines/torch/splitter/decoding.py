@@ -1,6 +1,7 @@
 """Generation through a slice. A decoder takes and gives tensors of (1, tokens, ...), with the runs' tokens in order.
 
-The last part gives each run's last logits. What crosses a cut is the same for every kind of decoder.
+Its `extend` is as a stage's: the last part gives each run's last logits. If no run has tokens, it gives nothing.
+What crosses a cut is the same for every kind of decoder.
 """
 
 import functools
@@ -8,7 +9,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,11 +25,6 @@ from splitfl.engines.torch.splitter.slice import Slice
 from splitfl.engines.torch.splitter.unknown import Unknown, known
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
-
-
-class Decoder(Protocol):
-    def extend(self, given: Given, runs: Sequence[Run], fresh: bool) -> Given:
-        """As a stage's. If no run has tokens, it gives nothing."""
 
 
 class Packed:
@@ -83,9 +79,9 @@ class Packed:
 class Separate:
     """Each text goes through the model alone, with a state of its own, as a recurrent model needs."""
 
-    def __init__(self, kind: Callable[[Slice], "_Text"], part: Slice) -> None:
+    def __init__(self, kind: Callable[[Slice], "_Cached | _Uncached"], part: Slice) -> None:
         self._kind, self._slice = kind, part
-        self._texts: dict[int, _Text] = {}
+        self._texts: dict[int, _Cached | _Uncached] = {}
 
     def extend(self, given: Given, runs: Sequence[Run], fresh: bool) -> Given:
         if fresh:
@@ -100,10 +96,6 @@ class Separate:
                 pieces.append(self._texts[run.text].extend(_tokens(given, start, run.count), run))
                 start += run.count
         return _joined(pieces, 0 if self._slice.part.scores else 1) if pieces else {}
-
-
-class _Text(Protocol):
-    def extend(self, given: Given, run: Run) -> Given: ...
 
 
 class _Cached:
@@ -137,7 +129,7 @@ class _Uncached:
 
 
 # The fastest first.
-DECODERS: dict[str, Callable[[Slice], Decoder]] = {
+DECODERS: dict[str, Callable[[Slice], Packed | Separate]] = {
     "packed": Packed,
     "cached": functools.partial(Separate, _Cached),
     "stepped": functools.partial(Separate, _Stepped),
