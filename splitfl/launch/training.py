@@ -128,13 +128,8 @@ def run_node(
     # Under `launch`, which names the neighbours, the launcher has seen to it.
     if not (options.neighbours or prepare(config, run, [name], control, options.show)):
         return None
-    main = main_of(name, config, run, control, options._replace(wired=wired))
-
-    def advertised(mailbox: Mailbox, cleanup: ExitStack) -> Any:
-        cleanup.enter_context(saved.advertising(wired, run / name / saved.LIVE_FILE))
-        return main(mailbox, cleanup)
-
-    results = Threads(config, control, GrpcNetwork(wired), on_failure).run({name: advertised}, run)
+    main = _advertised(main_of(name, config, run, control, options._replace(wired=wired)), wired, run / name)
+    results = Threads(config, control, GrpcNetwork(wired), on_failure).run({name: main}, run)
     return results and results[name]
 
 
@@ -151,25 +146,22 @@ def simulate(
     names = [name for name in topology.nodes if not (config.provider and topology.site_of(name) == PROVIDER)]
     if not prepare(config, run, names, control, options.show):
         return None
-    if not config.provider:
-        return _as_threads(config, run, topology.parties, control, options, network or MemoryNetwork())
     with control.deferring_interrupt(), ExitStack() as stack:
-        config = submission.submit(config, run, names, control.stop)
-        if control.stop.is_set():
-            return None
-        wired = override(config, private_addresses(config, names, stack))
-        parties = [name for name in names if name != SCHEDULER]
-        return _as_threads(config, run, parties, control, options._replace(wired=wired), GrpcNetwork(wired))
+        if config.provider:
+            config = submission.submit(config, run, names, control.stop)
+            if control.stop.is_set():
+                return None
+            wired = override(config, private_addresses(config, names, stack))
+            options, network = options._replace(wired=wired), GrpcNetwork(wired)
+        mains = {SCHEDULER: _advertised(main_of(SCHEDULER, config, run, control, options), None, run / SCHEDULER)}
+        mains |= {name: main_of(name, config, run, Control(), options) for name in topology.parties if name in names}
+        results = Threads(config, control, network or MemoryNetwork()).run(mains, run)
+        return results[SCHEDULER] if results else None
 
 
-def _as_threads(
-    config: Config, run: Path, parties: Collection[str], control: Control, options: Options, network: Network
-) -> Summary | None:
+def _advertised(main: Main, wired: Config | None, folder: Path) -> Main:
+    def work(mailbox: Mailbox, cleanup: ExitStack) -> Any:
+        cleanup.enter_context(saved.advertising(wired, folder / saved.LIVE_FILE))
+        return main(mailbox, cleanup)
 
-    def advertised(mailbox: Mailbox, cleanup: ExitStack) -> Any:
-        cleanup.enter_context(saved.advertising(None, run / SCHEDULER / saved.LIVE_FILE))
-        return main_of(SCHEDULER, config, run, control, options)(mailbox, cleanup)
-
-    mains = {name: main_of(name, config, run, Control(), options) for name in parties}
-    results = Threads(config, control, network).run({SCHEDULER: advertised} | mains, run)
-    return results[SCHEDULER] if results else None
+    return work
