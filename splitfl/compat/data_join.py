@@ -172,7 +172,8 @@ def _write_shards(folder: Path, schema: Mapping[str, str], rows: Sequence[dict[s
     count = min(len(rows), terms.bucket_num * terms.shard_num)
     for number in range(count):
         bucket, shard = divmod(number, terms.shard_num)
-        writer = FileWriter(str(folder / (f"mindrecord_{bucket}" + f"_{shard}" * (terms.shard_num > 1))))
+        name = f"mindrecord_{bucket}_{shard}" if terms.shard_num > 1 else f"mindrecord_{bucket}"
+        writer = FileWriter(str(folder / name))
         writer.add_schema({name: {"type": kind} for name, kind in schema.items()})
         writer.write_raw_data(list(rows[number::count]))
         writer.commit()

@@ -35,7 +35,8 @@ def is_note(path: Path) -> bool:
 
 
 def _copies(url: str, cache: Path, key: str) -> list[str]:
-    files.make_folder(folder := cache / seeds.digest(url).hex()[:32])
+    folder = cache / seeds.digest(url).hex()[:32]
+    files.make_folder(folder)
     with FileLock(folder / ".lock"):
         try:
             with reaching(), full_disk_as_error():
@@ -88,8 +89,9 @@ def _fetch(store: Any, name: str, copy: Path, folder: Path) -> None:
 
 def _has_index(store: Any, name: str, folder: Path) -> bool:
     """A MindRecord file, which goes by any name, needs its index. Some stores forbid a file that they do not have."""
+    index = f"{name}.db"
     try:
-        return store.info(index := f"{name}.db")["type"] == "file"
+        return store.info(index)["type"] == "file"
     except OSError as error:
         is_absent = isinstance(error, FileNotFoundError) and not error.__cause__
         is_needed = name.endswith(".mindrecord") or (folder / _relative(index)).exists()

@@ -68,7 +68,10 @@ def results(scores: bool, outputs: Tensors, inputs: Tensors) -> tuple[Tensors, T
 
 def _cut_name(owner: str, name: str) -> str:
     """By columns, the backbone takes each owner's tensor under that owner's name, made into a Python name."""
-    return "_" * owner[0].isdigit() + owner.replace("-", "_") + ("" if name == HIDDEN else f"_{name}")
+    stem = owner.replace("-", "_")
+    if stem[0].isdigit():
+        stem = f"_{stem}"
+    return stem if name == HIDDEN else f"{stem}_{name}"
 
 
 def wrong_framework(party: Party, module: object, wanted: str) -> InputError:

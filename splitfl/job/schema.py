@@ -167,7 +167,8 @@ class Section(BaseModel):
     def shared(self) -> dict[str, Any]:
         """What other sites may be told of it, as JSON values."""
         names = [name for name, field in type(self).model_fields.items() if Trait.SHARED in field.metadata]
-        sections = {name: value.shared() for name in names if isinstance(value := getattr(self, name), Section)}
+        values = {name: getattr(self, name) for name in names}
+        sections = {name: value.shared() for name, value in values.items() if isinstance(value, Section)}
         return self.model_dump(mode="json", include=set(names)) | sections
 
 

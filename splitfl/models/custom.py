@@ -20,7 +20,10 @@ def refuse_other_keys(config: Config, own_keys: set[str], model: str, remedy: st
     given = [
         f"model.{key}" for key in Model.model_fields.keys() - _SHARED_KEYS - own_keys if getattr(config.model, key)
     ]
-    if given := sorted(given) + ["lora.rank"] * bool(config.lora.rank and not adapts):
+    given.sort()
+    if config.lora.rank and not adapts:
+        given.append("lora.rank")
+    if given:
         raise InputError(f"{given[0]} does not apply to {model}{remedy}", public=True)
 
 

@@ -107,6 +107,7 @@ def _problem(model: Architecture, config: Config) -> str | None:
         if kind not in _ROPE_NUMBERS:
             return f"model.rope_scaling: the rope_type {kind:.40} is not supported, only {' and '.join(_ROPE_NUMBERS)}"
         for key in _ROPE_NUMBERS[kind]:
-            if not isinstance(number := model.rope_scaling.get(key), int | float) or number <= 0:
+            number = model.rope_scaling.get(key)
+            if not isinstance(number, int | float) or number <= 0:
                 return f"model.rope_scaling needs a positive {key}"
     return None

@@ -29,7 +29,8 @@ class Secret:
                 with files.replacing(path) as draft:
                     draft.touch(0o600)
                     draft.write_bytes(secrets.token_bytes(_BYTES))
-            if len(key := path.read_bytes()) == _BYTES:
+            key = path.read_bytes()
+            if len(key) == _BYTES:
                 return cls(key)
         except OSError as error:
             raise InputError(f"cannot use {path}: {error.strerror}; this run's noise follows from it") from None

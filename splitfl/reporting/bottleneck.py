@@ -23,7 +23,8 @@ def straggler(steps: Sequence[StepRecord], config: Config) -> str | None:
             ]
     if len(seconds) < 2:
         return None
-    working, carrying = seconds.pop(slowest := max(seconds, key=lambda owner: sum(seconds[owner])))
+    slowest = max(seconds, key=lambda owner: sum(seconds[owner]))
+    working, carrying = seconds.pop(slowest)
     return (
         f"{slowest}, with {working:.2g} s of work and {carrying:.2g} s on its link in each step;"
         f" the others' median is {statistics.median(map(sum, seconds.values())):.2g} s in all"

@@ -58,13 +58,17 @@ def _owners_evaluations(record: EvalRecord) -> str:
         return next(iter(_metrics(own).values()), figure(own.get("ppl"), 2))
 
     shown = [f"{owner} {main_figure(own)}" for owner, own in (record.owners or {}).items()]
-    return ", ".join(shown[:_MAX_OWNERS_SHOWN]) + ", ..." * (len(shown) > _MAX_OWNERS_SHOWN)
+    if len(shown) > _MAX_OWNERS_SHOWN:
+        shown = [*shown[:_MAX_OWNERS_SHOWN], "..."]
+    return ", ".join(shown)
 
 
 def _joint_evaluation(record: EvalRecord) -> str:
     shown = list(map(" ".join, _metrics(vars(record)).items()))
-    shown += [f"perplexity {figure(record.ppl, 2)}"] * record.has_perplexity
-    shown += [f"loss {figure(record.loss)}"] * (record.rmse is None)
+    if record.has_perplexity:
+        shown.append(f"perplexity {figure(record.ppl, 2)}")
+    if record.rmse is None:
+        shown.append(f"loss {figure(record.loss)}")
     return f"eval at step {record.step}: {', '.join(shown)} over {record.tokens:,} {record.unit}"
 
 
@@ -97,7 +101,9 @@ def describe_summary(summary: Summary) -> str:
         lines.append(f"  bottleneck   {summary.bottleneck}")
     if summary.trace:
         lines.append(f"  trace        {summary.trace}: open it in chrome://tracing or Perfetto")
-    which = " --step best" * (summary.best_step not in (None, 0, summary.step)) + " --owner NAME" * summary.ends_differ
+    which = "" if summary.best_step in (None, 0, summary.step) else " --step best"
+    if summary.ends_differ:
+        which += " --owner NAME"
     options = {"export": f" DIR{which}", "serve": f" --http 127.0.0.1:8000{which}", "report": ""}[summary.next_command]
     lines += [
         f"  results      {run}: {metrics.FILE}, {board.FOLDER}/, and each party's checkpoints in its own folder",

@@ -101,7 +101,7 @@ def render(runs: Sequence[Path], quote: bool = False, owner: str | None = None) 
         chart.chart(
             "Held-out loss by owner",
             {
-                owner + f" in {one.name}" * (len(accounts) > 1): [
+                (f"{owner} in {one.name}" if len(accounts) > 1 else owner): [
                     (line.step, (line.owners or {}).get(owner, {}).get("loss")) for line in one.evaluations
                 ]
                 for one in accounts

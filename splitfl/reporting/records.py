@@ -175,9 +175,11 @@ class EvalRecord:
 
         def figures(score: pb.Score) -> dict[str, Any]:
             metrics = {name: _finite(score.metrics[name]) for name in METRICS if name in score.metrics}
-            metrics |= {"rows": int(rows)} if 0 < (rows := score.metrics.get("rows", 0)) < 2**63 else {}
+            rows, loss = score.metrics.get("rows", 0), _mean_loss(score)
+            if 0 < rows < 2**63:
+                metrics["rows"] = int(rows)
             return {
-                "loss": (loss := _mean_loss(score)),
+                "loss": loss,
                 "ppl": perplexity(loss),
                 "tokens": score.tokens,
                 unit: score.tokens,

@@ -137,7 +137,8 @@ class Reporter:
         summary.bottleneck = diagnose(list(self._recent)[1:], config)
         summary.straggler = straggler(list(self._recent)[1:], config)
         summary.ends_differ = bool(last and config.ends_differ(last.averaged))
-        summary.comparison = compared.describe() if (compared := comparison.read(self._run, step)) else None
+        compared = comparison.read(self._run, step)
+        summary.comparison = compared.describe() if compared else None
         absent = [party for party in topology_of(config).parties.values() if not (self._run / party.name).exists()]
         is_hosted = config.provider and all(party.site == PROVIDER for party in absent)
         if absent and not (is_hosted and config.provider and config.provider.exports):

@@ -50,7 +50,8 @@ def of_folder(run: Path) -> pb.Status:
         # A process that was killed leaves its file behind, and its port may be another run's by now.
         with suppress(RunError, InputError):
             if (config := load([path])).parties.model_fields_set and role_of(name) != HEAD:
-                host, port = host_and_port(address := config.bound_address(name))
+                address = config.bound_address(name)
+                host, port = host_and_port(address)
                 address = f"{_LOOPBACK[host]}:{port}" if host in _LOOPBACK else address
                 status = GrpcNetwork(config).status(name, name, address)
                 if not (stored and status.run_id) or status.run_id == stored.run_id:
@@ -77,7 +78,8 @@ def describe(status: pb.Status) -> str:
     known = facts(status)
     lines = {status.role or "run": status.activity}
     for key in ("joined", "missing"):
-        if status.role and isinstance(names := known[key], list) and names:
+        names = known[key] if status.role else None
+        if isinstance(names, list) and names:
             lines[key] = ", ".join(names)
     lines["step"] = str(status.step) + (f" of {status.total_steps}" if known["total_steps"] is not None else "")
     lines["checkpoint"] = "none yet" if known["checkpoint"] is None else f"step {status.checkpoint}"

@@ -129,7 +129,8 @@ class StoredRun:
 
     def config(self, files: Sequence[Path] = (), pairs: Sequence[str] = (), settings: Settings | None = None) -> Config:
         """The job for reading the checkpoints, under the user's overrides."""
-        base = reading(job := self.job(), self.head_folder)
+        job = self.job()
+        base = reading(job, self.head_folder)
         if job.privacy.mask and self.topology.row_owners[1:]:  # Each owner's table is in its own head's folder.
             base = override(base, {"privacy.mask.table": job.privacy.mask.table})
         tokenizers = [self.folders[route.last] / BASE / tokenizer.FILE for route in self.topology.routes]

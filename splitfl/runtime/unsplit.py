@@ -93,9 +93,8 @@ class Unsplit:
             }
             batch = dataset.evaluation_batch(index, size)
             given = self._joined({name: one.inputs(range(size)) for name, one in inputs.items()})
-            outputs = self.stage.forward(
-                MicroBatch(0, 0, range(size), False), given | (targets := batch.targets(range(size), 1))
-            )
+            targets = batch.targets(range(size), 1)
+            outputs = self.stage.forward(MicroBatch(0, 0, range(size), False), given | targets)
             metrics.observe(outputs, targets)
             total += float(outputs[LOSSES].sum(dtype=np.float64, where=batch.counted))
             count += int(batch.counted.sum())

@@ -92,7 +92,8 @@ class ProviderClient:
         call, told = pb.Call(job=self._service.job, session=self._service.session, owners=owners), ""
         while (job := self._ask("Demand", call, pb.Job)).state == "waiting" and not self._stop.wait(_POLL_SECONDS):
             if job.reason and job.reason != told:
-                log.info("The job waits at the provider: %s.", told := job.reason)
+                told = job.reason
+                log.info("The job waits at the provider: %s.", told)
         return job
 
     def jobs(self) -> list[pb.Job]:

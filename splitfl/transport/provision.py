@@ -56,7 +56,8 @@ def request(folder: Path, site: str) -> Path:
     key, text = authority.new_request(site)
     files.make_folder(folder, mode=0o700)
     # The key goes last, since it is never replaced, and is of no use without its request.
-    outputs.write(path := folder / f"{site}.csr", _REQUEST_KIND, text.decode())
+    path = folder / f"{site}.csr"
+    outputs.write(path, _REQUEST_KIND, text.decode())
     write_private(folder / site, {KEY: key})
     return path
 

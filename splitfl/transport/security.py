@@ -82,7 +82,8 @@ class Identity:
         if not self._tls:
             return None
         shown = certified_names(x509.load_pem_x509_certificate(cast(Any, context.auth_context())["x509_pem_cert"][0]))
-        if set(shown) & set(wanted := [self._name_of(name) for name in names]):
+        wanted = [self._name_of(name) for name in names]
+        if set(shown) & set(wanted):
             return None
         return f"its certificate is for {', '.join(shown) or 'no name':.200}, not for {' or '.join(wanted):.400}"
 

@@ -116,7 +116,8 @@ class Table(NamedTuple):
         reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
         try:
             names = [name.strip() for name in next(reader)]
-            counts = Counter(lowered := [name.lower() for name in names])
+            lowered = [name.lower() for name in names]
+            counts = Counter(lowered)
             if twice := [name for name in lowered if name and self._uses(name) and counts[name] > 1]:
                 raise InputError(f"{self.path}, line {number} names the column {twice[0]} twice")
             number = start + reader.line_num + 1

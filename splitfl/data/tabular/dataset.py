@@ -188,7 +188,8 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         if absent := [feature.name for name, feature in fitted.used.items() if name not in table.by_name]:
             raise InputError(f"{self.job.key(key)} has no column {absent[0]:.80}, which {self.job.key(TRAIN)} has")
         for column in (table.by_name[name] for name, feature in fitted.used.items() if feature.is_number):
-            if len(odd := column.rows_with_words(rows)):
+            odd = column.rows_with_words(rows)
+            if len(odd):
                 self.note(f"{self._cells(key, column, odd)} hold no number, and count as empty")
         places = fitted.places(table.by_name, rows)
         if key == TRAIN:
@@ -211,9 +212,10 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
     def _targets(self, key: str, labels: Labels) -> np.ndarray:
         column, rows = self.contents[key].by_name[self._label], self.kept[key]
         found = preprocessing.targets(labels, column, rows)
-        if labels.is_regression and len(odd := rows[np.isnan(found)]):
+        odd = rows[np.isnan(found) if labels.is_regression else found < 0]
+        if len(odd) and labels.is_regression:
             raise InputError(f"{self._cells(key, column, odd)} hold no number; empty or correct them")
-        if not labels.is_regression and len(odd := rows[found < 0]):
+        if len(odd):
             self.note(f"{self._cells(key, column, odd)} hold a class that training lacks, and count as wrong")
         return found
 

@@ -114,7 +114,9 @@ class ChatTemplate:
             first = _common_length(text, other)
             last = len(text) - _common_length(text[first:][::-1], other[first:][::-1])
             start = len(text[:first].removesuffix(self._lead_in)) if start is None else start
-            stop = stop or (match.end() if (match := self._closer.match(text, last)) else last)
+            if not stop:
+                match = self._closer.match(text, last)
+                stop = match.end() if match else last
         closed = text[start:stop].rstrip()
         return start, start + len(closed) if closed.endswith(self._closers) else stop
 
@@ -205,7 +207,8 @@ class _GenerationTag(Extension):
         return nodes.CallBlock(call, [], [], parser.parse_statements(("name:endgeneration",), True), lineno=line)
 
     def _emit(self, record: Callable[[str], None], caller: Callable[[], str]) -> str:
-        record(text := caller())
+        text = caller()
+        record(text)
         return text
 
 

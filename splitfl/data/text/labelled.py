@@ -63,7 +63,8 @@ class Texts(Labelled):
             self._longest -= 2  # RoBERTa and its kin do not use their first two positions, and no config says so.
         self.encoded = {key: self._encode_all(key, examples) for key, examples in self.examples_of.items()}
         largest = max((int(one.ids.max()) for rows in self.encoded.values() for one in rows), default=0)
-        if isinstance(size := options.get("vocab_size"), int) and largest >= size:
+        size = options.get("vocab_size")
+        if isinstance(size, int) and largest >= size:
             raise InputError(f"the tokenizer gives the id {largest}, and the model has {size}; check data.tokenizer")
 
     def inputs(self, key: str, places: list[int], step: int | None) -> Tensors:

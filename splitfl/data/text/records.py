@@ -124,14 +124,16 @@ def _holds_messages(cell: object) -> bool:
 
 def _text(fields: dict[str, Any], key: str, place: str) -> str:
     """A spreadsheet or a JSON writer turns a cell of digits into a number."""
-    if type(cell := fields.get(key)) not in (str, int, float):
+    cell = fields.get(key)
+    if type(cell) not in (str, int, float):
         raise InputError(f'{place}: "{key}" should be a string, not {"absent" if cell is None else repr(cell):.60}')
     return str(cell)
 
 
 def _nested(fields: dict[str, Any], key: str, place: str) -> Any:
     """A flat table holds a list or an object as JSON text."""
-    if not isinstance(cell := fields.get(key), str):
+    cell = fields.get(key)
+    if not isinstance(cell, str):
         return cell
     try:
         value = json.loads(cell) if cell.strip() else None

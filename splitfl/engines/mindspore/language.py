@@ -121,7 +121,8 @@ class LanguageStage(MindSporeStage):
                 taken.append(_Taken(segment, x, None))
                 x = segment.run(x)
             else:
-                taken.append(_Taken(segment, x, output := self._record(segment, x)))
+                output = self._record(segment, x)
+                taken.append(_Taken(segment, x, output))
                 x, room = ops.stop_gradient(output), room - segment.kept_bytes
         if not self._spec.part.scores:
             return {HIDDEN: x.asnumpy().reshape(shape).copy()}, Trace(taken, shape, None, wanted)
@@ -232,7 +233,7 @@ class LanguageStage(MindSporeStage):
     ) -> Segment:
         values, model, attends = self.values, self._model, "norm1.weight" in names
         asks = attends and prefix == QUERY_LAYER
-        trained = self._trained([*names.values(), *[QUERY_TABLE] * asks])
+        trained = self._trained([*names.values(), QUERY_TABLE] if asks else list(names.values()))
 
         def run(x: Tensor) -> Tensor:
             given = {short: values[name] for short, name in names.items()} | places.rotation

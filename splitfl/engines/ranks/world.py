@@ -46,7 +46,8 @@ class World:
             self._stop.set()
         for rank, answer in enumerate(answers):
             if refusal := answer.fields["refusal"]:
-                raise InputError(f"rank {rank}: " * bool(rank) + refusal[0], public=refusal[1])
+                message, public = refusal
+                raise InputError(f"rank {rank}: {message}" if rank else message, public=public)
         return [Message(answer.fields["fields"], answer.tensors) for answer in answers]
 
     def follow(self, execute: Execute) -> int:

@@ -93,7 +93,8 @@ class _Matmuls(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, projector: Projector, factor: float, x: Tensor, *weights: Any) -> tuple[Tensor, ...]:
-        x, outputs = x.to(dtype := _compute_type(x)), []
+        dtype = _compute_type(x)
+        x, outputs = x.to(dtype), []
         downs = [down for down in weights[2::4] if down is not None]
         with torch.autocast(x.device.type, enabled=False):
             # All the adapters' first halves are one matmul.

@@ -32,7 +32,8 @@ class Channel(Protocol):
 
 def lead(channel: Channel, ids: Sequence[str], counts: Mapping[str, int]) -> np.ndarray:
     """Which of `ids` every partner has. `counts` says how many ids each has."""
-    blinder, progress = Blinder(), _Progress(longest := max([len(ids), *counts.values()]))
+    longest = max([len(ids), *counts.values()])
+    blinder, progress = Blinder(), _Progress(longest)
     ours, theirs = ({peer: bytearray() for peer in counts} for _ in range(2))
     for start in range(0, longest if counts else 0, IDS_A_ROUND):
         peers = [peer for peer, count in counts.items() if start < max(count, len(ids))]
@@ -87,7 +88,8 @@ def _tags(channel: Channel, peer: str, blinder: Blinder, count: int) -> bytes:
 
 
 def _receive(channel: Channel, peer: str, size: int) -> bytes:
-    if len(data := channel.receive(peer)) != size:
+    data = channel.receive(peer)
+    if len(data) != size:
         raise ProtocolError(peer, f"{len(data):,} bytes of an intersection, in place of {size:,}")
     return data
 

@@ -183,7 +183,8 @@ def _towns_before(text: str, start: int) -> Iterator[Found]:
     for number in range(3):
         if not (line := _LINE_BEFORE.search(text, max(0, start - 48), start)):
             return
-        last = re.search(r"\S+$", value := line[0].rstrip(" ,"))
+        value = line[0].rstrip(" ,")
+        last = re.search(r"\S+$", value)
         if not last or (number and "," not in line[0]):
             return
         name = words.folded(last[0])

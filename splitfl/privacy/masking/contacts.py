@@ -66,7 +66,10 @@ def spelled_emails(passage: Passage) -> Iterator[Found]:
     text = passage.text
     for domain in _SPELLED_DOMAIN.finditer(text):
         user = _SPELLED_USER.search(text, max(0, domain.start() - 80), domain.start())
-        if not user or _EMAIL.fullmatch(value := text[user.start() : domain.end()]) or is_no_email(value):
+        if not user:
+            continue
+        value = text[user.start() : domain.end()]
+        if _EMAIL.fullmatch(value) or is_no_email(value):
             continue
         if domain["at"].lower() == " at " and user[0].isalpha():
             is_mail = _MAIL.search(passage.lead(user.start(), 40) + domain[0])
@@ -112,7 +115,8 @@ def _phones_among_numbers(run: str, region: str) -> Iterator[tuple[int, int, pho
             if ";" in (piece := run[start : group.end()]) or len(bare(piece)) not in _PHONE_DIGITS:
                 continue
             with suppress(phonenumbers.NumberParseException):
-                is_valid = phonenumbers.is_valid_number(number := phonenumbers.parse(piece, region))
+                number = phonenumbers.parse(piece, region)
+                is_valid = phonenumbers.is_valid_number(number)
                 is_marked = len(bare(piece)) >= _LONG_NUMBER and re.search(r"^[+(0]|\d-\d{3}", piece)
                 if is_valid or (is_marked and phonenumbers.is_possible_number(number)):
                     found.append((is_valid, last, number))

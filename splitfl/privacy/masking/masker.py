@@ -69,7 +69,8 @@ class Masker:
         """Of the one text that they make up."""
         text, document = "", Document()
         for part in parts:
-            if len(text := text + part) > 2 * _OVERLAP:
+            text += part
+            if len(text) > 2 * _OVERLAP:
                 found, limit = self._find(text, document), len(text) - _OVERLAP
                 cut = max(text.rfind("\n", limit - _OVERLAP, limit), 0) or max(text.rfind(" ", 0, limit), 0) or limit
                 cut = min([cut, *(one.start for one in found if one.start < cut < one.stop)])
@@ -96,7 +97,8 @@ class Masker:
         # A tool's arguments may be JSON within a text, where escapes would hide a name.
         if "\\" in value and value.lstrip().startswith(("{", "[")):
             with suppress(ValueError, RecursionError):
-                masked = self.mask_json(inner := json.loads(value), document)
+                inner = json.loads(value)
+                masked = self.mask_json(inner, document)
                 return value if masked == inner else json.dumps(masked, ensure_ascii=False)
         return self.mask(value, document)
 

@@ -95,7 +95,8 @@ def find(passage: Passage, model: str | None) -> Iterator[Found]:
 
 
 def _word(match: re.Match[str]) -> _Word:
-    parts, whole = re.split(r"['\u2019-]", word := words.folded(match[0])), words.is_listed(word)
+    word = words.folded(match[0])
+    parts, whole = re.split(r"['\u2019-]", word), words.is_listed(word)
     return _Word(
         *match.span(),
         match[0],

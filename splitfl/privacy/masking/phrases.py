@@ -46,7 +46,8 @@ class Phrases:
         key = ""
         for word in WORD.findall(phrase):
             self._continued.add(key)
-            self._is_whole.setdefault(key := key + _folded(word), False)
+            key += _folded(word)
+            self._is_whole.setdefault(key, False)
         self._is_whole[key] = True
         return key
 

@@ -200,7 +200,8 @@ class ManifestMirror(_Mirror):
             self._writer().pipe_file(draft, data)
 
     def _read(self) -> manifest.Manifest | None:
-        if not self._remote.exists(path := f"{self._root}/{manifest.FILE}"):
+        path = f"{self._root}/{manifest.FILE}"
+        if not self._remote.exists(path):
             return None
         return manifest.parse(self._remote.cat_file(path), f"{self._url}/{manifest.FILE}")
 
@@ -320,7 +321,8 @@ class StoreMirror(_Mirror):
             self._store.verify(step)
         except Damaged:  # A copy would pass for whole, and the step's replay would never replace it.
             return False
-        self._remove([f"{folder.name}/{INDEX}"] * (folder.name in indexes))
+        if folder.name in indexes:
+            self._remove([f"{folder.name}/{INDEX}"])
         for path in sorted(folder.iterdir(), key=lambda path: path.name == INDEX):
             self._put(path)
         return True

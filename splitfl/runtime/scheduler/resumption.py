@@ -103,7 +103,8 @@ class Resumption:
         common = self.topology.ends_are_common
         if self.blocking(commit) or (common and commit.owners and commit.owners.isdisjoint(self._present)):
             return None
-        start = commit.without(behind := self._owners_lacking(commit))
+        behind = self._owners_lacking(commit)
+        start = commit.without(behind)
         for owner in () if common else behind:
             start = start.model_copy(update={"earlier": start.earlier | self._own_newest(owner, commit.step)})
         return start

@@ -99,12 +99,13 @@ class Entropy:
         self._bits, self._gradients = bits, gradients
 
     def parts(self, rows: int, width: int) -> list[TensorType]:
+        codes = -(-rows * width // _BLOCK) * _BLOCK
         return [
             TensorType("int16", (1,)),
             TensorType("bfloat16", (2 * self._centres(rows), width)),
             TensorType("bfloat16", (rows, 1)),
             # zlib stores what it cannot shrink, with a few bytes for each block.
-            TensorType("uint8", (64 + (codes := -(-rows * width // _BLOCK) * _BLOCK) + codes // 128,)),
+            TensorType("uint8", (64 + codes + codes // 128,)),
         ]
 
     def encode(self, matrix: np.ndarray) -> list[np.ndarray]:

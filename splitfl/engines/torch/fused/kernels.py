@@ -12,7 +12,8 @@ class _Silu(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
         gate = torch.sigmoid(x)
-        context.save_for_backward(gate, y := x * gate)
+        y = x * gate
+        context.save_for_backward(gate, y)
         return y
 
     @staticmethod

@@ -76,7 +76,8 @@ def as_stored(recipe: Recipe, weights: Lazy) -> Lazy:
         model = skeleton.build(recipe)
     groups = defaultdict[str, list[str]](list)
     for name in weights:
-        groups[found[0] if (found := re.match(r".*?\.\d+\.", name)) else name.rpartition(".")[0]].append(name)
+        found = re.match(r".*?\.\d+\.", name)
+        groups[found[0] if found else name.rpartition(".")[0]].append(name)
 
     def reverted(names: Iterable[str], read: Callable[[str], Any]) -> dict[str, Any]:
         return loading.revert_weight_conversion(model, {name: read(name) for name in names})

@@ -57,7 +57,8 @@ def find(model: Any, stack: Stack, objective: Objective) -> Cuts:
     ties = [slot.name for slot in slots.values() if slot.get() is table]
     for slot in slots.values():
         slot.put(Unknown(slot.get().shape, slot.get().dtype, cpu, slot.name))
-    places = {name: last + 1 if (block := stack.block_of(name)) is None else block for name in names}
+    block_of = {name: stack.block_of(name) for name in names}
+    places = {name: last + 1 if block is None else block for name, block in block_of.items()}
     # By an output's place, or by an early tensor's identity. Those tensors are kept, so that no identity is used again.
     ports, kept = dict[Any, Port](), list[Unknown]()
 
@@ -79,7 +80,8 @@ def find(model: Any, stack: Stack, objective: Objective) -> Cuts:
                 kept.append(tensor)
                 ports.setdefault(id(tensor), Port(BEFORE, 0, (), tuple(tensor.shape)))
                 use(id(tensor), index, path)
-        results = blocks.stand_in(returns := stack.returns[index], index, given)
+        returns = stack.returns[index]
+        results = blocks.stand_in(returns, index, given)
         for number, output in enumerate(returns.outputs):
             if output.is_tensor and not output.is_same:
                 ports[index, number] = Port(index, number, (), tuple(results[number].shape) if output.like else None)

@@ -47,9 +47,8 @@ class Objective:
         shape, size = (SAMPLE_ROWS, SAMPLE_LENGTH), min(100, config.get_text_config().vocab_size)
         extents = np.array([[SAMPLE_LENGTH - 2 * row, SAMPLE_LENGTH] for row in range(SAMPLE_ROWS)])
         ids = seeds.generator("sample").integers(min(5, size - 1), size, shape)
-        if getattr(config, "is_encoder_decoder", False) and isinstance(
-            end := getattr(config, "eos_token_id", None), int
-        ):
+        end = getattr(config, "eos_token_id", None)
+        if getattr(config, "is_encoder_decoder", False) and isinstance(end, int):
             ids[:, SAMPLE_LENGTH // 2] = end  # Such a model classifies a text by its end.
         return {IDS: ids, EXTENTS: extents} | _targets(np.arange(SAMPLE_ROWS) % 2)
 

@@ -66,7 +66,7 @@ def config_of(recipe: Recipe) -> Any:
     for part in parts_of(config):
         for key, value in list(vars(part).items()):
             if re.search("dropout|pdrop|layerdrop|drop_path", key) and isinstance(value, float):
-                setattr(part, key, recipe.dropout * bool(re.search("dropout|pdrop", key)))
+                setattr(part, key, recipe.dropout if re.search("dropout|pdrop", key) else 0.0)
     return config
 
 

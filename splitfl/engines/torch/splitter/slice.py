@@ -124,8 +124,10 @@ class _Hooks:
 
     def skip(self, index: int, *args: Any, **kwargs: Any) -> Any:
         """In place of another party's block."""
-        self._keep_early(index, given := blocks.arguments(args, kwargs))
-        results = blocks.stand_in(returns := self._stack.returns[index], index, given)
+        given = blocks.arguments(args, kwargs)
+        self._keep_early(index, given)
+        returns = self._stack.returns[index]
+        results = blocks.stand_in(returns, index, given)
         for port in self._slice.inward.values():
             if port.made == index:
                 results[port.output] = _fitting(self._values[port], results[port.output] if port.shape else None)

@@ -50,7 +50,8 @@ def _repeating(recipe: Recipe, config: Any) -> Any:
     """All its blocks share one set of weights, so it takes the memory of one."""
     model, made, draws = skeleton.build(recipe, config), dict[Any, Any](), torch.Generator().manual_seed(0)
     for slot in skeleton.slots(model).values():
-        key = re.sub(r"\.\d+\.", ".", slot.name, count=1), (shape := slot.get().shape)
+        shape = slot.get().shape
+        key = re.sub(r"\.\d+\.", ".", slot.name, count=1), shape
         if slot.get().is_meta and key not in made:
             if sum(one.numel() for one in made.values()) + shape.numel() > _MAX_PARAMETERS:
                 return None
