@@ -19,6 +19,7 @@ from tests.support.hub import on
 from tests.support.jobs import assert_identical, assert_same_run, train
 from tests.support.own import arrays, on_torch, own_job
 from tests.support.stages import Probe
+from tests.support.taps import Tap
 
 TORCH = on("torch")
 PARTIES = topology_of(build()).parties
@@ -78,6 +79,13 @@ def test_a_run_does_not_continue_with_other_options_or_other_code(tmp_path, monk
     monkeypatch.setattr(on_torch, "__defaults__", (5,))
     with pytest.raises(InputError, match=r"head\.bias is \(3,\) in the checkpoint, but \(5,\) in the model"):
         train(settings, tmp_path / "run")
+
+
+def test_the_head_sends_a_digest_of_its_row_ids_and_none_of_its_labels(tmp_path):
+    tap = Tap()
+    train(own_job(tmp_path, TORCH), tmp_path / "run", network=tap)
+    sent = {key for frame in tap.frames("embedding", "head") for key in frame.data_state.values}
+    assert sent == {"data.train.row_ids", "data.eval.row_ids", "data.eval_fraction"}
 
 
 def test_inputs_and_labels_in_separate_files_cannot_drift_apart(tmp_path):
