@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 from splitfl.core.stopwatch import KINDS
 from splitfl.job.names import SCHEDULER, owner_of
@@ -16,19 +16,6 @@ class Figure(NamedTuple):
     title: str
     format: str
 
-
-# What a head may report of an evaluation. A model is judged by the first that it has.
-METRICS = {
-    "map": Figure("mAP", ".4f"),
-    "f1": Figure("F1", ".4f"),
-    "macro_f1": Figure("macro F1", ".4f"),
-    "rmse": Figure("RMSE", ".4g"),
-    "accuracy": Figure("accuracy", ".2%"),
-    "auc": Figure("AUC", ".4f"),
-    "exact_match": Figure("exact match", ".2%"),
-}
-# These are left out of a line that has no value for them.
-OPTIONAL_KEYS = (*METRICS, "rows", "owners")
 
 # By owner: its own figures.
 ByOwner = dict[str, dict[str, int | float | None]]
@@ -147,14 +134,14 @@ class EvalRecord:
     tokens: int
     # Of a model that reads examples. Where its loss is a mean over rows, it is `tokens` again.
     rows: int | None = None
-    # Of a model that gives scores.
-    accuracy: float | None = None
-    auc: float | None = None
-    rmse: float | None = None
-    f1: float | None = None
-    macro_f1: float | None = None
-    exact_match: float | None = None
-    map: float | None = None
+    # What a head may report of a model that gives scores. The model is judged by the first that it has.
+    map: Annotated[float | None, Figure("mAP", ".4f")] = None
+    f1: Annotated[float | None, Figure("F1", ".4f")] = None
+    macro_f1: Annotated[float | None, Figure("macro F1", ".4f")] = None
+    rmse: Annotated[float | None, Figure("RMSE", ".4g")] = None
+    accuracy: Annotated[float | None, Figure("accuracy", ".2%")] = None
+    auc: Annotated[float | None, Figure("AUC", ".4f")] = None
+    exact_match: Annotated[float | None, Figure("exact match", ".2%")] = None
     owners: ByOwner | None = None
 
     @property
@@ -186,6 +173,13 @@ class EvalRecord:
             } | metrics
 
         return cls(step=step, **figures(_together(scores.values())), owners=_by_owner(topology, scores, figures))
+
+
+METRICS: dict[str, Figure] = {
+    name: kind.__metadata__[0] for name, kind in EvalRecord.__annotations__.items() if get_origin(kind) is Annotated
+}
+# These are left out of a line that has no value for them.
+OPTIONAL_KEYS = (*METRICS, "rows", "owners")
 
 
 @dataclass
