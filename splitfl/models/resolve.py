@@ -85,7 +85,7 @@ def with_sizes(config: Config, pretrained: Pretrained | None, vocab_size: int | 
 
 
 def architecture(resolved: Config) -> Architecture:
-    others = {"pretrained", "revision", "leave_out", "options", "backbones", "task"}
+    others = {"pretrained", "revision", "leave_out", "options", "task", "backbones", "embedding_blocks", "head_blocks"}
     sizes = resolved.model.model_dump(exclude=others, exclude_none=True)
     derived = {"num_kv_heads": sizes["num_heads"], "head_size": sizes["hidden_size"] // sizes["num_heads"]}
     if sizes.get("added_tokens") and "vocab_size" in sizes:

@@ -39,8 +39,6 @@ class Architecture:
     # The rows of the tables that the pretrained model has not learnt. `vocab_size` includes them.
     added_tokens: Sequence[int] = ()
     dropout: float
-    embedding_blocks: int
-    head_blocks: int
 
     def window(self, block: int) -> int:
         """How many tokens a query of that block sees, itself included. Zero: all."""
@@ -53,6 +51,12 @@ class Part(NamedTuple):
     embeds: bool
     blocks: range
     scores: bool
+
+    def holds(self, place: int, count: int) -> bool:
+        """Whether it has the weights of that place, in a model of `count` blocks."""
+        if place == BEFORE:
+            return self.embeds
+        return self.scores if place == count else place in self.blocks
 
 
 class Weight(NamedTuple):
@@ -141,12 +145,7 @@ class ModelSpec:
         return Part(True, range(self.blocks), True)
 
     def held_by(self, part: Part) -> dict[str, Weight]:
-        def holds(place: int) -> bool:
-            if place == BEFORE:
-                return part.embeds
-            return part.scores if place == self.blocks else place in part.blocks
-
-        return {name: weight for name, weight in self.weights.items() if holds(weight.place)}
+        return {name: weight for name, weight in self.weights.items() if part.holds(weight.place, self.blocks)}
 
     def work(self, part: Part) -> float:
         """The multiplications by weights, for each token in a forward."""

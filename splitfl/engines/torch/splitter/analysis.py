@@ -15,10 +15,9 @@ from splitfl.engines.torch import LOCK
 from splitfl.engines.torch.splitter import blocks, check, cuts, skeleton, tiny
 from splitfl.engines.torch.splitter.check import Abilities, Differs
 from splitfl.engines.torch.splitter.objectives import objective_of
-from splitfl.engines.torch.splitter.slice import holds
 from splitfl.engines.torch.splitter.unknown import NotHeld
 from splitfl.models.auto import Recipe
-from splitfl.models.spec import Part
+from splitfl.models.spec import Matrix, Part
 
 # The routers of experts, what state-space layers use without calling it, and what reads images or sound for a text.
 _UNADAPTED = re.compile(r"\.(gate|router(\.\w+)?|(mixer|mamba)\.(out_proj|dt_proj))$|(vision|audio)_(tower|model)\.")
@@ -39,25 +38,12 @@ class Analysis:
         with self._refusing():
             model = skeleton.build(recipe)
             self.config, inner = model.config, {id(one) for one in model.base_model.state_dict(keep_vars=True).values()}
-            self.weights = {
-                path: Weight(
-                    tuple(x.shape),
-                    slot.is_buffer,
-                    x.requires_grad,
-                    id(x) not in inner,
-                )
-                for path, slot in skeleton.slots(model).items()
-                if path == slot.name
-                for x in [slot.get()]
-            }
-            # By module: (out, in) of each matrix within a block, be that the stack's or a decoder's.
-            self.matrices = dict(_matrices(model))
-            self.transposed = {path for path in self.matrices if isinstance(model.get_submodule(path), Conv1D)}
-            # Those that LoRA adapts unless it is told otherwise.
-            self.class_name, self.adaptable = (
-                type(model).__name__,
-                [p for p in self.matrices if not _UNADAPTED.search(p)],
-            )
+            self.weights: dict[str, Weight] = {}
+            for path, slot in skeleton.slots(model).items():
+                if path == slot.name:
+                    x = slot.get()
+                    self.weights[path] = Weight(tuple(x.shape), slot.is_buffer, x.requires_grad, id(x) not in inner)
+            self.class_name, self.matrices = type(model).__name__, dict(_matrices(model))
             table = self._objective.table(model)
             self.table = next((name for name, weight in model.named_parameters() if weight is table), None)
             self.pad_id: int | None = getattr(model.get_input_embeddings(), "padding_idx", None) if self.table else None
@@ -67,9 +53,6 @@ class Analysis:
         # The most tokens that it takes, or 0.
         self.positions: int = max(0, getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0)
         self.check = functools.cache(self._check)
-
-    def held_by(self, part: Part) -> list[str]:
-        return [name for name in self.weights if holds(part, self.cuts.places[name], self.blocks)]
 
     def narrowed(self, block: int) -> tuple[int, int]:
         """The tokens and the width that the code of a narrow cut before that block is spread to."""
@@ -126,9 +109,7 @@ class Analysis:
             ) from error
 
 
-@functools.lru_cache(maxsize=4)
-def _analysis(recipe: Recipe) -> Analysis:
-    return Analysis(recipe)
+_analysis = functools.lru_cache(maxsize=4)(Analysis)
 
 
 def analyse(recipe: Recipe) -> Analysis:
@@ -137,14 +118,16 @@ def analyse(recipe: Recipe) -> Analysis:
         return _analysis(recipe)
 
 
-def _matrices(model: Any) -> Iterator[tuple[str, tuple[int, int]]]:
+def _matrices(model: Any) -> Iterator[tuple[str, Matrix]]:
+    """By module: those within a block, be that the stack's or a decoder's."""
     inner = set(model.base_model.modules())
     for path, module in model.named_modules():
         if type(module) is not Conv1D and not isinstance(module, nn.Linear):
             continue
         if module in inner and re.search(r"\.\d+\.", path):
-            rows, columns = module.weight.shape
-            yield path, (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+            is_transposed = isinstance(module, Conv1D)
+            outputs, inputs = module.weight.shape[::-1] if is_transposed else module.weight.shape
+            yield path, Matrix(outputs, inputs, is_transposed, is_adapted=not _UNADAPTED.search(path))
 
 
 def _reason(error: Exception) -> str:

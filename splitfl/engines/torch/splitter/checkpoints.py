@@ -25,7 +25,7 @@ class Converted:
     """A pretrained model's weights under the names that they have in transformers' modules."""
 
     def __init__(self, files: ModelFiles, recipe: Recipe) -> None:
-        self._files, self.folder, self.stated, self.eod_id = files, files.folder, files.stated, files.eod_id
+        self._files = files
         with LOCK:
             self._model = model = skeleton.build(recipe)
         slots, rules = skeleton.slots(model), get_model_conversion_mapping(model)

@@ -11,9 +11,7 @@ from splitfl.engines.torch.splitter import blocks, skeleton
 from splitfl.engines.torch.splitter.blocks import Path, Stack, Stop
 from splitfl.engines.torch.splitter.objectives import SAMPLE_LENGTH, SAMPLE_ROWS, Objective
 from splitfl.engines.torch.splitter.unknown import NotHeld, Unknown
-
-# The place of what comes before the first block. That of what follows the last is the number of blocks.
-BEFORE = -1
+from splitfl.models.spec import BEFORE
 
 
 class Port(NamedTuple):

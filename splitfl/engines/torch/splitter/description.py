@@ -9,7 +9,7 @@ from splitfl.engines.torch.splitter import skeleton
 from splitfl.engines.torch.splitter.analysis import Analysis
 from splitfl.engines.torch.splitter.objectives import SAMPLE_LENGTH, SAMPLE_ROWS, SAMPLE_SIDE
 from splitfl.job.schema import Config
-from splitfl.models.spec import BEFORE, Init, Matrix, ModelSpec, Weight
+from splitfl.models.spec import BEFORE, Init, ModelSpec, Weight
 
 _FIRST_DEVIATION = 0.02
 # At a learning rate that suits pretrained weights, a narrow cut's matrix and the head after it learn far too slowly.
@@ -25,7 +25,6 @@ def describe(analysis: Analysis, config: Config) -> ModelSpec:
         shape = config.privacy.narrow.width, analysis.narrowed(min(config.model.embedding_blocks, analysis.blocks))[1]
         weights[NARROWING] = Weight(shape, BEFORE, "normal", True, may_be_new=True, lr_factor=_NARROW_LR_FACTOR)
     token_tables, added_rows = _token_tables(analysis) if config.model.added_tokens else ((), 0)
-    adaptable = set(analysis.adaptable)
     first = next(iter(analysis.cuts.crossing(0).values())).shape or (SAMPLE_ROWS, 1)
     sample_tokens, width = math.prod(first[:-1]), first[-1]
     cuts = (analysis.cuts.crossing(block).values() for block in range(analysis.blocks + 1))
@@ -34,10 +33,7 @@ def describe(analysis: Analysis, config: Config) -> ModelSpec:
         blocks=analysis.blocks,
         last_layers=analysis.blocks if getattr(analysis.config, "is_encoder_decoder", False) else 0,
         weights=weights,
-        matrices={
-            path: Matrix(*shape, path in analysis.transposed, path in adaptable)
-            for path, shape in analysis.matrices.items()
-        },
+        matrices=analysis.matrices,
         deviation=_FIRST_DEVIATION,
         embedding_table=analysis.table,
         output_table=output_table,

@@ -185,7 +185,7 @@ def _add_adapters(model: nn.Module, spec: TransformersStageSpec) -> None:
             r=rank,
             lora_alpha=spec.lora_scale * rank,
             target_modules=list(ranks),
-            fan_in_fan_out=bool(spec.analysis.transposed),
+            fan_in_fan_out=any(matrix.is_transposed for matrix in spec.analysis.matrices.values()),
             init_lora_weights=False,
         )
         inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)

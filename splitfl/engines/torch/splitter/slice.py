@@ -15,17 +15,12 @@ from splitfl.core.errors import RunError
 from splitfl.core.tensors import HIDDEN, IDS
 from splitfl.engines.torch.splitter import blocks, skeleton
 from splitfl.engines.torch.splitter.blocks import Stop
-from splitfl.engines.torch.splitter.cuts import BEFORE, Cuts, Port
+from splitfl.engines.torch.splitter.cuts import Cuts, Port
 from splitfl.engines.torch.splitter.unknown import RemoteTable, Unknown, known
-from splitfl.models.spec import Part
+from splitfl.models.spec import BEFORE, Part
 
 # Of a mixture of experts whose loss balances them: (rows, length, layers so far, experts).
 ROUTER_LOGITS = "router_logits"
-
-
-def holds(part: Part, place: int, count: int) -> bool:
-    """`count` is the number of blocks."""
-    return part.embeds if place == BEFORE else part.scores if place == count else place in part.blocks
 
 
 class Slice:
@@ -37,7 +32,7 @@ class Slice:
         self.onward = {} if part.scores else cuts.crossing(part.blocks.stop)
         self.balances = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
         for slot in skeleton.slots(model).values():
-            if not holds(part, cuts.places[slot.name], len(self._blocks)):
+            if not part.holds(cuts.places[slot.name], len(self._blocks)):
                 described = slot.get().shape, slot.get().dtype, device, slot.name
                 if part.embeds and slot.name == cuts.tied and self._table is None:
                     self._table = RemoteTable(*described)
