@@ -44,8 +44,8 @@ def batches_in(rows: int, batch_size: int) -> int:
     return -(-rows // batch_size)
 
 
-def micro_batches(batch_size: int, count: int) -> list[slice]:
+def micro_batches(batch_size: int, count: int) -> list[range]:
     """Sizes differ by at most one, the larger first."""
     size, larger = divmod(batch_size, count)
     edges = [index * size + min(index, larger) for index in range(count + 1)]
-    return [slice(edges[index], edges[index + 1]) for index in range(count)]
+    return [range(edges[index], edges[index + 1]) for index in range(count)]

@@ -1,7 +1,6 @@
 """Trains a job for a few steps as its parties, and as one stage that holds the whole model, and compares them."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from splitfl.core.errors import exits_as_errors
 from splitfl.core.tensors import Lazy
-from splitfl.engines.stage import Update
 from splitfl.job.load import override
 from splitfl.job.schema import Config, Privacy
 from splitfl.job.topology import topology_of
@@ -17,10 +15,8 @@ from splitfl.launch.training import simulate
 from splitfl.reporting import metrics
 from splitfl.reporting.records import StepRecord
 from splitfl.runs.stored import StoredRun
-from splitfl.runtime.scheduler.decisions import decide
 from splitfl.runtime.unsplit import Unsplit, in_fp32, load_tasks
 from splitfl.tasks.task import Task
-from splitfl.transport.wire import splitfl_pb2 as pb
 
 # Rounding alone sets a model in a 16-bit type this far from the same in FP32.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
@@ -85,7 +81,8 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
     simulate(config, scratch)
     split = [record for record in metrics.read(scratch) if isinstance(record, StepRecord)]
     losses, norms = [], []
-    for record, (loss, norm) in zip(split, _train(model, config, split), strict=True):
+    for record in split:
+        loss, norm = model.train(record.step, skip=record.skipped)  # What overflowed there is skipped here too.
         losses.append((math.inf if record.loss is None else record.loss, loss))
         norms.append(None if record.grad_norm is None else (record.grad_norm, norm))
     ours, (theirs, _) = StoredRun(scratch).weights(frozen=False), model.stage.state()
@@ -100,16 +97,3 @@ def _weight_difference(task: Task, ours: Lazy, theirs: Lazy) -> float:
     if not moved:
         return math.inf if apart else 0.0
     return math.sqrt(apart / moved)
-
-
-def _train(model: Unsplit, config: Config, split: list[StepRecord]) -> Iterator[tuple[float, float]]:
-    """Each step's loss and gradient norm. A step that overflowed in the split run is skipped here too."""
-    stage, groups, updates = model.stage, topology_of(config).clip_groups, 0
-    for record in split:
-        loss = model.accumulate(record.step)
-        decision, norm = decide([pb.Vote(squared_norms=stage.squared_norms(1.0))], groups, config.optimizer, updates)
-        if decision.apply and not record.skipped:
-            updates += 1
-            stage.apply(Update(updates, decision.lr, decision.clip_factors))
-        stage.discard()
-        yield loss, norm

@@ -10,16 +10,18 @@ import numpy as np
 from splitfl.core.tensors import LOSSES, ROWS, Lazy, Tensors
 from splitfl.data.batches import batches_in, micro_batches
 from splitfl.engines import custom
-from splitfl.engines.stage import MicroBatch, build_stage, tied_rows
+from splitfl.engines.stage import MicroBatch, Update, build_stage, tied_rows
 from splitfl.job.load import override
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import Route, topology_of
 from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runtime.scheduler.decisions import decide
 from splitfl.tasks.custom import CustomTask
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import load_task
 from splitfl.tasks.task import Batch, Task
+from splitfl.transport.wire import splitfl_pb2 as pb
 
 # For "data.train" and "data.eval": which of a party's rows all owners have.
 Shared = dict[str, np.ndarray]
@@ -74,12 +76,20 @@ class Unsplit:
         for task in parts:
             weights |= task.first_weights()
         self.stage.load(weights, Lazy.of({}))
+        self._host, self._updates = tasks[host], 0
 
-    def accumulate(self, step: int) -> float:
-        """Adds that step's gradients, and returns its loss. The owners' batches are one batch, with one count."""
+    def train(self, step: int, skip: bool = False) -> tuple[float, float]:
+        """Returns that step's loss and gradient norm. The owners' batches are one batch, with one count."""
         batches = [self._batch(route.last, step) for route in self._routes]
         share = 1 / max(1, sum(int(batch.counted.sum()) for batch in batches))
-        return sum(self._accumulate(*pair, step, share) for pair in zip(self._routes, batches, strict=True))
+        loss = sum(self._accumulate(*pair, step, share) for pair in zip(self._routes, batches, strict=True))
+        vote = pb.Vote(squared_norms=self.stage.squared_norms(1.0))
+        decision, norm = decide([vote], self._host.topology.clip_groups, self._host.config.optimizer, self._updates)
+        if decision.apply and not skip:
+            self._updates += 1
+            self.stage.apply(Update(self._updates, decision.lr, decision.clip_factors))
+        self.stage.discard()
+        return loss, norm
 
     def evaluate(self, metrics: Metrics) -> tuple[float, int]:
         """The mean loss on the first route's held-out rows, and how many losses it counts."""
@@ -104,12 +114,9 @@ class Unsplit:
     def _accumulate(self, route: Route, batch: Batch, step: int, share: float) -> float:
         stage, loss, given = self.stage, 0.0, {name: self._batch(name, step) for name in route.firsts}
         inputs = {name: self._tasks[name].inputs(one, {}, stage) for name, one in given.items()}
-        for part in micro_batches(self._train.batch_size, self._train.micro_batches):
-            rows = range(part.start, part.stop)
-            tensors = self._joined({name: one.inputs(rows) for name, one in inputs.items()}) | batch.targets(
-                rows, share
-            )
-            losses = stage.forward(MicroBatch(step, 0, rows, True), tensors)[LOSSES]
+        for rows in micro_batches(self._train.batch_size, self._train.micro_batches):
+            tensors = self._joined({name: one.inputs(rows) for name, one in inputs.items()})
+            losses = stage.forward(MicroBatch(step, 0, rows, True), tensors | batch.targets(rows, share))[LOSSES]
             loss += share * losses.sum(dtype=np.float64, where=batch.counted[rows])
             gradients = stage.backward(0, {})
             stage.backward_weights()

@@ -139,7 +139,7 @@ def test_an_epoch_takes_every_row_once(rows, size, seed, epoch):
 
 @given(size=st.integers(1, 40), count=st.integers(1, 40))
 def test_micro_batches_share_the_rows_out_evenly(size, count):
-    parts = [range(size)[part] for part in micro_batches(size, min(size, count))]
+    parts = micro_batches(size, min(size, count))
     assert [row for part in parts for row in part] == list(range(size))
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
 

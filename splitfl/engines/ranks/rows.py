@@ -18,8 +18,8 @@ class Shares:
 
     def __init__(self, micro: MicroBatch, ranks: int) -> None:
         self._micro, self._rows = micro, len(micro.rows)
-        self._shares = [share for share in micro_batches(self._rows, ranks) if share.stop > share.start]
-        self._weights = [np.float32((share.stop - share.start) / self._rows) for share in self._shares]
+        self._shares = [share for share in micro_batches(self._rows, ranks) if share]
+        self._weights = [np.float32(len(share) / self._rows) for share in self._shares]
 
     def micro_batch(self, rank: int) -> MicroBatch:
         return replace(self._micro, rows=self._micro.rows[self._share(rank)])
@@ -30,7 +30,7 @@ class Shares:
 
     def outputs(self, parts: list[Tensors]) -> Tensors:
         for part, share in zip(parts, self._shares, strict=False):
-            _check(part, share.stop - share.start)
+            _check(part, len(share))
         return self._joined(parts, self._weights)
 
     def output_gradients(self, tensors: Tensors, rank: int) -> Tensors:
@@ -43,7 +43,8 @@ class Shares:
         return self._joined(parts, [np.float32(1)] * len(self._shares))
 
     def _share(self, rank: int) -> slice:
-        return self._shares[rank] if rank < len(self._shares) else slice(0, 1)
+        share = self._shares[rank] if rank < len(self._shares) else range(1)
+        return slice(share.start, share.stop)
 
     def _joined(self, parts: list[Tensors], weights: list[np.float32]) -> Tensors:
         joined = dict(parts[0])

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from splitfl.engines.stage import Update
 from splitfl.federation.vertical.aligner import Aligner
 from splitfl.job.load import build, settings_of, with_owners
 from splitfl.job.names import SCHEDULER
@@ -10,7 +9,6 @@ from splitfl.reporting import comparison
 from splitfl.runtime import unsplit
 from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.worker import Worker
-from splitfl.runtime.scheduler.decisions import decide
 from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.runtime.scheduler.manager import Manager
 from splitfl.transport.wire import splitfl_pb2 as pb
@@ -41,17 +39,11 @@ class Baseline(PartyExtension):
         worker, task = self._worker, self._worker.task
         name, plain = task.party.name, {"privacy.labels": False, "privacy.secret_init": False, "privacy.narrow": None}
         config = unsplit.in_fp32(build(with_owners(settings_of(task.config), [str(task.party.owner)]), plain), name)
-        model, done = unsplit.Unsplit(unsplit.load_tasks(config, self._run, shared=self._aligner.shared), name), 0
+        model = unsplit.Unsplit(unsplit.load_tasks(config, self._run, shared=self._aligner.shared), name)
         for step in range(1, worker.state.updates + 1):
             if worker.control.stop.is_set():
                 return pb.Comparison()
-            model.accumulate(step)
-            vote = pb.Vote(squared_norms=model.stage.squared_norms(1.0))
-            decision, _ = decide([vote], task.topology.clip_groups, config.optimizer, done)
-            if decision.apply:
-                done += 1
-                model.stage.apply(Update(done, decision.lr, decision.clip_factors))
-            model.stage.discard()
+            model.train(step)
         alone = task.metrics()
         loss, rows = model.evaluate(alone)
         score = pb.Score(loss_sum=loss * rows, tokens=rows, metrics=alone.figures())

@@ -100,8 +100,7 @@ class _Audit:
             batch = dataset.training_batch(index + 1) if key == "data.train" else dataset.evaluation_batch(index, size)
             tied_rows = {ROWS: self._table[batch.ids]} if self._table is not None and task.model.is_tied else {}
             source, count = task.inputs(batch, tied_rows, self._stage), min(size, total - index * size)
-            for part in micro_batches(count, min(count, train.micro_batches)):
-                rows = range(part.start, part.stop)
+            for rows in micro_batches(count, min(count, train.micro_batches)):
                 inputs = source.inputs(rows)
                 sent = self._sent(inputs, rows)
                 labels = np.empty((len(rows), 0), np.float32)

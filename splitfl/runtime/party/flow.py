@@ -82,7 +82,7 @@ class _ScheduleRun:
         self._name, self._routes = task.party.name, task.topology.routes
         self._route_numbers = list(mailbox.topology.routes_through(self._name))
         train = task.config.train
-        self._rows = [range(part.start, part.stop) for part in micro_batches(train.batch_size, train.micro_batches)]
+        self._rows = micro_batches(train.batch_size, train.micro_batches)
         self._score = pb.Score()
         self._training_batch = task.dataset.training_batch(batch) if task.dataset and self._training else None
         self._inputs: Lookup | None = None
