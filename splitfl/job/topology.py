@@ -268,10 +268,8 @@ def _by_rows(config: Config, backbones: list[Party]) -> Topology:
 
 def _by_columns(config: Config, backbones: list[Party]) -> Topology:
     """One route, which every owner's embedding joins."""
-    owners, host = (
-        sorted(name for name, owner in (config.owners or {}).items() if owner.features != []),
-        backbones[0].site,
-    )
+    owners = sorted(name for name, owner in (config.owners or {}).items() if owner.features != [])
+    host = backbones[0].site
     embeddings = [Party(f"{owner}-{EMBEDDING}", EMBEDDING, owner, f"{owner}-{EMBEDDING}") for owner in owners]
     head = Party(f"{host}-{HEAD}", HEAD, host, HEAD)
     parties = {party.name: party for party in (*embeddings, *backbones, head)}

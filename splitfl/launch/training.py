@@ -1,7 +1,7 @@
 """Trains in this process: one party or the scheduler over gRPC, or the whole job over links in memory."""
 
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
     def schedule(mailbox: Mailbox, cleanup: ExitStack) -> Summary:
         commits = CommitLog(run, config)
         cleanup.callback(commits.close)
-        with Reporter(run, chosen.show, chosen.trace) as reporter:
+        with closing(Reporter(run, chosen.show, chosen.trace)) as reporter:
             earlier = kept.settings(config, run, [SCHEDULER]) if config.origins.pending else {}
             picked = [*extensions.for_scheduler(mailbox, config, commits), *chosen.extensions]
             return scheduler_loop.run(Manager(config, commits, mailbox, control, reporter, picked, earlier))

@@ -46,12 +46,6 @@ class Reporter:
         # Why the last quorum ended.
         self.interruption = "the scheduler was started again"
 
-    def __enter__(self) -> "Reporter":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._close()
-
     def began(
         self,
         topology: Topology,
@@ -62,7 +56,7 @@ class Reporter:
         fell_back: bool,
     ) -> None:
         """`fell_back`: the run has a later checkpoint than `start`, which a party could not load."""
-        self._close()
+        self.close()
         step = start.step if start else 0
         with self._writing():
             reached = metrics.rewind(self._run, step, bool(start and start.evaluated), keep_later=fell_back)
@@ -131,7 +125,7 @@ class Reporter:
                 self._trace.write(self._run)
 
     def ended(self, step: int, total: int, best: Commit | None, last: Commit | None, config: Config) -> Summary:
-        self._close()
+        self.close()
         summary = Summary(self._run, step, total, unit=self.unit)
         # The first step's time is mostly compilation.
         summary.bottleneck = diagnose(list(self._recent)[1:], config)
@@ -151,7 +145,7 @@ class Reporter:
             summary.best_step, summary.best_ppl = best.step, perplexity(best.eval_loss)
         return summary
 
-    def _close(self) -> None:
+    def close(self) -> None:
         while self._outlets:
             with suppress(OSError):
                 self._outlets.pop().close()

@@ -81,10 +81,8 @@ class Encoder:
 
     def _pairs(self, pairs: list[Pair], on_note: OnNote) -> list[Encoded]:
         found = []
-        prompts, wholes = (
-            self._ids([pair.prompt for pair in pairs]),
-            self._ids([p.prompt + p.completion for p in pairs]),
-        )
+        prompts = self._ids([pair.prompt for pair in pairs])
+        wholes = self._ids([pair.prompt + pair.completion for pair in pairs])
         for pair, prompt, whole in zip(pairs, prompts, wholes, strict=True):
             if not pair.completion:
                 on_note("have an empty completion, and teach the model to stop at once", pair.place)

@@ -92,10 +92,8 @@ class Objects(Pictures):
 
     def _annotated(self, path: Path) -> Iterator[Example]:
         file = _parsed(path)
-        names, by_image = (
-            {one.id: one.name.strip() for one in file.categories},
-            defaultdict[str, list[_Annotation]](list),
-        )
+        names = {one.id: one.name.strip() for one in file.categories}
+        by_image = defaultdict[str, list[_Annotation]](list)
         self._categories += names.values()
         ids = {image.id for image in file.images}
         for number, one in enumerate([] if self.job.predicts else file.annotations, 1):

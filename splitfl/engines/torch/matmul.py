@@ -69,10 +69,8 @@ class Projector(NamedTuple):
         """For each module: its matmul with `x` times `factor`, and its bias times `bias_factor`."""
         weights: list[Any] = []
         for module in modules:
-            bias, adapters = (
-                getattr(module, "bias", None),
-                [getattr(module, name, None) for name in ("lora_A", "lora_B")],
-            )
+            bias = getattr(module, "bias", None)
+            adapters = [getattr(module, name, None) for name in ("lora_A", "lora_B")]
             weights += [module.weight, bias if bias is None or bias_factor == 1 else bias * bias_factor]
             weights += [one and one.weight for one in adapters]
         if self.deferred is None:

@@ -33,7 +33,7 @@ class Channel(Protocol):
 def lead(channel: Channel, ids: Sequence[str], counts: Mapping[str, int]) -> np.ndarray:
     """Which of `ids` every partner has. `counts` says how many ids each has."""
     longest = max([len(ids), *counts.values()])
-    blinder, progress = Blinder(), _Progress(longest)
+    blinder, longest, shown_at = Blinder(), max([len(ids), *counts.values()]), time.monotonic()
     ours, theirs = ({peer: bytearray() for peer in counts} for _ in range(2))
     for start in range(0, longest if counts else 0, IDS_A_ROUND):
         peers = [peer for peer, count in counts.items() if start < max(count, len(ids))]
@@ -44,7 +44,9 @@ def lead(channel: Channel, ids: Sequence[str], counts: Mapping[str, int]) -> np.
             theirs[peer] += _tags(channel, peer, blinder, _in_round(counts[peer], start))
         for peer in peers:
             ours[peer] += _receive(channel, peer, _in_round(len(ids), start) * TAG_BYTES)
-        progress.reached(start + IDS_A_ROUND)
+        if time.monotonic() - shown_at > _LINE_SECONDS and start + IDS_A_ROUND < longest:
+            shown_at = time.monotonic()
+            log.info("Intersecting the ids: %d%% of %s", 100 * (start + IDS_A_ROUND) // longest, f"{longest:,}")
     shared = np.ones(len(ids), bool)
     for peer in counts:
         shared &= np.isin(_as_tags(ours[peer]), _as_tags(theirs[peer]))
@@ -96,13 +98,3 @@ def _receive(channel: Channel, peer: str, size: int) -> bytes:
 
 def _as_tags(data: bytearray) -> np.ndarray:
     return np.frombuffer(data, f"S{TAG_BYTES}")
-
-
-class _Progress:
-    def __init__(self, total: int) -> None:
-        self._total, self._shown = total, time.monotonic()
-
-    def reached(self, done: int) -> None:
-        if time.monotonic() - self._shown > _LINE_SECONDS and done < self._total:
-            self._shown = time.monotonic()
-            log.info("Intersecting the ids: %d%% of %s", 100 * done // self._total, f"{self._total:,}")
