@@ -16,6 +16,7 @@ from splitfl.core.tensors import LABEL_PREFIX, WEIGHTS, Tensors
 from splitfl.data import ids
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.files.discovery import File, FileKind, Listing, others_in
+from splitfl.data.files.unpacking import NUMPY_HEADER
 from splitfl.data.labels import Labels
 from splitfl.data.vision.images import Images, list_images
 from splitfl.job.fingerprint import Fingerprint
@@ -191,7 +192,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
 
     def _archive(self, path: Path) -> _Piece:
         try:
-            with np.lib.npyio.NpzFile(cast(Any, path)) as archive:
+            with NUMPY_HEADER, np.lib.npyio.NpzFile(cast(Any, path)) as archive:
                 if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_ARCHIVE_BYTES:
                     raise InputError(f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB")
                 names = sorted(set(archive) - {IDS})

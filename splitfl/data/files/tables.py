@@ -55,7 +55,7 @@ class Table(NamedTuple):
     # Whatever its name says.
     as_csv: bool = False
     # For a CSV file whose header has none of `columns`.
-    remedy: str = ""
+    remedy: str | None = None
 
     def records(self) -> Iterator[Record]:
         if (suffix := ".csv" if self.as_csv else unpacking.format_suffix(self.path)) in BINARY_SUFFIXES:

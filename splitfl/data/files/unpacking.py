@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,10 @@ _OPENERS: dict[str, Callable[[BinaryIO], Any]] = {
     ".zst": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True, closefd=False),
 }
 _OPENERS[".zstd"] = _OPENERS[".zst"]
+
+# Held to open a .npy or .npz file. NumPy reads a header with `ast`, which fails in Python 3.11.5 to 3.11.7 if two
+# threads use it at once. Under `simulate`, each party is a thread.
+NUMPY_HEADER = threading.Lock()
 
 # Is told how many of a file's bytes have been read so far.
 OnProgress = Callable[[int], None]

@@ -1,6 +1,5 @@
 """The file formats of a corpus, each read a block at a time."""
 
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +23,6 @@ _TEXT_SUFFIXES = (".txt", *tables.TEXT_SUFFIXES)
 _ID_SUFFIXES = (".npy", ".mindrecord")
 # In a folder, a file of these formats may hold settings or statistics.
 _MAYBE_NO_DATA = {*tables.TEXT_SUFFIXES, *tables.BINARY_SUFFIXES} - {".jsonl"}
-# NumPy reads a header with `ast`, which fails in Python 3.11.5 to 3.11.7 if two threads use it at once. Under
-# `simulate`, each owner is a thread.
-_NPY_HEADER = threading.Lock()
 
 # A text, a long text in parts, or an example.
 Document = str | Iterator[str] | Example
@@ -127,7 +123,7 @@ def _txt(path: Path, on_progress: OnProgress) -> Iterator[str]:
 
 
 def _mapped(path: Path) -> np.ndarray:
-    with _NPY_HEADER:
+    with unpacking.NUMPY_HEADER:
         return np.lib.format.open_memmap(path, mode="r")
 
 
