@@ -17,6 +17,7 @@ from splitfl.job.schema import DEFAULT_STEPS, Config
 from splitfl.job.topology import Party, topology_of
 from splitfl.planning.fitting import Fitting
 from splitfl.runs import kept
+from splitfl.tasks.registry import task_of
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ def settle(
     """`names` are the processes that this command starts, if not all. Unless it `needs_data`, that may be elsewhere."""
     layers = list(map(_as_given, layers))
     config, stated = draft(layers), stated_in(layers)
+    task_of(config)  # Other sites are told the task, so any other text is refused first.
     names = topology_of(config).nodes if names is None else names
     config = override(config, _origins(config, layers, stated))
     earlier = kept.settings(config, run, names) if run else {}

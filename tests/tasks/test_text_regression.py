@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import splitfl
+from splitfl.planning.settling import settle
 from tests.support.problem_types import compare_with_transformers, head_of, job_of, labels_of
 
 
@@ -41,3 +42,10 @@ def test_a_wrong_label_is_refused_with_its_place(job, tmp_path, labels, message)
 def test_an_unknown_task_is_refused_with_those_that_there_are(job, tmp_path):
     with pytest.raises(splitfl.InputError, match=r"model.task should be one of .*text-regression"):
         splitfl.train(job, {"model.task": "regression"}, out=tmp_path)
+
+
+@pytest.mark.parametrize("model", [{"model.pretrained": "any/model"}, {"model.family": "tests.support.own:on_torch"}])
+def test_an_unknown_task_is_refused_before_it_could_be_sent(model, tmp_path):
+    """It is a shared key, and a scheduler loads no task before it opens its links."""
+    with pytest.raises(splitfl.InputError, match=r"model.task should be one of"):
+        settle([model | {"model.task": "churn-at-acme"}], tmp_path, ["scheduler"])
