@@ -13,6 +13,7 @@ from splitfl.job.schema import Config, Trait
 from splitfl.job.topology import topology_of
 from splitfl.runs.checkpoints import manifest, migrations, mirror
 from splitfl.runs.checkpoints.store import Store
+from splitfl.tasks.registry import described
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,10 @@ def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
     ends = [name for name in parties if topology.parties[name].reads]
     for name in set(ends) & set(names):
         _check_same_model(config.model.pretrained, found[name].model.pretrained)
-    kept = _unset(config, found[(ends or list(found))[-1]])
+    earlier = found[(ends or list(found))[-1]]
+    kept = _unset(config, earlier)
+    if set(names) != {SCHEDULER} or config.provider:  # Any other coordinator need not have the model's files.
+        kept |= _task(config, earlier)
     if SCHEDULER in found:
         kept = {key: value for key, value in kept.items() if not has(key, Trait.SCHEDULER)}
         theirs = _unset(config, found[SCHEDULER])
@@ -118,6 +122,14 @@ def _unset(config: Config, earlier: Config) -> Settings:
 
 def _has_section(keys: Collection[str], section: str) -> bool:
     return any(key.startswith(f"{section}.") for key in keys)
+
+
+def _task(config: Config, earlier: Config) -> Settings:
+    """An unset task is read from the model at every start, and the rules for that may have changed."""
+    task = earlier.model.task
+    if config.model.task or not task or described(config).model.task == task:
+        return {}
+    return {"model.task": task}
 
 
 def _engine(config: Config, earlier: Config, name: str) -> Settings:

@@ -32,6 +32,18 @@ def test_a_stored_run_gives_the_figures_of_its_release(fixtures, name, tmp_path,
     assert_as_recorded(record.use_run(name, folder), fixtures, name)
 
 
+def test_a_stored_classifier_keeps_its_task_whatever_its_models_problem_type(tmp_path):
+    """That release did not read the problem type."""
+    name = "text-classification"
+    folder = record.unpack(RELEASE_2, tmp_path / "copy", name)
+    path = folder / name / "model" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"problem_type": "multi_label_classification"}))
+    record.train(name, folder, record.LAST_STEP)
+    run = record.train(name, folder, record.LAST_STEP)
+    expected = json.loads((RELEASE_2 / "expected.json").read_text())[name]["continued"]
+    assert [line["loss"] for line in run.steps[record.STORED_STEPS :]] == pytest.approx(expected[:-1], abs=1e-5)
+
+
 @pytest.mark.slow
 def test_a_job_goes_on_at_a_service_on_the_providers_stored_folder(tmp_path, ports):
     folder = record.unpack(RELEASE_2, tmp_path / "copy", "provider")
