@@ -64,8 +64,27 @@ def test_a_chain_trains_evaluates_predicts_and_exports_as_transformers_does(jobs
     exported, last = Plain(tmp_path / "export", task), run.lines("eval")[-1]
     assert exported.evaluation_loss(held_out, 4) == pytest.approx(last["loss"], abs=1e-5)
     assert last["rows"] == 6 and last.keys() >= {"map" if task == "detection" else "accuracy"}
+    monkeypatch.setattr("splitfl.tasks.detection.THRESHOLD", 0)  # A tiny model is sure of nothing.
     ours = [row["prediction"] for row in predicted(run.path, held_out, tmp_path / "out.csv")]
-    assert len(ours) == 6 and (task == "detection" or ours == plain_predictions(exported, held_out))
+    assert len(ours) == 6
+    if task == "detection":
+        assert_detects_as(exported, held_out, list(map(json.loads, ours)))
+    else:
+        assert ours == plain_predictions(exported, held_out)
+
+
+def assert_detects_as(plain, data, ours):
+    images, expected = [Image.open(path) for path, _ in plain.rows(data)], []
+    for batch in (images[:4], images[4:]):  # As the run's: a convolution sees an image's padding.
+        with torch.no_grad():
+            outputs = plain.model(**plain.processor(batch, return_tensors="pt"))
+        expected += plain.processor.post_process_object_detection(outputs, 0, [image.size[::-1] for image in batch])
+    for found, theirs in zip(ours, expected, strict=True):
+        order = theirs["scores"].argsort(descending=True)
+        assert len(found) == plain.model.config.num_queries
+        assert [one["label"] for one in found] == [plain.model.config.id2label[int(n)] for n in theirs["labels"][order]]
+        assert [one["score"] for one in found] == pytest.approx(theirs["scores"][order].tolist(), abs=1e-5)
+        assert np.array([one["box"] for one in found]) == pytest.approx(theirs["boxes"][order].numpy(), abs=0.01)
 
 
 @pytest.mark.slow
