@@ -22,7 +22,9 @@ class MultiLabelTexts(Texts):
     def read_labels(self, cell: Any, place: str) -> list[str]:
         labels = list_in(cell)
         if labels is None and isinstance(cell, str):
-            labels = [name for name in re.split(r"[,;|]", cell) if name.strip()]
+            # A name may have spaces in it, and a number may not.
+            separator = r"\s" if re.fullmatch(r"[\d\s]+", cell) else "[,;|]"
+            labels = [name for name in re.split(separator, cell) if name.strip()]
         elif labels is None:
             labels = [] if cell is None else [cell]
         return [name_of(int(label) if isinstance(label, bool) else label, place) for label in labels]
@@ -46,9 +48,12 @@ class MultiLabelTexts(Texts):
     def _prepare(self) -> None:
         """A list of classes' numbers repeats none, and not every row's is [0, 1]."""
         super()._prepare()
-        rows = [example.labels or () for examples in self.contents.values() for example in examples]
+        rows = [example.labels for examples in self.contents.values() for example in examples if example.labels]
         are_bits = all(label in ("0", "1") for labels in rows for label in labels)
-        self._are_vectors = are_bits and (all(len(one) == 2 for one in rows) or any(len(one) > 2 for one in rows))
+        repeats = any(len(set(labels)) < len(labels) for labels in rows)
+        stated = self.job.config.model.classes
+        are_pairs = {len(labels) for labels in rows} == {2} and (not stated or len(stated) == 2)
+        self._are_vectors = are_bits and (repeats or are_pairs)
 
     def _fit_classes(self, examples: list[Example], known: Sequence[str]) -> Classes:
         if self._are_vectors:

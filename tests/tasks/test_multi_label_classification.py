@@ -49,10 +49,21 @@ def test_it_trains_evaluates_predicts_and_exports_as_transformers_does(job, tmp_
         (["anna|paris", "[]", "bob;"], ".csv"),
         (["\"['anna', 'paris']\"", "", "['bob' 'bob']"], ".csv"),
         (["[1 0 1]", '"0,0,0"', '"[0, 1, 0]"'], ".csv"),
+        (["1 0 1", "0 0 0", "0 1 0"], ".csv"),
+        (["0 2", "", "1"], ".csv"),
     ],
 )
 def test_labels_are_names_numbers_or_vectors(job, tmp_path, labels, suffix):
     assert labels_of(head_of(job, tmp_path, labels, suffix)) == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
+
+
+def test_a_row_without_a_label_leaves_vectors_of_two_classes_vectors(job, tmp_path):
+    assert labels_of(head_of(job, tmp_path, [[1, 0], None, [0, 1]])) == [[1, 0], [0, 0], [0, 1]]
+
+
+def test_two_numbers_are_no_vector_for_a_model_with_three_classes(job, tmp_path):
+    """An evaluation reads only its own file, which may be short."""
+    assert labels_of(head_of(job | {"model.classes": NAMES}, tmp_path, [[0, 1]])) == [[1, 1, 0]]
 
 
 def test_other_labels_get_a_new_head(job, tmp_path):
