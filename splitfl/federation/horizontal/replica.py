@@ -25,6 +25,7 @@ _MAX_COMPARED = 16
 # By id in the common fingerprint, unless that is a key of the job: what completes "they differ on".
 _WORDING = {
     "first_weights": "their first weights; give every owner the same model, and the same seed under parties",
+    "model.added_tokens": "the added tokens that they train; list the same ids in model.added_tokens, at every owner",
     "classes": "their classes; list all of them in model.classes, at every owner",
     "image_classes": "the classes of their images; give each the same subfolders",
     "preprocessing": "the preprocessing that each has fitted to its own rows; set federation.ends: private",
@@ -168,7 +169,10 @@ class Replica(PartyExtension):
             digest.update(repr((name, parameter)).encode())
             digest.update(np.ascontiguousarray(weights[name], np.float32).data)
         assert self._task.dataset
-        return self._task.dataset.common_fingerprint() | {"first_weights": digest.hexdigest()}
+        common = self._task.dataset.common_fingerprint()
+        if self._task.model:  # They may follow from each owner's own data.
+            common["model.added_tokens"] = repr(self._task.model.added_tokens)
+        return common | {"first_weights": digest.hexdigest()}
 
 
 def _parsed(note: bytes, peer: str) -> dict:
