@@ -136,6 +136,9 @@ class StoredRun:
         tokenizers = [self.folders[route.last] / BASE / tokenizer.FILE for route in self.topology.routes]
         if len({path.exists() and sha256(path) for path in tokenizers}) > 1:
             raise InputError("the owners have different tokenizers; choose one owner with --owner")
+        heads = [load([self.folders[route.last] / saved.FILE]) for route in self.topology.routes]
+        if len({tuple(head.model.added_tokens or ()) for head in heads}) > 1:
+            raise InputError("the owners have trained different added tokens; choose one owner with --owner")
         changed = load_over(settings_of(base) | (settings or {}), files, pairs)
         config = build(
             with_owners(settings_of(changed), self.topology.owners), {"model.pretrained": None, "train.steps": 0}

@@ -26,3 +26,10 @@ def test_owners_that_share_their_ends_are_told_to_list_the_token(settings, tmp_p
     with pytest.raises(splitfl.InputError, match=r"list the same ids in model\.added_tokens"):
         train(settings, tmp_path / "refused")
     assert len(train(settings | {"model.added_tokens": [VOCAB]}, tmp_path / "run").losses) == 1
+
+
+def test_owners_with_private_ends_are_evaluated_one_at_a_time(settings, tmp_path):
+    train(settings | {"federation.ends": "private"}, tmp_path)
+    with pytest.raises(splitfl.InputError, match="different added tokens; choose one owner with --owner"):
+        splitfl.Run(tmp_path).evaluate()
+    assert splitfl.Run(tmp_path, "west").evaluate()["loss"] > 0
