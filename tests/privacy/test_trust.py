@@ -216,6 +216,19 @@ def test_a_limit_that_is_set_only_to_use_a_run_does_not_count(job, trained, tmp_
     assert "no audit in training has met" in message
 
 
+@pytest.mark.slow
+def test_a_run_at_the_providers_service_needs_trust_for_every_use(job, tmp_path, ports):
+    run, prompts = tmp_path / "run", tmp_path / "prompts.txt"
+    prompts.write_text("anna saw\n")
+    uses = [["eval"], ["generate"], ["predict", "--data", prompts, "--to", tmp_path / "out.csv"]]
+    with Provider(tmp_path, ports, ["acme"]).running() as provider:
+        provider.train("acme", job | on("torch") | {"train.steps": 1, "data.tokenizer": "bytes"}, run)
+        for name, *options in [*uses, ["serve", "--http", ports.take()]]:
+            options.append("--set=privacy.trust=[]")  # Or that of the training would hold.
+            refused(name, run, *options)
+            assert "no audit in training has met" in refused(name, run, *options, "--set=privacy.max_recovered=0.2")
+
+
 def test_a_partner_does_not_predict_without_trust(tmp_path):
     settings = by_columns(tmp_path) | {"train.steps": 1}
     run, data = train(settings, tmp_path / "run").path, f"insurer={tmp_path}/insurer.csv"
