@@ -33,9 +33,11 @@ def request(
 class Refused(Exception):
     """The head will not write a text. The parties are sound, and can go on serving."""
 
-    def __init__(self, piece: pb.Text) -> None:
+    def __init__(self, piece: pb.Text, count: int = 1) -> None:
+        """`count` texts were asked for."""
         kind = RunError if piece.finish == FAILED else InputError
-        self.error = kind(piece.refusal[:1000])
+        which = f"prompt {piece.text_id + 1:,} of {count:,}: " if count > 1 else ""
+        self.error = kind(which + piece.refusal[:1000])
 
 
 class Generation:
@@ -63,7 +65,7 @@ class Generation:
                 self.ask(numbered)
             unfinished = set(batch)
             while unfinished:
-                piece = self._receive_unless_refused()
+                piece = self._receive_unless_refused(len(requests))
                 if piece.text_id not in unfinished:
                     raise ProtocolError(self._head, "a text that nobody waits for")
                 if piece.last:
@@ -82,8 +84,8 @@ class Generation:
             return None
         return self._mailbox.receive(self._head, "text", self._step)
 
-    def _receive_unless_refused(self) -> pb.Text:
+    def _receive_unless_refused(self, count: int = 1) -> pb.Text:
         piece = self._mailbox.receive(self._head, "text", self._step)
         if piece.refusal:
-            raise Refused(piece)
+            raise Refused(piece, count)
         return piece
