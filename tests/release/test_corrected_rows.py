@@ -191,7 +191,7 @@ def test_a_pretrained_table_of_such_a_run_takes_the_listed_tokens_that_it_has_ro
     path = make_tokenizer(tmp_path / "tokenizer") / "tokenizer_config.json"
     config = build({"data.train": str(write_records(tmp_path / "a.jsonl", [{"text": "Plain <a> and <b>."}]))})
     base = Base(str(path.with_name("tokenizer.json")), None)
-    size = TextDataset(resolve(config, "head"), tmp_path, base).vocab_size
+    size = TextDataset(resolve(config, "head"), tmp_path, base).tokenizer.vocab_size
     listed = {str(size): {"content": "<a>"}, str(size + 1): {"content": "<b>"}}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
     dataset = TextDataset(resolve(config, "head"), tmp_path, base._replace(vocab_size=size + spare_rows), FIRST_STATE)
