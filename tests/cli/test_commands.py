@@ -62,7 +62,8 @@ def test_the_demo_learns_more_than_letter_frequencies(shell):
     ],
 )
 def test_a_mistake_gets_one_line_and_status_two(shell, arguments, message):
-    (line,) = [line for line in shell.run(*arguments, status=2).splitlines() if not line.startswith("Tokenising")]
+    lines = shell.run(*arguments, status=2).splitlines()
+    (line,) = [line for line in lines if not line.startswith(("Tokenising", "Privacy:"))]
     assert line.startswith("error: ") and message in line
 
 

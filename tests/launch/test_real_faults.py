@@ -126,6 +126,6 @@ def test_a_hung_process_ends_and_says_where(tmp_path, shell):
     """Opening a named pipe blocks for ever, as a dead network disk does."""
     run = tmp_path / "run"
     run.mkdir()
-    os.mkfifo(run / ".manifest.json.draft")
+    os.mkfifo(run / "metrics.jsonl")
     output = shell.run("launch", "--set", "timeouts.hang=3", "--out", run, "--max-restarts", 0, status=1)
-    assert "the scheduler has done nothing for 3 s" in output and "in replace_text" in output
+    assert "the scheduler has done nothing for 3 s" in output and "in rewind" in output
