@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,8 @@ class Threads:
             if run:
                 for name, lock in locks.items():
                     lock.enter_context(files.claim(run / name))
-            futures = {name: self._start(name, main, locks[name].pop_all()) for name, main in mains.items()}
+            opened = threading.Barrier(len(mains))
+            futures = {name: self._start(name, main, locks[name].pop_all(), opened) for name, main in mains.items()}
             while wait(futures.values(), timeout=TICK_SECONDS).not_done:
                 self._watchdog.tick()
                 for future in filter(Future.done, futures.values()):
@@ -87,16 +88,23 @@ class Threads:
         linger = 0.0 if isinstance(error, PeerError) and mailbox.name != SCHEDULER else _LINGER_SECONDS
         mailbox.announce_end(linger, until_answered=False, abort=abort)
 
-    def _start(self, name: str, main: Main, lock: ExitStack) -> Future[Any]:
+    def _start(self, name: str, main: Main, lock: ExitStack, opened: threading.Barrier) -> Future[Any]:
         """On a daemon thread, which an executor does not offer: a stop must not wait for a long start-up."""
         future: Future[Any] = Future()
+
+        def main_once_all_are_open(mailbox: Mailbox, cleanup: ExitStack) -> Any:
+            """A thread that opened its endpoint after the others had failed and left would never be told."""
+            with suppress(threading.BrokenBarrierError):
+                opened.wait()
+            return main(mailbox, cleanup)
 
         def work() -> None:
             try:
                 with lock:
-                    result = self.serve(name, main)
+                    result = self.serve(name, main_once_all_are_open)
                 future.set_result(result)
             except BaseException as error:
+                opened.abort()
                 future.set_exception(error)
 
         threading.Thread(target=work, name=name, daemon=True).start()
