@@ -1,4 +1,4 @@
-"""When one of a process's threads fails at its start, none of the others is left waiting for it."""
+"""The threads of a process open their endpoints before any begins its work."""
 
 import time
 from contextlib import contextmanager
