@@ -10,7 +10,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from splitfl.core import files, seeds
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, full_disk_as_error
 
 FILE = "secret"
 _BYTES = 32
@@ -26,7 +26,7 @@ class Secret:
         path = folder / FILE
         try:
             if may_create and not path.exists():
-                with files.replacing(path) as draft:
+                with full_disk_as_error(), files.replacing(path) as draft:
                     draft.touch(0o600)
                     draft.write_bytes(secrets.token_bytes(_BYTES))
             key = path.read_bytes()
