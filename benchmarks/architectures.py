@@ -7,6 +7,7 @@ Its loss, that gradient and its greedy text are compared with transformers' own,
 """
 
 import argparse
+import json
 import logging
 import re
 import tempfile
@@ -48,10 +49,10 @@ class Result(NamedTuple):
         return None if self.text == "same" else "it trains, but " + self.text.replace("other", "writes another text")
 
 
-def small_model(name: str) -> Any:
+def small_model(name: str, **settings: int) -> Any:
     """From the architecture's default config, with few layers if it allows that."""
     recipe = Recipe("{}", causal_lm.MODEL)
-    for config in _small_configs(name):
+    for config in _small_configs(name, settings):
         with suppress(Exception), tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             config = transformers.AutoConfig.from_pretrained(folder)
@@ -117,11 +118,11 @@ def verdict(name: str) -> str | None:
             )
 
 
-def _small_configs(name: str) -> Iterator[Any]:
+def _small_configs(name: str, settings: dict[str, int]) -> Iterator[Any]:
     for is_short in (True, False):
         for hidden_too in (True, False):
             with suppress(Exception):
-                config = skeleton.config_of(Recipe(f'{{"model_type": "{name}"}}', causal_lm.MODEL))
+                config = skeleton.config_of(Recipe(json.dumps({"model_type": name} | settings), causal_lm.MODEL))
                 for part in skeleton.parts_of(config):
                     unset = [key for key, value in vars(part).items() if value is None and key in _NEEDED]
                     vars(part).update({key: _NEEDED[key] for key in unset})

@@ -32,7 +32,8 @@ small_model = functools.cache(architectures.small_model)
     ],
 )
 def test_a_chain_gives_the_whole_models_loss_gradient_and_text(name, tmp_path):
-    assert architectures.compare(architectures.small_model(name), tmp_path, CHAIN).failure is None
+    settings = {"n_layer": 4} if name == "bloom" else {}  # Its default of two is too few for this chain.
+    assert architectures.compare(architectures.small_model(name, **settings), tmp_path, CHAIN).failure is None
 
 
 def test_the_loss_that_balances_experts_crosses_the_cuts(job, tmp_path):
