@@ -1,18 +1,32 @@
 """Nothing that the backbone or the scheduler is sent holds token ids, labels or the embedding table."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 
 from tests.support.jobs import LENGTH, snapshot, train
+from tests.support.processes import until
 from tests.support.taps import Tap
 from tests.support.unsplit import rows_of
 
 SECRET_SEED = 987654321987
 
 
+class PatientTap(Tap):
+    """A backbone that is the first to hear of the end would hang up before its neighbours say goodbye."""
+
+    @contextmanager
+    def __call__(self, name, topology):
+        with super().__call__(name, topology) as endpoint:
+            yield endpoint
+            if name == "backbone":
+                until(lambda: any(frame.HasField("bye") for frame in self.frames(name)))
+
+
 @pytest.fixture(scope="module")
 def tapped(job, tmp_path_factory):
-    tap = Tap()
+    tap = PatientTap()
     secrets = {"parties.head.seed": SECRET_SEED, "parties.embedding.seed": SECRET_SEED}
     settings = job | secrets | {"train.checkpoint_every": 1, "train.keep_checkpoints": 9}
     return tap, train(settings, tmp_path_factory.mktemp("run"), network=tap)
