@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +14,8 @@ from splitfl.data import ids, sampler
 from splitfl.data.files.discovery import EVAL, TABLES, TRAIN, File, FileKind, find_files, keys_to_read
 from splitfl.data.sampler import LastBatch, Sampler
 from splitfl.job.resolved import ResolvedJob
+from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.data_state import DataState
 
 Contents = TypeVar("Contents", bound=Sized)
 Batch = TypeVar("Batch")
@@ -24,9 +26,13 @@ class RowDataset(ABC, Generic[Contents, Batch]):
 
     last_batch = LastBatch.DROPPED
 
-    def __init__(self, job: ResolvedJob, run: Path, fits: bool = False) -> None:
+    def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None, fits: bool = False) -> None:
         """It is ready once `keep` has been called. One that `fits` reads the training rows in every mode."""
         self.job = job
+        self.began_earlier = migrations.began_earlier(data_state)
+        self._marks = migrations.reader_marks(data_state)
+        # The keys whose files hold something that an earlier release misread.
+        self.corrected: set[str] = set()
         # What is not read, or is cut or dropped.
         self.warnings: list[str] = []
         keys = keys_to_read(job, has_demo=False)
@@ -64,6 +70,18 @@ class RowDataset(ABC, Generic[Contents, Batch]):
     def normalised_ids(self, key: str, rows: np.ndarray) -> list[str]:
         written = self.written_ids(key)
         return [ids.normalised([written[row]]) for row in rows.tolist()]
+
+    def identities(self, key: str, rows: np.ndarray) -> Sequence[Hashable]:
+        """Rows with equal ones are one example, which is never both held out and trained on."""
+        return [(key, row) for row in rows.tolist()]
+
+    def data_state(self) -> DataState:
+        return self._marks
+
+    def readings(self) -> dict[str, migrations.Reading]:
+        """Rows that are held out of the training files were read with them."""
+        sources = {key: key if self.job.data.eval else TRAIN for key in self.kept}
+        return {key: migrations.Reading(is_corrected=source in self.corrected) for key, source in sources.items()}
 
     def show(self, key: str, places: range) -> list[str]:
         """Those rows as `splitfl data` prints them."""

@@ -67,7 +67,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
     def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None = None) -> None:
         self._what, self._stored_state = job.party.reads, data_state or {}
         self._needs_no_labels = job.predicts and self._what == "labels"
-        super().__init__(job, run)
+        super().__init__(job, run, data_state)
         pieces = [piece for contents in self.contents.values() for piece in contents.pieces]
         forms = [{name: (a.dtype.kind, a.shape[1:]) for name, a in piece.arrays.items()} for piece in pieces]
         if odd := [form for form in forms if form != forms[0]]:
@@ -106,7 +106,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         )
 
     def data_state(self) -> DataState:
-        return self._data_state
+        return super().data_state() | self._data_state
 
     def kept_data_state(self) -> DataState:
         return self.labels.stored() if self._what == "labels" else {}

@@ -20,7 +20,6 @@ from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import Field, Row, Schema, mapped_fields
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
-from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import DataState
 
 # Into the head: each row's place in its dataset.
@@ -65,10 +64,10 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
     fields: ClassVar[dict[str, tuple[str, ...]]]
     has_classes: ClassVar[bool] = True
 
-    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str]) -> None:
+    def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None, known: Sequence[str]) -> None:
         """`known` are the classes of the pretrained head."""
         self._schema = _schema(job, self.fields | {"id": ("id",)})
-        super().__init__(job, run)
+        super().__init__(job, run, data_state)
         self._prepare()
         self._digests = {
             key: digest(repr((self._identity(example), example.labels)) for example in examples)
@@ -121,11 +120,8 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
         return [example.id or "" for example in self.contents[key]]
 
     def data_state(self) -> DataState:
-        return {"data.eval": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)} | self._digests
-
-    def readings(self) -> dict[str, migrations.Reading]:
-        """By key: what its rows were made from, if they are masked."""
-        return {}
+        held_out = {"data.eval": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)}
+        return super().data_state() | held_out | self._digests
 
     def common_fingerprint(self) -> Fingerprint:
         return {"classes": digest([repr(self.classes.names)])}

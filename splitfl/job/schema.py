@@ -1,5 +1,6 @@
 """Every configuration key, with its type and default. The defaults are the demo job; see also `planning.settling`."""
 
+import io
 import re
 from enum import Enum, auto
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -86,6 +87,14 @@ def _pattern(value: str) -> str:
     return value
 
 
+def _encoding(value: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), value)
+    except (LookupError, ValueError):
+        raise ValueError("should be the name of a text encoding, such as cp1252, utf-16 or gb18030") from None
+    return value
+
+
 def _short_for(key: str) -> BeforeValidator:
     """A section may be given as the value of its main key."""
     return BeforeValidator(lambda value: value if isinstance(value, dict | BaseModel | None) else {key: value})
@@ -129,7 +138,11 @@ Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Paths = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
 ColumnNames = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 KeyColumns = Annotated[ColumnNames, Field(min_length=1)]
-ColumnTypes = dict[str, Annotated[Literal["number", "category", "ignore"], AnyCase]]
+ColumnTypes = dict[str, Annotated[Literal["number", "date", "category", "ignore"], AnyCase]]
+DateOrder = Annotated[Literal["dmy", "mdy"], AnyCase]
+Encoding = Annotated[str, AnyCase, AfterValidator(_encoding)]
+# YAML reads `true` as a switch, and a class may have that name.
+ClassName = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
 Address = Annotated[str, AfterValidator(_address)]
 Codec = Annotated[str, AnyCase, AfterValidator(_codec)]
 OwnerName = Annotated[str, AfterValidator(_owner_name)]
@@ -253,6 +266,11 @@ class Data(Section):
     features: ColumnNames | None = None
     types: Annotated[ColumnTypes | None, Trait.OPEN] = None
     decimal: Literal[".", ","] | None = None
+    date_order: DateOrder | None = None
+    encoding: Encoding | None = None
+    positive: ClassName | None = None
+    source_language: str | None = None
+    target_language: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: Annotated[
         dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] | None, Trait.OPEN
@@ -270,6 +288,8 @@ class Owner(Section):
     features: ColumnNames | None = None
     types: Annotated[ColumnTypes | None, Trait.OPEN] = None
     decimal: Literal[".", ","] | None = None
+    date_order: DateOrder | None = None
+    encoding: Encoding | None = None
 
 
 class Federation(Section):

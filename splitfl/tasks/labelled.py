@@ -96,7 +96,8 @@ def _read(
     data_state: DataState | None,
 ) -> Labelled:
     more = [open_masker(job, run, data_state)] if issubclass(reader, Texts) else []
-    return reader(job, run, auto_model.classes_in(files.settings if files else {}), _base(job, run, files), *more)
+    known = auto_model.classes_in(files.settings if files else {})
+    return reader(job, run, data_state, known, _base(job, run, files), *more)
 
 
 def _base(job: ResolvedJob, run: Path, files: Pretrained | None) -> Path:

@@ -24,6 +24,7 @@ from splitfl.models.spec import ModelSpec, Pretrained, StoredWeights
 from splitfl.privacy import masking
 from splitfl.privacy.secret import Secret
 from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.runs.checkpoints.migrations import Reading
 from splitfl.tasks.lookup import Lookup, TiedTable
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.spec import TaskSpec
@@ -58,6 +59,9 @@ class Dataset(Protocol):
 
     def data_state(self) -> DataState:
         """What those who read the same rows must agree on. It stays at their site."""
+
+    def readings(self) -> Mapping[str, Reading]:
+        """By key: what its rows were made from."""
 
     def rows(self, key: str) -> int:
         """Of "data.train" or "data.eval"."""

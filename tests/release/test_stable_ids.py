@@ -38,7 +38,7 @@ def test_corrections_that_were_kept_under_the_earlier_keys_still_hold(tmp_path):
     kept = {"data.train": "today's rows", "the way of reading": "2", "the way of masking": "2"}
     (tmp_path / migrations.ROWS_FILE).write_text(json.dumps({"format_version": 3, "terms": kept}))
     state = migrations.data_state({"data.eod_id": "1", "data.train": "earlier rows", "privacy.mask": "a"}, tmp_path)
-    assert state["data.train"] == "today's rows" and not migrations.has_earlier_rows(state)
+    assert state["data.train"] == "today's rows" and not migrations.has_first_rows(state)
 
 
 def test_a_masker_names_the_cached_rows_as_before(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from splitfl.core.errors import InputError
 from splitfl.data.files import tables
 from splitfl.data.files.tables import NoSuchColumns, Record, Table, column_name
-from splitfl.data.files.unpacking import OnProgress
+from splitfl.data.files.unpacking import OnProgress, TextEncoding
 from splitfl.job.resolved import ResolvedJob
 
 
@@ -42,10 +42,11 @@ class Schema(NamedTuple):
     remedy: str = ""
     optional: Collection[str] = ()
     every_column: bool = False
+    encoding: TextEncoding = TextEncoding()
 
     def table(self, path: Path, on_note: Callable[[str], None], on_progress: OnProgress | None = None) -> Table:
         columns = {name for field in self.fields.values() for name in field.names} | set(self.known)
-        return Table(path, columns, on_note, on_progress, self.optional, self.every_column, remedy=self.remedy)
+        return Table(path, columns, on_note, on_progress, self.optional, self.every_column, self.encoding, self.remedy)
 
     def records(self, path: Path, on_note: Callable[[str], None]) -> Iterator[Record]:
         """Of a table whose every record is an object."""
@@ -54,6 +55,12 @@ class Schema(NamedTuple):
             if not isinstance(record.value, dict):
                 raise NoSuchColumns(f"{record.place(path)} should be an object with a key for each column")
             yield record
+
+
+def unused_note(path: Path, names: Collection[str]) -> str:
+    """Of the columns of a file that nothing reads."""
+    listed = ", ".join(f"{name:.60}" for name in sorted(names))
+    return f"{path}: {'these columns are' if len(names) > 1 else 'this column is'} not used: {listed:.2000}"
 
 
 class Row(dict[str, Any]):

@@ -13,7 +13,7 @@ import ijson
 
 from splitfl.core.errors import InputError
 from splitfl.data.files import unpacking
-from splitfl.data.files.unpacking import OnProgress
+from splitfl.data.files.unpacking import OnProgress, TextEncoding
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 BINARY_SUFFIXES = (".parquet", ".arrow")
@@ -52,16 +52,17 @@ class Table(NamedTuple):
     optional: Collection[str] = ()
     # All of them are used.
     every_column: bool = False
-    # Whatever its name says.
-    as_csv: bool = False
+    encoding: TextEncoding = TextEncoding()
     # For a CSV file whose header has none of `columns`.
     remedy: str | None = None
+    # Whatever its name says.
+    as_csv: bool = False
 
     def records(self) -> Iterator[Record]:
         if (suffix := ".csv" if self.as_csv else unpacking.format_suffix(self.path)) in BINARY_SUFFIXES:
             yield from self._arrow()
             return
-        with unpacking.open_text(self.path, self.on_progress) as file:
+        with unpacking.open_text(self.path, self.encoding, self.on_progress) as file:
             yield from {".csv": self._csv, ".tsv": self._csv, ".json": self._json}.get(suffix, self._json_lines)(file)
 
     def _uses(self, name: str) -> bool:

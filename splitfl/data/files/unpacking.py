@@ -1,5 +1,6 @@
 """Opens a file that may be compressed, and refuses one that unpacks to far more than it weighs."""
 
+import codecs
 import gzip
 import io
 import threading
@@ -7,11 +8,12 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import zstandard
 
 from splitfl.core.errors import InputError, reason
+from splitfl.job.resolved import ResolvedJob
 
 # A file may unpack to this much, or to this many times its size, whichever is more. Real text gives 3 to 10 times.
 MAX_UNPACKED_BYTES, MAX_RATIO = 2 << 30, 200
@@ -28,6 +30,22 @@ NUMPY_HEADER = threading.Lock()
 
 # Is told how many of a file's bytes have been read so far.
 OnProgress = Callable[[int], None]
+
+
+class TextEncoding(NamedTuple):
+    """That of the user's text files, and the key that sets it."""
+
+    name: str = "utf-8"
+    key: str = "data.encoding"
+
+    @classmethod
+    def of(cls, job: ResolvedJob) -> "TextEncoding":
+        return cls(job.data.encoding or "utf-8", job.key("data.encoding"))
+
+    def refusal(self, path: Path) -> InputError:
+        return InputError(
+            f"{path} is not {self.name.upper()} text; set {self.key} to its encoding, such as cp1252 or utf-16"
+        )
 
 
 def format_suffix(path: Path) -> str:
@@ -63,10 +81,15 @@ def check(path: Path) -> None:
 
 
 @contextmanager
-def open_text(path: Path, on_progress: OnProgress | None = None) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: TextEncoding, on_progress: OnProgress | None = None) -> Iterator[TextIO]:
+    """A byte order mark is no part of the text."""
+    name = "utf-8-sig" if codecs.lookup(encoding.name).name == "utf-8" else encoding.name
     with _explaining(path), _Watched(path, on_progress) as raw:
         file: Any = io.BufferedReader(raw, 1 << 18)
-        yield io.TextIOWrapper(_OPENERS[path.suffix.lower()](file) if is_compressed(path) else file, "utf-8-sig")
+        try:
+            yield io.TextIOWrapper(_OPENERS[path.suffix.lower()](file) if is_compressed(path) else file, name)
+        except UnicodeError:
+            raise encoding.refusal(path) from None
 
 
 class _Watched(io.FileIO):
@@ -98,8 +121,6 @@ def _zstd_sizes(file: BinaryIO) -> Iterator[int]:
 def _explaining(path: Path) -> Iterator[None]:
     try:
         yield
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, zstandard.ZstdError) as error:
         raise InputError(f"cannot unpack {path}: {error}") from None
     except OSError as error:

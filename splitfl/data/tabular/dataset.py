@@ -41,7 +41,7 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         self._has_labels = config.labels_owner in (None, job.party.owner)
         # Training fits them anew, and is refused if that gives other inputs than its checkpoint was trained on.
         self._stored = self.kept_in(data_state) if data_state and not job.trains else None
-        super().__init__(job, run, fits=not self._stored)
+        super().__init__(job, run, data_state, fits=not self._stored)
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
         super().keep(shared)
@@ -63,7 +63,7 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         return self._fitted.width if isinstance(self._fitted, Preprocessing) else len(self._fitted.classes) or 1
 
     def data_state(self) -> DataState:
-        return self._data_state
+        return super().data_state() | self._data_state
 
     def kept_data_state(self) -> DataState:
         return self._fitted.stored()

@@ -47,7 +47,7 @@ class TextDataset:
         config, data = job.config, job.data
         self._job, self._config, self._base, self.masker = job, config, base, masker
         schema = records.schema_of(job)
-        self._lasting = migrations.lasting_state(data_state or {})
+        self._lasting = migrations.lasting_state(data_state or {}) | migrations.reader_marks(data_state)
         self._day = date.today()
         if data_state and CHAT_DATE in data_state:
             self._day = date.fromisoformat(data_state[CHAT_DATE])
@@ -138,6 +138,7 @@ class TextDataset:
         return {
             key: migrations.Reading(
                 masking.JUDGED in self.corpora.get(source[key], corpus).contents.masked,
+                False,
                 *self._files.get(key, ([], [])),
                 is_text=bool(corpus.contents.documents),
                 has_examples=bool(corpus.contents.examples),

@@ -43,12 +43,20 @@ class Texts(Labelled):
         "label": ("label", "labels"),
     }
 
-    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], base: Path, masker: "Masker | None") -> None:
+    def __init__(
+        self,
+        job: ResolvedJob,
+        run: Path,
+        data_state: DataState | None,
+        known: Sequence[str],
+        base: Path,
+        masker: "Masker | None",
+    ) -> None:
         """`base` holds the model's own tokenizer."""
         self.masker = masker
         # By key: what the masker did.
         self._tallies: dict[str, Any] = {}
-        super().__init__(job, run, known)
+        super().__init__(job, run, data_state, known)
         config = job.config
         options = config.model.transformers_settings
         self.tokenizer = self._open(config.data.tokenizer, base)
@@ -91,7 +99,10 @@ class Texts(Labelled):
         return mask | super().data_state() | {"data.tokenizer": self._vocabulary}
 
     def readings(self) -> dict[str, migrations.Reading]:
-        return {key: migrations.Reading(masking.JUDGED in tally) for key, tally in self._tallies.items()}
+        return {
+            key: reading._replace(is_masked_by_context=masking.JUDGED in self._tallies.get(key, ()))
+            for key, reading in super().readings().items()
+        }
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         found = super().describe(examples)

@@ -45,7 +45,7 @@ def _prompts(path: Path, schema: Schema, on_note: Callable[[str], None]) -> Iter
             place = record.place(path)
             yield _prompt(records.fields_of(record.value, schema, place), place)
         return
-    with unpacking.open_text(path) as file:
+    with unpacking.open_text(path, schema.encoding) as file:
         yield from (Prompt(line.rstrip("\n")) for line in file if line.strip())
 
 

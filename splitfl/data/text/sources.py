@@ -11,7 +11,7 @@ from splitfl.data.files import tables, unpacking
 from splitfl.data.files.discovery import FileKind, find_files
 from splitfl.data.files.schema import Schema
 from splitfl.data.files.tables import NoSuchColumns
-from splitfl.data.files.unpacking import OnProgress
+from splitfl.data.files.unpacking import OnProgress, TextEncoding
 from splitfl.data.text import records
 from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Example
@@ -64,7 +64,7 @@ class CorpusFile:
 
     def documents(self, schema: Schema, on_note: Callable[[str], None], on_progress: OnProgress) -> Iterator[Document]:
         if not self.has_records:
-            yield _txt(self.path, on_progress)
+            yield _txt(self.path, schema.encoding, on_progress)
             return
         found, unseen = False, set(schema.fields)
         try:
@@ -114,8 +114,8 @@ def _format(path: Path) -> str:
     return ".mindrecord" if Path(f"{path}.db").exists() else ""
 
 
-def _txt(path: Path, on_progress: OnProgress) -> Iterator[str]:
-    with unpacking.open_text(path, on_progress) as file:
+def _txt(path: Path, encoding: TextEncoding, on_progress: OnProgress) -> Iterator[str]:
+    with unpacking.open_text(path, encoding, on_progress) as file:
         while part := file.read(PART_CHARACTERS):
             if "\0" in part:
                 raise InputError(f"{path} holds NUL characters, as UTF-16 and binary files do; save it as UTF-8")

@@ -17,6 +17,7 @@ from splitfl.data.files.discovery import File, FileKind, Listing
 from splitfl.data.labelled import Example
 from splitfl.data.vision.pictures import Picture, Pictures
 from splitfl.job.resolved import ResolvedJob
+from splitfl.runs.checkpoints.data_state import DataState
 
 MAX_FILE_BYTES = 2 << 30
 _DETECTED = {"classes": "labels", "boxes": "boxes", "scores": "scores"}
@@ -48,9 +49,11 @@ class _File(BaseModel):
 
 
 class Objects(Pictures):
-    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], base: Path) -> None:
+    def __init__(
+        self, job: ResolvedJob, run: Path, data_state: DataState | None, known: Sequence[str], base: Path
+    ) -> None:
         self._categories: list[str] = []
-        super().__init__(job, run, known, base)
+        super().__init__(job, run, data_state, known, base)
 
     def targets(self, key: str, places: list[int], step: int | None) -> Tensors:
         """A box is its centre and its size, as shares of the image's."""

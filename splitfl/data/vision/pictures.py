@@ -39,9 +39,11 @@ class Pictures(Labelled):
 
     fields = {"image": ("file_name", "image", "file", "path"), "label": ("label", "labels")}  # noqa: RUF012
 
-    def __init__(self, job: ResolvedJob, run: Path, known: Sequence[str], base: Path) -> None:
+    def __init__(
+        self, job: ResolvedJob, run: Path, data_state: DataState | None, known: Sequence[str], base: Path
+    ) -> None:
         """`base` holds the model's own image processor, whose settings `data.image_processor` overrides."""
-        super().__init__(job, run, known)
+        super().__init__(job, run, data_state, known)
         config = job.config
         self.settings = (_read_settings(base / SETTINGS) if (base / SETTINGS).exists() else {}) | (
             config.data.image_processor or {}

@@ -16,7 +16,7 @@ from splitfl.job import saved
 from splitfl.job.fingerprint import architecture_in
 from splitfl.job.load import Settings, build, read_file
 from splitfl.job.schema import Config, Data
-from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState
+from splitfl.runs.checkpoints.data_state import INPUTS, LABELS, ROW_IDS, DataState
 from splitfl.runs.checkpoints.record import Damaged, Versioned, read_record
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -31,6 +31,10 @@ SECRET_START = {"first_weights": "secret"}
 ADDED_TOKENS = {"added_tokens": "true"}
 # Of masked data. The second release, whose detectors went by a value's form alone, did not write it.
 MASKING = {"mask_version": "2"}
+# Of every data state. The second release, whose readers misread some files, did not write it.
+_ROWS = {"rows_version": "3"}
+# Of a run that such a release began, from then on.
+_BEGAN_EARLIER = {"began_before_rows_version": "3"}
 # The keys that a data state had before it had stable ids, and their ids.
 _STABLE_IDS = {
     "the way of reading": "reader_version",
@@ -190,7 +194,22 @@ def with_stable_ids(stored: Mapping[str, str]) -> DataState:
 def as_hashed(state: DataState) -> dict[str, str]:
     """With its earlier keys, for the digests that name what a run has stored, such as its cached rows."""
     earlier = {id_: key for key, id_ in _STABLE_IDS.items()}
-    return {earlier.get(id_, id_): value for id_, value in state.items()}
+    return {earlier.get(id_, id_): value for id_, value in state.items() if id_ not in _ROWS | _BEGAN_EARLIER}
+
+
+def began_earlier(stored: Mapping[str, str] | None) -> bool:
+    """Whether the first or the second release began the run.
+
+    It then keeps all that its weights depend on: its classes, columns and tokens, and the rows that it holds out.
+    """
+    if not stored:
+        return False
+    return _has_second_rows(stored) or _BEGAN_EARLIER.keys() <= stored.keys()
+
+
+def reader_marks(stored: Mapping[str, str] | None) -> DataState:
+    """What every dataset adds to its data state."""
+    return _ROWS | (_BEGAN_EARLIER if began_earlier(stored) else {})
 
 
 def started_from_seed(data_state: Mapping[str, str] | None, config: Config, partner: str) -> bool:
@@ -225,10 +244,12 @@ def _share_of_secrets(kinds: dict[str, Any], key: str) -> float:
 
 
 class Reading(NamedTuple):
-    """What today's reader made the training or held-out rows from. All but the first are of a language model."""
+    """What today's reader made the training or held-out rows from. All but the first two are a language model's."""
 
     # Whether more than a value's form decided what was masked.
     is_masked_by_context: bool = False
+    # Whether the files hold something that the second release misread.
+    is_corrected: bool = False
     files: Sequence[Path] = ()
     # What else lies in their folders.
     unread: Sequence[Path] = ()
@@ -242,7 +263,11 @@ class Reading(NamedTuple):
 
 def has_earlier_rows(state: Mapping[str, str]) -> bool:
     """Whether an earlier release made the rows, in a way that has been corrected since."""
-    return has_first_rows(state) or _has_earlier_mask(state)
+    return has_first_rows(state) or _has_earlier_mask(state) or _has_second_rows(state)
+
+
+def _has_second_rows(state: Mapping[str, str]) -> bool:
+    return not _ROWS.keys() <= state.keys()
 
 
 def _has_earlier_mask(state: Mapping[str, str]) -> bool:
@@ -264,7 +289,7 @@ def lasting_state(stored: Mapping[str, str]) -> DataState:
 def data_state(stored: DataState, folder: Path) -> DataState:
     """A checkpoint's data state as today's reader would have written it, as far as the party's `folder` tells."""
     if ROW_IDS["data.train"] in stored:
-        return {"data.eval_fraction": "0"} | stored
+        stored = {"data.eval_fraction": "0"} | stored
     if has_earlier_rows(stored) and (folder / ROWS_FILE).exists():
         try:
             return stored | with_stable_ids(read_record(_Rows, folder / ROWS_FILE).terms)
@@ -274,7 +299,12 @@ def data_state(stored: DataState, folder: Path) -> DataState:
 
 
 def corrections(
-    stored: DataState, today: DataState, readings: Mapping[str, Reading], config: Config, folder: Path
+    stored: DataState,
+    today: DataState,
+    readings: Mapping[str, Reading],
+    config: Config,
+    folder: Path,
+    owner: str | None = None,
 ) -> DataState:
     """The values of `today` that differ from the `stored` ones because the reader has been corrected since.
 
@@ -284,28 +314,32 @@ def corrections(
     differing = {key: value for key, value in today.items() if stored.get(key, value) != value}
     if not (differing and readings and (folder / saved.FILE).exists()):
         return {}
-    before, first = build(saved_settings(folder)).data, next(iter(readings.values()))
+    before, now = build(saved_settings(folder)).as_read_by(owner).data, config.as_read_by(owner).data
+    first = next(iter(readings.values()))
     tokenizer = first.tokenizer
     has_ids = "data.eod_id" in stored
-    if _has_other_keys(before, config.data) or (has_ids and _has_other_tokenizer(before, tokenizer, folder)):
+    if _has_other_keys(before, now) or (has_ids and _has_other_tokenizer(before, tokenizer, folder)):
         return {}
     found, is_first = {}, has_first_rows(stored)
     has_own_end = differing.get("data.eod_id") == str(first.tokenizer_eod_id)
     if is_first and tokenizer and has_own_end and _end_token_was_missed(tokenizer):
         found["data.eod_id"] = differing["data.eod_id"]
-    for key in differing.keys() & readings.keys():
+    for key, reading in readings.items():
         name = key.removeprefix("data.")
-        is_same_data = stored[key] != "none" and not _are_other_files(getattr(before, name), getattr(config.data, name))
-        is_read_anew = is_first and ("data.eod_id" in found or _is_read_differently(readings[key]))
-        is_masked_anew = _has_earlier_mask(stored) and readings[key].is_masked_by_context
-        if is_same_data and (is_read_anew or is_masked_anew):
-            found[key] = differing[key]
+        is_read_anew = is_first and ("data.eod_id" in found or _is_read_differently(reading))
+        is_masked_anew = _has_earlier_mask(stored) and reading.is_masked_by_context
+        is_corrected = _has_second_rows(stored) and reading.is_corrected
+        ids = [id_ for id_ in (key, ROW_IDS[key], INPUTS[key], LABELS[key]) if id_ in differing]
+        if not (ids and (is_read_anew or is_masked_anew or is_corrected)):
+            continue
+        if not _are_other_files(getattr(before, name), getattr(now, name)):
+            found |= {id_: differing[id_] for id_ in ids if stored[id_] != "none"}
     return found
 
 
 def keep_corrections(state: DataState, folder: Path) -> None:
     """From then on, the checkpoints that were there stand for the rows with that data state, and for no others."""
-    record = _Rows(terms=state | {_READER: _TODAYS_READER} | MASKING)
+    record = _Rows(terms=state | {_READER: _TODAYS_READER} | MASKING | _ROWS)
     files.replace_text(folder / ROWS_FILE, record.model_dump_json(indent=2))
 
 

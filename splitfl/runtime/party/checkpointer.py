@@ -7,8 +7,6 @@ from pathlib import Path
 from splitfl.core.errors import InputError
 from splitfl.core.memory import return_freed_memory
 from splitfl.core.tensors import Lazy
-from splitfl.data.labelled import Labelled
-from splitfl.data.text.dataset import TextDataset
 from splitfl.engines.stage import Stage, frozen_type
 from splitfl.job import saved
 from splitfl.job.fingerprint import first_difference
@@ -66,7 +64,7 @@ class Checkpointer:
     @property
     def has_new_eval_rows(self) -> bool:
         """Whether the checkpoint that was just restored was evaluated on rows that today's reader corrects."""
-        return "data.eval" in (self._corrections or {})
+        return any(id_.startswith("data.eval") for id_ in self._corrections or {})
 
     def start(self) -> None:
         self._stage.load(self._sharing(self._task.first_weights(self.secret)), Lazy.of({}))
@@ -143,8 +141,9 @@ class Checkpointer:
         if not (dataset and must_match):
             return
         today, stored = dataset.data_state(), migrations.data_state(progress.data_terms, self.folder)
-        if isinstance(dataset, TextDataset | Labelled) and migrations.has_earlier_rows(stored):
-            corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder)
+        if migrations.has_earlier_rows(stored):
+            owner = self._task.party.owner
+            corrections = migrations.corrections(stored, today, dataset.readings(), config, self.folder, owner)
             self._corrections = None if self.read_only else corrections
             stored = stored | corrections
         if key := first_difference(today, stored):
@@ -161,11 +160,11 @@ class Checkpointer:
         with writing(self.folder / migrations.ROWS_FILE):
             migrations.keep_corrections(self._corrections, self.folder)
         if self._corrections and self._task.party.reads == "labels":  # Both ends read the same rows.
-            keys = " and ".join(sorted(self._corrections.keys() - {"data.eod_id"})) or "data.train"
+            keys = [key for key in ("data.eval", "data.train") if any(id_.startswith(key) for id_ in self._corrections)]
             log.warning(
                 "This splitfl corrects how the files of %s become rows. The run goes on from its weights at step"
                 " %d with the corrected rows, so its losses from here on are not comparable with the earlier ones.",
-                keys,
+                " and ".join(keys) or "data.train",
                 self.step,
             )
         self._corrections = None
