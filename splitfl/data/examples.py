@@ -220,7 +220,7 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         )
 
 
-def _archives_or_images(folder: Path) -> Listing:
+def _archives_or_images(folder: Path, key: str) -> Listing:
     """A folder of images is read as one."""
     archives = sorted(folder.glob("*.[nN][pP][zZ]"))
     return archives or [folder], others_in(folder, archives or list_images(folder))

@@ -261,7 +261,7 @@ class Data(Section):
     image_processor: Annotated[dict[str, JsonValue] | None, Trait.OPEN] = None
     augment: Augmentations | None = None
     eval_fraction: Annotated[Annotated[Amount, Field(le=0.5)] | None, Trait.KEPT] = None
-    columns: Annotated[dict[Annotated[str, AnyCase], str] | None, Trait.OPEN] = None
+    columns: Annotated[dict[Annotated[str, AnyCase], str | None] | None, Trait.OPEN] = None
     id: KeyColumns | None = None
     features: ColumnNames | None = None
     types: Annotated[ColumnTypes | None, Trait.OPEN] = None
@@ -282,7 +282,7 @@ class Owner(Section):
 
     train: Paths | None = None
     eval: Paths | None = None
-    columns: Annotated[dict[Annotated[str, AnyCase], str] | None, Trait.OPEN] = None
+    columns: Annotated[dict[Annotated[str, AnyCase], str | None] | None, Trait.OPEN] = None
     id: KeyColumns | None = None
     labels: KeyColumns | None = None
     features: ColumnNames | None = None

@@ -60,7 +60,7 @@ def test_every_format_gives_the_same_documents(tmp_path, files):
         ({"a.txt": ""}, "data.train is empty"),
         ({"a.txt": "text".encode("utf-16")}, "a.txt is not UTF-8"),
         ({"a.txt": "text".encode("utf-16-le")}, "a.txt holds NUL"),
-        ({"a.xlsx": "text"}, "a.xlsx is in none of the formats"),
+        ({"a.docx": "text"}, "a.docx is in none of the formats"),
         ({"a.jsonl": '{"body": "x"}'}, 'line 1 should be a string, or an object with a "text"'),
         ({"a.npy": np.ones(9)}, "ids should be integers"),
         ({"a.npy": np.array([1, -2, 3])}, "the id -2"),

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from splitfl.job.schema import Config
 
 TRAIN, EVAL = "data.train", "data.eval"
 # The names under which `datasets` keeps the split that a key wants, the likeliest first.
-_SPLITS = {TRAIN: ("train",), EVAL: ("validation", "valid", "eval", "dev", "test")}
+_SPLITS = {TRAIN: ("train", "training"), EVAL: ("validation", "valid", "val", "eval", "dev", "test", "testing")}
 _MAX_NAMED = 20
 
 # Of a folder: what to read, and what that leaves unread.
@@ -27,8 +27,8 @@ class FileKind(NamedTuple):
 
     description: str
     includes: Callable[[Path], bool] = lambda _: True
-    # Without one, a folder gives each such file in it and in its subfolders.
-    listing: Callable[[Path], Listing] | None = None
+    # It takes a folder and the key. Without one, a folder gives each such file in it and in its subfolders.
+    listing: Callable[[Path, str], Listing] | None = None
     # The datasets differ in these two, and the rows of their stored runs depend on them.
     reads_twice_if_named_twice: bool = True
     globs_match_only_files: bool = False
@@ -108,6 +108,16 @@ def matches(pattern: str) -> list[Path]:
     return [path] if path.exists() else [*map(Path, sorted(glob.glob(str(path), recursive=True)))]  # noqa: PTH207
 
 
+def is_split(name: str) -> bool:
+    return any(name.lower() in names for names in _SPLITS.values())
+
+
+def split_of(names: Iterable[str], key: str) -> str | None:
+    """Of those names of splits, the one that the key wants."""
+    lowered = {name.lower(): name for name in names}
+    return next((lowered[one] for one in _SPLITS[key] if one in lowered), None)
+
+
 def others_in(folder: Path, read: list[Path]) -> list[Path]:
     """The files in it and in its subfolders that are neither `read` nor hidden."""
     return sorted({path for path in folder.rglob("[!.]*") if path.is_file()} - set(read))
@@ -120,7 +130,10 @@ def _matching(pattern: str, kind: FileKind, key: str, name: str) -> Found:
         if kind.globs_match_only_files and not (path.is_file() or is_named_folder):
             unread.append(path)
         elif path.is_dir():
-            read, others = kind.listing(path) if kind.listing else _in_folder(path, kind, key, name)
+            if kind.listing:
+                read, others = kind.listing(path, key)
+            else:
+                read, others = _without_workbooks(*_in_folder(path, kind, key, name))
             files += [File(inner, path) for inner in read]
             unread += others
         else:
@@ -132,7 +145,7 @@ def _in_folder(folder: Path, kind: FileKind, key: str, name: str) -> Listing:
     """Hidden folders are not entered."""
     if (folder / "dataset_dict.json").exists():
         splits = _listed(folder / "dataset_dict.json", "splits")
-        split = next((one for one in _SPLITS[key] if one in splits), None)
+        split = split_of(splits, key)
         if not split:
             raise InputError(f"{name}: {folder} has the splits {', '.join(splits):.200}; name one's folder")
         return _in_folder(folder / split, kind, key, name)[0], [folder / one for one in splits if one != split]
@@ -153,6 +166,14 @@ def _in_folder(folder: Path, kind: FileKind, key: str, name: str) -> Listing:
         else:
             (read if path.is_file() and kind.includes(path) else unread).append(path)
     return read, unread
+
+
+def _without_workbooks(read: list[Path], unread: list[Path]) -> Listing:
+    """Beside other data, a workbook is mostly its original or its description. Excel's lock files begin with ~$."""
+    books = {path for path in read if path.suffix.lower() in tables.WORKBOOK_SUFFIXES}
+    if len(books) == len(read):
+        books = {path for path in books if path.name.startswith("~$")}
+    return [path for path in read if path not in books], unread + sorted(books)
 
 
 def _is_index(path: Path) -> bool:

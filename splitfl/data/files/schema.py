@@ -25,13 +25,19 @@ class Field(NamedTuple):
 
 def mapped_fields(job: ResolvedJob, fields: Collection[str]) -> dict[str, Field]:
     """Those of `fields` to which `data.columns` gives a column."""
-    key, columns = job.key("data.columns"), job.data.columns or {}
+    key = job.key("data.columns")
+    columns = {field: column for field, column in (job.data.columns or {}).items() if column is not None}
     if unknown := sorted(columns.keys() - set(fields)):
         raise InputError(
             f"{key} has the key {unknown[0]:.80}; its keys are splitfl's names ({', '.join(sorted(fields))}),"
             " and its values are yours"
         )
     return {field: Field.named(column, key) for field, column in columns.items()}
+
+
+def ignored_fields(job: ResolvedJob) -> set[str]:
+    """The fields and the columns that `data.columns` sets to null, because they are meant to be unused."""
+    return {field for field, column in (job.data.columns or {}).items() if column is None}
 
 
 class Schema(NamedTuple):

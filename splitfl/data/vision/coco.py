@@ -126,7 +126,7 @@ def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
-def _annotations_in(folder: Path) -> Listing:
+def _annotations_in(folder: Path, key: str) -> Listing:
     found = list(filter(_is_json, folder.glob("*")))
     if len(found) != 1:
         raise InputError(f"{folder} has {len(found)} .json files; name one .json file of annotations in COCO's format")

@@ -121,7 +121,7 @@ class Pictures(Labelled):
         return super()._shown(example._replace(content=example.content.path))
 
 
-def _tables_or_images(folder: Path) -> Listing:
+def _tables_or_images(folder: Path, key: str) -> Listing:
     listings = [path for path in sorted(folder.glob("metadata.*")) if tables.is_table(path)]
     if listings:
         return listings, []

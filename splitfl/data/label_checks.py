@@ -1,0 +1,89 @@
+"""Labels that are no classes: marks for a row without a label, and stray spellings. Both go by each label's count."""
+
+import re
+import statistics
+from collections.abc import Collection, Mapping
+
+# Among numbers, `_NO_NUMBER` mean no label too. Among words, they may be classes.
+_NO_LABEL = frozenset({"", "nan", "null", "n/a", "#n/a", "<na>", "\\n", "?", "unlabeled", "unlabelled"})
+_NO_NUMBER = _NO_LABEL | {"na", "none", "-", "--", "."}
+_NUMBERS_FOR_NONE = ("-1", "-100")
+_SYNONYMS = ({"yes", "y", "true", "t", "1", "positive"}, {"no", "n", "false", "f", "0", "negative"})
+# A stray spelling is at least this many times rarer than the usual class, and than the class that it misspells.
+_RARER = 3
+# Among more classes than this, one that is short, or that begins another, may well be a class of its own.
+_FEW_CLASSES = 4
+_LONGEST_COMPARED = 60
+
+
+def is_blank(label: str) -> bool:
+    """Whether it means no label, where a number is expected."""
+    return label.strip().casefold() in _NO_NUMBER
+
+
+def unlabelled(counts: Mapping[str, int]) -> set[str]:
+    """Those that stand for no label. -1 is a class beside 1 alone, and beside 0 and 1 unless it is rare."""
+    numbers = {label: count for label, count in counts.items() if not is_blank(label)}
+    if not all(re.fullmatch(r"-?[\d.,]+", label) for label in numbers):
+        words = {label for label in counts if label.strip().casefold() in _NO_LABEL}
+        others = [label for label in counts if label not in words and label not in _NUMBERS_FOR_NONE]
+        if any(re.fullmatch(r"-?[\d.,]+", label) for label in others):
+            return words
+        return words | (counts.keys() & set(_NUMBERS_FOR_NONE))
+    found = counts.keys() - numbers.keys()
+    others = [label for label in numbers if label not in _NUMBERS_FOR_NONE]
+    if len(others) < 2 or not all(map(str.isdecimal, others)):
+        return found
+    found |= numbers.keys() & set(_NUMBERS_FOR_NONE)
+    if set(others) == {"0", "1"} and 2 * numbers.get("-1", 0) >= min(numbers["0"], numbers["1"]):
+        found.discard("-1")
+    return found
+
+
+def stray(counts: Mapping[str, int]) -> tuple[str, str] | None:
+    """A rare label, and the common one that it misspells. Letter case makes no difference."""
+    totals: dict[str, int] = {}
+    spelled: dict[str, str] = {}
+    for label, count in sorted(counts.items(), key=lambda item: -item[1]):
+        first = spelled.setdefault(label.casefold(), label)
+        totals[first] = totals.get(first, 0) + count
+    if len(totals) < 3:
+        return None
+    are_few = len(totals) <= _FEW_CLASSES
+    usual = statistics.median_high(totals.values())
+    common = [label for label, count in totals.items() if count * _RARER > usual]
+    by_form = {form: label for label in reversed(common) for form in _forms(label, are_few)}
+    for label, count in totals.items():
+        if count * _RARER > usual:
+            continue
+        alike = [by_form[form] for form in sorted(_forms(label, are_few)) if form in by_form]
+        if are_few:
+            alike += _with_its_meaning(label, common)
+        for other in alike:
+            if count * _RARER <= totals[other]:
+                return label, other
+    return None
+
+
+def _forms(label: str, are_few: bool) -> set[str]:
+    """Two labels share one if they differ in their separators, or by a slip in one letter of a word."""
+    words = re.split(r"(?<=[^\W\d])[ _-]+(?=\w)", label.casefold().strip(" .'\"")[:_LONGEST_COMPARED])
+    found = {"".join(words)}
+    for place, word in enumerate(words):
+        if word.isalpha() and len(word) >= (3 if are_few else 6) and len(set(word)) > 2:
+            before, after = "".join(words[:place]), "".join(words[place + 1 :])
+            found |= {before + word[:at] + word[at + 1 :] + after for at in range(1, len(word))}
+    return found
+
+
+def _with_its_meaning(label: str, common: Collection[str]) -> list[str]:
+    """As Y or 1 means yes, and pos means positive."""
+    label, found = label.casefold(), []
+    for other in common:
+        word = other.casefold()
+        short, long = sorted((label, word), key=len)
+        is_short_for_it = long.isalpha() and len(set(long)) > 1 and short and long.startswith(short)
+        is_synonym = len(common) == 2 and any({label, word} <= synonyms for synonyms in _SYNONYMS)
+        if is_short_for_it or is_synonym:
+            found.append(other)
+    return found
