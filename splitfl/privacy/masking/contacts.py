@@ -22,12 +22,12 @@ _NO_EMAIL = re.compile(
 )
 _AT = r"(?: ?[(\[{<] ?(?:at|@) ?[)\]}>] ?| (?:at the rate|at sign|at|arroba|arobase|chiocciola) |[_-]at[_-]| ?@ ?)"
 _DOT = r"(?: ?[(\[{<] ?(?:dot|\.|punkt|point|punto) ?[)\]}>] ?| (?:dot|period|punkt|point|punto|ponto) | \. |\.)"
-_JOIN = rf"(?:{_DOT}| (?:underscore|dash|hyphen|plus) |[_+-])"
+_JOIN = rf"(?:{_DOT}| (?:underscore|dash|hyphen|plus) |[_+-]|(?<=\b[od])['\u2019])"
 _PART = rf"[^\W_{UNSPACED}]{{1,32}}+"
 _PROVIDERS = r"gmail|googlemail|hotmail|outlook|yahoo|icloud|aol|protonmail|proton|gmx|btinternet|comcast|yandex"
-_DOMAINS = r"com|org|net|edu|gov|io|co|info|biz|dev|app|me|uk|de|fr|es|it|nl|be|ch|pl|se|dk|fi|pt|br|mx|ca|au|nz|in|ie"
+DOMAINS = r"com|org|net|edu|gov|io|co|info|biz|dev|app|me|uk|de|fr|es|it|nl|be|ch|pl|se|dk|fi|pt|br|mx|ca|au|nz|in|ie"
 _SPELLED_DOMAIN = re.compile(
-    rf"(?P<at>{_AT})(?:(?:{_PART}(?:{_DOT}|-)){{0,3}}{_PART}{_DOT}(?:{_DOMAINS}|za|jp|eu|us|ru|no|at|ng|sg)"
+    rf"(?P<at>{_AT})(?:(?:{_PART}(?:{_DOT}|-)){{0,3}}{_PART}{_DOT}(?:{DOMAINS}|za|jp|eu|us|ru|no|at|ng|sg)"
     rf"|(?:{_PART}(?:{_DOT}|-)){{0,3}}{_PART}(?: dot | ?[(\[]dot[)\]] ?)[a-z]{{2,6}}"
     rf"|(?:{_PROVIDERS})(?:[ ,.]{{1,2}}(?:com|co[ .]uk|de|fr))?)\b",
     re.I,

@@ -11,7 +11,7 @@ import phonenumbers
 from splitfl.core import seeds
 from splitfl.core.errors import InputError, reason
 from splitfl.job.schema import Mask
-from splitfl.privacy.masking import LEFT, addresses, contacts, credentials, dates, names, numbers, tagger, words
+from splitfl.privacy.masking import LEFT, addresses, contacts, credentials, dates, emails, names, numbers, tagger, words
 from splitfl.privacy.masking.keep import Keep
 from splitfl.privacy.masking.passage import Found, Passage
 from splitfl.privacy.masking.phrases import WORD, Phrases, bare
@@ -98,7 +98,7 @@ class Detector:
         kept = self._keep.among(text, candidates)
         spans = [word.span() for word in WORD.finditer(text)]
         starts, covered, found = [start for start, _ in spans], bytearray(len(spans)), []
-        for one in sorted(candidates, key=lambda one: (one.kind not in self._wanted, _ORDER.index(one.kind))):
+        for one in sorted(candidates, key=self._precedence):
             # Whole words, or a stand-in could not be told from what it touches.
             first = bisect.bisect_right(starts, one.start)
             if first > 0 and spans[first - 1][1] > one.start:
@@ -119,6 +119,11 @@ class Detector:
             covered[places.start : places.stop] = b"\1" * len(places)
         return sorted(found)
 
+    def _precedence(self, found: Found) -> tuple[bool, int, int]:
+        """Of two readings of an e-mail address, the longer is the whole one."""
+        length = found.stop - found.start if found.kind == "email" else 0
+        return found.kind not in self._wanted, _ORDER.index(found.kind), -length
+
 
 def _secret(match: re.Match[str]) -> tuple[int, int]:
     """Of a pattern with a group named `secret`, that group alone."""
@@ -132,6 +137,7 @@ def _is_look_alike(passage: Passage, found: Found) -> bool:
 
 
 def _by_context(passage: Passage, model: str | None) -> Iterator[Found]:
+    yield from emails.disguised(passage.text)
     yield from contacts.spelled_emails(passage)
     yield from contacts.spelled_phones(passage)
     yield from credentials.tokens(passage)
