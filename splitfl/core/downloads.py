@@ -4,14 +4,16 @@ import filecmp
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 from filelock import FileLock
 
-from splitfl.core import files, seeds
+from splitfl.core import files, urls, web_file
 from splitfl.core.errors import InputError, NoFiles, RunError, full_disk_as_error
 from splitfl.core.failures import is_permanent
 from splitfl.core.object_store import Refused, Unreachable, open_store, reaching
@@ -35,27 +37,68 @@ def is_note(path: Path) -> bool:
 
 
 def _copies(url: str, cache: Path, key: str) -> list[str]:
-    folder = cache / seeds.digest(url).hex()[:32]
+    folder, shown = cache / urls.copy_name(url), urls.shown(url)
     files.make_folder(folder)
     with FileLock(folder / ".lock"):
-        try:
-            with reaching(), full_disk_as_error():
-                if not _refresh(url, folder, key):
-                    raise NoFiles(f"{key}: no data file matches {url}")
-        except Refused as error:
-            raise InputError(f"{key}: cannot read {url}: {error}") from None
-        except Unreachable as error:
-            if not (folder / _LISTING).exists():
-                raise RunError(f"{key}: cannot reach {url}, and the cache has no whole copy: {error}") from None
-            log.warning("%s: cannot reach %s, so the copy in the cache is used: %s", key, url, error)
+        if not urls.is_stored_without_secret(url):
+            _update(url, folder, key)
+        elif not (folder / _LISTING).exists():
+            raise InputError(
+                f"{key}: a run keeps no password or signature, and {cache} has no copy of {shown}; set {key} to its URL"
+            )
         return [str(folder / name) for name in json.loads((folder / _LISTING).read_bytes())]
+
+
+def _update(url: str, folder: Path, key: str) -> None:
+    refresh, shown = _refresh_file if urls.is_web(url) and "?" in url else _refresh, urls.shown(url)
+    try:
+        with reaching(), full_disk_as_error():
+            if not refresh(url, folder, key):
+                raise NoFiles(f"{key}: no data file matches {shown}")
+    except Refused as error:
+        if not urls.is_signed(url):
+            raise InputError(f"{key}: cannot read {shown}: {error}") from None
+        if not (folder / _LISTING).exists():
+            raise InputError(
+                f"{key}: cannot read {shown}: {error}; if its signature has expired, sign it anew"
+            ) from None
+        # A party that starts again in the middle of a run has only the signature that the run began with.
+        log.warning("%s: the signature for %s is refused, so the copy in the cache is used: %s", key, shown, error)
+    except Unreachable as error:
+        if not (folder / _LISTING).exists():
+            raise RunError(f"{key}: cannot reach {shown}, and the cache has no whole copy: {error}") from None
+        log.warning("%s: cannot reach %s, so the copy in the cache is used: %s", key, shown, error)
+
+
+def _refresh_file(url: str, folder: Path, _: str) -> bool:
+    """A URL with a query is one file, and no pattern. A signed one allows only GET."""
+    note = folder / ".file.version"
+    known = note.read_text() if note.exists() and _is_whole(folder) else ""
+    if known and not urls.is_signed(url):
+        with suppress(HTTPError), web_file.request(url, "HEAD") as answer:
+            if web_file.version(answer) == known:
+                return True
+    with web_file.request(url, "GET") as answer:
+        if known and web_file.version(answer) == known:
+            return True
+        copy = folder / web_file.name(url, answer)
+        _fetch(lambda draft: web_file.save(answer, draft, copy.name), copy, folder)
+        note.write_text(web_file.version(answer))
+    files.replace_text(folder / _LISTING, json.dumps([copy.name]))
+    _remove_others(folder, [copy])
+    return True
+
+
+def _is_whole(folder: Path) -> bool:
+    listing = folder / _LISTING
+    return listing.exists() and all((folder / name).exists() for name in json.loads(listing.read_bytes()))
 
 
 def _refresh(url: str, folder: Path, key: str) -> bool:
     """Returns False if nothing is there."""
     store, path = open_store(url, key)
     if any("**" in part and part != "**" for part in path.split("/")):
-        raise InputError(f"{key}: in {url}, ** must stand alone between two slashes")
+        raise InputError(f"{key}: in {urls.shown(url)}, ** must stand alone between two slashes")
     is_folder, found = _find(store, path)
     if not found:
         return False
@@ -65,20 +108,28 @@ def _refresh(url: str, folder: Path, key: str) -> bool:
         version, note = _version(store.info(name)), copy.with_name(f".{copy.name}.version")
         if not (version and copy.exists() and note.exists() and note.read_text() == version):
             copy.parent.mkdir(parents=True, exist_ok=True)
-            _fetch(store, name, copy, folder)
+            _fetch(partial(_get, store, name), copy, folder)
             note.write_text(version)
     listing = [path] if is_folder else [name for name in sorted(found) if name not in indexes]
     files.replace_text(folder / _LISTING, json.dumps([str(_relative(name)) for name in listing]))
-    for stale in {*folder.rglob("[!.]*")} - {*copies.values()}:
-        if stale.is_file():
-            stale.unlink()
+    _remove_others(folder, copies.values())
     return True
 
 
-def _fetch(store: Any, name: str, copy: Path, folder: Path) -> None:
+def _remove_others(folder: Path, copies: Iterable[Path]) -> None:
+    for stale in {*folder.rglob("[!.]*")} - {*copies}:
+        if stale.is_file():
+            stale.unlink()
+
+
+def _get(store: Any, name: str, path: Path) -> None:
+    store.get_file(name, str(path))
+
+
+def _fetch(write: Callable[[Path], None], copy: Path, folder: Path) -> None:
     draft = folder / ".draft"
     try:
-        store.get_file(name, str(draft))
+        write(draft)
         if not (copy.exists() and filecmp.cmp(draft, copy, shallow=False)):  # A new date would tokenise it again.
             (folder / _LISTING).unlink(missing_ok=True)  # Old and new files now lie side by side.
             files.sync(draft)
@@ -102,7 +153,7 @@ def _has_index(store: Any, name: str, folder: Path) -> bool:
 
 def _find(store: Any, path: str) -> tuple[bool, list[str]]:
     """Whether `path` is a folder, and the files that it stands for."""
-    is_web = path.startswith(("http://", "https://"))
+    is_web = urls.is_web(path)
     try:
         if wildcard := re.search(r"[*\[]" if is_web else r"[*\[?]", path):
             return False, list(_walk(store, path[: path.rfind("/", 0, wildcard.start()) + 1], path))
@@ -144,9 +195,9 @@ def _walk(store: Any, folder: str, pattern: str | None) -> Iterator[str]:
 
 def _version(info: dict[str, Any]) -> str:
     """Empty if the server gives no ETag or date, so that the file is fetched at each start."""
-    facts = {key: str(value) for key, value in info.items() if key != "url"}
+    facts = {key: urls.shown(str(value)) for key, value in info.items() if key != "url"}
     return json.dumps(facts, sort_keys=True) if facts.keys() - _NO_VERSION else ""
 
 
 def _relative(name: str) -> Path:
-    return Path(*(part for part in name.split("/") if part not in ("", "..")))
+    return Path(*(part for part in urls.shown(name).split("/") if part not in ("", "..")))

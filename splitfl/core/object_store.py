@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from splitfl.core import urls
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.failures import is_permanent
 
@@ -18,14 +19,15 @@ class Refused(Exception):
 
 def open_store(url: str, key: str) -> tuple[Any, str]:
     """The file system, and the path within it."""
+    shown = urls.shown(url)
     try:
         import fsspec
 
         return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
     except ImportError as error:
-        raise InputError(f"{key}: cannot open {url} ({error}); for S3, run: pip install 'splitfl[s3]'") from None
+        raise InputError(f"{key}: cannot open {shown} ({error}); for S3, run: pip install 'splitfl[s3]'") from None
     except ValueError as error:
-        raise InputError(f"{key}: cannot open {url}: {error}") from None
+        raise InputError(f"{key}: cannot open {shown}: {urls.shown(str(error))}") from None
 
 
 @contextmanager
@@ -33,9 +35,9 @@ def reaching() -> Iterator[None]:
     """Turns whatever a store's client raises into `Refused` or `Unreachable`."""
     try:
         yield
-    except (SplitflError, Unreachable):
+    except (SplitflError, Unreachable, Refused):
         raise
     except Exception as error:
         cause = error.__cause__ or error
         text = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        raise (Refused if is_permanent(error) else Unreachable)(text) from None
+        raise (Refused if is_permanent(error) else Unreachable)(urls.shown(text)) from None
