@@ -8,6 +8,13 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.core.failures import is_permanent
 
 
+def assets_folder() -> Path:
+    """For files that splitfl makes from a model's. It is beside the hub's cache, and may be emptied like it."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE).expanduser() / "splitfl"
+
+
 def folder(name: str, patterns: list[str], key: str, revision: str | None = None) -> Path:
     """The local folder `name`, or else the files of that hub repository which match `patterns`."""
     path = Path(name).expanduser()

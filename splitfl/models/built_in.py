@@ -3,7 +3,8 @@
 import math
 
 from splitfl.job.schema import Config
-from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
+from splitfl.models.adapted import Paths
+from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, UNTIED_TABLE, family_of, output_table
 from splitfl.models.resolve import architecture
 from splitfl.models.spec import BEFORE, Architecture, Matrix, ModelSpec, Weight
 
@@ -50,6 +51,14 @@ def describe(resolved: Config) -> ModelSpec:
         cut_widths=(model.hidden_size,) * (end + 1),
         architecture=model,
     )
+
+
+def paths(model: ModelSpec) -> Paths:
+    """An adapter of the model without its language head lacks the first part of each path."""
+    tables = str(model.embedding_table), str(model.output_table)
+    names = {name: name for name in model.weights} | {UNTIED_TABLE: tables[1]}
+    trunk = tables[0].partition(".")[0]
+    return Paths(names, lambda path: path if path in names else f"{trunk}.{path}", tables)
 
 
 def _matrices(model: Architecture) -> dict[str, Matrix]:

@@ -1,6 +1,8 @@
 """A model's `config.json`, as transformers has it, to splitfl's `model` keys and back."""
 
+import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from splitfl.core.errors import InputError
@@ -50,6 +52,11 @@ _REQUIRED = {
     "quantization_config": None,
 }
 _CLASSES = {"gpt2": "GPT2LMHeadModel"}
+
+
+def read_json(path: Path) -> Any:
+    """A number that JSON lacks is kept as transformers writes it."""
+    return json.loads(path.read_text(encoding="utf-8-sig"), parse_constant=lambda name: {"__float__": name})
 
 
 def _keys(family: str) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Writes a trained model as a folder that transformers loads: merged, or as a peft adapter."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +13,14 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import write_tensors
 from splitfl.core.tensors import Lazy, TensorType
 from splitfl.job.schema import Config
-from splitfl.models import config_json
-from splitfl.models.model_files import WEIGHTS, read_json
+from splitfl.models import adapter, config_json
+from splitfl.models.adapter import Adapter
+from splitfl.models.adapter_export import Contents, joined
+from splitfl.models.config_json import read_json
+from splitfl.models.model_files import WEIGHTS
 from splitfl.models.partition import LORA_A, LORA_B, is_adapter
 from splitfl.models.spec import Architecture, ModelSpec
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_ADAPTER_SETTINGS = "adapter_config.json"
 # It marks a folder as an export, which a later export of the same model may replace.
 _RECEIPT = "splitfl.json"
 # Beside the tokenizer in the head's folder. A continued run may name another model, but keeps its first one's weights.
@@ -37,12 +38,20 @@ class Destination(NamedTuple):
     replaces: Collection[str]
 
 
-def origin(config: Config) -> dict[str, str | None]:
-    """The model that the run starts from, in peft's words."""
-    name = config.model.pretrained
-    if name and (folder := Path(name).expanduser()).exists():
-        name = str(folder.absolute())
-    return {"base_model_name_or_path": name, "revision": config.model.revision}
+def origin(config: Config) -> dict[str, Any]:
+    """The model that the run starts from, in peft's words. Under "adapter" is the one that was merged into it."""
+    name, revision = config.model.pretrained, config.model.revision
+    first = Adapter.find(name, revision) if name and not config.model.is_custom else None
+    if not first:
+        return {"base_model_name_or_path": name and _absolute(name), "revision": revision}
+    start = {"name": _absolute(first.name), "revision": revision, "digest": first.digest}
+    base, base_revision = first.base or (first.name, revision)
+    return {"base_model_name_or_path": _absolute(base), "revision": base_revision, "adapter": start}
+
+
+def _absolute(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.exists() else name
 
 
 def merged(model: ModelSpec, weights: Lazy, scale: float) -> Lazy:
@@ -76,9 +85,18 @@ def built_in_settings(base: Path, config: Config, model: Architecture) -> dict[s
 
 
 def write_adapter(
-    destination: Destination, config: Config, model: ModelSpec, trained: Lazy, task: str | None, texts: dict[str, str]
+    destination: Destination,
+    config: Config,
+    model: ModelSpec,
+    trained: Lazy,
+    kind: dict[str, Any],
+    texts: dict[str, str],
+    path_of: Callable[[str], str],
 ) -> Path:
-    """Beside the adapters, peft takes a whole head, and the tables that hold added tokens. `task` is in its words."""
+    """Beside the adapters, peft takes a whole head, and the tables that hold added tokens.
+
+    `kind` has peft's settings that say which class to build. See `adapted.Paths` for `path_of`.
+    """
     if not config.model.pretrained or model.name == "pangu" or config.model.leave_out:
         raise InputError("an adapter needs a whole model.pretrained that transformers loads; export without --adapter")
     trained = trained.only(name for name in trained if is_adapter(name) or not model.weights[name].is_buffer)
@@ -89,20 +107,42 @@ def write_adapter(
         raise InputError(f"this run trained {odd[0]} itself, which an adapter cannot hold; export without --adapter")
     # peft itself saves a whole `classifier`, and fails if it is also told of that module's parts.
     modules = {name.rpartition(".")[0] if ".pooler." in name else name.partition(".")[0] for name in head}
+    base = read_json(destination.base / ORIGIN)
+    first = _first_adapter(base.pop("adapter", None), str(base["base_model_name_or_path"]))
     settings = {
         "peft_type": "LORA",
-        "task_type": task,
-        **read_json(destination.base / ORIGIN),
+        **kind,
+        **base,
         "r": config.lora.rank,
         "lora_alpha": config.lora.scale * config.lora.rank,
         "target_modules": sorted(name.removesuffix(LORA_A) for name in trained if name.endswith(LORA_A)),
         "fan_in_fan_out": any(matrix.is_transposed for matrix in model.matrices.values()),
         "modules_to_save": sorted(modules) or None,
     }
-    prefix = "base_model.model."
-    layout = {prefix + name: kind for name, kind in trained.layout.items()}
-    tensors = Lazy(layout, lambda name: trained[name.removeprefix(prefix)])
-    return _write(destination, texts | {_ADAPTER_SETTINGS: as_json(settings)}, ADAPTER_WEIGHTS, tensors)
+    if first:
+        settings, trained = joined(first, path_of, Contents(settings, trained))
+    layout = {adapter.PREFIX + name: type_ for name, type_ in trained.layout.items()}
+    tensors = Lazy(layout, lambda name: trained[name.removeprefix(adapter.PREFIX)])
+    return _write(destination, texts | {adapter.SETTINGS: as_json(settings)}, adapter.WEIGHTS, tensors)
+
+
+def _first_adapter(start: dict[str, Any] | None, base: str) -> Adapter | None:
+    """The one that the run started from, which must not have changed."""
+    if (Path(base) / adapter.SETTINGS).exists() or (start and start["name"] == base):
+        raise InputError(
+            f"peft would load the adapter in {base} together with that base, so a new one cannot name it;"
+            " export without --adapter"
+        )
+    if not start:
+        return None
+    is_gone = Path(start["name"]).is_absolute() and not Path(start["name"]).is_dir()
+    first = None if is_gone else Adapter.find(start["name"], start["revision"])
+    if not first or first.digest != start["digest"]:
+        raise InputError(
+            f"{start['name']} no longer holds the adapter that this run started from; restore it, or export without"
+            " --adapter"
+        )
+    return first
 
 
 def as_json(record: dict[str, Any]) -> str:

@@ -9,7 +9,8 @@ from splitfl.data.text import tokenizer as tokenizers
 from splitfl.data.text.chat_template import ChatTemplate, with_defaults
 from splitfl.data.text.tokenizer import SubwordTokenizer
 from splitfl.job.schema import Config
-from splitfl.models.model_files import GENERATION_SETTINGS, read_json
+from splitfl.models.config_json import read_json
+from splitfl.models.model_files import GENERATION_SETTINGS
 
 # It takes tokenizer.json as it is. A model's own class rebuilds the tokenizer by that model's rules.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"

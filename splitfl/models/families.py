@@ -7,7 +7,7 @@ from splitfl.models.spec import Architecture
 
 QUERY_LAYER = "query_layer"
 QUERY_TABLE = "query_embedding.weight"
-_UNTIED_TABLE = "lm_head.weight"
+UNTIED_TABLE = "lm_head.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,4 +111,4 @@ def family_of(model: Architecture) -> Family:
 
 
 def output_table(model: Architecture) -> str:
-    return family_of(model).embedding_table if model.tie_embeddings else _UNTIED_TABLE
+    return family_of(model).embedding_table if model.tie_embeddings else UNTIED_TABLE

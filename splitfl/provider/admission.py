@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from splitfl.job.load import Settings, build, override
 from splitfl.job.names import BACKBONE, PROVIDER
 from splitfl.job.schema import TRANSFORMERS, Config
 from splitfl.job.topology import topology_of
+from splitfl.models.adapter import Adapter
 from splitfl.planning import plan, settling
 from splitfl.planning.estimate import estimate, resolved
 from splitfl.provider.policy import Policy, Tenant
@@ -40,6 +43,7 @@ class Needs(BaseModel, frozen=True):
 def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Config, Needs]:
     """Raises `InputError`, with words for the tenant, if the job could never run here."""
     config = job_of(submission, policy, tenant)
+    _check_base(config, submission.model, tenant)
     backbones, ranks = topology_of(config).at_site(PROVIDER), policy.runner.ranks
     devices = len(backbones) * ranks if policy.gpus else 0
     if config.model.is_custom or config.model.is_tabular:
@@ -67,10 +71,35 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
     return config, needs
 
 
+def _check_base(config: Config, asked: str, tenant: Tenant) -> None:
+    """An adapter's base is a model too, and is not opened unless the policy lists it."""
+    models, name = tenant.models or {}, config.model.pretrained
+    if not name or ANY_MODEL in models or config.model.is_custom:
+        return
+    with _hiding_folder(config, asked):
+        adapter = Adapter.find(name, config.model.revision)
+        base = adapter.base if adapter else None
+    if base and not any(_is_entry(*base, entry, place) for entry, place in models.items()):
+        log.warning("The policy does not list %s at the revision %s, which is the base of %s.", *base, name)
+        raise InputError(f"the policy does not list the base of the adapter {asked:.200}; ask the provider to list it")
+
+
+def _is_entry(base: str, revision: str | None, entry: str, place: str | None) -> bool:
+    """Whether it is the very model that the policy's entry stands for."""
+    name, _, pinned = entry.partition("@")
+    return Path(base).expanduser() == Path(place or name).expanduser() and (revision or "") == pinned
+
+
 def _resolved(config: Config, asked: str) -> Config:
+    with _hiding_folder(config, asked):
+        return resolved(config, reads_tokenizer=False)
+
+
+@contextmanager
+def _hiding_folder(config: Config, asked: str) -> Iterator[None]:
     """Where the policy maps the name `asked` to a folder, a tenant is not told that folder."""
     try:
-        return resolved(config, reads_tokenizer=False)
+        yield
     except InputError as error:
         if config.model.pretrained in (None, asked):
             raise

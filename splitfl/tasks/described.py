@@ -1,5 +1,6 @@
 """One party's part of a model that has a `ModelSpec`, on splitfl's own kernels or on transformers'."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,8 @@ from splitfl.engines.stage import LanguageStageSpec, Stage, StageSpec, Transform
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import TRANSFORMERS
 from splitfl.job.topology import Edge
-from splitfl.models import first_weights, partition
+from splitfl.models import built_in, config_json, first_weights, partition
+from splitfl.models.adapted import BaseWeights
 from splitfl.models.custom import refuse_other_keys
 from splitfl.models.model_files import ModelFiles
 from splitfl.models.spec import ModelSpec, Part, Pretrained
@@ -26,6 +28,8 @@ from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import Dataset, Task
 
 _TRANSFORMERS_KEYS = {"task", "options", "hub_config", "dropout", "embedding_blocks", "head_blocks"}
+# Buffers that older checkpoints hold, and that follow from the settings.
+_DERIVED = re.compile(r"\.(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias|num_batches_tracked)$")
 
 
 def checked(job: ResolvedJob, *keys: str) -> ResolvedJob:
@@ -77,7 +81,7 @@ class DescribedTask(Task):
         fields |= {"parameters": held[self.party], "part": parts[self.party], "lora_scale": config.lora.scale}
         if model.architecture:
             self.spec = LanguageStageSpec(**fields, model=model.architecture)
-            self._start_from(files, self.spec.parameters)
+            self._use_own_kernels()
         else:
             self._use_transformers(fields, tuple(parts.values()), keeps_head, generation)
         if self.party.reads == "labels":
@@ -135,10 +139,30 @@ class DescribedTask(Task):
         draws: seeds.Draws = secret if secret and self.config.privacy.secret_init else seeds.Seeded(self.spec.seed)
         return first_weights.drawn(name, self.spec.parameters[name], draws, self.model.deviation)
 
+    def _use_own_kernels(self) -> None:
+        files, model = self._files, self.model
+        if not isinstance(files, ModelFiles):
+            self._start_from(files, self.spec.parameters)
+            return
+        self._start_from(files.adapted(files, model, built_in.paths(model)), self.spec.parameters)
+        self._note_start(files, files.unread(model))
+
+    def _note_start(self, files: ModelFiles, unread: list[str]) -> None:
+        if self.party.reads != "labels":
+            return
+        if files.adapter:
+            self.notes.append(f"The adapter in {files.adapter.name} is merged into the weights of {files.name}.")
+        if unread := sorted(name for name in unread if not _DERIVED.search(name)):
+            more = f" and {len(unread) - 3:,} more" if unread[3:] else ""
+            self.notes.append(
+                f"The model that {config_json.FILE} and the task describe has no place for these tensors of"
+                f" {files.name}, which are not loaded: {', '.join(unread[:3]):.400}{more}."
+            )
+
     def _use_transformers(
         self, fields: dict[str, Any], parts: tuple[Part, ...], keeps_head: bool, generation: dict[str, Any] | None
     ) -> None:
-        from splitfl.engines.torch.splitter.checkpoints import Converted
+        from splitfl.engines.torch.splitter.checkpoints import Converted, paths_in
 
         config, analysis = self.config, analysis_of(self.config)
         cut = (config.privacy.narrow.width, config.model.embedding_blocks) if config.privacy.narrow else None
@@ -148,7 +172,11 @@ class DescribedTask(Task):
         )
         if not isinstance(self._files, ModelFiles):
             return
-        stored = Converted(self._files, analysis.recipe)
+        converted = Converted(self._files, analysis.recipe)
+        stored: BaseWeights = converted
+        if self._files.adapter:
+            stored = self._files.adapted(converted, self.model, paths_in(analysis.recipe))
+        self._note_start(self._files, converted.unread)
         new = {name for name, weight in self.model.weights.items() if weight.may_be_new and name not in stored}
         if not keeps_head:
             new |= analysis.by_class()

@@ -8,7 +8,8 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.job.schema import CAUSAL_LM, Config
-from splitfl.models import config_json
+from splitfl.models import built_in, config_json
+from splitfl.models.adapter import HEAD_SETTINGS
 from splitfl.models.export import Destination, as_json, built_in_settings, merged, write_adapter, write_weights
 from splitfl.models.export_text import text_files
 from splitfl.models.spec import ModelSpec
@@ -29,7 +30,7 @@ def export(destination: Destination, config: Config, weights: Lazy, adapter: boo
     model, task = describe(config), config.model.task or CAUSAL_LM
     texts = text_files(destination.base, config) if task == CAUSAL_LM else {}
     if adapter:
-        return write_adapter(destination, config, model, weights, auto_models()[task].peft_type, texts)
+        return _export_adapter(destination, config, model, weights, texts)
     weights = merged(model, weights, config.lora.scale)
     if model.architecture:
         settings = built_in_settings(destination.base, config, model.architecture)
@@ -38,6 +39,23 @@ def export(destination: Destination, config: Config, weights: Lazy, adapter: boo
 
         settings, weights = _transformers_settings(config, model), as_stored(analysis_of(config).recipe, weights)
     return write_weights(destination, weights, texts | {config_json.FILE: as_json(settings)})
+
+
+def _export_adapter(
+    destination: Destination, config: Config, model: ModelSpec, weights: Lazy, texts: dict[str, str]
+) -> Path:
+    kind: dict[str, Any] = {"task_type": auto_models()[config.model.task or CAUSAL_LM].peft_type}
+    if model.architecture:
+        return write_adapter(destination, config, model, weights, kind, texts, built_in.paths(model).path_of)
+    from splitfl.engines.torch.splitter.checkpoints import paths_in
+
+    analysis, settings = analysis_of(config), _transformers_settings(config, model)
+    if not kind["task_type"]:
+        kind["auto_mapping"] = {"base_model_class": analysis.class_name, "parent_library": "transformers"}
+    if config.model.classes:
+        head = {key: settings[key] for key in ("id2label", "label2id", "problem_type") if key in settings}
+        texts = texts | {HEAD_SETTINGS: as_json(head)}
+    return write_adapter(destination, config, model, weights, kind, texts, paths_in(analysis.recipe).path_of)
 
 
 def _transformers_settings(config: Config, model: ModelSpec) -> dict[str, Any]:

@@ -17,8 +17,32 @@ from splitfl.core.tensors import Lazy, TensorType
 from splitfl.engines.torch import LOCK
 from splitfl.engines.torch.splitter import skeleton
 from splitfl.models import timm_resnet
+from splitfl.models.adapted import Paths
 from splitfl.models.auto import Recipe
 from splitfl.models.model_files import WAY_OUT, ModelFiles
+
+
+def paths_in(recipe: Recipe) -> Paths:
+    """An adapter that an earlier transformers saved has the older names too."""
+    with LOCK:
+        model = skeleton.build(recipe)
+    slots = skeleton.slots(model)
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, loading.WeightRenaming)]
+
+    def path_of(stored: str) -> str:
+        if stored in slots:
+            return stored
+        tries = (
+            loading.rename_source_key(stored, rules, [], model.base_model_prefix, slots) for rules in (renamings, [])
+        )
+        return next((path for path, _ in tries if path in slots), stored)
+
+    tables, names = None, {path: slot.name for path, slot in slots.items()}
+    if (output := model.get_output_embeddings()) is not None:
+        by_module = {slot.module: slot.name for slot in slots.values() if slot.attribute == "weight"}
+        embedding = model.get_input_embeddings()
+        tables = (by_module[embedding], by_module[output]) if {embedding, output} <= by_module.keys() else None
+    return Paths(names, path_of, tables)
 
 
 class Converted:
@@ -35,6 +59,10 @@ class Converted:
         # By a weight's name: the stored one, or the first weight that its converter makes.
         self._plain, self._firsts = dict[str, str](), dict[str, str]()
         self._parts = defaultdict[str, list[tuple[str, str]]](list)
+        # By a weight's name: all the stored ones, of which a tied weight may have several.
+        self._twins = defaultdict[str, list[str]](list)
+        # The stored tensors that the model has no place for.
+        self.unread: list[str] = []
         for stored in sorted(files.names(), key=loading.dot_natural_key):
             tries: Any = (stored, renamings, converters), (timm_resnet.renamed(stored), renamings, []), (stored, [], [])
             for key, *rule_sets in tries:
@@ -45,8 +73,12 @@ class Converted:
                     self._firsts |= {path.replace(made[0], one): path for one in made}
                 elif path in slots and (slots[path].name not in self._plain or slots[path].name == path):
                     self._plain[slots[path].name] = stored
+                if path in slots and not pattern:
+                    self._twins[slots[path].name].append(stored)
                 if path in slots:
                     break
+            else:
+                self.unread.append(stored)
 
     def __contains__(self, name: str) -> bool:
         return name in self._plain or name in self._firsts
@@ -58,7 +90,8 @@ class Converted:
 
     def read(self, name: str) -> np.ndarray:
         if name in self._plain:
-            return self._files.read(self._plain[name])
+            first = self._plain[name]
+            return self._files.read_tied(first, (other for other in self._twins[name] if other != first))
         parts = self._parts[first := self._firsts[name]]
         converter = copy.deepcopy(self._converters[parts[0][1]])
         for stored, pattern in parts:
