@@ -13,6 +13,7 @@ from splitfl.data.batches import micro_batches
 from splitfl.engines.stage import MicroBatch
 from splitfl.privacy.defences import Defences
 from splitfl.runtime import schedule
+from splitfl.runtime.party.label_probe import LabelProbe
 from splitfl.runtime.party.scaled import ScaledStage
 from splitfl.runtime.schedule import Action, Schedule
 from splitfl.tasks.lookup import Lookup
@@ -35,6 +36,7 @@ class Flow:
     def __init__(self, task: Task, mailbox: Mailbox, defences: Defences) -> None:
         self._task, self._mailbox, self._defences = task, mailbox, defences
         self._step_seconds = math.inf
+        self._probe = LabelProbe(task.job.predicts) if task.config.model.is_custom else None
 
     def train(self, step: int, batch: int, stage: ScaledStage) -> pb.Vote:
         """The vote has what a head knows of the loss."""
@@ -51,7 +53,8 @@ class Flow:
         task = self._task
         in_flight = task.config.wire.in_flight or 2 * MIN_IN_FLIGHT
         order = schedule.evaluation(self._mailbox.topology, task.party.name, batches, in_flight)
-        return _ScheduleRun(task, self._mailbox, self._defences, stage, step, metrics=metrics).run(order)
+        work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, metrics=metrics, probe=self._probe)
+        return work.run(order)
 
     def _in_flight(self) -> int:
         """Where a route starts, this is the window that the link needs. Elsewhere it only bounds memory."""
@@ -76,9 +79,10 @@ class _ScheduleRun:
         step: int,
         batch: int = 0,
         metrics: Metrics | None = None,
+        probe: LabelProbe | None = None,
     ) -> None:
         self._task, self._mailbox, self._defences, self._stage, self._step = task, mailbox, defences, stage, step
-        self._metrics, self._training = metrics, metrics is None
+        self._metrics, self._probe, self._training = metrics, probe, metrics is None
         self._name, self._routes = task.party.name, task.topology.routes
         self._route_numbers = list(mailbox.topology.routes_through(self._name))
         train = task.config.train
@@ -204,7 +208,9 @@ class _ScheduleRun:
         batch = self._batch(action)
         targets, counted = batch.targets(rows, self._share()), batch.counted[rows.start : rows.stop]
         outputs = self._stage.forward(micro, inputs | targets)
-        if self._metrics:
+        if self._metrics and self._probe:
+            self._probe.observe(self._metrics, outputs, targets, lambda own: self._stage.forward(micro, inputs | own))
+        elif self._metrics:
             self._metrics.observe(outputs, targets)
         self._score.loss_sum += float(outputs[LOSSES].sum(dtype=np.float64, where=counted))
         self._score.tokens += int(counted.sum())
