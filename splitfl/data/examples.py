@@ -1,30 +1,32 @@
-"""The data of a model of the user's own. The embedding reads the inputs alone, and the head the labels alone."""
+"""The data of a model of the user's own. The embedding is given the inputs alone, and the head the labels alone."""
 
 import functools
-import itertools
-import zipfile
-import zlib
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, WEIGHTS, Tensors
-from splitfl.data import ids
+from splitfl.data import archives, ids
+from splitfl.data.archives import IDS
+from splitfl.data.array_ranges import ArrayRanges
 from splitfl.data.dataset import RowDataset, digest
-from splitfl.data.files.discovery import File, FileKind, Listing, others_in
-from splitfl.data.files.unpacking import NUMPY_HEADER
+from splitfl.data.files.discovery import EVAL, TRAIN, File, FileKind, Listing
+from splitfl.data.files.schema import unused_note
 from splitfl.data.labels import Labels
-from splitfl.data.vision.images import Images, list_images
+from splitfl.data.pieces import Piece, Pieces, rows_by_content, shown_row
+from splitfl.data.vision import folders, images
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState, values_id
 
-IDS, IMAGES = "ids", "images"
-MAX_ARCHIVE_BYTES = 16 << 30
+IMAGES = "images"
+# In the data state: the digest of the rows that are trained on.
+_TRAINED_ROWS = "data.train.kept_rows"
 
 
 @dataclass(frozen=True)
@@ -40,40 +42,27 @@ class ExampleBatch:
         return labels | {WEIGHTS: self.counted[rows.start : rows.stop] * np.float32(share)}
 
 
-class _Piece(NamedTuple):
-    """What one file or folder holds for this party."""
-
-    arrays: dict[str, Any]
-    ids: list[str]
-    classes: tuple[str, ...] = ()
-    # The file gives the ids, as opposed to their being the rows' numbers.
-    named: bool = False
-    is_folder: bool = False
-
-
-@dataclass(frozen=True)
-class _Pieces:
-    pieces: list[_Piece]
-
-    def __len__(self) -> int:
-        return sum(len(piece.ids) for piece in self.pieces)
-
-    @property
-    def ids(self) -> list[str]:
-        return [id_ for piece in self.pieces for id_ in piece.ids]
-
-
-class Examples(RowDataset[_Pieces, ExampleBatch]):
+class Examples(RowDataset[Pieces, ExampleBatch]):
     def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None = None) -> None:
         self._what, self._stored_state = job.party.reads, data_state or {}
         self._needs_no_labels = job.predicts and self._what == "labels"
+        # By their roots.
+        self._layouts: dict[Path, folders.Layout] = {}
         super().__init__(job, run, data_state)
         pieces = [piece for contents in self.contents.values() for piece in contents.pieces]
         forms = [{name: (a.dtype.kind, a.shape[1:]) for name, a in piece.arrays.items()} for piece in pieces]
-        if odd := [form for form in forms if form != forms[0]]:
-            raise InputError(f"the {self._what} differ in their names, types or shapes: {forms[0]} and {odd[0]}")
+        if job.predicts and self._what == "inputs" and (trained := ArrayRanges.kept_in(data_state)):
+            for piece in pieces:
+                trained.check(piece.arrays, str(piece.path), self.note)
+        if odd := [piece for piece, form in zip(pieces, forms, strict=True) if form != forms[0]]:
+            raise InputError(
+                f"the {self._what} differ in their names, types or shapes: {pieces[0].path} has"
+                f" {_forms(pieces[0].arrays)}, and {odd[0].path} has {_forms(odd[0].arrays)}; make them alike"
+            )
         if len({piece.classes for piece in pieces} - {()}) > 1:
             raise InputError("the folders of images differ in their classes; give each the same subfolders")
+        # What the party's module is given, in words.
+        self.forms = _forms(pieces[0].arrays) if pieces else ""
         self._classes = max((piece.classes for piece in pieces), default=())
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
@@ -86,6 +75,20 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
             arrays = (array for piece in contents.pieces for array in piece.arrays.values())
             self._data_state[ROW_IDS[key]] = digest([repr(names)])
             self._data_state[values_id(key, self._what)] = digest(map(_bytes, arrays))
+        if TRAIN in self.kept and not self.began_earlier:
+            self._data_state[_TRAINED_ROWS] = digest([repr(self._places_of_trained_rows())])
+            is_alone = self._what == "inputs" and not self.job.config.by_columns and EVAL in self.kept
+            if is_alone and not self._are_whole:
+                self._refuse_hidden_repeats()
+
+    def identities(self, key: str, rows: np.ndarray) -> Sequence[Hashable]:
+        """A row is its inputs and its id. Both ends must agree, so the inputs count only if the head has them too."""
+        if self.job.config.by_columns:
+            return self.normalised_ids(key, rows)
+        if not self._are_whole:
+            return super().identities(key, rows)
+        found = self._rows_by_content[key]
+        return [found[row] for row in rows.tolist()]
 
     @functools.cached_property
     def labels(self) -> Labels:
@@ -109,23 +112,29 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
         return super().data_state() | self._data_state
 
     def kept_data_state(self) -> DataState:
-        return self.labels.stored() if self._what == "labels" else {}
+        if self._what == "labels":
+            return self.labels.stored()
+        if TRAIN not in self.contents:
+            return {}
+        return ArrayRanges.of([piece.arrays for piece in self.contents[TRAIN].pieces]).stored()
 
     def common_fingerprint(self) -> Fingerprint:
         return {"image_classes": digest([repr(self._classes)])} if self._classes else {}
 
     def file_kind(self) -> FileKind:
-        return FileKind(".npz files, or a folder of images", listing=_archives_or_images)
+        return FileKind(".npz files, or a folder of images", listing=self._listing)
 
-    def read(self, files: list[File], key: str) -> _Pieces:
+    def read(self, files: list[File], key: str) -> Pieces:
         job = self.job
-        pieces = [self._folder(path) if path.is_dir() else self._archive(path) for path, _ in files]
-        found = _Pieces([piece for piece in pieces if piece.ids and (piece.arrays or self._needs_no_labels)])
+        pieces = [self._folder(path, key) if path.is_dir() else self._archive(path) for path, _ in files]
+        found = Pieces([piece for piece in pieces if piece.ids and (piece.arrays or self._needs_no_labels)], pieces)
         if not found.pieces:
+            held = ", ".join(dict.fromkeys(name for piece in pieces for name in (*piece.inputs, *piece.labels)))
             raise InputError(
-                f"{job.key(key)} holds no {self._what} for the {job.party.name};"
-                f" the labels are {', '.join(job.data.labels)} ({job.key('data.labels')})"
+                f"{job.key(key)} holds no {self._what} for the {job.party.name}; the labels are"
+                f" {', '.join(job.data.labels)} ({job.key('data.labels')}), and its arrays are {held or 'none':.200}"
             )
+        self._account_for(pieces)
         counts = Counter(id_ for piece in found.pieces if piece.named for id_ in piece.ids)
         repeated = [id_ for id_, count in counts.items() if count > 1]
         # A run that has checkpoints could not mend its ids without changing its data.
@@ -161,69 +170,143 @@ class Examples(RowDataset[_Pieces, ExampleBatch]):
 
     def written_ids(self, key: str) -> list[str]:
         contents = self.contents[key]
-        return contents.ids if all(piece.named or piece.is_folder for piece in contents.pieces) else []
+        return contents.ids if all(piece.named or piece.images for piece in contents.pieces) else []
+
+    def describe(self, examples: int) -> dict[str, dict[str, Any]]:
+        return {key: figures | {"columns": self.arrays(key)} for key, figures in super().describe(examples).items()}
+
+    def arrays(self, key: str) -> list[str]:
+        """A line for each array of the files, which says where it goes."""
+        pieces = self.contents[key].everything
+        uses = {name: "an input" for piece in pieces for name in piece.inputs}
+        uses |= {name: "a label" if self._has_head else "not used" for piece in pieces for name in piece.labels}
+        if any(piece.named for piece in pieces):
+            uses[IDS] = "the rows' ids"
+        return [f"{name:.60}: {use}" for name, use in uses.items()]
 
     def show(self, key: str, places: range) -> list[str]:
-        def line(name: str, array: np.ndarray) -> str:
-            return f"{name} {list(array.shape[1:])}: {np.array2string(array.ravel(), threshold=8)}"
+        rows = self.kept[key][places.start : places.stop]
+        inputs, shown = self.contents[key].shown_inputs(rows), []
+        for place, row in zip(places, rows.tolist(), strict=True):
+            labels = self.encode(key, np.array([place]), None).arrays if self._what == "labels" else {}
+            shown.append("\n".join([*inputs.get(row, ()), *shown_row(labels, 0)]))
+        return shown
 
-        batches = (self.encode(key, np.array([place]), None) for place in places)
-        return ["\n".join(itertools.starmap(line, batch.arrays.items())) for batch in batches]
+    @property
+    def _has_head(self) -> bool:
+        """Whether this party's owner does."""
+        return self.job.party.name not in self.job.topology.partners
 
-    def _folder(self, folder: Path) -> _Piece:
+    @functools.cached_property
+    def _are_whole(self) -> bool:
+        return all(contents.has_inputs and contents.has_labels for contents in self.contents.values())
+
+    @functools.cached_property
+    def _rows_by_content(self) -> dict[str, list[Hashable]]:
+        if self.job.data.eval:
+            return rows_by_content(self.contents)
+        return dict.fromkeys((TRAIN, EVAL), rows_by_content({TRAIN: self.contents[TRAIN]})[TRAIN])
+
+    def _places_of_trained_rows(self) -> list[int]:
+        """Among those before the hold-out, which the two ends have in the same order."""
+        return np.flatnonzero(np.isin(self.before_hold_out[TRAIN], self.kept[TRAIN])).tolist()
+
+    def _refuse_hidden_repeats(self) -> None:
+        """The embedding sees them, but cannot leave them out by itself."""
+        if self._paths[TRAIN] == self._paths.get(EVAL):
+            return
+        held = {self._rows_by_content[EVAL][row] for row in self.kept[EVAL].tolist()}
+        if repeats := [row for row in self.kept[TRAIN].tolist() if self._rows_by_content[TRAIN][row] in held]:
+            raise InputError(
+                f"{self.job.key(TRAIN)}: {len(repeats):,} rows are also held out, such as"
+                f" {self.contents[TRAIN].ids[repeats[0]]!r:.80}, and the head has no inputs to tell them by;"
+                " remove the copies from the files of both parties"
+            )
+
+    def _account_for(self, pieces: list[Piece]) -> None:
+        wanted, key = self.job.data.labels, self.job.key("data.labels")
+        for piece in pieces:
+            if piece.labels and not (self._has_head or piece.images):
+                self.note(unused_note(piece.path, piece.labels))
+            if piece.arrays and not piece.ids:
+                self.note(f"{piece.path} has no row")
+            missing = [name for name in wanted if name not in piece.labels]
+            if missing and self._what == "labels" and piece.arrays and not self.began_earlier:
+                raise InputError(f"{piece.path} has no array {missing[0]:.80}; add it, or remove it from {key}")
+
+    def _listing(self, folder: Path, key: str) -> Listing:
+        """A folder of images is read as one."""
+        layout = folders.layout_of(folder, self.job, key, archives.is_archive, self.began_earlier)
+        found = [path for path in layout.others if path.parent == layout.root and archives.is_archive(path)]
+        if not found:
+            self._layouts[layout.root] = layout
+            return [layout.root], layout.others
+        splits = {folders.split_in(path.name) for path in found} - {None}
+        if len(splits) > 1 and not (self.began_earlier or self.job.predicts):
+            found = folders.of_split(found, self.job, key)
+        return found, sorted({*layout.others, *layout.images} - set(found))
+
+    def _folder(self, folder: Path, key: str) -> Piece:
         """An image's id is its file's name, and its class is the subfolder that it is in."""
-        if not (paths := list_images(folder)):
+        layout, label = self._layouts[folder], self.job.data.labels[0]
+        if not (paths := sorted(layout.images, key=lambda path: (path.name, path))):
             raise InputError(f"{folder} holds no .npz file and no image")
         names, places = [path.name for path in paths], [path.relative_to(folder).parts for path in paths]
-        if self.job.predicts:  # Two subfolders may hold files of one name.
-            names = names if self.job.config.by_columns else list(map("/".join, places))
+        if self.job.predicts and not self.job.config.by_columns:  # Two subfolders may hold files of one name.
+            names = list(map("/".join, places))
+        has_classes = all(len(place) > 1 for place in places)
+        piece = Piece(folder, {}, names, [IMAGES], [label] if has_classes else [], images=paths)
         if self._what == "inputs":
-            return _Piece({IMAGES: Images(paths, self.job.data.image_size)}, names, is_folder=True)
-        if self._needs_no_labels or any(len(place) == 1 for place in places):
-            return _Piece({}, names, is_folder=True)
-        classes = tuple(sorted(path.name for path in folder.glob("[!.]*") if path.is_dir()))
-        numbers = {name: number for number, name in enumerate(classes)}
-        return _Piece(
-            {self.job.data.labels[0]: np.array([numbers.get(place[0], 0) for place in places])},
-            names,
-            classes,
-            is_folder=True,
-        )
+            self._check_images(paths, key)
+            return piece._replace(arrays={IMAGES: images.Images(paths, self.job.data.image_size)})
+        if self._needs_no_labels:
+            return piece
+        if not has_classes:
+            if any(len(place) > 1 for place in places):
+                loose = next(path for path in paths if path.parent == folder)
+                self.note(
+                    f"{self.job.key(key)}: {loose} is in no subfolder, so the subfolders are not taken as classes"
+                )
+            return piece
+        numbers = {name: number for number, name in enumerate(layout.classes)}
+        labels = np.array([numbers.get(place[0], 0) for place in places])
+        return piece._replace(arrays={label: labels}, classes=layout.classes)
 
-    def _archive(self, path: Path) -> _Piece:
-        try:
-            with NUMPY_HEADER, np.lib.npyio.NpzFile(cast(Any, path)) as archive:
-                if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_ARCHIVE_BYTES:
-                    raise InputError(f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB")
-                names = sorted(set(archive) - {IDS})
-                ours = [name for name in names if (name in self.job.data.labels) == (self._what == "labels")]
-                ours = [] if self._needs_no_labels else ours
-                arrays = {name: np.atleast_1d(archive[name]) for name in ours}
-                count = len(arrays[ours[0]]) if ours else 0
-                if self._needs_no_labels and names:
-                    count = len(np.atleast_1d(archive[names[0]]))
-                given = [str(id_) for id_ in archive[IDS].reshape(-1)] if IDS in archive else None
-        except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(f"{path} is not a .npz file of plain arrays: {error}") from None
-        if given is None and ours and ours == names and not self.job.predicts:
-            raise InputError(f'{path} holds {self._what} alone, so it needs an array "{IDS}" that names each row')
+    def _check_images(self, paths: list[Path], key: str) -> None:
+        headers = list(map(images.header_of, paths))
+        if animated := [path for path, header in zip(paths, headers, strict=True) if header.is_animated]:
+            self.note(f"{self.job.key(key)}: {images.animations_note(animated)}")
+        if self.job.data.image_size:
+            return
+        sizes = [[header.width, header.height] for header in headers]
+        if self.began_earlier:  # It cropped a picture that lies the other way.
+            sizes = list(map(sorted, sizes))
+        if odd := [path for path, size in zip(paths, sizes, strict=True) if size != sizes[0]]:
+            raise InputError(f"{odd[0]} and {paths[0].name} differ in size; set data.image_size")
+
+    def _archive(self, path: Path) -> Piece:
+        def choose(names: list[str]) -> list[str]:
+            if self._needs_no_labels:  # Any array tells how many rows there are.
+                return names[:1]
+            return [name for name in names if (name in self.job.data.labels) == (self._what == "labels")]
+
+        names, arrays, given = archives.read(path, choose)
+        if given is None and arrays and list(arrays) == names and not self.job.predicts:
+            raise InputError(
+                f'{path} holds {self._what} alone, so it needs an array "{IDS}" that names each row; its arrays are'
+                f" {', '.join(names):.200}, and the labels are {', '.join(self.job.data.labels)}"
+                f" ({self.job.key('data.labels')})"
+            )
+        count = len(next(iter(arrays.values()), ()))
         rows = [str(row) for row in range(count)] if given is None else given
-        for name, array in arrays.items():
-            if not name.isidentifier() or array.dtype.kind not in "fiub" or len(array) != len(rows):
-                raise InputError(f"{path}: {name} should be numbers under a Python name, with {len(rows)} rows")
-            if not np.isfinite(array).all():
-                raise InputError(f"{path}: {name} holds a value that is not finite")
-        return _Piece(
-            {name: a.astype(np.float32, copy=False) if a.dtype.kind == "f" else a for name, a in arrays.items()},
-            rows,
-            named=given is not None,
-        )
+        labels = [name for name in names if name in self.job.data.labels]
+        inputs = [name for name in names if name not in labels]
+        arrays = {} if self._needs_no_labels else archives.checked(path, arrays, len(rows))
+        return Piece(path, arrays, rows, inputs, labels, named=given is not None)
 
 
-def _archives_or_images(folder: Path, key: str) -> Listing:
-    """A folder of images is read as one."""
-    archives = sorted(folder.glob("*.[nN][pP][zZ]"))
-    return archives or [folder], others_in(folder, archives or list_images(folder))
+def _forms(arrays: dict[str, Any]) -> str:
+    return ", ".join(f"{name} as {archives.form_of(array)}" for name, array in arrays.items())
 
 
 def _bytes(array: Any) -> Any:

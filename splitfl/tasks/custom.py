@@ -54,6 +54,8 @@ class CustomTask(Task):
         if self.dataset:
             self.dataset.keep(shared)
             self.data_state = self.dataset.kept_data_state()
+        if isinstance(self.dataset, Examples) and self.dataset.forms:
+            self.notes = [f"The {party.name} reads {self.dataset.forms}."]
         if self._keeps_weights_secret:
             self.data_state = self.data_state | migrations.SECRET_START
         fields = self._spec_fields([other for other in parties if not self._is_frozen(other)])

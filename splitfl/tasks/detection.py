@@ -9,6 +9,7 @@ import numpy as np
 from splitfl.core.tensors import BOXES, SCORES, Tensors
 from splitfl.data.labelled import PLACES
 from splitfl.data.vision import images
+from splitfl.data.vision.boxes import are_visible
 from splitfl.data.vision.coco import Objects
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
@@ -36,10 +37,12 @@ class Detections(Metrics):
         classes, truth, found = self._dataset.classes, list[dict[str, Any]](), list[dict[str, Any]]()
         for place, objects in self._found:
             example = self._dataset.examples_of["data.eval"][place]
-            pairs = zip(self._dataset.numbers(example), example.content.boxes, strict=True)
-            truth += [_record(place, number, _sized(box), iscrowd=0) for number, box in pairs]
+            height, width = images.size_of(example.content.path)
+            boxes = example.content.boxes
+            stated = zip(self._dataset.numbers(example), boxes, are_visible(boxes, (width, height)), strict=True)
+            truth += [_record(place, number, _sized(box), iscrowd=0) for number, box, is_shown in stated if is_shown]
             crowds = [(name, box) for name, box in example.content.crowds if name in classes.names]
-            truth += [_record(place, classes.names.index(name), box, iscrowd=1) for name, box in crowds]
+            truth += [_record(place, classes.names.index(name), _sized(box), iscrowd=1) for name, box in crowds]
             rows = zip(objects["classes"], objects["boxes"], objects["scores"], strict=True)
             found += [
                 _record(place, int(number), _sized(box), score=float(score), iscrowd=0) for number, box, score in rows

@@ -1,5 +1,7 @@
 """Models of the user's own, and their data."""
 
+import importlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -15,11 +17,13 @@ from splitfl.launch.verify import compare
 from splitfl.tasks.metrics import Metrics
 from splitfl.transport.wire import chunks
 from splitfl.transport.wire import splitfl_pb2 as pb
+from tests.support import own
 from tests.support.hub import on
 from tests.support.jobs import assert_identical, assert_same_run, train
 from tests.support.own import arrays, on_torch, own_job
 from tests.support.stages import Probe
 from tests.support.taps import Tap
+from tests.support.tasks import predicted
 
 TORCH = on("torch")
 PARTIES = topology_of(build()).parties
@@ -85,7 +89,8 @@ def test_the_head_sends_a_digest_of_its_row_ids_and_none_of_its_labels(tmp_path)
     tap = Tap()
     train(own_job(tmp_path, TORCH), tmp_path / "run", network=tap)
     sent = {key for frame in tap.frames("embedding", "head") for key in frame.data_state.values}
-    assert sent == {"data.train.row_ids", "data.eval.row_ids", "data.eval_fraction"}
+    of_rows = {"data.train.row_ids", "data.train.kept_rows", "data.eval.row_ids"}
+    assert sent == of_rows | {"data.eval_fraction", "rows_version"}
 
 
 def test_inputs_and_labels_in_separate_files_cannot_drift_apart(tmp_path):
@@ -131,6 +136,60 @@ def test_a_folder_of_images_gives_pixels_to_the_embedding_and_classes_to_the_hea
     assert images.shape == (4, 3, 2, 3) and images[:, 0].mean((1, 2)).tolist() == [1, 0, 1, 0]
     assert {name: a.tolist() for name, a in labels.training_batch(1).arrays.items()} == {"labels": [1, 0, 1, 0]}
     assert inputs.data_state()["data.train.row_ids"] == labels.data_state()["data.train.row_ids"]
+
+
+def with_margin(role, engine, in_scores=True):
+    """The head takes 2 from the true class's score. Unless that is `in_scores`, its scores are the plain ones."""
+    module = getattr(own, f"on_{engine}")(role)
+    if role != "head":
+        return module
+    method = {"torch": "forward", "mindspore": "construct", "tensorflow": "call"}[engine]
+    plain, tensor = getattr(module, method), importlib.import_module(engine)
+    convert = getattr(tensor, {"torch": "tensor", "mindspore": "Tensor", "tensorflow": "constant"}[engine])
+
+    def forward(hidden, penalty, labels):
+        outputs = plain(hidden, penalty, labels)
+        margins = convert(2 * np.eye(3, dtype=np.float32)[labels.numpy()])
+        return outputs | {"scores": outputs["scores"] - margins * float(in_scores)}
+
+    setattr(module, method, forward)
+    return module
+
+
+def margin_job(folder, engine):
+    return own_job(folder, on(engine)) | {"model.family": f"{__name__}:with_margin", "model.options.engine": engine}
+
+
+@pytest.mark.parametrize("name", ["torch", "mindspore", pytest.param("tensorflow", marks=pytest.mark.slow)])
+def test_scores_that_depend_on_the_labels_give_no_accuracy_and_no_prediction(name, tmp_path, caplog):
+    run = train(margin_job(tmp_path, name), tmp_path / "run")
+    assert "loss" in run.lines("eval")[-1] and not run.lines("eval")[-1].keys() & {"accuracy", "auc"}
+    assert sum("depend on the labels" in text for text in caplog.messages) == 1
+    with pytest.raises(InputError, match=r'depend on the labels.* only in the "loss"'):
+        predicted(run.path, tmp_path / "eval.npz", tmp_path / "out.csv")
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_a_mended_head_predicts_from_the_same_weights_with_the_accuracy_that_is_reported(tmp_path, monkeypatch):
+    run = train(margin_job(tmp_path, "torch"), tmp_path / "run")
+    monkeypatch.setattr(with_margin, "__defaults__", (False,))
+    guesses = [int(row["prediction"]) for row in predicted(run.path, tmp_path / "eval.npz", tmp_path / "out.csv")]
+    right = np.mean(guesses == arrays(21, seed=1)["labels"])
+    assert splitfl.Run(run.path).evaluate()["accuracy"] == pytest.approx(right)
+
+
+def test_predict_refuses_inputs_on_another_scale(tmp_path):
+    run = train(own_job(tmp_path, TORCH), tmp_path / "run")
+    np.savez(tmp_path / "new.npz", x=arrays(9, seed=2)["x"] * 255)
+    with pytest.raises(InputError, match=r"new\.npz: x reaches about .* in training"):
+        predicted(run.path, tmp_path / "new.npz", tmp_path / "out.csv")
+
+
+def test_what_the_embedding_knows_of_its_inputs_stays_with_it(tmp_path):
+    tap = Tap()
+    train(own_job(tmp_path, TORCH) | {"train.steps": 1}, tmp_path / "run", network=tap)
+    sent = {key for frame in tap.frames("head", "embedding") for key in frame.data_state.values}
+    assert sent and "arrayranges" not in sent
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import functools
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,24 +14,28 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, LABELS, PIXELS, Tensors
 from splitfl.data.files import tables
-from splitfl.data.files.discovery import File, FileKind, Listing, others_in
+from splitfl.data.files.discovery import File, FileKind, Listing
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled import Example, Labelled
-from splitfl.data.vision import images
+from splitfl.data.vision import copies, images
 from splitfl.data.vision.augmentation import augmented
+from splitfl.data.vision.folders import Layout, layout_of
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.runs.checkpoints.data_state import DataState
 
 SETTINGS = "preprocessor_config.json"
+_MAX_NAMED = 20
 
 
 class Picture(NamedTuple):
     path: Path
-    # (objects, 4): left, top, right and bottom, in pixels.
+    # (objects, 4): left, top, right and bottom, in pixels of the picture as it is shown.
     boxes: np.ndarray = np.empty((0, 4))
     # Boxes around a crowd, which are neither learnt nor held against a prediction. By class.
-    crowds: tuple[tuple[str, tuple[float, ...]], ...] = ()
+    crowds: tuple[tuple[str, np.ndarray], ...] = ()
+    # The `boxes` as their file has them, perhaps for another size.
+    written_boxes: np.ndarray = np.empty((0, 4))
 
 
 class Pictures(Labelled):
@@ -43,6 +47,8 @@ class Pictures(Labelled):
         self, job: ResolvedJob, run: Path, data_state: DataState | None, known: Sequence[str], base: Path
     ) -> None:
         """`base` holds the model's own image processor, whose settings `data.image_processor` overrides."""
+        # By a folder that the job names, and its key.
+        self._layouts: dict[tuple[Path, str], Layout] = {}
         super().__init__(job, run, data_state, known)
         config = job.config
         self.settings = (_read_settings(base / SETTINGS) if (base / SETTINGS).exists() else {}) | (
@@ -51,9 +57,18 @@ class Pictures(Labelled):
         if not self.settings:
             raise InputError(f"{config.model.pretrained} has no {SETTINGS}; give its settings in data.image_processor")
         self._processor = _open(self.settings, config.model.transformers_settings)
-        for examples in self.examples_of.values():
-            for example in examples:
-                images.size_of(example.content.path)
+
+    def read(self, files: list[File], key: str) -> list[Example]:
+        examples = super().read(files, key)
+        paths = [example.content.path for example in examples]
+        if animated := [path for path, one in zip(paths, examples, strict=True) if self._header(one).is_animated]:
+            self.note(f"{self.job.key(key)}: {images.animations_note(animated)}")
+        self._note_unlisted(files, key, paths)
+        return examples
+
+    def identities(self, key: str, rows: np.ndarray) -> Sequence[Hashable]:
+        examples = self.contents[key]
+        return [self._file_identities[examples[row].content.path] for row in rows.tolist()]
 
     def inputs(self, key: str, places: list[int], step: int | None) -> Tensors:
         return self._processed([self._picture(key, place, step)[0] for place in places])
@@ -69,6 +84,10 @@ class Pictures(Labelled):
 
     def common_fingerprint(self) -> Fingerprint:
         return super().common_fingerprint() | {"data.image_processor": json.dumps(self.settings, sort_keys=True)}
+
+    @functools.cached_property
+    def _file_identities(self) -> dict[Path, Hashable]:
+        return copies.identities(one.content.path for examples in self.contents.values() for one in examples)
 
     @functools.cached_property
     def _extents(self) -> np.ndarray:
@@ -92,41 +111,69 @@ class Pictures(Labelled):
         return {PIXELS: pixels, EXTENTS: np.array(extents, np.int32)}
 
     def file_kind(self) -> FileKind:
-        return FileKind("a folder of images, or a table of their files", listing=_tables_or_images)
+        return FileKind("a folder of images, or a table of their files", listing=self._listing)
+
+    def _listing(self, folder: Path, key: str) -> Listing:
+        layout = self._layouts[folder, key] = layout_of(folder, self.job, key, _is_metadata, self.began_earlier)
+        found = [path for path in layout.others if path.parent == layout.root and _is_metadata(path)]
+        listings = [path for path in found if path.suffix.lower() not in tables.WORKBOOK_SUFFIXES]
+        if not (listings or self.began_earlier):
+            listings = found
+        return listings or layout.images, [path for path in layout.others if path not in listings]
+
+    def _note_unlisted(self, files: list[File], key: str, read: list[Path]) -> None:
+        """The images of a folder that its table or its annotations leave out."""
+        layouts = [self._layouts[folder, key] for folder in dict.fromkeys(file.folder for file in files) if folder]
+        listed = set(read)
+        if unlisted := [path for layout in layouts for path in layout.images if path not in listed]:
+            names = ", ".join(map(str, unlisted[:_MAX_NAMED]))
+            more = ", ..." if unlisted[_MAX_NAMED:] else ""
+            self.note(f"{self.job.key(key)}: not read: {len(unlisted):,} images that no file lists: {names}{more}")
+
+    def _header(self, example: Example) -> images.Header:
+        if not example.content.path.is_file():
+            raise InputError(f"{example.place}: there is no image {example.content.path}")
+        return images.header_of(example.content.path)
 
     def _read_file(self, file: File, key: str) -> Iterator[Example]:
         path, predicts = file.path, self.job.predicts
         if tables.is_table(path):
             yield from super()._read_file(file, key)
             return
-        parts = path.relative_to(file.folder or path.parent).parts
-        if not (parts[1:] or predicts):
+        name = path.relative_to(file.folder or path.parent).as_posix()
+        root = self._layouts[file.folder, key].root if file.folder else path.parent
+        subfolders = path.relative_to(root).parts[:-1]
+        if not (subfolders or predicts):
             remedy = "put each class's images in a subfolder of its name"
             raise InputError(f"{self.job.key(key)}: {path} has no label; {remedy}")
-        yield Example(Picture(path), None if predicts else [parts[0]], str(path), "/".join(parts))
+        yield Example(Picture(path), None if predicts else [subfolders[0]], str(path), name)
 
     def _example(self, row: Row, path: Path) -> Example:
         name = row["image"]
         if not isinstance(name, str):
             raise InputError(f"{row.place} should name an image's file, not {name!r:.60}")
-        return Example(Picture(path.parent / name.strip()), None, row.place, name)
+        return Example(Picture(path.parent / relative_path(name.strip())), None, row.place, name)
 
     def _identity(self, example: Example) -> Any:
         """Its size stands for a file's content, so that starting does not read every image."""
-        if not (picture := example.content).path.is_file():
-            raise InputError(f"{example.place}: there is no image {picture.path}")
-        return example.id, picture.path.stat().st_size, picture.boxes.tolist()
+        picture = example.content
+        boxes = picture.written_boxes if self.began_earlier else picture.boxes
+        return example.id, picture.path.stat().st_size, boxes.tolist()
 
     def _shown(self, example: Example) -> str:
-        return super()._shown(example._replace(content=example.content.path))
+        return f"{example.content.path} ({self._header(example)})\n{self._shown_labels(example)}"
+
+    def _shown_labels(self, example: Example) -> str:
+        return f"-> {' '.join(example.labels or ()):.500}"
 
 
-def _tables_or_images(folder: Path, key: str) -> Listing:
-    listings = [path for path in sorted(folder.glob("metadata.*")) if tables.is_table(path)]
-    if listings:
-        return listings, []
-    found = sorted(images.list_images(folder))
-    return found, others_in(folder, found)
+def relative_path(written: str) -> Path:
+    """A table or annotations may have been written on Windows."""
+    return Path(written.replace("\\", "/"))
+
+
+def _is_metadata(path: Path) -> bool:
+    return path.name.startswith("metadata.") and tables.is_table(path)
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
