@@ -27,6 +27,7 @@ IDS, SEGMENTS, PIXELS = "input_ids", "token_type_ids", "pixel_values"
 EXTENTS = "extents"  # (rows, 2) or (rows, 4): a row's length, or its height and width, and then the same with padding
 BOXES = "boxes"  # (rows, objects, 4), into and out of a detector's head
 PREDICTED = "predicted"  # (rows, length), out of the head: each token's likeliest label
+WRITTEN = "written"  # (rows, length), out of a head that generates: the ids of the texts that it writes
 NO_LABEL = -100
 # The name of the embedding's last matrix under `privacy.narrow`.
 NARROWING = "narrow.weight"

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence, Sized
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.data import ids, sampler
+from splitfl.data import held_out, ids, sampler
+from splitfl.data.files import tables
 from splitfl.data.files.discovery import EVAL, TABLES, TRAIN, File, FileKind, find_files, keys_to_read
 from splitfl.data.sampler import LastBatch, Sampler
 from splitfl.job.resolved import ResolvedJob
@@ -41,8 +43,12 @@ class RowDataset(ABC, Generic[Contents, Batch]):
         if TRAIN in keys and not job.data.train:
             raise InputError(f"{job.key(TRAIN)} is not set; give this model {self.file_kind().description}")
         self.contents: dict[str, Contents] = {}
+        self._paths: dict[str, set[Path]] = {}
         for key in keys:
             files = find_files(job, run, key, self.file_kind(), self.note).files
+            self._paths[key] = {file.path.resolve() for file in files}
+            if self.began_earlier and any(tables.is_tab_separated(file.path) for file in files):
+                self.corrected.add(key)
             self.contents[key] = self.read(files, key)
             if not len(self.contents[key]):
                 names = ", ".join(str(file.path) for file in files)
@@ -102,8 +108,9 @@ class RowDataset(ABC, Generic[Contents, Batch]):
         self.before_hold_out = {key: rows[shared[key]] if shared else rows for key, rows in self._usable.items()}
         self.kept = dict(self.before_hold_out)
         if job.data.eval_fraction and not job.data.eval:
-            self.kept[TRAIN], self.kept[EVAL] = sampler.hold_out(self.kept[TRAIN], job.data.eval_fraction)
-            self.contents[EVAL], self.before_hold_out[EVAL] = self.contents[TRAIN], self.before_hold_out[TRAIN]
+            self._hold_out(job.data.eval_fraction)
+        elif self.kept.keys() == {TRAIN, EVAL} and job.trains:
+            self._leave_out_held_out()
         if TRAIN in self.kept and not len(self.kept[TRAIN]):
             raise InputError(f"{job.key(TRAIN)} has no row left to train on")
         self._sampler = Sampler.of(job, len(self.kept.get(TRAIN, ())), self.last_batch)
@@ -129,6 +136,50 @@ class RowDataset(ABC, Generic[Contents, Batch]):
             key: {"rows": len(rows), "examples": self.show(key, range(min(examples, len(rows))))}
             for key, rows in self.kept.items()
         }
+
+    def _hold_out(self, fraction: float) -> None:
+        rows = self.kept[TRAIN]
+        identities = self.identities(TRAIN, rows)
+        is_held = held_out.share_of(range(len(rows)) if self.began_earlier else identities, fraction)
+        self.kept[TRAIN], self.kept[EVAL] = rows[~is_held], rows[is_held]
+        self.contents[EVAL], self.before_hold_out[EVAL] = self.contents[TRAIN], self.before_hold_out[TRAIN]
+        if self.began_earlier:
+            trained = list(itertools.compress(identities, ~is_held))
+            self._note_trained_on(held_out.are_among(list(itertools.compress(identities, is_held)), trained))
+        elif copies := len(rows) - len(set(identities)):
+            self.note(
+                f"{self.job.key(TRAIN)}: {copies:,} of {len(rows):,} rows repeat an earlier one, and are held out"
+                " with it or trained on with it"
+            )
+
+    def _leave_out_held_out(self) -> None:
+        """The held-out files stay whole, so that `splitfl eval` needs no others to give an honest figure."""
+        rows, train, eval_ = self.kept[TRAIN], self.job.key(TRAIN), self.job.key(EVAL)
+        trained, held = self.identities(TRAIN, rows), self.identities(EVAL, self.kept[EVAL])
+        # By columns, a partner may name one file for both, and each owner must come to the same rows.
+        is_meant = set(trained) == set(held) if self.job.config.by_columns else self._paths[TRAIN] == self._paths[EVAL]
+        if is_meant:
+            self.note(f"{eval_} is {train}, so nothing is held out, and the figures are those of training data")
+            return
+        if self.began_earlier:
+            self._note_trained_on(held_out.are_among(held, trained))
+            return
+        is_held = held_out.are_among(trained, held)
+        if is_held.all():
+            raise InputError(
+                f"{eval_} repeats every row of {train}, so none is left to train on; hold out other rows, or set"
+                " data.eval_fraction in its place"
+            )
+        self.kept[TRAIN] = rows[~is_held]
+        if is_held.any():
+            self.note(f"{train}: {is_held.sum():,} of {len(rows):,} rows are also in {eval_}, and are not trained on")
+
+    def _note_trained_on(self, are_trained_on: np.ndarray) -> None:
+        if are_trained_on.any():
+            self.note(
+                f"{are_trained_on.sum():,} of this run's {len(are_trained_on):,} held-out rows repeat training rows, so"
+                " its figures are too good; a new run keeps the two apart"
+            )
 
 
 def digest(parts: Iterable[Any]) -> str:

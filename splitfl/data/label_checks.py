@@ -21,6 +21,10 @@ def is_blank(label: str) -> bool:
     return label.strip().casefold() in _NO_NUMBER
 
 
+def may_mean_none(label: str) -> bool:
+    return is_blank(label) or label in _NUMBERS_FOR_NONE
+
+
 def unlabelled(counts: Mapping[str, int]) -> set[str]:
     """Those that stand for no label. -1 is a class beside 1 alone, and beside 0 and 1 unless it is rare."""
     numbers = {label: count for label, count in counts.items() if not is_blank(label)}

@@ -6,24 +6,31 @@ A task whose labels are of another kind overrides `read_labels` and `encode_labe
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from splitfl.core.errors import InputError
 from splitfl.core.tensors import IDS, WEIGHTS, Tensors
-from splitfl.data.classes import Classes, name_of
+from splitfl.data import label_checks
+from splitfl.data.classes import Classes, covers, is_empty, name_of
 from splitfl.data.dataset import RowDataset, digest
-from splitfl.data.files.discovery import File
-from splitfl.data.files.schema import Field, Row, Schema, mapped_fields
+from splitfl.data.fields import ID, LABEL, Fields
+from splitfl.data.files.discovery import TRAIN, File
+from splitfl.data.files.record import Record
+from splitfl.data.files.schema import Row
+from splitfl.data.labelled_tables import LabelledTables
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.runs.checkpoints.data_state import DataState
 
 # Into the head: each row's place in its dataset.
 PLACES = "places"
+_CLASSES_SHOWN = 20
 
 
 class Example(NamedTuple):
@@ -60,13 +67,18 @@ class LabelledBatch:
 
 
 class Labelled(RowDataset[list[Example], LabelledBatch]):
-    # Each field of a record, and the names that its column may have. `data.columns` gives another.
+    # See `Fields` for these.
     fields: ClassVar[dict[str, tuple[str, ...]]]
+    further_fields: ClassVar[tuple[str, ...]] = ()
+    pairs: ClassVar[tuple[tuple[str, str], ...]] = ()
+    telling_columns: ClassVar[tuple[str, ...]] = ()
     has_classes: ClassVar[bool] = True
 
     def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None, known: Sequence[str]) -> None:
         """`known` are the classes of the pretrained head."""
-        self._schema = _schema(job, self.fields | {"id": ("id",)})
+        self._known, self._stated = known, job.config.model.classes
+        fields = Fields(self.fields, self.further_fields, self.pairs, self.telling_columns)
+        self._tables = LabelledTables(job, fields, data_state, known if self.has_classes else None, self.note)
         super().__init__(job, run, data_state)
         self._prepare()
         self._digests = {
@@ -76,12 +88,16 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
         self.keep()
         # By key and place.
         self.examples_of = {key: [self.contents[key][row] for row in rows] for key, rows in self.kept.items()}
-        everything, stated = list(itertools.chain(*self.examples_of.values())), job.config.model.classes
-        self.classes = Classes(stated or known)
-        if self.has_classes and everything and not stated:
+        everything = list(itertools.chain(*self.examples_of.values()))
+        self.classes = Classes(self._stated or known)
+        if self.has_classes and everything and not self._stated:
             self.classes = self._fit_classes(everything, known)
         for example in everything if self.has_classes else ():
             self.numbers(example)
+        are_numbered = bool(self._class_names) or all(str(label).isdecimal() for label in _counts(everything))
+        self.keeps_head = self.classes.are(known)
+        if not self.began_earlier:
+            self.keeps_head |= self.classes.stand_for(known, are_numbered)
 
     @abstractmethod
     def inputs(self, key: str, places: list[int], step: int | None) -> Tensors:
@@ -99,9 +115,9 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
     def _example(self, row: Row, path: Path) -> Example:
         """Of a table's row, without its labels."""
 
-    def read_labels(self, cell: Any, place: str) -> Sequence[Any]:
+    def read_labels(self, cell: Any, place: str) -> Sequence[Any] | None:
         """Of a row's field "label". They are the names of classes, if the task `has_classes`."""
-        return [name_of(cell, place)]
+        return None if is_empty(cell) else [name_of(cell, place)]
 
     def encode_labels(self, key: str, places: list[int]) -> np.ndarray:
         """As the head's loss takes them. The examples of a job that predicts have none."""
@@ -111,7 +127,29 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
         return [self.classes.number(label, example.place) for label in example.labels or ()]
 
     def read(self, files: list[File], key: str) -> list[Example]:
-        return [example for file in files for example in self._read_file(file, key)]
+        examples: list[Example] = []
+        for file in files:
+            examples += self._read_file(file, key)
+        self._tables.finish(key)
+        return examples
+
+    def usable_rows(self, key: str) -> np.ndarray:
+        """Those that have a label and something to predict it from."""
+        examples = self.contents[key]
+        is_usable = np.ones(len(examples), bool)
+        if self.job.predicts:
+            return np.flatnonzero(is_usable)
+        for what, lacks in (("label", self._lacks_label), ("text", self._lacks_text)):
+            lacking = [row for row, example in enumerate(examples) if is_usable[row] and lacks(example)]
+            is_usable[lacking] = False
+            if lacking:
+                first = examples[lacking[0]]
+                mark = f"{first.labels[0]!r:.40} in " if first.labels and what == "label" else ""
+                found = f"{self.job.key(key)}: {len(lacking):,} of {len(examples):,} rows have no {what}"
+                if not is_usable.any():
+                    raise InputError(f"{found} (first: {mark}{first.place}); give it rows that have one")
+                self.note(f"{found}, and are dropped (first: {mark}{first.place})")
+        return np.flatnonzero(is_usable)
 
     def encode(self, key: str, places: np.ndarray, step: int | None) -> LabelledBatch:
         return LabelledBatch(self, key, places.tolist(), step, self._counted(key, places.tolist()))
@@ -121,14 +159,21 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
 
     def data_state(self) -> DataState:
         held_out = {"data.eval": "none", "data.eval_fraction": str(self.job.data.eval_fraction or 0)}
-        return super().data_state() | held_out | self._digests
+        return super().data_state() | held_out | self._digests | self._tables.data_state()
 
     def common_fingerprint(self) -> Fingerprint:
-        return {"classes": digest([repr(self.classes.names)])}
+        return {"classes": digest([repr(self.classes.names), self.job.config.model.problem_type or ""])}
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
-        classes = {"classes": len(self.classes.names)} if self.has_classes else {}
-        return {key: figures | classes for key, figures in super().describe(examples).items()}
+        found = super().describe(examples)
+        for key, figures in found.items():
+            figures["columns"] = self._tables.describe(key)
+            if self.has_classes:
+                figures["classes"] = len(self.classes.names)
+                counts = Counter(number for example in self.examples_of[key] for number in self.numbers(example))
+                common = [(number, count) for number, count in counts.most_common(_CLASSES_SHOWN) if number >= 0]
+                figures["labels"] = {self.classes.names[number]: count for number, count in common}
+        return found
 
     def show(self, key: str, places: range) -> list[str]:
         return [self._shown(self.examples_of[key][place]) for place in places]
@@ -140,7 +185,30 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
         return np.ones(len(places), bool)
 
     def _fit_classes(self, examples: list[Example], known: Sequence[str]) -> Classes:
-        return Classes.fitting((label for example in examples for label in example.labels or ()), known)
+        counts = _counts(examples)
+        if self.began_earlier:
+            return Classes.fitting(counts, known)
+        numbered = list(self._class_names.values())
+        stray = None if covers(known, counts) or covers(numbered, counts) else label_checks.stray(counts)
+        if stray:
+            place = next(example.place for example in examples if stray[0] in (example.labels or ()))
+            raise InputError(
+                f"{place}: the rare label {stray[0]!r:.60} looks like a spelling of {stray[1]!r:.60}; correct it, or"
+                " list the classes in model.classes"
+            )
+        if len(known) == 2 and counts.keys() == {"-1", "0", "1"}:
+            raise InputError(
+                "the label -1 may be a class, or may mark rows that have no label; set model.classes to [-1, 0, 1],"
+                f" or to [{', '.join(known):.200}] to drop those rows and keep the pretrained head"
+            )
+        return self._named_classes(counts, known).in_order_of(known)
+
+    def _named_classes(self, labels: Collection[str], known: Sequence[str]) -> Classes:
+        """Unless the pretrained head knows them, those that the files name stay in the order of their numbers."""
+        numbered = list(self._class_names.values())
+        if numbered and covers(numbered, labels) and not covers(known, labels):
+            return Classes(numbered)
+        return Classes.fitting(labels, known)
 
     def _shown(self, example: Example) -> str:
         return f"{example.content!s:.500}\n-> {' '.join(map(str, example.labels or ())):.500}"
@@ -149,21 +217,55 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
         """Stands for its content, wherever the files are."""
         return example.content
 
+    def _lacks_text(self, example: Example) -> bool:
+        return False
+
+    def _lacks_label(self, example: Example) -> bool:
+        if example.labels is None:
+            return True
+        return bool(example.labels) and all(label in self._marks_for_none for label in example.labels)
+
+    @functools.cached_property
+    def _marks_for_none(self) -> set[str]:
+        """Such as -1. A label that the job lists as a class is one."""
+        if not self.has_classes or (self.began_earlier and not self._stated):
+            return set()
+        labels = {label for examples in self.contents.values() for label in _counts(examples) if isinstance(label, str)}
+        marks = set(filter(label_checks.may_mean_none, labels))
+        if self._stated:
+            return {label for label in marks if not covers(self._stated, [label])}
+        first = _counts(self.contents.get(TRAIN) or next(iter(self.contents.values())))
+        found = (marks - first.keys()) | (label_checks.unlabelled(first) if marks else set())
+        return {label for label in found if not covers([*self._known, *self._class_names.values()], [label])}
+
+    @property
+    def _class_names(self) -> dict[str, str]:
+        return self._tables.training.class_names
+
+    def _records(self, path: Path, key: str) -> list[Record]:
+        return self._tables.records(path)
+
+    def _check_labels(self, cells: list[Any], path: Path) -> None:
+        """Those of one of the training files, before they are read."""
+
     def _read_file(self, file: File, key: str) -> Iterator[Example]:
-        for record in self._schema.records(file.path, self.note):
-            row = Row(self._schema, record.value, record.place(file.path))
+        columns, names = self._tables.open(file.path, self._records(file.path, key), key)
+        names = names or self._class_names
+        if self._tables.are_first:
+            self._check_labels(columns.cells(LABEL), file.path)
+        for row in columns.rows():
             example = self._example(row, file.path)
             if not self.job.predicts:
-                example = example._replace(labels=self.read_labels(row["label"], row.place))
-            yield example._replace(id=str(row["id"])) if "id" in row else example
+                example = _named(example._replace(labels=self.read_labels(row[LABEL], row.place)), names)
+            yield example._replace(id="" if row[ID] is None else str(row[ID])) if ID in row else example
 
 
-def _schema(job: ResolvedJob, usual: dict[str, tuple[str, ...]]) -> Schema:
-    data, key = job.data, job.key("data.columns")
-    fields = {field: Field(names, f"name it, as in {key}: {{{field}: COLUMN}}") for field, names in usual.items()}
-    if data.labels != ["labels"]:
-        fields["label"] = Field.named(data.labels[0], job.key("data.labels"))
-    fields |= mapped_fields(job, usual)
-    if data.id:
-        fields["id"] = Field.named(data.id[0], job.key("data.id"))
-    return Schema(fields, remedy=f"name your own columns in {key}")
+def _named(example: Example, names: dict[str, str]) -> Example:
+    """With those names in place of its classes' numbers."""
+    if not (names and example.labels):
+        return example
+    return example._replace(labels=[names.get(label, label) for label in example.labels])
+
+
+def _counts(examples: Sequence[Example]) -> Counter[Any]:
+    return Counter(label for example in examples for label in example.labels or ())

@@ -5,7 +5,6 @@ import functools
 import io
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -21,10 +20,10 @@ from splitfl.data.tabular.dataset import Tabular
 from splitfl.job.load import Settings
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.tasks.metrics import Metrics
+from splitfl.tasks.metrics import Column, Metrics
 from splitfl.tasks.task import Task
 
-_HEADER = re.compile(rb"(id,)?prediction(,score)?\r\n")
+_HEADER = re.compile(rb"(id,)?prediction(,score)?(\r\n|,\"?score_)")
 _KIND = outputs.Kind(
     "a file that splitfl predict wrote", lambda path: bool(_HEADER.match(outputs.start_of(path))), "choose another --to"
 )
@@ -44,11 +43,10 @@ class Predictions(Metrics):
         return self
 
     def clear(self) -> None:
-        self._columns: dict[str, list[Cell]] = defaultdict(list)
+        self._batches: list[Mapping[str, Column]] = []
 
     def observe(self, outputs: Tensors, targets: Tensors) -> None:
-        for name, cells in self._metrics.predictions(outputs, targets).items():
-            self._columns[name].extend(cells)
+        self._batches.append(self._metrics.predictions(outputs, targets))
 
     @functools.cached_property
     def _metrics(self) -> Metrics:
@@ -62,16 +60,16 @@ class Predictions(Metrics):
         task = self._task
         assert isinstance(task.dataset, Examples | Tabular | Labelled)
         places, ids = task.dataset.examples()
-        write_csv(path, ids, self._columns, np.argsort(places))
+        names = self._batches[0] if self._batches else ()
+        columns = {name: _joined([batch[name] for batch in self._batches]) for name in names}
+        write_csv(path, ids, columns, np.argsort(places))
         left_out = len(task.ids["data.eval"]) - len(places) if task.ids else 0
         if left_out:
             log.warning("%s rows have no prediction, because another owner lacks their ids.", f"{left_out:,}")
         return len(places)
 
 
-def write_csv(
-    path: Path, ids: Sequence[str] | None, columns: Mapping[str, Sequence[Cell]], order: Iterable[int]
-) -> None:
+def write_csv(path: Path, ids: Sequence[str] | None, columns: Mapping[str, Column], order: Iterable[int]) -> None:
     if ids and any(ids):
         columns = {"id": ids, **columns}
     text = io.StringIO(newline="")
@@ -108,6 +106,10 @@ def _with_owners(given: Sequence[str], owners: Sequence[str]) -> Iterator[tuple[
             )
         else:
             yield owners[0] if owners else "", one
+
+
+def _joined(parts: list[Column]) -> Column:
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [cell for part in parts for cell in part]
 
 
 def _written(cell: Cell) -> str:

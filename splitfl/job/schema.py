@@ -160,6 +160,7 @@ PartyNames = Annotated[
 
 Activation = Literal["fast_gelu", "gelu_tanh", "gelu", "silu", "relu"]
 ACTIVATIONS = get_args(Activation)
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 # Which tasks there are is for `tasks.registry` to say.
 Task = Annotated[str, AnyCase, AfterValidator(_task)]
 Augmentations = Annotated[
@@ -191,6 +192,7 @@ class Model(Section):
     family: Shared[Annotated[str, AfterValidator(_family)] | None] = None
     task: Annotated[Shared[Task | None], Trait.FROM_DATA] = None
     classes: Annotated[list[str], Field(min_length=1)] | None = None
+    problem_type: Annotated[ProblemType, AnyCase] | None = None
     options: Annotated[Shared[dict[str, JsonValue] | None], Trait.OPEN] = None
     # splitfl sets it, from the pretrained model's config.json.
     hub_config: Annotated[Shared[dict[str, JsonValue] | None], Trait.FROM_DATA, Trait.OPEN] = None

@@ -22,6 +22,8 @@ from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party
 from splitfl.models.resolve import open_pretrained, with_sizes
 from splitfl.models.spec import ModelSpec
+from splitfl.runs.checkpoints import migrations
+from splitfl.runs.checkpoints.store import Store
 from splitfl.tasks import registry
 from splitfl.tasks.description import describe
 from splitfl.tasks.registry import open_dataset
@@ -138,7 +140,9 @@ class Fitting:
             # The run's own table must not learn of anything but what the run reads, in the order that it does.
             if config.privacy.mask:
                 probe["privacy.mask.table"] = None
-            dataset = open_dataset(resolve(override(config, probe), reader.name, Mode.TRAIN), Path(cache), None)
+            stored = Store(self._run / reader.name).data_state() if self._run else None
+            marks = migrations.reader_marks(stored) if migrations.began_earlier(stored) else None
+            dataset = open_dataset(resolve(override(config, probe), reader.name, Mode.TRAIN), Path(cache), marks)
             return _measured(dataset, length)
 
     def _cut_length(self, config: Config, reader: Party, run: Path) -> int | None:

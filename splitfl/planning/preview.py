@@ -79,6 +79,15 @@ def describe_readable(found: dict[str, Any]) -> str:
     )
 
 
+def _labels(figures: dict[str, Any]) -> list[str]:
+    """The most common classes, with their counts."""
+    counts = figures.get("labels")
+    if not counts:
+        return []
+    listed = ", ".join(f"{name:.40} ({count:,})" for name, count in counts.items())
+    return [f"  labels     {listed}{', ...' if figures['classes'] > len(counts) else ''}"]
+
+
 def _masked(tally: dict[str, dict[str, Any]]) -> list[str]:
     lines = [
         f"  masked     {own['count']:,} of the kind {kind}: "
@@ -103,6 +112,7 @@ def describe(found: dict[str, Any], section: str = "data") -> str:
                 f"{section}.{key}",
                 *("  " + line.format(**figures) for name, line in _LINES.items() if name in figures),
                 *("    " + column for column in figures.get("columns", ())),
+                *_labels(figures),
                 *_masked(figures.get("masked", {})),
             ]
     shown = found.get("train") or found.get("eval") or {"examples": []}

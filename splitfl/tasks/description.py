@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from splitfl.engines import torch as engine
-from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
+from splitfl.job.schema import TRANSFORMERS, Config
 from splitfl.models import built_in
 from splitfl.models.auto import Recipe
 from splitfl.models.spec import ModelSpec
-from splitfl.tasks.registry import auto_models
+from splitfl.tasks.registry import task_of
 
 if TYPE_CHECKING:
     from splitfl.engines.torch.splitter.analysis import Analysis
@@ -25,7 +25,9 @@ def describe(resolved: Config) -> ModelSpec:
 
 def analysis_of(resolved: Config) -> "Analysis":
     """What the splitter finds in a model that transformers builds."""
-    recipe = Recipe.of(resolved, auto_models()[resolved.model.task or CAUSAL_LM])
+    auto_model = task_of(resolved).auto_model
+    assert auto_model
+    recipe = Recipe.of(resolved, auto_model)
     engine.require(f"{recipe.architecture} runs on the torch engine, which")
     from splitfl.engines.torch.splitter.analysis import analyse
 

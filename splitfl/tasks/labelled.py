@@ -2,20 +2,20 @@
 
 import functools
 import importlib.util
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 from splitfl.core.errors import InputError
 from splitfl.data.labelled import Labelled
+from splitfl.data.problem_type import SINGLE_LABEL, OtherProblemType
 from splitfl.data.text import tokenizer
 from splitfl.data.text.labelled import Texts
+from splitfl.data.text.pairs import Pairs
 from splitfl.data.vision import pictures
 from splitfl.engines import torch as engine
 from splitfl.job.resolved import ResolvedJob
 from splitfl.models.auto import AutoModel
-from splitfl.models.model_files import GENERATION_SETTINGS, read_json
 from splitfl.models.resolve import open_pretrained
 from splitfl.models.spec import Pretrained
 from splitfl.runs.checkpoints.data_state import DataState
@@ -24,13 +24,9 @@ from splitfl.tasks.export import export
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import task_of
 from splitfl.tasks.spec import TaskSpec
-from splitfl.tasks.task import BASE, open_masker
+from splitfl.tasks.task import BASE, Dataset, Task, open_masker
 
 _FILES = [*tokenizer.AUTO_FILES, pictures.SETTINGS]
-# Of a model's generation settings: all that decide a text that is not sampled, but for its greatest length.
-_WRITING = re.compile(
-    r"num_beams|early_stopping|min_length|min_new_tokens|.*(penalty|ngram_size|token_id|_ids|suppress_tokens)"
-)
 
 
 def task(
@@ -54,25 +50,30 @@ def task(
     )
 
 
-def _load(
-    auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path | None, data_state: DataState | None
-) -> DescribedTask:
-    job, reads = checked(job, "classes"), job.party.reads
+def _load(auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path | None, data_state: DataState | None) -> Task:
+    job, reads = checked(job, "classes", "problem_type"), job.party.reads
     if not all(map(importlib.util.find_spec, auto_model.libraries)):
         name = auto_model.task
         raise InputError(f"model.task: {name} needs more libraries; run: pip install 'splitfl[{name}]'")
     files = open_pretrained(job.config, _FILES if reads else [], described=True)
     if not (run and reads):
         return DescribedTask(task_of(job.config), job, files, None)
-    dataset = _read(auto_model, reader, job, run, files, data_state)
+    try:
+        dataset = _read(auto_model, reader, job, run, files, data_state)
+    except OtherProblemType as other:
+        job = job.with_settings({"model.problem_type": other.problem_type})
+        task = task_of(job.config).load(job, run, data_state)
+        if reads == "labels":
+            task.notes.append(_sibling_note(job))
+        return task
     keeps_head, generation = True, None
     if isinstance(dataset, pictures.Pictures):
         job = job.with_settings({"data.image_processor": dataset.settings})
     if dataset.has_classes:
         job = job.with_settings({"model.classes": dataset.classes.names})
-        keeps_head = dataset.classes.are(auto_model.classes_in(files.settings if files else {}))
-    elif job.predicts and reads == "labels":
-        generation = _generation(job, _base(job, run, files))
+        keeps_head = dataset.keeps_head
+    elif isinstance(dataset, Pairs) and reads == "labels":
+        generation = dataset.generation()
     task = DescribedTask(task_of(job.config), job, files, dataset, keeps_head, generation)
     task.save_preprocessing = dataset.save
     if dataset.has_classes and reads == "labels":
@@ -82,9 +83,16 @@ def _load(
 
 def _open_dataset(
     auto_model: AutoModel, reader: Any, job: ResolvedJob, run: Path, data_state: DataState | None
-) -> Labelled:
+) -> Dataset:
     engine.require(f"model.task: {auto_model.task} needs the torch engine, which")
-    return _read(auto_model, reader, job, run, open_pretrained(job.config, _FILES, described=True), data_state)
+    files = open_pretrained(job.config, _FILES, described=True)
+    try:
+        return _read(auto_model, reader, job, run, files, data_state)
+    except OtherProblemType as other:
+        job = job.with_settings({"model.problem_type": other.problem_type})
+        dataset = task_of(job.config).open_dataset(job, run, data_state)
+        dataset.warnings.append(_sibling_note(job))
+        return dataset
 
 
 def _read(
@@ -106,11 +114,11 @@ def _base(job: ResolvedJob, run: Path, files: Pretrained | None) -> Path:
     return files.folder if files else run / route.last / BASE
 
 
-def _generation(job: ResolvedJob, base: Path) -> dict[str, Any]:
-    """The model's own way of writing, but never by chance."""
-    own = read_json(base / GENERATION_SETTINGS) if (base / GENERATION_SETTINGS).exists() else {}
-    kept = {key: value for key, value in own.items() if _WRITING.fullmatch(key)}
-    return kept | {"do_sample": False, "max_new_tokens": job.data.seq_length}
+def _sibling_note(job: ResolvedJob) -> str:
+    return (
+        f"The labels are those of {task_of(job.config).name}, so that is what the model is trained for. To take each"
+        f" label for one class, set model.problem_type: {SINGLE_LABEL}"
+    )
 
 
 def _head_note(names: list[str], keeps_head: bool) -> str:

@@ -2,29 +2,46 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import LABELS, NO_LABEL, PREDICTED, SCORES, Tensors
-from splitfl.data.labelled import Labelled
+from splitfl.core.tensors import LABELS, NO_LABEL, PREDICTED, SCORES, WRITTEN, Tensors
+from splitfl.data.classes import Classes, name_of
+from splitfl.data.files.discovery import EVAL
+from splitfl.data.labelled import PLACES, Example, Labelled
 from splitfl.data.labels import Labels
 from splitfl.data.text.labelled import Texts
 
 # Every score is kept until the evaluation ends, so past this many classes there is no AUC.
 MAX_AUC_CLASSES = 100
 _ROC_POINTS = 101
+POSITIVE = "data.positive"
 
 # For each row, a text, or else one or several numbers.
 Column = Sequence[str] | np.ndarray
 
 
 class Metrics:
+    # Among the classes: the number of the one that `data.positive` names.
+    _chosen: int | None = None
+
     def __init__(self, key: str = LABELS, labels: Labels | None = None) -> None:
         """`key` is that of the labels among the head's targets."""
         self.key, self.labels = key, labels or Labels()
         self.clear()
+
+    def choose_positive(self, name: str | None) -> None:
+        """The class whose probability is a prediction's score. Classes without names go by their numbers."""
+        if name is None:
+            return
+        if self.labels.classes:
+            self._chosen = Classes(self.labels.classes).number(name_of(name, POSITIVE), POSITIVE)
+        elif name.isdecimal() and not self.labels.is_regression and type(self) is Metrics:
+            self._chosen = int(name)
+        else:
+            raise InputError(f"{POSITIVE} names one of a model's classes, and this model scores no class {name!r:.60}")
 
     def clear(self) -> None:
         self._right = self._rows = 0
@@ -62,25 +79,35 @@ class Metrics:
         likelihoods = log_probabilities(scores)
         names = labels.classes if len(labels.classes) == likelihoods.shape[1] else range(likelihoods.shape[1])
         found: dict[str, Column] = {"prediction": [str(names[best]) for best in likelihoods.argmax(1)]}
-        if len(names) == 2:
-            found["score"] = np.exp(likelihoods[:, self._positive])
+        if self._positive >= len(names):
+            raise InputError(f"{POSITIVE} is {self._positive}, and the classes are 0 to {len(names) - 1}")
+        probabilities = np.exp(likelihoods)
+        if len(names) == 2 or self._chosen is not None:
+            found["score"] = probabilities[:, self._positive]
+        if len(names) > 2:
+            found |= scores_by_class(names, probabilities)
         return found
 
     @property
     def _positive(self) -> int:
-        """Of two classes, that whose probability is a prediction's score."""
+        """Unless the job chooses a class, the one that sorts last."""
+        return self._last if self._chosen is None else self._chosen
+
+    @property
+    def _last(self) -> int:
         return 1
 
     def roc(self) -> list[float]:
         """With two classes: the true positive rate, at false positive rates in even steps from 0 to 1."""
         scores, classes = map(np.concatenate, zip(*self._kept, strict=True)) if self._kept else (np.empty((0, 0)),) * 2
-        if scores.shape[1] != 2 or not 0 < (classes == 1).mean() < 1:
+        is_positive = classes == self._positive
+        if scores.shape[1] != 2 or not 0 < is_positive.mean() < 1:
             return []
-        order = np.argsort(-scores[:, 1], kind="stable")
+        order = np.argsort(-scores[:, self._positive], kind="stable")
         # Rows with one score are passed together, so the curve crosses them in a straight line.
-        ends = np.append(np.diff(scores[order, 1]) != 0, True)
+        ends = np.append(np.diff(scores[order, self._positive]) != 0, True)
         false, true = (
-            np.append(0, np.cumsum(side)[ends] / side.sum()) for side in (classes[order] != 1, classes[order] == 1)
+            np.append(0, np.cumsum(side)[ends] / side.sum()) for side in (~is_positive[order], is_positive[order])
         )
         return np.interp(np.linspace(0, 1, _ROC_POINTS), false, true).round(5).tolist()
 
@@ -104,7 +131,7 @@ class Classified(Metrics):
         super().__init__(labels=Labels(classes=tuple(dataset.classes.names)))
 
     @property
-    def _positive(self) -> int:
+    def _last(self) -> int:
         """A pretrained head's classes are not in sorted order."""
         return self.labels.classes.index(max(self.labels.classes))
 
@@ -120,16 +147,23 @@ class ByToken(Metrics, ABC):
         self._counts = Counter[str]()
 
     def observe(self, outputs: Tensors, targets: Tensors) -> None:
-        for predicted, labels in zip(outputs[PREDICTED], targets[LABELS], strict=True):
+        rows = zip(outputs[PREDICTED], targets[LABELS], targets[PLACES].tolist(), strict=True)
+        for row, (predicted, labels, place) in enumerate(rows):
             predicted, labels = predicted[labels != NO_LABEL], labels[labels != NO_LABEL]
             self._counts.update(rows=1, tokens=len(labels), right=int((predicted == labels).sum()))
-            self._add_row(predicted, labels)
+            written = outputs[WRITTEN][row] if WRITTEN in outputs else None
+            self._add_row(self._dataset.examples_of[EVAL][place], predicted, labels, written)
 
     def figures(self) -> dict[str, float]:
         return {"rows": self._counts["rows"], "accuracy": self._counts["right"] / max(1, self._counts["tokens"])}
 
     @abstractmethod
-    def _add_row(self, predicted: np.ndarray, labels: np.ndarray) -> None: ...
+    def _add_row(self, example: Example, predicted: np.ndarray, labels: np.ndarray, written: np.ndarray | None) -> None:
+        """`predicted` has the likeliest label at each of `labels`. `written` is what the model generated, if it did."""
+
+
+def scores_by_class(names: Iterable[object], probabilities: np.ndarray) -> dict[str, Column]:
+    return {f"score_{name}": column for name, column in zip(names, probabilities.T, strict=True)}
 
 
 def log_probabilities(scores: np.ndarray) -> np.ndarray:

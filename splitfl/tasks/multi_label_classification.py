@@ -9,11 +9,11 @@ import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABELS, SCORES, Tensors
-from splitfl.data.classes import Classes, list_in, name_of
+from splitfl.data.classes import Classes, is_empty, list_in, name_of
 from splitfl.data.labelled import Example
 from splitfl.data.text.labelled import Texts
 from splitfl.tasks import labelled, text_classification
-from splitfl.tasks.metrics import Metrics
+from splitfl.tasks.metrics import Column, Metrics, scores_by_class
 
 
 class MultiLabelTexts(Texts):
@@ -26,7 +26,7 @@ class MultiLabelTexts(Texts):
             separator = r"\s" if re.fullmatch(r"[\d\s]+", cell) else "[,;|]"
             labels = [name for name in re.split(separator, cell) if name.strip()]
         elif labels is None:
-            labels = [] if cell is None else [cell]
+            labels = [] if is_empty(cell) else [cell]
         return [name_of(int(label) if isinstance(label, bool) else label, place) for label in labels]
 
     def numbers(self, example: Example) -> list[int]:
@@ -85,9 +85,10 @@ class F1Scores(Metrics):
             return {}
         return {"f1": float(2 * hits.sum() / mentions.sum()), "macro_f1": float(np.mean(2 * hits / mentions))}
 
-    def predictions(self, outputs: Tensors, targets: Tensors) -> dict[str, list[str]]:
+    def predictions(self, outputs: Tensors, targets: Tensors) -> dict[str, Column]:
         chosen = (self._names[scores > 0].tolist() for scores in outputs[SCORES])
-        return {"prediction": [json.dumps(names, ensure_ascii=False) for names in chosen]}
+        found: dict[str, Column] = {"prediction": [json.dumps(names, ensure_ascii=False) for names in chosen]}
+        return found | scores_by_class(self._names, np.exp(-np.logaddexp(0, -outputs[SCORES].astype(np.float64))))
 
 
 def losses(logits: Any, labels: Any) -> Any:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from splitfl.core.errors import InputError
+from splitfl.data.problem_type import SINGLE_LABEL
 from splitfl.engines.torch import LOCK
 from splitfl.job.resolved import ResolvedJob, resolve
 from splitfl.job.schema import CAUSAL_LM, TABULAR, TRANSFORMERS, Config
@@ -39,7 +40,17 @@ def task_of(config: Config) -> TaskSpec:
         raise InputError(f"model.task should be one of {', '.join(auto_models())}", public=True)
     if model.is_custom:
         return tasks()[CUSTOM]
-    return tasks()[TABULAR if model.is_tabular else model.task or CAUSAL_LM]
+    task = tasks()[TABULAR if model.is_tabular else model.task or CAUSAL_LM]
+    return _sibling(task, model.problem_type) if model.problem_type else task
+
+
+def _sibling(task: TaskSpec, problem_type: str) -> TaskSpec:
+    """The task that has the same model, and labels of that kind. Only the owner knows which it is."""
+    auto_class = task.auto_model and task.auto_model.auto_class
+    for name, one in auto_models().items():
+        if one.auto_class == auto_class and (one.problem_type or SINGLE_LABEL) == problem_type:
+            return tasks()[name]
+    return task
 
 
 def described(config: Config) -> Config:

@@ -128,7 +128,11 @@ class Task(ABC):
 
     def metrics(self) -> Metrics:
         is_judge = self.dataset and self.party.reads == "labels"
-        return self.kind.metrics(self.job, self.dataset) if self.kind.metrics and is_judge else Metrics()
+        if not (self.kind.metrics and is_judge):
+            return Metrics()
+        metrics = self.kind.metrics(self.job, self.dataset)
+        metrics.choose_positive(self.job.data.positive)
+        return metrics
 
     def inputs(self, batch: Any, tied: Tensors, stage: Stage) -> Lookup:
         """`tied` are the rows of a tied table that the head has sent for this batch."""
@@ -159,7 +163,7 @@ class Task(ABC):
         if self.save_preprocessing:
             self.save_preprocessing(draft)
         for name in (config_json.FILE, GENERATION_SETTINGS):
-            if self._files and (self._files.folder / name).exists():
+            if self._files and (self._files.folder / name).exists() and not (draft / name).exists():
                 shutil.copyfile(self._files.folder / name, draft / name)
         (draft / export.ORIGIN).write_text(json.dumps(export.origin(self.config)))
         for path in draft.rglob("*"):

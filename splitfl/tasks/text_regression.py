@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from splitfl.core.errors import InputError
+from splitfl.data import label_checks
 from splitfl.data.classes import Classes, list_in
 from splitfl.data.labelled import Example
 from splitfl.data.labels import Labels
+from splitfl.data.tabular import numbers
 from splitfl.data.text.labelled import Texts
 from splitfl.tasks import labelled, text_classification
 from splitfl.tasks.metrics import Metrics
@@ -21,17 +23,31 @@ class ScoredTexts(Texts):
 
     fields = Texts.fields | {"label": ("label", "labels", "score")}
 
-    def read_labels(self, cell: Any, place: str) -> list[float]:
-        try:
-            values = [float(value) for value in list_in(cell) or [cell]]
-        except (TypeError, ValueError, OverflowError):
-            values = [np.nan]
+    def read_labels(self, cell: Any, place: str) -> list[float] | None:
+        if cell is None or label_checks.is_blank(str(cell)):
+            return None
+        values = [self._number(value, place) for value in list_in(cell) or [cell]]
         if not all(abs(value) <= _LARGEST for value in values):
             raise InputError(
                 f"{place}: a label should be a number, not {cell!r:.60};"
                 " for classes, set model.task: text-classification"
             )
         return values
+
+    def _number(self, value: Any, place: str) -> float:
+        """As a spreadsheet writes it, with either decimal mark."""
+        if not isinstance(value, str):
+            return float(value) if isinstance(value, int | float) and abs(value) <= _LARGEST else np.nan
+        text, mark = value.strip().lower(), self.job.data.decimal
+        by_point, by_comma = numbers.parse(text, "."), numbers.parse(text, ",")
+        if mark == "," or (not mark and np.isnan(by_point)):
+            return by_comma
+        if not mark and "," in text and not np.isnan(by_comma):
+            raise InputError(
+                f"{place}: the label {value!r:.40} may have a decimal mark or a thousands separator;"
+                f' set {self.job.key("data.decimal")} to "." or ","'
+            )
+        return by_point
 
     def numbers(self, example: Example) -> list[int]:
         outputs = len(self.classes.names)

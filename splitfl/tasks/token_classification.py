@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from splitfl.core.tensors import LABELS, NO_LABEL, PREDICTED, Tensors
-from splitfl.data.text.labelled import Tagged
+from splitfl.data.labelled import Example
+from splitfl.data.text.tagged import Tagged
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
 from splitfl.tasks.metrics import ByToken
@@ -24,9 +25,11 @@ class Tags(ByToken):
         rows = zip(outputs[PREDICTED], targets[LABELS], strict=True)
         return {"prediction": [" ".join(self._names(predicted[labels != NO_LABEL])) for predicted, labels in rows]}
 
-    def _add_row(self, predicted: np.ndarray, labels: np.ndarray) -> None:
-        ours, theirs = entities(self._names(predicted)), entities(self._names(labels))
-        self._counts.update(found=len(ours & theirs), spans=len(ours) + len(theirs))
+    def _add_row(self, example: Example, predicted: np.ndarray, labels: np.ndarray, written: np.ndarray | None) -> None:
+        """The words past a row's cut get no tags, so they count as wrong, and their entities as missed."""
+        tags = np.array([tag for tag in self._dataset.numbers(example) if tag != NO_LABEL], int)
+        ours, theirs = entities(self._names(predicted)), entities(self._names(tags))
+        self._counts.update(found=len(ours & theirs), spans=len(ours) + len(theirs), tokens=len(tags) - len(labels))
 
     def _names(self, numbers: np.ndarray) -> list[str]:
         return [self._dataset.classes.names[number] for number in numbers]

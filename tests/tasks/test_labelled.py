@@ -167,7 +167,7 @@ def test_a_causal_model_classifies_texts_though_it_has_no_padding_token(jobs, pr
 @pytest.mark.parametrize(
     ("task", "rows", "change", "message"),
     [
-        (TEXT, [{"text": "a", "label": 0.5}], {}, "line 1: a label should be a class's name or number"),
+        (TEXT, [{"text": "a", "label": {"name": "good"}}], {}, "line 1: a label should be a class's name or number"),
         (
             TEXT,
             [{"text": "a", "label": "fair"}] * 4,

@@ -30,7 +30,7 @@ def test_a_list_of_numbers_gets_a_new_head_with_as_many_outputs(job, tmp_path):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        *(([1, label], "line 2: a label should be a number") for label in ("good", None, "nan", 1e39, [], [[1]])),
+        *(([1, label], "line 2: a label should be a number") for label in ("good", 1e39, [], [[1]])),
         ([[1, 2], 3], "line 2 has 1 numbers, and the model predicts 2"),
     ],
 )

@@ -32,6 +32,8 @@ class FileKind(NamedTuple):
     # The datasets differ in these two, and the rows of their stored runs depend on them.
     reads_twice_if_named_twice: bool = True
     globs_match_only_files: bool = False
+    # In a folder, such files are read only if it has no others. Like workbooks, they may be notes or originals.
+    yields: Callable[[Path], bool] = lambda _: False
 
 
 TABLES = FileKind(f"tables ({', '.join(tables.TEXT_SUFFIXES + tables.BINARY_SUFFIXES)})", tables.is_table)
@@ -133,7 +135,7 @@ def _matching(pattern: str, kind: FileKind, key: str, name: str) -> Found:
             if kind.listing:
                 read, others = kind.listing(path, key)
             else:
-                read, others = _without_workbooks(*_in_folder(path, kind, key, name))
+                read, others = _preferred(kind, *_in_folder(path, kind, key, name))
             files += [File(inner, path) for inner in read]
             unread += others
         else:
@@ -168,12 +170,12 @@ def _in_folder(folder: Path, kind: FileKind, key: str, name: str) -> Listing:
     return read, unread
 
 
-def _without_workbooks(read: list[Path], unread: list[Path]) -> Listing:
-    """Beside other data, a workbook is mostly its original or its description. Excel's lock files begin with ~$."""
-    books = {path for path in read if path.suffix.lower() in tables.WORKBOOK_SUFFIXES}
-    if len(books) == len(read):
-        books = {path for path in books if path.name.startswith("~$")}
-    return [path for path in read if path not in books], unread + sorted(books)
+def _preferred(kind: FileKind, read: list[Path], unread: list[Path]) -> Listing:
+    """Of a folder's files. Excel's lock files begin with ~$."""
+    others = {path for path in read if tables.is_workbook(path) or kind.yields(path)}
+    if len(others) == len(read):
+        others = {path for path in others if path.name.startswith("~$")}
+    return [path for path in read if path not in others], unread + sorted(others)
 
 
 def _is_index(path: Path) -> bool:

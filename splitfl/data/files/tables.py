@@ -87,6 +87,14 @@ def is_table(path: Path) -> bool:
     return unpacking.format_suffix(path) in TEXT_SUFFIXES + BINARY_SUFFIXES
 
 
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in WORKBOOK_SUFFIXES
+
+
+def is_tab_separated(path: Path) -> bool:
+    return unpacking.format_suffix(path) == ".tsv"
+
+
 def check(path: Path) -> None:
     """That a table or a text unpacks whole, and within the limit."""
     if path.suffix.lower() in ARROW_SUFFIXES:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from splitfl.core.errors import InputError
 from splitfl.data.files.header import MAX_TITLE_LINES, Cells, Header
-from splitfl.data.files.record import Record
+from splitfl.data.files.record import Record, column_name
 
 
 def records(header: Header) -> Iterator[Record]:
@@ -22,7 +22,7 @@ def records(header: Header) -> Iterator[Record]:
     with _explaining(path), warnings.catch_warnings(action="ignore"):  # Of styles and extensions that it passes over.
         book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
     with closing(book):
-        sheet, start, top = _find_sheet(header, book)
+        sheet, top, start, _ = _find_table(header, book)
         titles = (" ".join(cells).strip() for cells in top[:start])
         yield from header.records(titles, itertools.islice(_rows(sheet, path), start, None))
 
@@ -32,10 +32,17 @@ def part_sizes(path: Path) -> list[int]:
         return [entry.file_size for entry in archive.infolist()]
 
 
-def _find_sheet(header: Header, book: Any) -> tuple[Any, int, list[list[str]]]:
-    """With its header's index, and its first rows as text."""
-    path, found, first_row = header.path, [], ""
-    filled = []
+class _Table(NamedTuple):
+    sheet: Any
+    # Its first rows as text, and which of them is the header.
+    top: list[list[str]]
+    start: int
+    # How many of the wanted columns it has.
+    known: int
+
+
+def _find_table(header: Header, book: Any) -> _Table:
+    path, found, filled, first_row = header.path, list[_Table](), list[str](), ""
     for sheet in book.worksheets:
         top = [list(map(str, cells)) for _, cells in itertools.islice(_rows(sheet, path), MAX_TITLE_LINES)]
         if not any(top):
@@ -44,21 +51,20 @@ def _find_sheet(header: Header, book: Any) -> tuple[Any, int, list[list[str]]]:
         first_row = first_row or ", ".join(next(filter(None, top)))
         place = header.find([[cells] for cells in top]) if sheet.sheet_state == "visible" else None
         if place:
-            known = sum(cell.strip().lower() in header.columns for cell in top[place[0]])
-            found.append((known, sheet, place[0], top))
+            known = sum(column_name(cell) in header.columns for cell in top[place[0]])
+            found.append(_Table(sheet, top, place[0], known))
     if not found:
         raise header.absent(first_row)
     # A sheet that describes the columns has their names too, but one in a row.
-    most = max(known for known, *_ in found)
-    best = [rest for known, *rest in found if known == most]
-    if len(best) > 1:
-        names = ", ".join(sheet.title for sheet, *_ in best)
-        raise InputError(f"{path} has these columns in several sheets ({names:.200}); save each as a file of its own")
-    sheet, start, top = best[0]
-    others = [title for title in filled if title != sheet.title]
-    if others:
-        header.on_note(f"{path}: the sheet {sheet.title} is read, and not {', '.join(others):.200}")
-    return sheet, start, top
+    best = max(found, key=lambda table: table.known)
+    rivals = [table.sheet.title for table in found if table.known == best.known]
+    if len(rivals) > 1:
+        raise InputError(
+            f"{path} has these columns in several sheets ({', '.join(rivals):.200}); save each as a file of its own"
+        )
+    if others := [title for title in filled if title != best.sheet.title]:
+        header.on_note(f"{path}: the sheet {best.sheet.title} is read, and not {', '.join(others):.200}")
+    return best
 
 
 def _rows(sheet: Any, path: Path) -> Iterator[Cells]:

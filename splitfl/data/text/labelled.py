@@ -1,20 +1,24 @@
-"""Labelled texts, tagged words and pairs of texts, through the model's own tokenizer."""
+"""Labelled texts, through the model's own tokenizer."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, IDS, LABELS, NO_LABEL, SEGMENTS, Tensors
-from splitfl.data.classes import Classes, name_of
+from splitfl.data.classes import is_empty
 from splitfl.data.dataset import digest
-from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled import Example, Labelled
+from splitfl.data.text import truncation
 from splitfl.data.text.tokenizer import open_auto_tokenizer
+from splitfl.data.text.vocabulary import Unknown
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.privacy import masking
@@ -24,7 +28,8 @@ from splitfl.runs.checkpoints.data_state import DataState
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
 
-_CHUNK = 1024
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 1 << 19
+_CHARACTERS_NAMED = 30
 
 
 class Encoded(NamedTuple):
@@ -32,6 +37,9 @@ class Encoded(NamedTuple):
     segments: np.ndarray | None
     # For each token that the loss counts, in a task that counts tokens. Any other has `NO_LABEL`.
     labels: np.ndarray
+    is_cut: bool
+    # The characters that the tokenizer has no token for.
+    lost: frozenset[str]
 
 
 class Texts(Labelled):
@@ -42,6 +50,18 @@ class Texts(Labelled):
         "text_pair": ("text_pair", "sentence2", "hypothesis"),
         "label": ("label", "labels"),
     }
+    further_fields: ClassVar[tuple[str, ...]] = ("text_pair",)
+    pairs: ClassVar[tuple[tuple[str, str], ...]] = (
+        *(("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
+        *(("text1", "text2"), ("text_a", "text_b"), ("sentence_a", "sentence_b"), ("claim", "evidence")),
+        *itertools.product(("question", "query"), ("sentence", "text", "passage", "document", "context", "answer")),
+        *itertools.product(("title", "subject"), ("text", "sentence", "body", "content", "description")),
+    )
+    telling_columns: ClassVar[tuple[str, ...]] = (
+        *("label", "labels", "chosen", "rejected", "instruction", "input", "prompt", "context", "question", "query"),
+        *("answer", "response", "passage", "claim", "evidence", "premise", "hypothesis", "sentence1", "sentence2"),
+        *("text_pair", "text2", "aspect", "target"),
+    )
 
     def __init__(
         self,
@@ -60,6 +80,10 @@ class Texts(Labelled):
         config = job.config
         options = config.model.transformers_settings
         self.tokenizer = self._open(config.data.tokenizer, base)
+        if not self.tokenizer.is_fast:
+            name = type(self.tokenizer).__name__
+            raise InputError(f"{name} has no fast version; set data.tokenizer to a tokenizer.json")
+        self._unknown = Unknown(self.tokenizer)
         padding = options.get("pad_token_id")
         self._padding = padding if isinstance(padding, int) else self.tokenizer.pad_token_id or 0
         if self.tokenizer.pad_token is None:
@@ -118,9 +142,19 @@ class Texts(Labelled):
     def _vocabulary(self) -> str:
         return digest([repr(sorted(self.tokenizer.get_vocab().items()))])
 
+    def identities(self, key: str, rows: np.ndarray) -> list[bytes]:
+        """An example is its input, whatever its label. Letter case and spaces make no difference."""
+        examples = self.contents[key]
+        return [seeds.digest([" ".join(text.casefold().split()) for text in examples[row].content]) for row in rows]
+
     def _example(self, row: Row, path: Path) -> Example:
-        cells = [row["text"], row["text_pair"]] if "text_pair" in row else [row["text"]]
-        return Example(tuple(_text(cell, row.place) for cell in cells), None, row.place)
+        texts = [text_in(row[field], row.place) for field in ("text", "text_pair") if field in row]
+        if texts[1:] and not texts[1].strip() and not self.began_earlier:
+            del texts[1]
+        return Example(tuple(texts), None, row.place)
+
+    def _lacks_text(self, example: Example) -> bool:
+        return not (self.began_earlier or any(text.strip() for text in example.content))
 
     def _prepare(self) -> None:
         if self.masker:
@@ -139,46 +173,59 @@ class Texts(Labelled):
         return open_auto_tokenizer(name, base)
 
     def _encode_all(self, key: str, examples: list[Example]) -> list[Encoded]:
-        found, cut = list[Encoded](), list[Example]()
-        for start in range(0, len(examples), _CHUNK):
-            chunk = examples[start : start + _CHUNK]
-            for example, (encoded, is_cut) in zip(chunk, self._encode(chunk), strict=True):
-                if not len(encoded.ids):
-                    raise InputError(f"{example.place} has no token")
-                found.append(encoded)
-                if is_cut:
-                    cut.append(example)
-        if cut:
+        found = [encoded for chunk in self._chunks(examples) for encoded in self._encode(chunk)]
+        rows, name = list(zip(examples, found, strict=True)), self.job.key(key)
+        if empty := [example for example, encoded in rows if not len(encoded.ids)]:
+            raise InputError(f"{empty[0].place} has no token")
+        if cut := [example for example, encoded in rows if encoded.is_cut]:
             limit = " (data.seq_length)" if self._longest == self._width else ""
             self.note(
-                f"{self.job.key(key)}: {len(cut):,} of {len(examples):,} examples are cut to {self._longest} tokens"
-                f"{limit} (first: {cut[0].place})"
+                f"{name}: {len(cut):,} of {len(examples):,} examples are cut to {self._longest} tokens{limit}"
+                f" (first: {cut[0].place})"
+            )
+        if harmed := [example for example, encoded in rows if encoded.lost]:
+            lost = Counter(character for encoded in found for character in sorted(encoded.lost))
+            named = " ".join(repr(character) for character, _ in lost.most_common(_CHARACTERS_NAMED))
+            self.note(
+                f"{name}: {len(harmed):,} of {len(examples):,} examples have characters that the tokenizer lacks, so"
+                f" the model can neither read nor write them: {named} (first: {harmed[0].place})"
             )
         return found
 
-    def _encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
-        """With whether each was cut short."""
+    def _chunks(self, examples: list[Example]) -> Iterator[list[Example]]:
+        chunk, characters = list[Example](), 0
+        for example in examples:
+            chunk.append(example)
+            characters += sum(
+                len(text) for text in (*example.content, *(example.labels or ())) if isinstance(text, str)
+            )
+            if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
+                yield chunk
+                chunk, characters = [], 0
+        if chunk:
+            yield chunk
+
+    def _encode(self, examples: list[Example]) -> list[Encoded]:
+        texts = truncation.shortened([example.content for example in examples], self.tokenizer, self._longest)
+        encodings = self._tokenised([one if one[1:] else one[0] for one in texts])
         return [
-            (self._encoded(one, []), bool(one.overflowing))
-            for one in self._tokenised([e.content if e.content[1:] else e.content[0] for e in examples])
+            self._encoded(encoding, own, [], own != example.content)
+            for example, own, encoding in zip(examples, texts, encodings, strict=True)
         ]
 
     def _tokenised(self, texts: list[Any], **options: Any) -> list[Any]:
         key = "text_target" if options.pop("as_target", False) else "text"
-        batch = self.tokenizer(**{key: texts}, truncation=True, max_length=self._longest, **options)
-        if batch.encodings is None:
-            raise InputError(
-                f"{type(self.tokenizer).__name__} has no fast version; set data.tokenizer to a tokenizer.json"
-            )
-        return batch.encodings
+        return self.tokenizer(**{key: texts}, truncation=True, max_length=self._longest, **options).encodings
 
-    def _encoded(self, encoding: Any, labels: Sequence[int]) -> Encoded:
+    def _encoded(self, encoding: Any, texts: Sequence[str], labels: Sequence[int], is_cut: bool) -> Encoded:
         has_segments = SEGMENTS in self.tokenizer.model_input_names
         segments = np.array(encoding.type_ids, np.int8) if has_segments else None
-        return Encoded(np.array(encoding.ids, np.int32), segments, np.array(labels, np.int32))
+        lost = self._unknown.characters_in(encoding, texts)
+        ids = np.array(encoding.ids, np.int32)
+        return Encoded(ids, segments, np.array(labels, np.int32), is_cut or bool(encoding.overflowing), lost)
 
 
-class _ByToken(Texts):
+class LabelledByToken(Texts):
     """Its labels are as wide as `data.seq_length`, so that all owners divide their losses by the same number."""
 
     def encode_labels(self, key: str, places: list[int]) -> np.ndarray:
@@ -188,105 +235,12 @@ class _ByToken(Texts):
         return self.encode_labels(key, places) != NO_LABEL
 
 
-class Tagged(_ByToken):
-    """Token classification. A word's tag goes to its first token."""
-
-    fields = {"tokens": ("tokens", "words", "text"), "label": ("ner_tags", "tags", "labels", "label")}  # noqa: RUF012
-
-    def read(self, files: list[File], key: str) -> list[Example]:
-        examples = super().read(files, key)
-        for words, tags, place, _ in examples:
-            if tags is not None and len(tags) != len(words):
-                raise InputError(f"{place} has {len(words)} words and {len(tags)} tags")
-        return examples
-
-    def read_labels(self, cell: Any, place: str) -> list[str]:
-        return [name_of(tag, place) for tag in _listed(cell, place)]
-
-    def _example(self, row: Row, path: Path) -> Example:
-        return Example([_text(word, row.place) for word in _listed(row["tokens"], row.place)], None, row.place)
-
-    def _masked(self, example: Example, masker: "Masker") -> Example:
-        return example._replace(content=masker.mask_words(example.content))
-
-    def _shown(self, example: Example) -> str:
-        return " ".join(map("/".join, zip(example.content, example.labels or (), strict=False)))[:1000]
-
-    def _open(self, name: str | None, base: Path) -> Any:
-        """A tokenizer of bytes needs to be told that a word follows a space."""
-        opened = open_auto_tokenizer(name, base)
-        is_joining = getattr(opened, "add_prefix_space", None) is False
-        return open_auto_tokenizer(name, base, add_prefix_space=True) if is_joining else opened
-
-    def _encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
-        found = []
-        for example, encoding in zip(
-            examples, self._tokenised([one.content for one in examples], is_split_into_words=True), strict=True
-        ):
-            # A word of which the tokenizer leaves nothing, such as a soft hyphen, would move all later tags.
-            if lost := set(range(len(example.content))) - set(encoding.word_ids):
-                words = [self._visible(word) if at in lost else word for at, word in enumerate(example.content)]
-                (encoding,) = self._tokenised([words], is_split_into_words=True)
-            tags, places = self.numbers(example) or [0] * len(example.content), encoding.word_ids
-            labels = [
-                NO_LABEL if at in (None, before) else tags[at]
-                for before, at in zip([None, *places], places, strict=False)
-            ]
-            found.append((self._encoded(encoding, labels), bool(encoding.overflowing)))
-        return found
-
-    def _visible(self, word: str) -> str:
-        return word if self.tokenizer.tokenize(word) else self.tokenizer.unk_token or "?"
-
-    def numbers(self, example: Example) -> list[int]:
-        return [
-            NO_LABEL if tag == str(NO_LABEL) else self.classes.number(tag, example.place)
-            for tag in example.labels or ()
-        ]
-
-    def _fit_classes(self, examples: list[Example], known: Sequence[str]) -> Classes:
-        tags = {tag for example in examples for tag in example.labels or ()} - {str(NO_LABEL)}
-        if all(map(str.isdecimal, tags)):
-            self.note(
-                "The tags are numbers. Name them in order, as in model.classes: [O, B-PER, I-PER], for a true F1."
-            )
-        return Classes.fitting(tags, known)
-
-
-class Pairs(_ByToken):
-    """Sequence to sequence."""
-
-    fields = {  # noqa: RUF012
-        "text": ("text", "source", "input", "prompt", "document", "article"),
-        "label": ("target", "output", "completion", "summary", "label", "labels"),
-    }
-    has_classes = False
-
-    def read_labels(self, cell: Any, place: str) -> list[str]:
-        return [_text(cell, place)]
-
-    def _masked(self, example: Example, masker: "Masker") -> Example:
-        labels = masker.mask_json(example.labels)
-        return super()._masked(example, masker)._replace(labels=labels)
-
-    def _encode(self, examples: list[Example]) -> list[tuple[Encoded, bool]]:
-        sources = self._tokenised([example.content[0] for example in examples])
-        targets = self._tokenised([(example.labels or ["?"])[0] for example in examples], as_target=True)
-        pairs = zip(sources, targets, strict=True)
-        return [(self._encoded(one, other.ids), bool(one.overflowing or other.overflowing)) for one, other in pairs]
-
-
-def _text(cell: Any, place: str) -> str:
+def text_in(cell: Any, place: str) -> str:
+    if is_empty(cell) and not isinstance(cell, str):
+        return ""
     if not isinstance(cell, str | int | float):
         raise InputError(f"{place} should have a text, not {cell!r:.60}")
     return str(cell)
-
-
-def _listed(cell: Any, place: str) -> list[Any]:
-    """A CSV file has them with spaces between."""
-    if not isinstance(cell, str | list):
-        raise InputError(f"{place} should have a list, or a text with spaces between its words, not {cell!r:.60}")
-    return cell.split() if isinstance(cell, str) else cell
 
 
 def _padded(rows: Sequence[Any], width: int, value: int) -> np.ndarray:

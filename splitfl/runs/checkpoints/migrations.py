@@ -35,6 +35,8 @@ MASKING = {"mask_version": "2"}
 _ROWS = {"rows_version": "3"}
 # Of a run that such a release began, from then on.
 _BEGAN_EARLIER = {"began_before_rows_version": "3"}
+# The only text beside the first that those releases read from a labelled record.
+EARLIER_FURTHER_FIELDS = ("text_pair",)
 # The keys that a data state had before it had stable ids, and their ids.
 _STABLE_IDS = {
     "the way of reading": "reader_version",

@@ -13,13 +13,12 @@ from splitfl.core.tensors import (
     EXTENTS,
     HIDDEN,
     IDS,
-    LABELS,
     LOSSES,
     PIXELS,
-    PREDICTED,
     SCORES,
     STARTS,
     WEIGHTS,
+    WRITTEN,
     Tensors,
 )
 from splitfl.engines.sequence import Run
@@ -32,7 +31,7 @@ from splitfl.engines.torch.splitter.decoding import DECODERS
 from splitfl.engines.torch.splitter.documents import Unpacking
 from splitfl.engines.torch.splitter.logits import OutputLayer
 from splitfl.engines.torch.splitter.narrow import NarrowCut, damp
-from splitfl.engines.torch.splitter.objectives import Given, objective_of
+from splitfl.engines.torch.splitter.objectives import Given, may_be_written, objective_of
 from splitfl.engines.torch.splitter.slice import ROUTER_LOGITS, Slice
 from splitfl.engines.torch.splitter.unknown import Unknown
 from splitfl.models.partition import LORA_A
@@ -154,16 +153,18 @@ class TransformersNetwork(nn.Module):
         if narrow and not part.embeds:
             given = self.whole.narrow.after(given, is_next=not part.scores and part.blocks.start == narrow[1])
         arguments = self._objective.arguments(self.whole, given, self._device.place)
-        if self._spec.generation is not None:
-            arguments = {IDS: arguments[IDS], "attention_mask": arguments["attention_mask"]} | self._spec.generation
-            written = self._slice.run(self.whole.generate, arguments, given)
-            return {LOSSES: torch.zeros(given[LABELS].shape), PREDICTED: written}
         if self._output_layer:
             return self._output_layer.run_without(lambda: self._slice.run(self.whole, arguments, given, seed))
         result = self._slice.run(self.whole, arguments, given, seed)
         if narrow and part.embeds:
             return {HIDDEN: self.whole.narrow(result[HIDDEN], arguments.get("attention_mask"))}
-        return self._objective.score(result, given) if part.scores else result
+        if not part.scores:
+            return result
+        scored = self._objective.score(result, given)
+        if self._spec.generation is not None and not micro.training and may_be_written(result, given):
+            arguments = {IDS: arguments[IDS], "attention_mask": arguments["attention_mask"]} | self._spec.generation
+            scored[WRITTEN] = self._slice.run(self.whole.generate, arguments, given)
+        return scored
 
     def _allocate(self, blocks_too: bool) -> None:
         later = set() if blocks_too else {module for block in self.blocks for module in block.modules()}

@@ -31,6 +31,8 @@ from splitfl.models.auto import AutoModel
 # Of the batch on which a model is traced and checked. No other size of a model is likely to be one of these.
 SAMPLE_ROWS, SAMPLE_LENGTH = 3, 13
 SAMPLE_SIDE = 64
+# Beams and penalties choose among far fewer of the likeliest tokens than this.
+_SEARCHED_TOKENS = 64
 Given = dict[str, Tensor]
 
 
@@ -173,6 +175,17 @@ _BY_AUTO_CLASS: dict[str, type[Objective]] = {
 
 def objective_of(model: AutoModel) -> Objective:
     return Scoring(model.losses) if model.losses else _BY_AUTO_CLASS[model.auto_class]()
+
+
+def may_be_written(output: Any, given: Given) -> bool:
+    """Whether a search could write the target of any row. If not, an evaluation need not wait for it.
+
+    A target's first token is often forced, and a row that is to be predicted has no other.
+    """
+    logits = known(output.logits)[:, 1:]
+    labels = given[LABELS][:, 1 : 1 + logits.shape[1]].long()
+    ranks = (logits > logits.gather(-1, labels.clamp(min=0)[..., None])).sum(-1)
+    return bool(((ranks < _SEARCHED_TOKENS) | (labels == NO_LABEL)).all(1).any())
 
 
 def _targets(labels: np.ndarray) -> Tensors:
