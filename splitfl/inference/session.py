@@ -27,6 +27,7 @@ from splitfl.launch.consent import CheckpointGate
 from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
 from splitfl.reporting.records import EvalRecord
+from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.manifest import Commit
 from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.stored import StoredRun
@@ -144,7 +145,9 @@ class Session:
 
     def _continue_prompts(self, path: Path) -> int:
         """Each prompt's likeliest continuation, of at most `data.seq_length` tokens."""
-        found = prompts.read(resolve(self.config, self._head, Mode.PREDICT), self.run)
+        data_state = Store(self.folders.get(self._head, self.run / self._head)).data_state()
+        job = resolve(self.config, self._head, Mode.PREDICT)
+        found = prompts.read(job, self.run, migrations.began_earlier(data_state))
         requests = [generation.request(prompt.text, self.config.data.seq_length) for prompt in found]
         for request, prompt in zip(requests, found, strict=True):
             request.messages.extend(pb.Message(role=role, content=content) for role, content in prompt.messages)

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitfl.core.errors import InputError
-from splitfl.data.files.schema import Schema
 from splitfl.data.text import records
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.tokenizer import open_tokenizer
@@ -55,8 +54,8 @@ def encoders(tmp_path_factory):
 
 
 def encode(encoder, record):
-    chat = records.document(records.fields_of(record, Schema({}), "here"), "here")
-    ((ids, counted),) = encoder.examples([chat], lambda note, place: None)
+    chat = records.document(records.Fields(record, "here"))
+    ((ids, counted),) = encoder.examples([chat], lambda *_: None, lambda *_: None)
     return ids.tolist(), counted.astype(int).tolist()
 
 

@@ -39,3 +39,10 @@ def test_a_csv_file_is_its_prompts_and_completions(tmp_path):
 def test_an_example_with_no_answer_left_is_said_to_be_dropped(tmp_path):
     (warning,) = dataset_of(FIELD_INPUTS / "too-long.jsonl", tmp_path, tokenizer=TOKENIZER, seq_length=128).warnings
     assert "1 of 2 examples have no answer left within data.seq_length, and are dropped" in warning
+
+
+def test_a_chat_whose_content_is_null_trains_on_the_models_own_template(tmp_path):
+    dataset = dataset_of(FIELD_INPUTS / "tool-call.jsonl", tmp_path, tokenizer=TOKENIZER)
+    batch = dataset.training_batch(1)
+    assert dataset.tokenizer.decode(batch.labels[batch.counted].tolist(), True) == "<|im_end|>In Malmö.<|im_end|>"
+    assert any("tool calls that the chat template leaves out" in warning for warning in dataset.warnings)

@@ -5,9 +5,8 @@ transformers' own renderer cannot be given a fixed date, so a template that prin
 
 import functools
 import json
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from typing import Any, NamedTuple, NoReturn
@@ -19,8 +18,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from splitfl.core.errors import InputError
-from splitfl.data.text.records import Chat, Message, is_parts
+from splitfl.data.text.feedback import MESSAGE_FLAGS
+from splitfl.data.text.messages import REASONING_KEYS, Message, is_parts, plain_content
+from splitfl.data.text.records import Chat, common_length
 from splitfl.data.text.tokenizer import Tokenizer
+from splitfl.data.text.tool_calls import CallForm
 
 # For a tokenizer that has no template of its own.
 PLAIN_TEMPLATE = (
@@ -33,19 +35,29 @@ MARK = "\ufdd0"
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 # The variable through which a `generation` block reports its text.
 _RECORDER = "splitfl_generation"
+# Each answer that a row holds costs a rendering of the chat before it, or under some templates of the whole chat.
+MAX_ANSWERS_IN_A_ROW, MAX_REWRITTEN_MESSAGES = 1 << 10, 1 << 13
+# The text of this many of a chat's messages is looked for in what the template has made of it.
+_SOUGHT_MESSAGES = 50
+_USUAL_KEYS = {"role", "content", "tool_calls", "function_call", "tool_call_id", *REASONING_KEYS, *MESSAGE_FLAGS}
 
 Span = tuple[int, int]
 
 
 class Rendered(NamedTuple):
+    # As much of it as is needed.
     text: str
-    # The characters that the loss counts.
+    # The characters that the loss counts. The last may lie past the text's end.
     answers: list[Span]
 
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Tokenizer, keywords: Mapping[str, Any] | None = None, day: date | None = None
+        self,
+        tokenizer: Tokenizer,
+        keywords: Mapping[str, Any] | None = None,
+        day: date | None = None,
+        limits_turns: bool = True,
     ) -> None:
         """`day` is what the template's `strftime_now` sees. It is fixed, so that a run's data stays the same."""
         # A model's own template opens the document itself.
@@ -54,7 +66,7 @@ class ChatTemplate:
         now = datetime.combine(day or date.today(), datetime.min.time())
         self._variables: dict[str, Any] = {"strftime_now": now.strftime, "tools": None, "documents": None}
         self._variables |= {**tokenizer.named_tokens, **(keywords or {})}
-        self._tokenizer = tokenizer
+        self._tokenizer, self._limits_turns = tokenizer, limits_turns
         tokens = "|".join(map(re.escape, sorted(tokenizer.added_tokens.values(), key=len, reverse=True))) or "(?!)"
         self._closer, self._closers = re.compile(rf"\s*({tokens})"), tuple(tokenizer.added_tokens.values())
 
@@ -74,12 +86,18 @@ class ChatTemplate:
     def prompt(self, messages: list[Message]) -> str:
         return self._render(Chat(messages, 0, {}, "the prompt"), None, True)
 
-    def render(self, chat: Chat, on_note: Callable[[str], None]) -> Rendered:
-        """`on_note` is told what the template does not know or leaves out."""
-        source = self._source_for(chat)
+    def fitted(self, chat: Chat) -> Chat:
+        """With its tool calls and its empty contents in the form that the template wants."""
+        return self._call_form.applied_to(chat)
+
+    def render(self, chat: Chat, on_note: Callable[[str], None], needed: Callable[[str], str]) -> Rendered:
+        """`on_note` is told what the template does not know or leaves out. `needed` cuts a text to what a row holds."""
+        chat, source = self.fitted(chat), self._source_for(chat)
+        if self._call_form.has_broken_arguments(chat):
+            on_note("have tool arguments that are no JSON object, and are learnt as text")
         if not self._takes_parts:
             chat = chat._replace(messages=[_with_plain_content(message) for message in chat.messages])
-        strangers = {m["role"] for m in chat.messages if not (m["role"] in _ROLES or _names(source, m["role"]))}
+        strangers = {role for role in {m["role"] for m in chat.messages} - _ROLES if not _names(source, role)}
         turns = [i for i, m in enumerate(chat.messages) if i >= chat.first_answer and m["role"] == "assistant"]
         if not turns:
             unknown = f", and the chat template does not know the role {min(strangers)!r:.40}" if strangers else ""
@@ -90,13 +108,31 @@ class ChatTemplate:
             on_note(
                 f"have the role {role!r:.40}, which the chat template does not know; they are not learnt as answers"
             )
-        for what in _left_out(chat, text, source):
+        for what in sorted(_left_out(chat, text, source)):
             on_note(f"have {what} that the chat template leaves out")
         learnt = [turn for turn in turns if chat.messages[turn].get("weight") != 0]
+        kept = needed(text)
         if learnt != turns or not re.search(r"\{%[-+]?\s*generation\b", source):
-            return Rendered(text, [self._added_by(chat, turn, text) for turn in learnt])
-        start = self._added_by(chat, turns[0], text)[0] if chat.first_answer else 0
-        return Rendered(text, [span for span in tagged if span[1] > start])
+            self._check_turns(chat, learnt, len(kept))
+            spans: Iterable[Span] = (self._added_by(chat, turn, text) for turn in learnt)
+        else:
+            start = self._added_by(chat, turns[0], text)[0] if chat.first_answer else 0
+            spans = (span for span in tagged if span[1] > start)
+        answers = []
+        for span in spans:
+            answers.append(span)
+            if span[1] > len(kept):
+                break
+        return Rendered(kept, answers)
+
+    def _check_turns(self, chat: Chat, learnt: list[int], kept: int) -> None:
+        if not self._limits_turns or len(learnt) <= MAX_ANSWERS_IN_A_ROW:
+            return
+        if len(self._render(chat, learnt[MAX_ANSWERS_IN_A_ROW], False)) < kept:
+            raise InputError(
+                f"{chat.place} has more than the limit of {MAX_ANSWERS_IN_A_ROW:,} answers near its start;"
+                " split the chat, or lower data.seq_length"
+            )
 
     def _added_by(self, chat: Chat, turn: int, text: str) -> Span:
         """What that turn adds to the prompt before it, up to the token that ends it."""
@@ -109,10 +145,15 @@ class ChatTemplate:
         stop = len(through) if through and text.startswith(through) else None
         if start is None or stop is None:
             # The template rewrites earlier turns, as when it drops their reasoning. Find this one by replacing it.
+            if self._limits_turns and len(chat.messages) > MAX_REWRITTEN_MESSAGES:
+                raise InputError(
+                    f"{chat.place} has more than {MAX_REWRITTEN_MESSAGES:,} messages, which is the limit for a chat"
+                    " template that rewrites earlier turns; split the chat"
+                )
             messages = [*chat.messages[:turn], {"role": "assistant", "content": MARK}, *chat.messages[turn + 1 :]]
             other = self._render(chat._replace(messages=messages), None, False)
-            first = _common_length(text, other)
-            last = len(text) - _common_length(text[first:][::-1], other[first:][::-1])
+            first = common_length(text, other)
+            last = len(text) - common_length(text[first:][::-1], other[first:][::-1])
             start = len(text[:first].removesuffix(self._lead_in)) if start is None else start
             if not stop:
                 match = self._closer.match(text, last)
@@ -130,6 +171,15 @@ class ChatTemplate:
 
     def _source_for(self, chat: Chat) -> str:
         return self._for_tools if "tools" in chat.keywords else self.source
+
+    @functools.cached_property
+    def _call_form(self) -> CallForm:
+        def rendered(chat: Chat) -> str | None:
+            with suppress(InputError):
+                return self._render(chat, None, False)
+            return None
+
+        return CallForm.of(rendered)
 
     @functools.cached_property
     def _takes_parts(self) -> bool:
@@ -171,8 +221,7 @@ def _exchange(answer: object) -> list[Message]:
 
 
 def _with_plain_content(message: Message) -> Message:
-    parts: Any = message.get("content")
-    return message | {"content": "".join(part["text"] for part in parts)} if is_parts(parts) else message
+    return message | {"content": plain_content(message)} if is_parts(message.get("content")) else message
 
 
 def _names(source: str, word: str) -> bool:
@@ -181,21 +230,22 @@ def _names(source: str, word: str) -> bool:
 
 def _left_out(chat: Chat, text: str, source: str) -> set[str]:
     def shown(value: object) -> bool:
-        words = value.replace("<think>", " ").replace("</think>", " ").split() if isinstance(value, str) else []
-        return all(
-            word in text or json.dumps(word, ensure_ascii=False)[1:-1] in text for word in words[:5] + words[-5:]
-        )
+        text_of_value = value.replace("<think>", " ").replace("</think>", " ") if isinstance(value, str) else ""
+        words = text_of_value.split(maxsplit=5)[:5] + text_of_value.rsplit(maxsplit=5)[-5:]
+        return all(word in text or json.dumps(word, ensure_ascii=False)[1:-1] in text for word in words)
 
     found: set[str] = {key for key in ("tools", "documents") if key in chat.keywords and key not in source}
-    for message in chat.messages:
-        found |= {"tool calls"} if message.get("tool_calls") and "tool_calls" not in source else set()
-        found |= set() if shown(message.get("reasoning_content")) else {"reasoning"}
-        found |= set() if shown(message.get("content")) else {f"text in the role {message['role']:.40}"}
+    if "tool_calls" not in source and any(message.get("tool_calls") for message in chat.messages):
+        found.add("tool calls")
+    for message in chat.messages[:_SOUGHT_MESSAGES]:
+        if not shown(message.get("reasoning_content")):
+            found.add("reasoning")
+        if not shown(message.get("content")):
+            found.add(f"text in the role {message['role']:.40}")
+    keys = {key for message in chat.messages for key in message} - _USUAL_KEYS
+    if unused := sorted(key for key in keys if f".{key}" not in source and not _names(source, key)):
+        found.add(f"keys in their messages ({', '.join(unused):.200})")
     return found
-
-
-def _common_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 class _GenerationTag(Extension):

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,14 +13,18 @@ from filelock import FileLock
 
 from splitfl.core import files, seeds
 from splitfl.core.errors import RunError, reason
-from splitfl.data.files.schema import Schema
+from splitfl.data.files import tables
+from splitfl.data.text import held_out
+from splitfl.data.text.columns import Columns
 from splitfl.data.text.encoding import Encoder
+from splitfl.data.text.held_out import Digests
 from splitfl.data.text.rows import ID, UNCOUNTED
-from splitfl.data.text.sources import Source
+from splitfl.data.text.sources import CorpusFile, Source
 from splitfl.data.text.writer import Contents, CorpusWriter
 from splitfl.job.schema import Data
 
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
+_BLOCK_ROWS = 1024
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +44,20 @@ class Corpus:
 
 
 def open_corpus(
-    sources: list[Source], schema: Schema, encoder: Encoder, data: Data, held_out: float, cache: Path
+    sources: list[Source],
+    columns: Columns,
+    encoder: Encoder,
+    data: Data,
+    cache: Path,
+    fraction: float = 0.0,
+    excluded: Sequence[CorpusFile] = (),
 ) -> list[Corpus]:
-    """One corpus or, with a share to be `held_out`, the rest and then that share."""
-    versions = [source.version() for source in sources]
-    name = seeds.digest(_CACHE_VERSION, versions, encoder.identity, data.seq_length, data.columns, held_out).hex()[:32]
+    """One corpus or, with a `fraction` to be held out, the rest and then that share. It lacks what `excluded` holds."""
+    versions = [[source.version() for source in group] for group in (sources, excluded)]
+    reading = data.columns, columns.key, columns.schema.encoding.name, columns.began_earlier
+    name = seeds.digest(_CACHE_VERSION, versions, encoder.identity, data.seq_length, reading, fraction).hex()[:32]
     paths = [cache / f"{name}.ids"]
-    if held_out:
+    if fraction:
         paths.append(cache / f"{name}-held-out.ids")
     index = cache / f"{name}.json"
     files.make_folder(cache)
@@ -52,14 +65,38 @@ def open_corpus(
         if not (parts := _cached(paths, index, data.seq_length)):
             log.info("Tokenising %s", sources[0].name + (f" and {len(sources) - 1} more" if sources[1:] else ""))
             try:
+                digests = _digests(excluded, columns, encoder, data, cache) if excluded else None
                 with ExitStack() as stack:
                     drafts = [stack.enter_context(files.replacing(path)) for path in paths]
                     outputs = [stack.enter_context(draft.open("wb")) for draft in drafts]
-                    parts = CorpusWriter(outputs, encoder, data, held_out).write(sources, schema)
+                    parts = CorpusWriter(outputs, encoder, data, columns, fraction, digests).write(sources)
                 files.replace_text(index, json.dumps(list(map(asdict, parts))))
             except OSError as error:
                 raise RunError(f"cannot write the token cache in {cache}: {reason(error)}") from None
     return [Corpus(path, data.seq_length, contents) for path, contents in zip(paths, parts, strict=True)]
+
+
+def _digests(held: Sequence[CorpusFile], columns: Columns, encoder: Encoder, data: Data, cache: Path) -> Digests:
+    """Of their documents, and of the rows of those that have no records."""
+    found = Digests()
+    for file in held:
+        tables.check(file.path)
+        for content, _, is_unwanted, _ in file.documents(columns, _ignore, _ignore) if file.is_text else ():
+            digest = held_out.digest_of_text(content) if isinstance(content, Iterator) else held_out.digest_of(content)
+            if digest and not is_unwanted:
+                found.add(digest)
+    with tempfile.TemporaryFile(dir=cache) as rows:
+        CorpusWriter([rows], encoder, data, columns).write([file for file in held if not file.has_records])
+        rows.seek(0)
+        width = data.seq_length + 1
+        while block := rows.read(_BLOCK_ROWS * width * ID.itemsize):
+            for digest in held_out.digests_of_rows(np.frombuffer(block, ID).reshape(-1, width)):
+                found.add(digest)
+    return found
+
+
+def _ignore(note: str) -> None:
+    """The held-out files tell their notes when they become a corpus of their own."""
 
 
 def _cached(paths: list[Path], index: Path, seq_length: int) -> list[Contents]:

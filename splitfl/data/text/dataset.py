@@ -9,12 +9,14 @@ from splitfl.core.errors import InputError
 from splitfl.data.batches import Batch
 from splitfl.data.files import discovery
 from splitfl.data.sampler import LastBatch, Sampler, rows_in_order
-from splitfl.data.text import preview, records, sources
+from splitfl.data.text import preview, sources
+from splitfl.data.text.columns import Columns
 from splitfl.data.text.corpus import Corpus, open_corpus
 from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Encoder
-from splitfl.data.text.sources import Source
+from splitfl.data.text.sources import CorpusFile, Source
 from splitfl.data.text.tokenizer import BYTES, FILE, TEMPLATE, TOOL_TEMPLATE, SubwordTokenizer, open_tokenizer
+from splitfl.data.text.writer import Contents
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.privacy import masking
@@ -46,7 +48,7 @@ class TextDataset:
         """`data_state` is what `data_state()` gave for the run's checkpoints, if it has any."""
         config, data = job.config, job.data
         self._job, self._config, self._base, self.masker = job, config, base, masker
-        schema = records.schema_of(job)
+        self._columns = Columns.of(job, migrations.began_earlier(data_state))
         self._lasting = migrations.lasting_state(data_state or {}) | migrations.reader_marks(data_state)
         self._day = date.today()
         if data_state and CHAT_DATE in data_state:
@@ -68,13 +70,16 @@ class TextDataset:
             self.warnings.append(
                 "The tokenizer has no end-of-document token, so documents run together. Set data.eod_id."
             )
-        self.encoder = Encoder(self.tokenizer, data, self.eod_id, self._day, masker)
+        self.encoder = Encoder(self.tokenizer, data, self.eod_id, self._day, masker, not self._columns.began_earlier)
         self.corpora: dict[str, Corpus] = {}
+        cache = discovery.cache_folder(config, run)
         for key, group in found.items():
-            held_out = (data.eval_fraction or 0.0) if key == "data.train" else 0.0
-            parts = open_corpus(group, schema, self.encoder, data, held_out, discovery.cache_folder(config, run))
+            is_training = key == "data.train"
+            fraction = (data.eval_fraction or 0.0) if is_training else 0.0
+            excluded = self._excluded(found) if is_training else []
+            parts = open_corpus(group, self._columns, self.encoder, data, cache, fraction, excluded)
             for name, corpus in zip((key, "data.eval"), parts, strict=False):
-                self._add(name, corpus, group[0].name, "data.eval_fraction" if held_out else None)
+                self._add(name, corpus, group[0].name, "data.eval_fraction" if fraction else None)
         self._sampler = Sampler.of(job, self.rows("data.train"), LastBatch.SHORT)
         if self.has_chats and self.encoder.template.end_of_turn is None:
             self.warnings.append(
@@ -138,7 +143,7 @@ class TextDataset:
         return {
             key: migrations.Reading(
                 masking.JUDGED in self.corpora.get(source[key], corpus).contents.masked,
-                False,
+                self.corpora.get(source[key], corpus).contents.is_corrected,
                 *self._files.get(key, ([], [])),
                 is_text=bool(corpus.contents.documents),
                 has_examples=bool(corpus.contents.examples),
@@ -178,9 +183,25 @@ class TextDataset:
         self._files[key] = [file.path for file in found], unread
         return list(found)
 
+    def _excluded(self, found: Mapping[str, list[Source]]) -> list[CorpusFile]:
+        """The files whose documents are not to be trained on."""
+        if "data.eval" not in self._files:
+            return []
+        trained, held = (
+            {path.resolve() for path in self._files.get(key, ([], []))[0]} for key in ("data.train", "data.eval")
+        )
+        if trained == held:
+            self.warnings.append(
+                f"{self._job.key('data.eval')} names the same files as {self._job.key('data.train')},"
+                " so its figures are those of training data"
+            )
+        if trained == held or self._columns.began_earlier:
+            return []
+        return [source for source in found["data.eval"] if isinstance(source, CorpusFile)]
+
     def _add(self, key: str, corpus: Corpus, first_source: str, split_by: str | None) -> None:
         name = self._job.key(key)
-        notes = [f"{name}: {note}" for note in _notes(corpus)]
+        notes = [f"{name}: {note}" for note in self._notes(corpus.contents)]
         if corpus.contents.tokens == 0:
             split = f", after {split_by} has shared it out" if split_by else ""
             raise InputError(
@@ -189,11 +210,23 @@ class TextDataset:
         self.corpora[key] = corpus
         self.warnings += notes
 
-
-def _notes(corpus: Corpus) -> Iterator[str]:
-    contents = corpus.contents
-    yield from contents.file_notes
-    for note, (count, place) in contents.example_notes.items():
-        yield f"{count:,} of {contents.documents:,} examples {note} (first: {place})"
-    if contents.empty:
-        yield f"{contents.empty:,} of {contents.documents + contents.empty:,} texts are empty, and are dropped"
+    def _notes(self, contents: Contents) -> Iterator[str]:
+        yield from contents.file_notes
+        for note, (count, place) in contents.example_notes.items():
+            yield f"{count:,} of {contents.documents:,} examples {note} (first: {place})"
+        if contents.empty:
+            yield f"{contents.empty:,} of {contents.documents + contents.empty:,} texts are empty, and are dropped"
+        if contents.unwanted:
+            yield (
+                f"{contents.unwanted:,} records have the label false, and are dropped"
+                f" (first: {contents.first_unwanted}); if the label is no verdict on the answer,"
+                f" set {self._columns.key}={{label: null}}"
+            )
+        held = self._job.key("data.eval")
+        if contents.repeated:
+            what = f"documents are also in {held}" if self._job.data.eval else "files repeat an earlier file"
+            yield f"{contents.repeated:,} {what}, and are left out of training (first: {contents.first_repeated})"
+        if contents.repeated_rows:
+            yield f"{contents.repeated_rows:,} rows are also in {held}, and are left out of training"
+        yield from contents.tokenizer_notes
+        yield from contents.column_notes

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from splitfl.core import seeds
-from splitfl.data.text.chat_template import ChatTemplate
-from splitfl.data.text.records import Chat, Message, Pair
+from splitfl.data.text.chat_template import ChatTemplate, Rendered
+from splitfl.data.text.messages import Message
+from splitfl.data.text.records import Chat, Pair
 from splitfl.data.text.tokenizer import PART_CHARACTERS, Piece, Tokenizer, in_parts
 from splitfl.job.schema import Data
 
@@ -21,6 +22,13 @@ Example = Pair | Chat
 Encoded = tuple[np.ndarray, np.ndarray]
 # Is told something about an example, and its place.
 OnNote = Callable[[str, str], None]
+# Is given each text that has been tokenised, with its ids and its place.
+OnText = Callable[[str, Sequence[int], str], None]
+
+# The last tokens of a text that is cut may differ from those of the whole text, but not this many.
+_SPARE_TOKENS = 256
+# A first guess, which is rarely too low.
+_CHARACTERS_A_TOKEN = 8
 
 
 class Encoder:
@@ -31,9 +39,11 @@ class Encoder:
         eod_id: int | None,
         day: date | None = None,
         masker: "Masker | None" = None,
+        limits_turns: bool = True,
     ) -> None:
         self.tokenizer, self.eod_id, self.masker = tokenizer, eod_id, masker
-        self.template = ChatTemplate(tokenizer, data.chat_template_kwargs, day)
+        self.template = ChatTemplate(tokenizer, data.chat_template_kwargs, day, limits_turns)
+        self._needed_tokens = data.seq_length + _SPARE_TOKENS
         chats = tokenizer.chat_templates, data.chat_template_kwargs, self.template.uses_the_date and day
         mask = [masker.identity] if masker else []
         self.identity = seeds.digest(tokenizer.identity, eod_id, *chats, *mask).hex()
@@ -62,11 +72,12 @@ class Encoder:
                 marked += 1
         return found, marked
 
-    def examples(self, examples: Sequence[Example], on_note: OnNote) -> list[Encoded]:
+    def examples(self, examples: Sequence[Example], on_note: OnNote, on_text: OnText) -> list[Encoded]:
+        """One that is far longer than a row is cut, but keeps more tokens than the row holds."""
         found: list[Encoded] = []
         for kind, run in itertools.groupby(examples, type):
             batch: list = list(run)
-            found += self._pairs(batch, on_note) if kind is Pair else self._chats(batch, on_note)
+            found += self._pairs(batch, on_note, on_text) if kind is Pair else self._chats(batch, on_note, on_text)
         return found
 
     def prompt(self, text: str) -> list[int]:
@@ -79,11 +90,12 @@ class Encoder:
         """Likewise, up to where the assistant's next answer starts."""
         return self._ids([self.template.prompt(self.masker.mask_json(messages) if self.masker else messages)])[0]
 
-    def _pairs(self, pairs: list[Pair], on_note: OnNote) -> list[Encoded]:
-        found = []
+    def _pairs(self, pairs: list[Pair], on_note: OnNote, on_text: OnText) -> list[Encoded]:
+        found, pairs = [], list(map(self._needed_pair, pairs))
         prompts = self._ids([pair.prompt for pair in pairs])
         wholes = self._ids([pair.prompt + pair.completion for pair in pairs])
         for pair, prompt, whole in zip(pairs, prompts, wholes, strict=True):
+            on_text(pair.prompt + pair.completion, whole, pair.place)
             if not pair.completion:
                 on_note("have an empty completion, and teach the model to stop at once", pair.place)
             # One token can span the join, as after a prompt that ends in a space. No prompt could ever lead to that.
@@ -92,17 +104,34 @@ class Encoder:
             found.append((np.array([*opened, *closed], np.int64), np.arange(len(opened) + len(closed)) >= len(opened)))
         return found
 
-    def _chats(self, chats: list[Chat], on_note: OnNote) -> list[Encoded]:
-        rendered = [self.template.render(chat, lambda note, at=chat.place: on_note(note, at)) for chat in chats]  # type: ignore[misc]
+    def _chats(self, chats: list[Chat], on_note: OnNote, on_text: OnText) -> list[Encoded]:
+        rendered = [self._rendered(chat, on_note) for chat in chats]
+        encoded = self.tokenizer.encode_with_offsets([one.text for one in rendered])
         found = []
-        for one, (ids, offsets) in zip(
-            rendered, self.tokenizer.encode_with_offsets([r.text for r in rendered]), strict=True
-        ):
+        for chat, one, (ids, offsets) in zip(chats, rendered, encoded, strict=True):
+            on_text(one.text, ids.tolist(), chat.place)
             counted = np.zeros(len(ids), bool)
             for start, stop in one.answers:
                 counted |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+                if stop > len(one.text):  # The last token stands for what is cut off.
+                    counted[-1] = True
             found.append((ids, counted))
         return found
+
+    def _rendered(self, chat: Chat, on_note: OnNote) -> Rendered:
+        return self.template.render(chat, lambda note: on_note(note, chat.place), self._needed)
+
+    def _needed_pair(self, pair: Pair) -> Pair:
+        text = self._needed(pair.prompt + pair.completion)
+        prompt, completion = text[: len(pair.prompt)], text[len(pair.prompt) :]
+        return Pair(prompt, completion or pair.completion[:1], pair.place)
+
+    def _needed(self, text: str) -> str:
+        """A start of it that more than fills a row. Tokenising takes some hundred bytes for each character."""
+        length = _CHARACTERS_A_TOKEN * self._needed_tokens
+        while length < len(text) and len(self._ids([text[:length]])[0]) <= self._needed_tokens:
+            length *= 2
+        return text[:length]
 
     def _continuation(self, text: str) -> list[int]:
         """Some tokenizers put a space before a text that stands alone."""

@@ -26,7 +26,7 @@ def describe(corpus: Corpus, tokenizer: Tokenizer | None, examples: int) -> dict
         "counted_share": contents.tokens / tokens,
         "padding_share": contents.padding / (tokens + contents.padding),
         "truncated": contents.truncated,
-        "dropped": contents.dropped + contents.empty,
+        "dropped": contents.dropped + contents.empty + contents.unwanted + contents.repeated,
         "examples": [_marked(ids, tokenizer) for ids in itertools.islice(documents(corpus), examples)],
     }
 

@@ -1,38 +1,26 @@
 """What a table's record means to a language model: a text, a prompt with its completion, or a chat."""
 
-import json
 import re
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from splitfl.core.errors import InputError
-from splitfl.data.files.schema import Row, Schema, mapped_fields
-from splitfl.data.files.tables import NoSuchColumns, column_name
-from splitfl.job.resolved import ResolvedJob
-
-Message = dict[str, Any]
+from splitfl.data.files.tables import NoSuchColumns
+from splitfl.data.text.messages import Message, messages_of, nested
 
 # Each shape's columns. A record has the first shape of which it has the first column.
-_SHAPES = {
+SHAPES = {
     "chat": ("messages",),
     "pair": ("completion", "prompt"),
     "text": ("text",),
     "sharegpt": ("conversations",),
     "alpaca": ("instruction", "input", "output"),
 }
-_COLUMNS = frozenset(name for names in _SHAPES.values() for name in names)
-# What `data.columns` may map.
-MAPPABLE = _COLUMNS | {"system", "history", "tools", "documents"}
-_USED = MAPPABLE | {"chat_template_kwargs", "context"}
-_REMEDY = "name your own columns in data.columns"
-_SHAREGPT_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "chatgpt": "assistant",
-    "model": "assistant",
-}
-_SHAREGPT_ROLES |= {"function_call": "assistant", "observation": "tool", "function_response": "tool"}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+SHAPE_COLUMNS = frozenset(name for names in SHAPES.values() for name in names)
+REMEDY = "name your own columns in data.columns"
+_CHAT_COLUMNS = {"chat": "messages", "sharegpt": "conversations"}
+# Two long texts are compared this many characters at a time.
+_STRIDE = 1 << 12
 
 
 class Pair(NamedTuple):
@@ -50,159 +38,184 @@ class Chat(NamedTuple):
     place: str
 
 
-def schema_of(job: ResolvedJob) -> Schema:
-    """Its fields are those that `data.columns` maps. All other columns go by their own names."""
-    return Schema(mapped_fields(job, MAPPABLE), _COLUMNS, _REMEDY, optional=_USED)
+class Fields(dict[str, Any]):
+    """A record's cells under splitfl's names, in lower case. It remembers which of them have been `used`."""
+
+    def __init__(self, cells: Mapping[str, Any], place: str) -> None:
+        super().__init__(cells)
+        self.place, self.used = place, set[str]()
+
+    def has(self, key: str) -> bool:
+        """A CSV file that mixes shapes has empty cells for the others' columns."""
+        return self.get(key, "") not in ("", [], {})
+
+    def first_of(self, *keys: str) -> str:
+        """The first that is filled, or else the first that is there, or else the first."""
+        return max(keys, key=lambda key: (self.has(key), key in self))
+
+    def text(self, key: str) -> str:
+        """A spreadsheet or a JSON writer turns a cell of digits into a number."""
+        self.used.add(key)
+        cell = self.get(key)
+        if type(cell) not in (str, int, float):
+            found = "absent" if cell is None else repr(cell)
+            raise InputError(f'{self.place}: "{key}" should be a string, not {found:.60}')
+        return str(cell)
+
+    def nested(self, key: str) -> Any:
+        self.used.add(key)
+        return nested(self.get(key), key, self.place)
+
+    def messages(self, key: str) -> list[Message]:
+        given = self.nested(key)
+        return messages_of([given] if isinstance(given, dict) else given, self.place)
+
+    def holds_messages(self, key: str) -> bool:
+        cell = self.get(key)
+        if isinstance(cell, str):
+            return bool(re.match(r'\[\s*\{\s*"(role|content|from)"|\{\s*"(role|from)"', cell))
+        return isinstance(cell, list | dict)
+
+    def holds_text(self, key: str) -> bool:
+        return isinstance(self.get(key), str | int | float)
 
 
-def fields_of(value: Any, schema: Schema, place: str) -> dict[str, Any]:
-    """The record's cells under splitfl's names, in lower case."""
-    if not isinstance(value, dict):
-        if not isinstance(value, str):
-            raise NoSuchColumns(f"{place} should be a string or an object, not {value!r:.60}")
-        return {"text": value}
-    # A null is what a CSV file has as an empty cell.
-    cells = {column_name(key): "" if cell is None else cell for key, cell in value.items()}
-    if not schema.fields:
-        return cells
-    mapped = Row(schema, cells, place)
-    # Some records may lack the others.
-    mapped.require(sorted(schema.fields.keys() & (_COLUMNS - {"input"})))
-    shape = next((names for names in _SHAPES.values() if schema.fields.keys() & set(names)), None)
-    return {key: cell for key, cell in cells.items() if not shape or key in shape or key not in _COLUMNS} | mapped
+def shape_of(fields: Fields) -> str | None:
+    present = [shape for shape, names in SHAPES.items() if names[0] in fields]
+    filled = [shape for shape in present if any(fields.get(name, "") != "" for name in SHAPES[shape])]
+    return next(iter(filled or present), None)
 
 
-def document(fields: dict[str, Any], place: str) -> str | Pair | Chat:
-    # A CSV file that mixes shapes has empty cells for the others' columns.
-    filled = [shape for shape, names in _SHAPES.items() if any(fields.get(name, "") != "" for name in names)]
-    present = [shape for shape, names in _SHAPES.items() if names[0] in fields]
-    if present and not filled:
+def document(fields: Fields) -> str | Pair | Chat:
+    shape = shape_of(fields)
+    if _is_preference(fields, shape):
+        return preference(fields, "chosen", "rejected")
+    if shape and all(fields.get(name, "") == "" for name in SHAPE_COLUMNS):
         return ""
-    match next(iter([shape for shape in present if shape in filled] or present), None):
+    match shape:
         case "text":
-            return _text(fields, "text", place)
-        case "pair" if all(_holds_messages(fields.get(key)) for key in ("prompt", "completion")):
-            prompt, completion = (_messages(_nested(fields, key, place), place) for key in ("prompt", "completion"))
-            return _chat(prompt + completion, len(prompt), fields, place)
-        case "pair" if all(isinstance(fields.get(key), str | int | float) for key in ("prompt", "completion")):
-            return Pair(_text(fields, "prompt", place), _text(fields, "completion", place), place)
+            return fields.text("text")
         case "pair":
-            raise InputError(f'{place} needs a "prompt" and a "completion": two strings, or two lists of messages')
-        case "chat":
-            return _chat(_messages(_nested(fields, "messages", place), place), 0, fields, place)
-        case "sharegpt":
-            return _chat(_messages(_nested(fields, "conversations", place), place), 0, fields, place)
+            return _pair(fields)
+        case "chat" | "sharegpt":
+            return chat(fields.messages(_CHAT_COLUMNS[shape]), 0, fields)
         case "alpaca":
-            return _chat(_alpaca(fields, place), 0, fields, place)
+            answer = {"role": "assistant", "content": fields.text(fields.first_of("output", "response", "answer"))}
+            return chat([*_instructions(fields), answer], 0, fields)
     raise NoSuchColumns(
-        f'{place} should be a string, or an object with a "text", a "prompt" and a "completion", "messages",'
+        f'{fields.place} should be a string, or an object with a "text", a "prompt" and a "completion", "messages",'
         f' "conversations", or an "instruction" and an "output", but it has {", ".join(fields) or "nothing":.200};'
-        f" {_REMEDY}"
+        f" {REMEDY}"
     )
 
 
-def passed_over(fields: dict[str, Any], found: object) -> str | None:
-    """What the user may have meant to train on, which the record that was `found` leaves out."""
-    if isinstance(found, str) and (
-        other := next((key for key in ("conversations", "instruction") if fields.get(key)), None)
-    ):
-        return f'"text" is trained on, and "{other}" is not; for chats, set data.columns={{{other}: {other}}}'
-    unused = [key for key in ("system", "tools") if fields.get(key) and not isinstance(found, Chat)]
-    unused += [
-        key
-        for key in ("context",)
-        if fields.get(key) and fields[key] != fields.get("input") and fields.get("instruction")
-    ]
-    return f'"{unused[0]}" is not used with these columns; see docs/data.md' if unused else None
+def prompt(fields: Fields) -> str | list[Message] | None:
+    """What a record asks, as it stands before the answer in training. A chat may end with its answer."""
+    order = ["messages", "conversations", "instruction", "prompt"]
+    if fields.has("completion"):
+        order.insert(1, "prompt")
+    key = fields.first_of(*order)
+    if key not in fields:
+        return None
+    if key == "instruction":
+        return _instructions(fields)
+    if key == "prompt" and not fields.holds_messages(key):
+        return fields.text(key)
+    return fields.messages(key)
 
 
-def _holds_messages(cell: object) -> bool:
-    return isinstance(cell, list) or (
-        isinstance(cell, str) and bool(re.match(r'\[\s*\{\s*"(role|content|from)"', cell))
-    )
+def preference(fields: Fields, answer: str, other: str) -> Pair | Chat:
+    """The example that the column `answer` makes. Without a column of its own, the prompt is what `other` shares."""
+    asked = prompt(fields) if any(map(fields.has, SHAPE_COLUMNS)) else None
+    if not fields.holds_messages(answer):
+        text = fields.text(answer)
+        if isinstance(asked, list):
+            return chat([*asked, {"role": "assistant", "content": text}], len(asked), fields)
+        if asked is None:
+            asked = _shared_words(text, str(fields.get(other, "")))
+            text = text[len(asked) :]
+        return Pair(asked, text, fields.place)
+
+    messages = fields.messages(answer)
+    if isinstance(asked, str) and any(message["role"] == "user" for message in messages):
+        fields.used.discard("prompt")
+        asked = None
+    if asked is None:
+        others = Fields(fields, fields.place).messages(other) if fields.holds_messages(other) else messages
+        return chat(messages, _shared_messages(messages[:-1], others), fields)
+    if isinstance(asked, str):
+        asked = [{"role": "user", "content": asked}]
+    is_whole = messages[: len(asked)] == asked
+    return chat(messages if is_whole else asked + messages, len(asked), fields)
 
 
-def _text(fields: dict[str, Any], key: str, place: str) -> str:
-    """A spreadsheet or a JSON writer turns a cell of digits into a number."""
-    cell = fields.get(key)
-    if type(cell) not in (str, int, float):
-        raise InputError(f'{place}: "{key}" should be a string, not {"absent" if cell is None else repr(cell):.60}')
-    return str(cell)
-
-
-def _nested(fields: dict[str, Any], key: str, place: str) -> Any:
-    """A flat table holds a list or an object as JSON text."""
-    cell = fields.get(key)
-    if not isinstance(cell, str):
-        return cell
-    try:
-        value = json.loads(cell) if cell.strip() else None
-        json.dumps(value, ensure_ascii=False).encode()
-    except (ValueError, RecursionError) as error:
-        raise InputError(f'{place}: "{key}" should be JSON: {getattr(error, "msg", error)}') from None
-    return value
-
-
-def _chat(messages: list[Message], first_answer: int, fields: dict[str, Any], place: str) -> Chat:
-    if fields.get("system") and not (messages and messages[0]["role"] == "system"):
-        messages = [{"role": "system", "content": _text(fields, "system", place)}, *messages]
+def chat(messages: list[Message], first_answer: int, fields: Fields) -> Chat:
+    system = fields.first_of("system", "system_prompt")
+    if fields.get(system) and not (messages and messages[0]["role"] == "system"):
+        messages = [{"role": "system", "content": fields.text(system)}, *messages]
         first_answer += 1
-    own = _nested(fields, "chat_template_kwargs", place) or {}
-    lists = {key: value for key in ("tools", "documents") if (value := _nested(fields, key, place))}
+    own = fields.nested("chat_template_kwargs") or {}
+    lists = {key: value for key in ("tools", "documents") if (value := fields.nested(key))}
     if not isinstance(own, dict) or not all(isinstance(value, list) for value in lists.values()):
-        raise InputError(f'{place}: "tools" and "documents" should be lists, and "chat_template_kwargs" an object')
-    return Chat(messages, first_answer, own | lists, place)
+        raise InputError(
+            f'{fields.place}: "tools" and "documents" should be lists, and "chat_template_kwargs" an object'
+        )
+    return Chat(messages, first_answer, own | lists, fields.place)
 
 
-def _alpaca(fields: dict[str, Any], place: str) -> list[Message]:
-    question = [_text(fields, key, place) for key in ("instruction", "input") if fields.get(key, "") != ""]
-    history = _nested(fields, "history", place) or []
+def mapped_shape(mapped: Collection[str]) -> str | None:
+    """The shape that the user has chosen, by naming one of its columns in `data.columns`."""
+    return next((shape for shape, names in SHAPES.items() if set(names) & set(mapped)), None)
+
+
+def common_length(first: str, second: str) -> int:
+    """How many characters the two begin with alike."""
+    length, end = 0, min(len(first), len(second))
+    while length < end and first[length : length + _STRIDE] == second[length : length + _STRIDE]:
+        length += _STRIDE
+    while length < end and first[length] == second[length]:
+        length += 1
+    return min(length, end)
+
+
+def _is_preference(fields: Fields, shape: str | None) -> bool:
+    """Whether `chosen` is the record's only answer."""
+    if not fields.has("chosen"):
+        return "chosen" in fields and shape is None
+    if shape in _CHAT_COLUMNS and fields.has(_CHAT_COLUMNS[shape]):
+        return any(message["role"] != "assistant" for message in fields.messages(_CHAT_COLUMNS[shape])[-1:])
+    return not any(map(fields.has, ("completion", "output", "text")))
+
+
+def _pair(fields: Fields) -> Pair | Chat:
+    if fields.holds_messages("prompt") and fields.holds_messages("completion"):
+        asked = fields.messages("prompt")
+        return chat(asked + fields.messages("completion"), len(asked), fields)
+    if fields.holds_text("prompt") and fields.holds_text("completion"):
+        return Pair(fields.text("prompt"), fields.text("completion"), fields.place)
+    raise InputError(f'{fields.place} needs a "prompt" and a "completion": two strings, or two lists of messages')
+
+
+def _instructions(fields: Fields) -> list[Message]:
+    """An Alpaca record's messages, but for its answer."""
+    parts = [fields.text(key) for key in ("instruction", "input") if fields.get(key, "") != ""]
+    if fields.has("context") and fields["context"] not in (fields.get("instruction"), fields.get("input")):
+        parts.append(fields.text("context"))
+    history = fields.nested("history") or []
     if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
-        raise InputError(f'{place}: "history" should be a list of [question, answer] pairs')
-    turns = [*history, ("\n\n".join(question), _text(fields, "output", place))]
-    roles = "user", "assistant"
-    return _messages([{"role": r, "content": c} for turn in turns for r, c in zip(roles, turn, strict=True)], place)
+        raise InputError(f'{fields.place}: "history" should be a list of [question, answer] pairs')
+    messages = []
+    for question, answer in history:
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return messages_of([*messages, {"role": "user", "content": "\n\n".join(parts)}], fields.place)
 
 
-def _messages(given: object, place: str) -> list[Message]:
-    return [_message(message, place) for message in (given if isinstance(given, list) else [None])]
+def _shared_words(first: str, second: str) -> str:
+    """The space before the first word that differs belongs to the answer, as tokenizers have it."""
+    shared = first[: common_length(first, second)]
+    return shared[: max(shared.rfind(" "), shared.rfind("\n") + 1, 0)]
 
 
-def _message(given: object, place: str) -> Message:
-    """As transformers hands it to a template: without its nulls, and with its reasoning under both usual keys."""
-    items = given.items() if isinstance(given, dict) else ()
-    message = {key.lower(): value for key, value in items if value is not None}
-    if isinstance(message.get("from"), str) and "role" not in message:
-        message = _from_sharegpt(message, place)
-    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
-        message = {"thinking": reasoning[0]} | message | {"reasoning_content": reasoning[0]}
-    if "function_call" in message:
-        message = {"tool_calls": [{"type": "function", "function": message["function_call"]}]} | message
-    role = str(message.get("role")).strip().lower()
-    content = message.get("content", "" if role == "assistant" else None)
-    if role in ("tool", "ipython") and content is not None and not is_parts(content):
-        content = ""  # A tool's result may be any JSON.
-    if not (isinstance(message.get("role"), str) and isinstance(content, str | list)):
-        raise InputError(f'{place}: messages should be a list of objects, each with a "role" and a "content"')
-    for part in content if isinstance(content, list) else ():
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise InputError(f"{place}: a message has a part of the type {kind!s:.40}, and only text can be trained on")
-    return message | {"role": role}
-
-
-def is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    )
-
-
-def _from_sharegpt(message: Message, place: str) -> Message:
-    speaker = message["from"].strip().lower()
-    others = {key: value for key, value in message.items() if key not in ("from", "value")}
-    found = {"role": _SHAREGPT_ROLES.get(speaker, speaker)} | others
-    if speaker != "function_call":
-        return found | ({"content": message["value"]} if "value" in message else {})
-    calls = _nested(message, "value", place)
-    calls = calls if isinstance(calls, list) else [calls]
-    return found | {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+def _shared_messages(first: list[Message], second: list[Message]) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))

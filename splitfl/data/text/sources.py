@@ -9,12 +9,11 @@ import numpy as np
 from splitfl.core.errors import InputError
 from splitfl.data.files import tables, unpacking
 from splitfl.data.files.discovery import FileKind, find_files
-from splitfl.data.files.schema import Schema
 from splitfl.data.files.tables import NoSuchColumns
 from splitfl.data.files.unpacking import OnProgress, TextEncoding
-from splitfl.data.text import records
+from splitfl.data.text.columns import Columns
 from splitfl.data.text.demo import DemoText
-from splitfl.data.text.encoding import Example
+from splitfl.data.text.reader import Document, TableReader
 from splitfl.data.text.tokenizer import PART_CHARACTERS
 from splitfl.job.resolved import ResolvedJob
 
@@ -24,8 +23,7 @@ _ID_SUFFIXES = (".npy", ".mindrecord")
 # In a folder, a file of these formats may hold settings or statistics.
 _MAYBE_NO_DATA = {*tables.TEXT_SUFFIXES, *tables.BINARY_SUFFIXES} - {".jsonl"}
 
-# A text, a long text in parts, or an example.
-Document = str | Iterator[str] | Example
+OnNote = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -62,27 +60,24 @@ class CorpusFile:
         """Of a file that is no text: blocks of one flat sequence, or blocks of rows."""
         return _npy(self.path) if self.format == ".npy" else _mindrecord(self.path)
 
-    def documents(self, schema: Schema, on_note: Callable[[str], None], on_progress: OnProgress) -> Iterator[Document]:
+    def documents(
+        self, columns: Columns, on_note: OnNote, on_columns: OnNote, on_progress: OnProgress | None = None
+    ) -> Iterator[Document]:
+        """`on_columns` is told of the columns that are missing or unused, and `on_note` of all else."""
         if not self.has_records:
-            yield _txt(self.path, schema.encoding, on_progress)
+            yield Document(text_parts(self.path, columns.schema.encoding, on_progress), self.name)
             return
-        found, unseen = False, set(schema.fields)
+        reader, found = TableReader(self.path, columns), False
         try:
-            for record in schema.table(self.path, on_note, on_progress).records():
-                place = record.place(self.path)
-                fields = records.fields_of(record.value, schema, place)
-                document = records.document(fields, place)
+            for document in reader.documents(on_note, on_progress):
+                found = True
                 yield document
-                if note := records.passed_over(fields, document):
-                    on_note(f"{self.name}: {note}")
-                found, unseen = True, unseen and unseen - fields.keys()
         except NoSuchColumns as error:
             if found or not self.optional:
                 raise
             on_note(f"not read: {error}")
-        for field in sorted(unseen) if found else ():
-            names, remedy = schema.fields[field]
-            on_note(f"{self.name} has no column {names[0]}; {remedy}")
+        for note in reader.notes():
+            on_columns(note)
 
 
 Source = CorpusFile | DemoText
@@ -114,11 +109,14 @@ def _format(path: Path) -> str:
     return ".mindrecord" if Path(f"{path}.db").exists() else ""
 
 
-def _txt(path: Path, encoding: TextEncoding, on_progress: OnProgress) -> Iterator[str]:
+def text_parts(path: Path, encoding: TextEncoding, on_progress: OnProgress | None = None) -> Iterator[str]:
     with unpacking.open_text(path, encoding, on_progress) as file:
         while part := file.read(PART_CHARACTERS):
             if "\0" in part:
-                raise InputError(f"{path} holds NUL characters, as UTF-16 and binary files do; save it as UTF-8")
+                raise InputError(
+                    f"{path} holds NUL characters, as UTF-16 and binary files do;"
+                    f" if it is text, set {encoding.key} to its encoding, such as utf-16-le"
+                )
             yield part
 
 

@@ -133,6 +133,9 @@ class SubwordTokenizer:
                 # GPT-2's files leave both to its class in transformers.
                 self.named_tokens["bos_token"] = _END_TOKENS[0]
             self.named_tokens["eos_token"], self.eod_id = str(ends[0]), vocabulary[ends[0]]
+        self.unknown_id: int | None = vocabulary.get(getattr(self._inner.model, "unk_token", None))
+        if isinstance(self._inner.model, tokenizers.models.Unigram):  # It shows the id only in its file.
+            self.unknown_id = json.loads(self._inner.to_str())["model"]["unk_id"]
         added = self._inner.get_added_tokens_decoder()
         # By id: the tokens that are matched as a whole, before the text is split.
         self.added_tokens: dict[int, str] = {id_: token.content for id_, token in added.items()}

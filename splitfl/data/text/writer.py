@@ -4,19 +4,22 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.data.files import tables
-from splitfl.data.files.schema import Schema
-from splitfl.data.sampler import hold_out, is_held_out
-from splitfl.data.text import progress
+from splitfl.data.text import held_out, progress
+from splitfl.data.text.columns import Columns
+from splitfl.data.text.demo import DemoText
 from splitfl.data.text.encoding import Encoder
-from splitfl.data.text.records import Chat
+from splitfl.data.text.held_out import Digests, Split
+from splitfl.data.text.lost_characters import LostCharacters
+from splitfl.data.text.reader import Document
+from splitfl.data.text.records import Chat, Pair
 from splitfl.data.text.rows import ID, START, Packer, counted, padding
-from splitfl.data.text.sources import CorpusFile, Source
+from splitfl.data.text.sources import CorpusFile, Source, text_parts
 from splitfl.data.text.tokenizer import PART_CHARACTERS, Piece, in_parts, pieces_of
 from splitfl.job.schema import Data
 
@@ -39,6 +42,13 @@ class Contents:
     # Examples that lose the end of their answer, and those that have none left.
     truncated: int = 0
     dropped: int = 0
+    # Records whose label says that they are not to be learnt.
+    unwanted: int = 0
+    # What is left out of training because it is held out too: records or whole files, and rows.
+    repeated: int = 0
+    repeated_rows: int = 0
+    # Whether the second release read some record differently.
+    is_corrected: bool = False
     # Texts of white space alone.
     empty: int = 0
     # Texts that open or end with the tokenizer's mark for that, and so get no second one.
@@ -46,6 +56,12 @@ class Contents:
     # What the user should know about some examples, to how many they are and the first one's place.
     example_notes: dict[str, list[Any]] = field(default_factory=dict)
     file_notes: list[str] = field(default_factory=list)
+    # Of columns that are missing or unused, and of what the tokenizer loses.
+    column_notes: list[str] = field(default_factory=list)
+    tokenizer_notes: list[str] = field(default_factory=list)
+    # Where the first unwanted record and the first repeated one are.
+    first_unwanted: str = ""
+    first_repeated: str = ""
     # What `privacy.mask` did in all the sources, if this is their first part.
     masked: dict[str, dict[str, Any]] = field(default_factory=dict)
     digest: str = ""
@@ -76,19 +92,44 @@ class _Part:
         self.contents.padding += int(padding(rows[~counted(rows)[:, -1]]).sum())
 
 
+class _Queued(NamedTuple):
+    # The part that it goes to.
+    side: int
+    item: Any
+    place: str
+    # Of a piece of a .txt file: the line that it starts on.
+    line: int | None = None
+
+
 class CorpusWriter:
-    def __init__(self, files: Sequence[BinaryIO], encoder: Encoder, data: Data, held_out: float) -> None:
-        """With a share to be `held_out`, the second file gets it: whole records, or rows of what has no records."""
-        self._encoder, self._data, self._held_out = encoder, data, held_out
+    def __init__(
+        self,
+        files: Sequence[BinaryIO],
+        encoder: Encoder,
+        data: Data,
+        columns: Columns,
+        fraction: float = 0.0,
+        excluded: Digests | None = None,
+    ) -> None:
+        """The second file gets the `fraction` that is held out: whole records, or rows of what has no records.
+
+        The documents and the rows that are `excluded` are left out.
+        """
+        self._encoder, self._data, self._columns = encoder, data, columns
+        self._fraction, self._excluded = fraction, excluded
         self._parts = [_Part(file) for file in files]
-        self._packers = [Packer(data.seq_length, encoder.eod_id, part.write) for part in self._parts]
-        self._by_rows = Packer(data.seq_length, encoder.eod_id, self._share_out) if held_out else self._packers[0]
-        self._records, self._rows = itertools.count(), 0
-        # Not yet tokenised: all pieces of text or all examples, each with the part that it goes to.
-        self._batch: list[tuple[int, Any]] = []
+        # What concerns all the sources is counted in the first part.
+        self._tally = self._parts[0].contents
+        outputs = [self._write_unless_excluded, *(part.write for part in self._parts[1:])]
+        self._packers = [Packer(data.seq_length, encoder.eod_id, output) for output in outputs]
+        self._by_rows = Packer(data.seq_length, encoder.eod_id, self._share_out) if fraction else self._packers[0]
+        self._record_split, self._row_split, self._whole_files = Split(fraction), Split(fraction), Digests()
+        self._lost = LostCharacters(encoder.tokenizer)
+        # Not yet tokenised: all pieces of text, or all examples.
+        self._batch: list[_Queued] = []
         self._batch_characters = 0
 
-    def write(self, sources: list[Source], schema: Schema) -> list[Contents]:
+    def write(self, sources: list[Source]) -> list[Contents]:
         for source in sources:
             if isinstance(source, CorpusFile):  # Quickly, rather than after much tokenising.
                 tables.check(source.path)
@@ -96,14 +137,17 @@ class CorpusWriter:
             before = 0
             for source in sources:
                 self._source = source
-                if isinstance(source, CorpusFile) and not source.is_text:
+                if isinstance(source, CorpusFile) and self._is_repeated_file(source):
+                    self._count_repeated(source.name)
+                elif isinstance(source, CorpusFile) and not source.is_text:
                     self._add_id_file(source)
                 else:  # Text files run on from one another.
-                    self._add_documents(schema, lambda done, before=before: advance(before + done))  # type: ignore[misc]
+                    self._add_documents(lambda done, before=before: advance(before + done))  # type: ignore[misc]
                 before += source.size
                 advance(before)
         self._flush()
-        self._parts[0].contents.masked = self._encoder.masker.take_tally() if self._encoder.masker else {}
+        self._tally.tokenizer_notes = self._lost.notes()
+        self._tally.masked = self._encoder.masker.take_tally() if self._encoder.masker else {}
         for part in self._parts:
             part.contents.digest = part.digest.hexdigest()
         return [part.contents for part in self._parts]
@@ -116,30 +160,89 @@ class CorpusWriter:
             self._by_rows.add_ids(self._checked(block))
         self._flush()
 
-    def _add_documents(self, schema: Schema, on_progress: Callable[[int], None]) -> None:
-        notes, has_records = self._parts[0].contents.note_file, self._source.has_records
-        for document in map(self._encoder.masked, self._source.documents(schema, notes, on_progress)):
-            side = int(has_records and self._held_out > 0 and is_held_out(next(self._records), self._held_out))
-            contents = self._parts[side].contents
-            if isinstance(document, tuple):
-                contents.documents += 1
-                contents.examples += 1
-                contents.chats += isinstance(document, Chat)
-                self._queue(side, document, len(repr(document)))
-                continue
-            pieces = _pieces(document)
-            if first := next(pieces, None):
-                contents.documents += 1
-                for piece in itertools.chain([first], pieces):
-                    self._queue(side, piece, len(piece.body))
-            else:
-                contents.empty += 1
+    def _is_repeated_file(self, file: CorpusFile) -> bool:
+        """Text files run on from one another, so a copy of one is cut into other rows, which no digest would tell."""
+        if not file.is_text or file.has_records or self._columns.began_earlier:
+            return False
+        if not (self._fraction or self._excluded):
+            return False
+        digest = held_out.digest_of_text(text_parts(file.path, self._columns.schema.encoding))
+        if not digest:
+            return False
+        if self._excluded:
+            return digest in self._excluded
+        is_repeated = digest in self._whole_files
+        self._whole_files.add(digest)
+        return is_repeated
+
+    def _add_documents(self, on_progress: Callable[[int], None]) -> None:
+        source, tally = self._source, self._tally
+        if isinstance(source, DemoText):
+            documents: Iterator[Document] = (Document(text, source.name) for text in source.documents())
+        else:
+            documents = source.documents(self._columns, tally.note_file, tally.column_notes.append, on_progress)
+        for document in documents:
+            tally.is_corrected |= document.is_corrected
+            side = self._side(document)
+            if side is not None:
+                self._add_document(document, side)
         self._encode_batch()
 
-    def _queue(self, side: int, item: Any, characters: int) -> None:
-        if self._batch and (type(item) is Piece) != (type(self._batch[0][1]) is Piece):
+    def _side(self, document: Document) -> int | None:
+        """The part that it goes to, if any."""
+        if not self._source.has_records:
+            return 0
+        if document.is_unwanted:
+            self._tally.unwanted += 1
+            self._tally.first_unwanted = self._tally.first_unwanted or document.place
+        if self._columns.began_earlier:  # Every record has its place in the count, and a copy is like any other.
+            is_held = bool(self._fraction) and self._record_split.holds_out(None)
+            return None if document.is_unwanted else int(is_held)
+        if document.is_unwanted:
+            return None
+        if not (self._fraction or self._excluded):
+            return 0
+        assert isinstance(document.content, str | Pair | Chat)
+        digest = held_out.digest_of(document.content)
+        if not self._excluded:
+            return int(self._record_split.holds_out(digest))
+        if digest and digest in self._excluded:
+            self._count_repeated(document.place)
+            return None
+        return 0
+
+    def _count_repeated(self, place: str) -> None:
+        self._tally.repeated += 1
+        self._tally.first_repeated = self._tally.first_repeated or place
+
+    def _add_document(self, document: Document, side: int) -> None:
+        contents, content = self._parts[side].contents, self._encoder.masked(document.content)
+        if isinstance(content, Chat):
+            contents.chats += 1
+            self._tally.is_corrected |= (
+                self._columns.began_earlier and self._encoder.template.fitted(content) != content
+            )
+        if isinstance(content, Pair | Chat):
+            contents.documents += 1
+            contents.examples += 1
+            self._queue(_Queued(side, content, document.place), len(repr(content)))
+            return
+        pieces = _pieces(content)
+        first = next(pieces, None)
+        if not first:
+            contents.empty += 1
+            return
+        contents.documents += 1
+        line = None if self._source.has_records else 1
+        for piece in itertools.chain([first], pieces):
+            self._queue(_Queued(side, piece, document.place, line), len(piece.body))
+            if line:
+                line += piece.body.count("\n")
+
+    def _queue(self, queued: _Queued, characters: int) -> None:
+        if self._batch and (type(queued.item) is Piece) != (type(self._batch[0].item) is Piece):
             self._encode_batch()
-        self._batch.append((side, item))
+        self._batch.append(queued)
         self._batch_characters += characters
         if self._batch_characters >= _BATCH_CHARACTERS or len(self._batch) >= _BATCH_DOCUMENTS:
             self._encode_batch()
@@ -147,18 +250,24 @@ class CorpusWriter:
     def _encode_batch(self) -> None:
         batch, self._batch, self._batch_characters = self._batch, [], 0
         for side, (packer, part) in enumerate(zip(self._packers, self._parts, strict=True)):
-            if not (items := [item for own, item in batch if own == side]):
+            own = [queued for queued in batch if queued.side == side]
+            if not own:
                 continue
-            if type(items[0]) is Piece:
-                texts, marked = self._encoder.texts(items)
-                part.contents.marked += marked
-                ids = np.fromiter(itertools.chain.from_iterable(texts), ID)
-                (packer if self._source.has_records else self._by_rows).add_ids(self._checked(ids))
+            if type(own[0].item) is Piece:
+                self._add_pieces(own, packer if self._source.has_records else self._by_rows, part.contents)
             else:
-                self._add_examples(items, packer, part.contents)
+                self._add_examples([queued.item for queued in own], packer, part.contents)
+
+    def _add_pieces(self, batch: list[_Queued], packer: Packer, contents: Contents) -> None:
+        texts, marked = self._encoder.texts([queued.item for queued in batch])
+        contents.marked += marked
+        for queued, ids in zip(batch, texts, strict=True):
+            self._lost.add(queued.item.body, ids, queued.place, queued.line)
+        packer.add_ids(self._checked(np.fromiter(itertools.chain.from_iterable(texts), ID)))
 
     def _add_examples(self, examples: list[Any], packer: Packer, contents: Contents) -> None:
-        encoded, width = self._encoder.examples(examples, contents.note_example), self._data.seq_length + 1
+        encoded = self._encoder.examples(examples, contents.note_example, self._lost.add)
+        width = self._data.seq_length + 1
         self._checked(np.concatenate([ids for ids, _ in encoded]))
         for example, (ids, answers) in zip(examples, encoded, strict=True):
             contents.longest_example = max(contents.longest_example, len(ids))
@@ -170,17 +279,25 @@ class CorpusWriter:
                 contents.truncated += 1
                 contents.note_example("are longer than data.seq_length, and lose their ends", example.place)
 
+    def _write_unless_excluded(self, rows: np.ndarray) -> None:
+        if self._excluded:
+            is_kept = [digest not in self._excluded for digest in held_out.digests_of_rows(rows)]
+            self._tally.repeated_rows += is_kept.count(False)
+            rows = rows[np.array(is_kept, bool)]
+        self._parts[0].write(rows)
+
     def _share_out(self, rows: np.ndarray) -> None:
-        for part, share in zip(self._parts, hold_out(rows, self._held_out, self._rows), strict=True):
-            part.write(share)
-        self._rows += len(rows)
+        digests = [None] * len(rows) if self._columns.began_earlier else held_out.digests_of_rows(rows)
+        is_held = np.array([self._row_split.holds_out(digest) for digest in digests], bool)
+        self._parts[0].write(rows[~is_held])
+        self._parts[1].write(rows[is_held])
 
     def _flush(self) -> None:
         for packer in (*self._packers, self._by_rows):
             packer.flush()
 
     def _checked(self, ids: np.ndarray) -> np.ndarray:
-        name, length, contents = self._source.name, self._data.seq_length, self._parts[0].contents
+        name, length, contents = self._source.name, self._data.seq_length, self._tally
         if ids.dtype.kind not in "iu":
             raise InputError(f"{name} holds {ids.dtype} values; ids should be integers")
         if ids.ndim == 2 and ids.shape[1] != length + 1:
