@@ -180,6 +180,8 @@ class Examples(RowDataset[Pieces, ExampleBatch]):
         pieces = self.contents[key].everything
         uses = {name: "an input" for piece in pieces for name in piece.inputs}
         uses |= {name: "a label" if self._has_head else "not used" for piece in pieces for name in piece.labels}
+        if self._classes:
+            uses[self.job.data.labels[0]] = f"a label, which numbers the classes {', '.join(self._classes):.300}"
         if any(piece.named for piece in pieces):
             uses[IDS] = "the rows' ids"
         return [f"{name:.60}: {use}" for name, use in uses.items()]
