@@ -53,7 +53,7 @@ def _export_adapter(
     if not kind["task_type"]:
         kind["auto_mapping"] = {"base_model_class": analysis.class_name, "parent_library": "transformers"}
     if config.model.classes:
-        head = {key: settings[key] for key in ("id2label", "label2id", "problem_type") if key in settings}
+        head = {key: value for key, value in settings.items() if key in ("id2label", "label2id", "problem_type")}
         texts = texts | {HEAD_SETTINGS: as_json(head)}
     return write_adapter(destination, config, model, weights, kind, texts, paths_in(analysis.recipe).path_of)
 
