@@ -2,11 +2,14 @@
 
 import re
 import statistics
+import unicodedata
 from collections.abc import Collection, Mapping
 
-# Among numbers, `_NO_NUMBER` mean no label too. Among words, they may be classes.
-_NO_LABEL = frozenset({"", "nan", "null", "n/a", "#n/a", "<na>", "\\n", "?", "unlabeled", "unlabelled"})
-_NO_NUMBER = _NO_LABEL | {"na", "none", "-", "--", "."}
+from splitfl.data.tabular import numbers
+
+_NO_LABEL = numbers.EMPTY | {"?", "unlabeled", "unlabelled"}
+# Among words, the others of these may be classes.
+_NO_NUMBER = _NO_LABEL | numbers.NO_NUMBER
 _NUMBERS_FOR_NONE = ("-1", "-100")
 _SYNONYMS = ({"yes", "y", "true", "t", "1", "positive"}, {"no", "n", "false", "f", "0", "negative"})
 # A stray spelling is at least this many times rarer than the usual class, and than the class that it misspells.
@@ -27,19 +30,19 @@ def may_mean_none(label: str) -> bool:
 
 def unlabelled(counts: Mapping[str, int]) -> set[str]:
     """Those that stand for no label. -1 is a class beside 1 alone, and beside 0 and 1 unless it is rare."""
-    numbers = {label: count for label, count in counts.items() if not is_blank(label)}
-    if not all(re.fullmatch(r"-?[\d.,]+", label) for label in numbers):
+    filled = {label: count for label, count in counts.items() if not is_blank(label)}
+    if not all(re.fullmatch(r"-?[\d.,]+", label) for label in filled):
         words = {label for label in counts if label.strip().casefold() in _NO_LABEL}
         others = [label for label in counts if label not in words and label not in _NUMBERS_FOR_NONE]
         if any(re.fullmatch(r"-?[\d.,]+", label) for label in others):
             return words
         return words | (counts.keys() & set(_NUMBERS_FOR_NONE))
-    found = counts.keys() - numbers.keys()
-    others = [label for label in numbers if label not in _NUMBERS_FOR_NONE]
+    found = counts.keys() - filled.keys()
+    others = [label for label in filled if label not in _NUMBERS_FOR_NONE]
     if len(others) < 2 or not all(map(str.isdecimal, others)):
         return found
-    found |= numbers.keys() & set(_NUMBERS_FOR_NONE)
-    if set(others) == {"0", "1"} and 2 * numbers.get("-1", 0) >= min(numbers["0"], numbers["1"]):
+    found |= filled.keys() & set(_NUMBERS_FOR_NONE)
+    if set(others) == {"0", "1"} and 2 * filled.get("-1", 0) >= min(filled["0"], filled["1"]):
         found.discard("-1")
     return found
 
@@ -53,6 +56,11 @@ def stray(counts: Mapping[str, int]) -> tuple[str, str] | None:
         totals[first] = totals.get(first, 0) + count
     if len(totals) < 3:
         return None
+    by_words: dict[str, str] = {}
+    for label in totals:
+        other = by_words.setdefault("".join(_words(label)), label)
+        if other != label:
+            return label, other
     are_few = len(totals) <= _FEW_CLASSES
     usual = statistics.median_high(totals.values())
     common = [label for label, count in totals.items() if count * _RARER > usual]
@@ -69,10 +77,17 @@ def stray(counts: Mapping[str, int]) -> tuple[str, str] | None:
     return None
 
 
+def _words(label: str) -> list[str]:
+    plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".").strip(" '\"")
+    return re.split(r"(?<=[^\W\d])[ _-]+(?=\w)", plain)
+
+
 def _forms(label: str, are_few: bool) -> set[str]:
-    """Two labels share one if they differ in their separators, or by a slip in one letter of a word."""
-    words = re.split(r"(?<=[^\W\d])[ _-]+(?=\w)", label.casefold().strip(" .'\"")[:_LONGEST_COMPARED])
+    """Two labels share one if they differ by a slip in one letter of a word."""
+    words = _words(label)
     found = {"".join(words)}
+    if len(label) > _LONGEST_COMPARED:
+        return found
     for place, word in enumerate(words):
         if word.isalpha() and len(word) >= (3 if are_few else 6) and len(set(word)) > 2:
             before, after = "".join(words[:place]), "".join(words[place + 1 :])

@@ -193,7 +193,7 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
         if stray:
             place = next(example.place for example in examples if stray[0] in (example.labels or ()))
             raise InputError(
-                f"{place}: the rare label {stray[0]!r:.60} looks like a spelling of {stray[1]!r:.60}; correct it, or"
+                f"{place}: the label {stray[0]!r:.60} looks like a spelling of {stray[1]!r:.60}; correct it, or"
                 " list the classes in model.classes"
             )
         if len(known) == 2 and counts.keys() == {"-1", "0", "1"}:

@@ -1,17 +1,20 @@
 """Whether a text's labels are one class, several classes, or numbers to regress on, in the words of transformers."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from splitfl.data import label_checks
 from splitfl.data.classes import list_in
+from splitfl.data.tabular import numbers
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 SEPARATOR = re.compile("[,;|]")
 _MAX_NUMBERED_CLASSES = 20
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+# Labels are numbers if this share of them are. The others are then refused, each with its line.
+_MOSTLY = 0.75
 _WITH_A_COMMA = re.compile(r"[-+]?\d+(,\d+)?")
 
 
@@ -26,26 +29,34 @@ def problem_type_of(cells: Sequence[Any], decimal: str | None) -> str | None:
     """None if a label such as 4,8 may be one number or two classes."""
     lists = [found for found in map(list_in, cells) if found is not None]
     if lists:
-        values = [str(value) for found in lists for value in found]
-        return REGRESSION if all(map(_NUMBER.fullmatch, values)) and _has_fractions(values) else MULTI_LABEL
+        values = [_number(str(value)) for found in lists for value in found]
+        return REGRESSION if not any(map(math.isnan, values)) and _has_fractions(values) else MULTI_LABEL
     counts = Counter(str(cell).strip() for cell in cells if cell is not None and not label_checks.is_blank(str(cell)))
     if all(map(_WITH_A_COMMA.fullmatch, counts)) and any("," in label for label in counts):
         return {",": REGRESSION, ".": MULTI_LABEL}.get(decimal or "")
-    if all(map(_NUMBER.fullmatch, counts)):
-        return REGRESSION if _are_measured(counts) else SINGLE_LABEL
+    by_value = Counter[float]()
+    for label, count in counts.items():
+        if not math.isnan(value := _number(label)):
+            by_value[value] += count
+    if by_value and by_value.total() >= _MOSTLY * counts.total() and _are_measured(by_value):
+        return REGRESSION
     return MULTI_LABEL if _are_lists(list(counts)) else SINGLE_LABEL
 
 
-def _has_fractions(numbers: Sequence[str]) -> bool:
-    return any(not float(number).is_integer() for number in numbers)
+def _number(label: str) -> float:
+    by_point = numbers.parse(label.lower(), ".")
+    return numbers.parse(label.lower(), ",") if math.isnan(by_point) else by_point
 
 
-def _are_measured(counts: Counter[str]) -> bool:
+def _has_fractions(values: Iterable[float]) -> bool:
+    return any(not value.is_integer() for value in values)
+
+
+def _are_measured(counts: Counter[float]) -> bool:
     """Whole numbers are classes, unless there are many, with gaps between them, and most occur once."""
-    values = set(map(float, counts))
-    if _has_fractions(list(counts)):
-        return len(values) > 2 or counts.total() == len(values)
-    if len(values) <= _MAX_NUMBERED_CLASSES or max(values) <= len(values):
+    if _has_fractions(counts):
+        return len(counts) > 2 or counts.total() == len(counts)
+    if len(counts) <= _MAX_NUMBERED_CLASSES or max(counts) <= len(counts):
         return False
     return 2 * list(counts.values()).count(1) > len(counts)
 
@@ -53,7 +64,7 @@ def _are_measured(counts: Counter[str]) -> bool:
 def _are_lists(labels: Sequence[str]) -> bool:
     """One class may be called "Food, drink". Its parts then come up in no other label."""
     if all(re.fullmatch(r"\d+( +\d+)*", label) for label in labels):
-        return True
+        return any(" " in label for label in labels)
     if any(re.search(r"[^\W\d][,;|]\w|\d[;|]\d|\d,\d+,\d", label) for label in labels):
         return True
     parts = Counter(part for label in {one.casefold() for one in labels} for part in _parts(label))

@@ -91,7 +91,7 @@ def test_names_in_a_second_column_keep_a_head_that_calls_them_otherwise(tmp_path
 
 def test_a_stray_spelling_is_refused_with_its_line(tmp_path, sentiment):
     path = labelled(tmp_path, [*["positive", "negative"] * 4, "postive"])
-    with pytest.raises(InputError, match=r"line 9: the rare label 'postive' looks like a spelling of 'positive'"):
+    with pytest.raises(InputError, match=r"line 9: the label 'postive' looks like a spelling of 'positive'"):
         dataset_for(TEXT, path, tmp_path, **sentiment)
 
 
@@ -119,6 +119,15 @@ def test_scores_are_regressed_on_although_the_model_is_a_classifier(tmp_path):
     assert run.evaluations[-1]["rmse"] == pytest.approx((sum(error**2 for error in errors) / 4) ** 0.5, rel=1e-5)
     run.export(tmp_path / "export")
     assert '"problem_type": "regression"' in (tmp_path / "export" / "config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "cells", [("4.8", "(2.5)", "1,234.5", "#DIV/0!"), ("4,8", "-2,5", "1.234,5", ""), ("480%", "2.5-", "$1234.50", "-")]
+)
+def test_scores_may_be_written_as_spreadsheets_write_numbers(tmp_path, cells):
+    path = written(tmp_path, "a.csv", "text;label\n" + "".join(f"anna;{cell}\n" for cell in cells))
+    dataset = dataset_for(TEXT, path, tmp_path)
+    assert [example.labels for example in dataset.examples_of["data.train"]] == [[4.8], [-2.5], [1234.5]]
 
 
 def test_the_job_can_say_that_such_numbers_are_classes(tmp_path):

@@ -79,11 +79,10 @@ class Tagged(LabelledByToken):
         columns = self._tables.columns(path, records)
         if len(records) < 2 or "tokens" not in columns.read or any(map(_is_several, columns.cells(LABEL))):
             return records
-        # A word may hold a space, as 10 000 does.
-        if 10 * sum(map(_is_several, columns.cells("tokens"))) > len(records):
-            return records
         has_marks = any(record.follows_empty_row for record in records[1:]) or columns.has_any(conll.SENTENCE_COLUMNS)
-        if not has_marks and (self.began_earlier or self.job.predicts):
+        # A word may hold a space, as 10 000 does.
+        has_sentences = 2 * sum(map(_is_several, columns.cells("tokens"))) >= len(records)
+        if has_sentences or (not has_marks and (self.began_earlier or self.job.predicts)):
             return records
         self.corrected.add(key)
         return conll.by_sentence(
