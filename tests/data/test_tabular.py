@@ -79,7 +79,6 @@ def test_a_table_gives_the_same_however_it_was_saved(tmp_path, kind, party):
         ("1'234.5", ".", 1234.5),
         ("12,34,567", ".", 1234567),
         ("1,5e3", ",", 1500),
-        ("1970-01-03", ".", 2),
     ],
 )
 def test_numbers_are_read_in_their_styles(text, mark, value):
@@ -105,7 +104,7 @@ def test_inputs_are_centred_bins_and_categories_and_what_is_unknown_is_zero(tmp_
     means = [0.5, 0.5, 2 / 3, 1 / 3, 0.25]
     expected = np.array([[0, 1, 1, 0.5, 0], [*means[:4], 1], [1, 0, 1, 1, 0], [*means[:4], 1]]) - means
     assert dataset.evaluation_batch(0, 4).arrays["features"] == pytest.approx(expected, abs=1e-6)
-    assert "1 cells of x, such as 'soon' in" in dataset.warnings[0] and "eval.csv, line 5" in dataset.warnings[0]
+    assert "1 cells of x, such as 'soon' in" in dataset.warnings[-1] and "eval.csv, line 5" in dataset.warnings[-1]
 
 
 def test_held_out_rows_have_no_part_in_the_preprocessing(tmp_path):
@@ -116,8 +115,8 @@ def test_held_out_rows_have_no_part_in_the_preprocessing(tmp_path):
 def test_an_owner_can_override_what_was_inferred(tmp_path):
     path = written(tmp_path, CLEAN)
     shown = read(path, types={"Amount": "category", "colour": "ignore"}).columns()
-    assert [line.split()[:2] for line in shown] == [["amount", "category,"], ["limit", "number"]]
-    assert [line.split()[0] for line in read(path, features=["limit"]).columns()] == ["limit"]
+    assert [line.split()[:2] for line in shown] == [["amount", "category,"], ["limit", "number"], ["colour", "not"]]
+    assert [line.split()[1] for line in read(path, features=["limit"]).columns()] == ["number", "not", "not"]
     assert read(path, "head").labels.is_regression
     assert read(path, "head", types={"share": "category"}).labels.classes == ("0.125", "0.25", "0.5", "0.75", "1")
     with pytest.raises(InputError, match=r"has no column color, only id, amount, .*; check data\.types"):
@@ -148,11 +147,7 @@ def test_a_file_that_shows_no_decimal_mark_is_read_as_training_was(tmp_path):
     assert dataset.evaluation_batch(0, 1).arrays["features"].tolist() == [[0]]
 
 
-def test_dates_that_cannot_be_read_and_columns_that_have_changed_are_named(tmp_path):
-    train = written(
-        tmp_path,
-        "id,born,seen,c,share\n" + "".join(f"{n},1/{n}/2020,{n}.1.2020,c{n % 2},{n % 2}\n" for n in range(1, 9)),
-    )
-    dataset = read(train, eval=str(written(tmp_path, "id,seen,c,share\n9,2020/1/4,other,1\n", "eval.csv")))
-    assert "born seems to hold dates" in dataset.warnings[0] and "100% of c is empty or new" in dataset.warnings[1]
-    assert "number from 18262 to 18269" in dataset.columns()[2]
+def test_a_held_out_column_that_is_new_to_the_model_is_named(tmp_path):
+    train = written(tmp_path, "id,c,share\n" + "".join(f"{n},c{n % 2},{n % 2}\n" for n in range(1, 9)))
+    dataset = read(train, eval=str(written(tmp_path, "id,c,share\n9,other,1\n", "eval.csv")))
+    assert "100% of c is empty or new" in dataset.warnings[0]

@@ -125,6 +125,14 @@ def test_predictions_are_the_exported_models_in_the_order_of_the_owners_file(tra
         command("predict", trained.run, new_rows["insurer"], "--live", "--to", tmp_path / "out.csv")
 
 
+def test_a_partners_column_in_another_unit_is_refused(trained, new_rows, tmp_path):
+    customers.write(tmp_path / "cents.csv", INSURER | {"premium": INSURER["premium"] * 100}, np.arange(99))
+    cents = f"--data=insurer={tmp_path}/cents.csv"
+    with pytest.raises(splitfl.InputError, match="the column premium lies far from the training values"):
+        command("predict", trained.run, new_rows["bank"], cents, "--to", tmp_path / "out.csv")
+    assert not (tmp_path / "out.csv").exists()
+
+
 @pytest.mark.slow
 def test_sites_predict_live_with_their_own_folders_alone(trained, new_rows, tmp_path, shell, ports):
     site = write_job(
@@ -184,7 +192,8 @@ def test_many_classes_and_regression_with_an_owner_that_has_labels_alone(tmp_pat
     data = [f"--data={owner}={tmp_path / owner}.csv" for owner in ("bank", "insurer")]
     command("predict", tmp_path / "run", *data, "--to", tmp_path / "out.csv")
     found, truth = read_csv(tmp_path / "out.csv"), dict(zip(IDS, INSURER[label], strict=True))
-    assert list(found[0]) == ["id", "prediction"]
+    scores = [f"score_{name}" for name in np.unique(INSURER[label])] if label == "policy" else []
+    assert list(found[0]) == ["id", "prediction", *scores]
     if label == "policy":
         assert last["accuracy"] == 1 and all(row["prediction"] == truth[row["id"]] for row in found)
     else:

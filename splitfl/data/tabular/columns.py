@@ -1,178 +1,146 @@
-"""A table's files, read into columns that take little memory."""
+"""One column of a table, in memory that follows the size of its text."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from decimal import Decimal
-from pathlib import Path
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import numpy as np
 
-from splitfl.core.errors import InputError
-from splitfl.data.files.schema import Row, Schema
-from splitfl.data.files.tables import Record, column_name
-from splitfl.data.tabular import numbers
+from splitfl.data.tabular import codes, numbers
+from splitfl.data.tabular.dates import Dates
 
-MAX_COLUMNS, MAX_CELL_CHARACTERS = 2000, 100
-_CHUNK_ROWS = 4096
-# The names under which pandas saves its row numbers.
-_UNNAMED = ("", "unnamed: 0", "__index_level_0__")
+# A column is one of numbers, or of dates, if at most this share of its filled cells hold anything else.
+STRAY_SHARE = 0.1
+_SAMPLED_TEXTS = 200
 
 
 @dataclass(frozen=True)
 class Column:
-    """Each distinct value is held once: as UTF-8 text, and as a number or NaN."""
+    """Each different value of a file is held once, as text and as a number or NaN. A code is such a value's index."""
+
+    NO_NUMBER: ClassVar[frozenset[str]] = numbers.NO_NUMBER
+    parse: ClassVar = staticmethod(numbers.parse)
 
     name: str
-    texts: np.ndarray
+    length: int
+    # For each file: its values in UTF-8, with a tab between them. The first is the empty one.
+    packed: tuple[bytes, ...]
     numbers: np.ndarray
-    # Each row's value.
-    codes: np.ndarray
+    # The rows that have a cell, unless all have one, and their codes.
+    filled: np.ndarray | None
+    filled_codes: np.ndarray
     # Its decimal mark, if its file showed one.
     decimal: str | None = None
 
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[int, Self]], length: int) -> Self:
+        """Each of `parts` is one file's column, after the number of its first row."""
+        rows, found, offset = [], [], 0
+        for start, part in parts:
+            rows.append(start + (np.arange(part.length, dtype=np.int32) if part.filled is None else part.filled))
+            found.append(part.filled_codes + offset)
+            offset += len(part.numbers)
+        is_whole = sum(part.length for _, part in parts if part.filled is None) == length
+        return cls(
+            parts[0][1].name,
+            length,
+            tuple(texts for _, part in parts for texts in part.packed),
+            np.concatenate([part.numbers for _, part in parts]),
+            None if is_whole else np.concatenate(rows),
+            np.concatenate(found),
+            next((part.decimal for _, part in parts if part.decimal), None),
+        )
+
+    @property
+    def texts(self) -> list[str]:
+        return b"\t".join(self.packed).decode().split("\t")
+
+    @property
+    def codes(self) -> np.ndarray:
+        """Each row's."""
+        if self.filled is None:
+            return self.filled_codes
+        found = np.zeros(self.length, np.int32)
+        found[self.filled] = self.filled_codes
+        return found
+
     @functools.cached_property
-    def keys(self) -> list[str]:
-        """Each value as a category."""
-        return list(map(category, map(bytes.decode, self.texts), self.numbers.tolist()))
+    def dates(self) -> Dates:
+        return Dates(self.texts)
+
+    @functools.cached_property
+    def is_blank(self) -> np.ndarray:
+        """By code: whether it stands for an empty cell, among numbers or dates."""
+        found, texts = np.isnan(self.numbers), self.texts
+        found[found] = [texts[code].casefold() in self.NO_NUMBER for code in np.flatnonzero(found).tolist()]
+        return found
+
+    @functools.cached_property
+    def is_percent(self) -> np.ndarray:
+        """By code."""
+        if not any(b"%" in packed for packed in self.packed):
+            return np.zeros(len(self.numbers), bool)
+        return np.array(["%" in text for text in self.texts])
+
+    @property
+    def is_word(self) -> np.ndarray:
+        """By code."""
+        return np.isnan(self.numbers) & ~self.is_blank
+
+    def keys(self, as_typed: bool) -> list[str]:
+        """Each value as a category. The empty one is "". NA is a value only among words."""
+        has_words = self.is_word.any()
+        pairs = zip(self.texts, self.numbers.tolist(), strict=True)
+        found = (category(text, math.nan if as_typed else number) for text, number in pairs)
+        return [key if has_words or key != "na" else "" for key in found]
 
     def text(self, row: int) -> str:
-        return self.texts[self.codes[row]].decode()
+        return self.texts[self.codes[row]]
 
-    def rows_with_words(self, rows: np.ndarray) -> np.ndarray:
-        """Those of `rows` whose cell is no number, and is not empty."""
-        others = np.flatnonzero(np.isnan(self.numbers))
-        words = [code for code in others if self.texts[code].decode().casefold() not in numbers.NO_NUMBER]
-        return rows[np.isin(self.codes[rows], words)]
+    def first_row(self, code: int) -> int:
+        return int(np.argmax(self.codes == code))
+
+    def counts(self, rows: np.ndarray) -> np.ndarray:
+        """By code."""
+        return np.bincount(self.codes[rows], minlength=len(self.numbers))
+
+    def counts_by_key(self, rows: np.ndarray, as_typed: bool) -> Counter[str]:
+        found = Counter[str]()
+        for key, count in zip(self.keys(as_typed), self.counts(rows).tolist(), strict=True):
+            found[key] += count
+        return +found
+
+    def holds_numbers(self, counts: np.ndarray) -> bool:
+        return bool(counts[self.is_word].sum() <= STRAY_SHARE * counts[~self.is_blank].sum())
+
+    def holds_dates(self, counts: np.ndarray) -> bool:
+        filled = np.flatnonzero((counts > 0) & ~self.is_blank)
+        texts, step = self.texts, math.ceil(len(filled) / _SAMPLED_TEXTS) or 1
+        if not Dates([texts[code] for code in filled[::step]]).are_dates.any():
+            return False
+        return bool(counts[filled][~self.dates.are_dates[filled]].sum() <= STRAY_SHARE * counts[filled].sum())
+
+    def holds_codes(self, counts: np.ndarray) -> bool:
+        return codes.are_codes(self._occurring(counts), counts[~self.is_blank].sum())
+
+    def is_spelled_as_codes(self, counts: np.ndarray) -> bool:
+        return any(map(codes.are_spelled_as_codes, self._occurring(counts)))
+
+    def _occurring(self, counts: np.ndarray) -> list[list[str]]:
+        """For each file: its texts that are counted, and are not blank."""
+        occurs = iter(((counts > 0) & ~self.is_blank).tolist())
+        return [[text for text in packed.decode().split("\t") if next(occurs)] for packed in self.packed]
 
 
 def category(text: str, number: float) -> str:
-    """1 and 1.0 are one category, and so are Yes and yes. The empty one is ""."""
+    """1 and 1.0 are one category, and so are Yes, yes and "yes.". The empty one is ""."""
     if not math.isnan(number):
         return f"{number + 0.0:.15g}"
-    return "" if text.casefold() in numbers.EMPTY else " ".join(text.casefold().split())
-
-
-@dataclass
-class Request:
-    """Names are in lower case."""
-
-    id: Sequence[str]
-    # Its fields are the columns that the table must have.
-    schema: Schema
-    # Which others to read.
-    wants: Callable[[str], bool]
-    decimal: str | None
-    decimal_key: str
-    on_note: Callable[[str], None]
-    # By column: the decimal marks that the training files had, for a file that shows none.
-    earlier_marks: Mapping[str, str | None] = field(default_factory=dict)
-
-
-@dataclass
-class Columns:
-    by_name: dict[str, Column] = field(default_factory=dict)
-    # In lower case: those in the header, read or not.
-    names: list[str] = field(default_factory=list)
-    # Each row's id, as it is written, with a tab between its columns.
-    ids: list[str] = field(default_factory=list)
-    # For each file: "FILE, line", and its rows' lines.
-    _places: list[tuple[str, np.ndarray]] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return sum(len(lines) for _, lines in self._places)
-
-    def place(self, row: int) -> str:
-        for name, lines in self._places:
-            if row < len(lines):
-                return f"{name} {lines[row]}"
-            row -= len(lines)
-        raise IndexError(row)
-
-    def add_file(self, path: Path, request: Request) -> None:
-        records = request.schema.records(path, request.on_note)
-        if not (first := next(records, None)):
-            return
-        names, lines = _names(path, first, request), []
-        wanted = [name for name in names if name in request.schema.fields or request.wants(name)]
-        chunks = {name: list[np.ndarray]() for name in wanted if name not in request.id}
-        records, self.names, typed = itertools.chain([first], records), list(names), set[str]()
-        while rows := list(itertools.islice(records, _CHUNK_ROWS)):
-            lines.append(np.array([row.number for row in rows]))
-            for name, parts in chunks.items():
-                if not first.delimiter and any(isinstance(row.value.get(names[name]), float | Decimal) for row in rows):
-                    typed.add(name)
-                parts.append(np.array([cell[:MAX_CELL_CHARACTERS].encode() for cell in _cells(rows, names[name])]))
-            self.ids += map("\t".join, zip(*(_cells(rows, names[name]) for name in request.id), strict=True))
-        if self._places and (odd := sorted(chunks.keys() ^ self.by_name.keys())):
-            raise InputError(f"{path} and the files before it differ in the column {odd[0]:.80}")
-        distinct = {name: _distinct(np.concatenate(chunks.pop(name))) for name in list(chunks)}
-        marks = _decimal_marks(
-            path, {name: texts for name, (texts, _) in distinct.items() if name not in typed}, first.delimiter, request
-        )
-        for name, (texts, codes) in distinct.items():
-            values = np.fromiter(
-                (numbers.parse(text, marks.get(name) or ".") for text in _lowered(texts)), float, len(texts)
-            )
-            self._extend(name, Column(names[name], texts, values, codes, marks.get(name)))
-        self._places.append((f"{path}, {first.unit}", np.concatenate(lines)))
-
-    def _extend(self, name: str, more: Column) -> None:
-        if old := self.by_name.get(name):
-            pairs = (old.texts, more.texts), (old.numbers, more.numbers), (old.codes, more.codes + len(old.texts))
-            texts, values, codes = map(np.concatenate, pairs)
-            more = Column(old.name, texts, values, codes, old.decimal or more.decimal)
-        self.by_name[name] = more
-
-
-def _names(path: Path, first: Record, request: Request) -> dict[str, str]:
-    """In lower case, to their spelling in the file."""
-    names = {column_name(name): name for name in first.value if column_name(name) not in _UNNAMED}
-    if len(names) > MAX_COLUMNS:
-        raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns")
-    if any(_cells([first], name)[0] for name in first.value.keys() - names.values()):
-        request.on_note(f"{path}: a column without a name of its own is not read")
-    Row(request.schema, names, str(path)).require(request.schema.fields)
-    return names
-
-
-def _cells(rows: Sequence[Record], name: str) -> list[str]:
-    cells = (row.value.get(name) for row in rows)
-    return [cell.strip().replace("\t", " ") if isinstance(cell, str) else _as_text(cell) for cell in cells]
-
-
-def _as_text(value: object) -> str:
-    """A whole number is written as an id would be."""
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, float | Decimal) and math.isfinite(value):
-        return str(int(value)) if value == int(value) else str(value)
-    return "" if value is None else str(value)
-
-
-def _distinct(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    texts, codes = np.unique(cells, return_inverse=True)
-    return texts, codes.astype(np.int32)
-
-
-def _lowered(texts: np.ndarray) -> Iterator[str]:
-    return (text.decode().lower() for text in texts)
-
-
-def _decimal_marks(path: Path, texts: dict[str, np.ndarray], delimiter: str, request: Request) -> dict[str, str | None]:
-    """A column that does not show its own follows the others, or else training. Between commas, it is a point."""
-    if request.decimal:
-        return dict.fromkeys(texts, request.decimal)
-    shown = {name: numbers.decimal_mark(_lowered(values)) for name, values in texts.items()}
-    marks = {mark for mark, _ in shown.values() if mark}
-    common = min(marks) if len(marks) == 1 else None
-    found = {name: mark or common or request.earlier_marks.get(name) for name, (mark, _) in shown.items()}
-    for name, (_, doubtful) in shown.items():
-        if doubtful and not found[name] and (marks or delimiter != ",") and (delimiter or "," in doubtful):
-            raise InputError(
-                f"{path}: {doubtful!r:.40} in the column {name:.80} may have a decimal mark or a thousands separator;"
-                f' set {request.decimal_key} to "." or ","'
-            )
-    return found
+    key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    if key.endswith(".") and key[-2:-1].isalpha():
+        key = key[:-1]
+    return "" if key in numbers.EMPTY else key

@@ -1,7 +1,7 @@
 """One party's view of its owner's table: the embedding reads the features, and the head the labels."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,26 @@ from splitfl.data import ids
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.examples import ExampleBatch
 from splitfl.data.files.discovery import EVAL, TABLES, TRAIN, File, FileKind
-from splitfl.data.files.schema import Field, Schema
+from splitfl.data.files.schema import Field, Schema, unused_note
 from splitfl.data.files.tables import column_name
+from splitfl.data.files.unpacking import TextEncoding
 from splitfl.data.labels import Labels
 from splitfl.data.sampler import LastBatch
-from splitfl.data.tabular import preprocessing
-from splitfl.data.tabular.columns import Column, Columns, Request
-from splitfl.data.tabular.numbers import DOUBTFUL_DATE
+from splitfl.data.tabular import earlier, identities, inputs, preprocessing, targets
+from splitfl.data.tabular.columns import Column
+from splitfl.data.tabular.places import Places
 from splitfl.data.tabular.preprocessing import Preprocessing
+from splitfl.data.tabular.table import Request, Table
+from splitfl.data.tabular.targets import NoLabels
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
+from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState, values_id
 
 FEATURES, LABELS = "features", "labels"
 
 
-class Tabular(RowDataset[Columns, ExampleBatch]):
+class Tabular(RowDataset[Table, ExampleBatch]):
     last_batch = LastBatch.FILLED
 
     def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None) -> None:
@@ -38,19 +42,27 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
             raise InputError(f"{job.key('data.id')} is not set; name the column by which the owners' rows are matched")
         self._id, self._label = list(map(column_name, data.id or ())), column_name(data.labels[0])
         self._types = {column_name(name): kind for name, kind in (data.types or {}).items()}
+        self._features = None if data.features is None else set(map(column_name, data.features))
         self._has_labels = config.labels_owner in (None, job.party.owner)
+        self._reads_features = job.party.reads == "inputs"
         # Training fits them anew, and is refused if that gives other inputs than its checkpoint was trained on.
-        self._stored = self.kept_in(data_state) if data_state and not job.trains else None
+        keeps = not job.trains or migrations.began_earlier(data_state)
+        self._stored = self.kept_in(data_state) if data_state and keeps else None
+        self._no_labels = NoLabels.kept_in(data_state) if self._stored else None
         super().__init__(job, run, data_state, fits=not self._stored)
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
         super().keep(shared)
         self._fitted = self._stored or self._fit()
+        if self.job.trains and isinstance(self._stored, Preprocessing):
+            self._check_settings(self._stored)
         self._values = {key: self._values_of(key) for key in self.kept}
         self._data_state = {ROW_IDS[EVAL]: "none"}
         for key, rows in self.kept.items():
+            values = self._values[key]
             self._data_state[ROW_IDS[key]] = digest(["\n".join(self.normalised_ids(key, rows)) or rows.data])
-            self._data_state[values_id(key, self.job.party.reads)] = digest([self._values[key].tobytes()])
+            buffers = values.buffers() if isinstance(values, Places) else [values]
+            self._data_state[values_id(key, self.job.party.reads)] = digest(buffers)
 
     @property
     def labels(self) -> Labels:
@@ -66,7 +78,7 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         return super().data_state() | self._data_state
 
     def kept_data_state(self) -> DataState:
-        return self._fitted.stored()
+        return self._fitted.stored() | (self._no_labels.stored() if self._no_labels else {})
 
     @staticmethod
     def kept_in(data_state: DataState) -> Preprocessing | Labels | None:
@@ -76,10 +88,14 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         return {"preprocessing": digest([self._fitted.model_dump_json()])}
 
     def columns(self) -> list[str]:
-        """A line on each that this party reads."""
+        """A line on each that this party reads, and on each that nothing reads."""
         if isinstance(self._fitted, Labels):
-            return preprocessing.aligned([(self.job.data.labels[0], preprocessing.describe_labels(self._fitted))])
-        return preprocessing.aligned((feature.name, feature.describe()) for feature in self._fitted.features.values())
+            lines = [(self.job.data.labels[0], targets.describe(self._fitted))]
+        else:
+            lines = [(feature.name, feature.describe()) for feature in self._fitted.features.values()]
+        if TRAIN in self.contents:
+            lines += [(name, f"not used: {reason}") for name, reason in self._unused(self.contents[TRAIN]).items()]
+        return preprocessing.aligned(lines)
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         shown = super().describe(examples)
@@ -95,11 +111,11 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
     def file_kind(self) -> FileKind:
         return TABLES._replace(reads_twice_if_named_twice=False)
 
-    def read(self, files: list[File], key: str) -> Columns:
-        found, request = Columns(), self._request()
-        for file in files:
-            found.add_file(file.path, request)
-        return found
+    def read(self, files: list[File], key: str) -> Table:
+        table = Table((file.path for file in files), self._request(key))
+        if table.has_other_spellings:
+            self.corrected.add(key)
+        return table
 
     def encode(self, key: str, places: np.ndarray, step: int | None) -> ExampleBatch:
         values = self._values[key][places]
@@ -114,33 +130,14 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         written = self.contents[key].ids
         return [ids.normalised(written[row].split("\t")) for row in rows.tolist()] if self._id else []
 
-    def _request(self) -> Request:
-        job, data, stored = self.job, self.job.data, self._stored
-        reads_features = job.party.reads == "inputs"
-
-        def named(columns: Iterable[str], key: str) -> dict[str, Field]:
-            return {column_name(name): Field.named(name, job.key(key)) for name in columns}
-
-        def wants(name: str) -> bool:
-            if name == self._label and reads_features and not (self._has_labels or stored or data.features):
-                self.note(f"{job.key(TRAIN)}: the column {name:.80} is not used, because it is named as the labels are")
-            return reads_features and not stored and data.features is None and name != self._label
-
-        needed = named(self._id, "data.id")
-        if self._has_labels and not job.predicts:
-            needed |= named([self._label], "data.labels")
-        used = list(stored.used) if isinstance(stored, Preprocessing) else []
-        if reads_features and stored:
-            needed |= {name: Field((name,), "the model was trained on it") for name in used}
-        elif reads_features:
-            needed |= named(data.features or (), "data.features")
-            needed |= named([name for name in self._types if name not in needed], "data.types")
-        header = stored.header if isinstance(stored, Labels) else ()
-        remedy = next((f"it needs {name:.80}; {field.remedy}" for name, field in needed.items()), "")
-        schema = Schema(needed, [self._label, *used, *header], remedy, every_column=True)
-        fitted = stored.features if isinstance(stored, Preprocessing) else self.contents.get(TRAIN, Columns()).by_name
-        marks = {name: one.decimal for name, one in fitted.items()}
-        return Request(self._id, schema, wants, data.decimal, job.key("data.decimal"), self.note, marks)
+    def identities(self, key: str, rows: np.ndarray) -> Sequence[Hashable]:
+        """By columns, the owners have only the ids in common. Otherwise an id and all the cells make a row."""
+        if not self._compares_cells:
+            return self.normalised_ids(key, rows) or super().identities(key, rows)
+        found = self.contents[key].identities[rows]
+        if self._id:
+            found += identities.of_texts(self.normalised_ids(key, rows))
+        return found.tolist()
 
     def usable_rows(self, key: str) -> np.ndarray:
         """Those that have a label. By columns they are in the order of their ids, and otherwise in their files'."""
@@ -149,77 +146,170 @@ class Tabular(RowDataset[Columns, ExampleBatch]):
         if self._id:
             order = ids.in_order(self.normalised_ids(key, rows), self.job.key(key), table.place)
             rows = order if self.job.config.by_columns else rows
-        if self._has_labels and not self.job.predicts:
-            column = table.by_name[self._label]
-            is_empty = np.isin(column.codes, self._no_labels(column))
-            if is_empty.any():
-                row = int(is_empty.argmax())
-                first = f"{column.text(row)!r:.40} in {table.place(row)}"
-                self.note(
-                    f"{self.job.key(key)}: {is_empty.sum():,} rows have no label, and are dropped (first: {first})"
-                )
-            rows = rows[~is_empty[rows]]
+        if not self._has_labels or self.job.predicts:
+            return rows
+        column = table.column(self._label)
+        is_empty = self._has_no_label(column)[column.codes]
+        if is_empty.any():
+            first = table.cell(column, int(is_empty.argmax()))
+            self.note(f"{self.job.key(key)}: {is_empty.sum():,} rows have no label, and are dropped (first: {first})")
+        rows = rows[~is_empty[rows]]
+        if key == TRAIN and not (self._stored or self._label in self._types or table.class_names):
+            targets.refuse_stray(table, column, rows, (), self.job.key("data.types"))
         return rows
 
-    def _no_labels(self, column: Column) -> list[int]:
-        """Among numbers, ? or - is no label. Among words, NA may be a class, and is one under `types`."""
-        if self._types.get(self._label) == "category":
-            return [code for code, text in enumerate(column.texts) if not text]
-        if len(column.rows_with_words(np.arange(len(column.codes)))):
-            return [code for code, value in enumerate(column.keys) if not value]
-        return np.flatnonzero(np.isnan(column.numbers)).tolist()
+    def _has_no_label(self, column: Column) -> np.ndarray:
+        """By code. The training files come first, and settle it for the held-out files."""
+        kind = self._types.get(self._label)
+        if self.began_earlier:
+            return earlier.has_no_label(column, kind)
+        self._no_labels = self._no_labels or NoLabels.fit(column)
+        return self._no_labels.among(column, kind)
+
+    @property
+    def _compares_cells(self) -> bool:
+        """Ids are unique among the files of one key, so there they tell the rows apart."""
+        data = self.job.data
+        may_repeat = bool(data.eval or (data.eval_fraction and not self._id))
+        return may_repeat and not (self.job.config.by_columns or self.job.predicts or self.began_earlier)
+
+    def _request(self, key: str) -> Request:
+        job, data, stored = self.job, self.job.data, self._stored
+        needed = self._needed(key)
+        trained = stored.features if isinstance(stored, Preprocessing) else {}
+        used = list(stored.used) if isinstance(stored, Preprocessing) else []
+        header = stored.header if isinstance(stored, Labels) else ()
+        remedy = next((f"it needs {name:.80}; {field.remedy}" for name, field in needed.items()), "")
+        known = [self._label, *used, *header]
+        marked = self.contents[TRAIN].by_name if TRAIN in self.contents else trained
+
+        def wants(name: str) -> bool:
+            if stored and not job.trains:
+                return False
+            if self.began_earlier:  # They show their decimal marks to the others, used or not.
+                return self._reads_features and self._features is None and name != self._label
+            return self._reads_features and not self._reason_to_leave_out(name)
+
+        not_numbers = [name for name, kind in self._types.items() if kind != "number"]
+        not_numbers += [name for name, feature in trained.items() if feature.as_typed or feature.is_date]
+        return Request(
+            id=self._id,
+            schema=Schema(needed, known, remedy, every_column=True, encoding=TextEncoding.of(job)),
+            wants=wants,
+            decimal=data.decimal,
+            decimal_key=job.key("data.decimal"),
+            on_note=self.note,
+            earlier_marks={name: one.decimal for name, one in marked.items()},
+            not_numbers=() if self.began_earlier else not_numbers,
+            optional=[name for name in needed if name not in (*self._id, self._label)] if key == EVAL else (),
+            label=self._label if self._has_labels and not (self.began_earlier or job.predicts) else None,
+            wants_identities=self._compares_cells,
+            column_type=earlier.EarlierColumn if self.began_earlier else Column,
+        )
+
+    def _needed(self, key: str) -> dict[str, Field]:
+        job = self.job
+
+        def named(columns: Iterable[str], key: str) -> dict[str, Field]:
+            return {name: Field.named(name, job.key(key)) for name in columns}
+
+        needed = named(self._id, "data.id")
+        if self._has_labels and not job.predicts:
+            needed |= named([self._label], "data.labels")
+        if isinstance(self._stored, Preprocessing):
+            return needed | {name: Field((name,), "the model was trained on it") for name in self._stored.used}
+        if self._reads_features:
+            needed |= named(map(column_name, job.data.features or ()), "data.features")
+        if self._reads_features and key == TRAIN:
+            needed |= named([name for name in self._types if name not in needed], "data.types")
+        return needed
+
+    def _reason_to_leave_out(self, name: str) -> str | None:
+        """Why a column is no feature."""
+        if name in self._id:
+            return "it is the id"
+        if name == self._label and (self._has_labels or self._features is None):
+            return "it is named as the labels are"
+        if self._types.get(name) == "ignore":
+            return f"{self.job.key('data.types')} says to ignore it"
+        if self._features is not None and name not in self._features:
+            return f"{self.job.key('data.features')} does not list it"
+        return None
+
+    def _unused(self, table: Table) -> dict[str, str]:
+        """By their spelling, with the reason. An owner without features may have no embedding, so its head tells."""
+        if self._reads_features == (self._features == set() and self._has_labels):
+            return {}
+        read = {*self._id, *(self._fitted.features if isinstance(self._fitted, Preprocessing) else ())}
+        return {
+            spelling: self._reason_to_leave_out(name) or "the run began without it"
+            for name, spelling in sorted(table.names.items())
+            if name not in read and not (name == self._label and self._has_labels)
+        }
 
     def _fit(self) -> Preprocessing | Labels:
-        by_name, rows, data = self.contents[TRAIN].by_name, self.kept[TRAIN], self.job.data
-        if self.job.party.reads == "labels":
-            labels = preprocessing.fit_labels(
-                by_name[self._label], rows, self._types.get(self._label), self.job.key("data.labels")
-            )
-            return labels.model_copy(update={"header": () if self._id else tuple(self.contents[TRAIN].names)})
-        names = by_name if data.features is None else map(column_name, data.features)
-        left_out = {*self._id, self._label if self._has_labels else ""}
-        left_out |= {name for name, kind in self._types.items() if kind == "ignore"}
-        return Preprocessing.fit({name: by_name[name] for name in names if name not in left_out}, rows, self._types)
-
-    def _values_of(self, key: str) -> np.ndarray:
-        table, rows, fitted = self.contents[key], self.kept[key], self._fitted
-        if isinstance(fitted, Labels):
-            return np.zeros(len(rows), fitted.layout[LABELS][0]) if self.job.predicts else self._targets(key, fitted)
-        if absent := [feature.name for name, feature in fitted.used.items() if name not in table.by_name]:
-            raise InputError(f"{self.job.key(key)} has no column {absent[0]:.80}, which {self.job.key(TRAIN)} has")
-        for column in (table.by_name[name] for name, feature in fitted.used.items() if feature.is_number):
-            odd = column.rows_with_words(rows)
-            if len(odd):
-                self.note(f"{self._cells(key, column, odd)} hold no number, and count as empty")
-        places = fitted.places(table.by_name, rows)
-        if key == TRAIN:
-            self._warn_of_dates(table)
-        for feature, unknown in zip(fitted.used.values(), np.isnan(places).sum(0), strict=True):
-            known_in_training = 1 - feature.empty if feature.is_number else feature.known
-            if unknown > len(rows) * (1 - known_in_training / 2):
-                share = f"{unknown / len(rows):.0%} of {feature.name:.80}"
-                self.note(f"{self.job.key(key)}: {share} is empty or new to the model, far more than in training")
-        return places
-
-    def _warn_of_dates(self, table: Columns) -> None:
-        for column in table.by_name.values():
-            if np.mean([bool(DOUBTFUL_DATE.match(text.decode())) for text in column.texts[:100]]) > 0.5:
+        job, table, rows = self.job, self.contents[TRAIN], self.kept[TRAIN]
+        if self._reads_features:
+            names = [name for name in table.names if not self._reason_to_leave_out(name)]
+            if self._label in table.names and self._label not in names and not self._has_labels:
                 self.note(
-                    f"{self.job.key(TRAIN)}: {column.name:.80} seems to hold dates, which are read as categories;"
-                    " write them as 2026-12-31"
+                    f"{job.key(TRAIN)}: the column {self._label:.80} is not used, because it is named as the labels are"
                 )
+            return inputs.fit(job, table, names, rows, self._types)
+        column, kind = table.column(self._label), self._types.get(self._label)
+        labels = targets.fit(column, rows, kind, table.class_names, job.key("data.labels"))
+        return labels.model_copy(update={"header": () if self._id else tuple(sorted(table.names))})
+
+    def _check_settings(self, stored: Preprocessing) -> None:
+        """A run that keeps its preprocessing cannot follow a change to them."""
+        changed = [name for name in sorted(self._features or ()) if name not in stored.features]
+        changed = [name for name in changed if not self._reason_to_leave_out(name)]
+        for name, feature in stored.used.items():
+            kind = self._types.get(name)
+            if self._reason_to_leave_out(name) or (kind and (kind != "category") != feature.is_number):
+                changed.append(name)
+        if changed:
+            raise InputError(
+                f"this run was started with another use of the column {changed[0]:.80}; restore"
+                f" {self.job.key('data.features')} and {self.job.key('data.types')}, or choose another --out"
+            )
+
+    def _values_of(self, key: str) -> np.ndarray | Places:
+        job, table, rows, fitted = self.job, self.contents[key], self.kept[key], self._fitted
+        if isinstance(fitted, Labels):
+            return np.zeros(len(rows), fitted.layout[LABELS][0]) if job.predicts else self._targets(key, fitted)
+        found = inputs.Inputs(job, key, table, fitted)
+        if self._is_checked(key):
+            found.check(self.began_earlier)
+        if key == EVAL and job.data.eval:
+            others = [
+                name for name in table.names if name not in fitted.features and not self._reason_to_leave_out(name)
+            ]
+            if others:
+                self.note(unused_note(table.files[0].path, [table.names[name] for name in others]))
+        # The digests that the earlier releases stored are of all the places.
+        return found.places(rows, self.began_earlier, self.note)
+
+    def _is_checked(self, key: str) -> bool:
+        """Against training. No such check stops a run that began without it."""
+        return key == EVAL and bool(self.job.data.eval) and not (self.began_earlier and self.job.trains)
 
     def _targets(self, key: str, labels: Labels) -> np.ndarray:
-        column, rows = self.contents[key].by_name[self._label], self.kept[key]
-        found = preprocessing.targets(labels, column, rows)
+        table, rows = self.contents[key], self.kept[key]
+        column = table.column(self._label)
+        found = targets.encode(labels, column, rows)
         odd = rows[np.isnan(found) if labels.is_regression else found < 0]
-        if len(odd) and labels.is_regression:
-            raise InputError(f"{self._cells(key, column, odd)} hold no number; empty or correct them")
-        if len(odd):
-            self.note(f"{self._cells(key, column, odd)} hold a class that training lacks, and count as wrong")
+        if not len(odd):
+            return found
+        example = table.cell(column, int(odd.min()))
+        cells = f"{self.job.key(key)}: {len(odd):,} cells of {column.name:.80}, such as {example},"
+        if labels.is_regression:
+            raise InputError(f"{cells} hold no number; empty or correct them")
+        if self._is_checked(key) and not self.began_earlier:
+            if len(odd) > 1 and 2 * len(odd) > len(rows):
+                classes = ", ".join(labels.classes)
+                raise InputError(f"{cells} hold none of the classes ({classes:.200}); spell them as in training")
+            if self._label not in self._types:
+                targets.refuse_stray(table, column, odd, labels.classes, self.job.key("data.types"))
+        self.note(f"{cells} hold a class that training lacks, and count as wrong")
         return found
-
-    def _cells(self, key: str, column: Column, rows: np.ndarray) -> str:
-        first = int(rows.min())
-        example = f"{column.text(first)!r:.60} in {self.contents[key].place(first)}"
-        return f"{self.job.key(key)}: {len(rows):,} cells of {column.name:.80}, such as {example},"

@@ -1,27 +1,25 @@
-"""How an owner's columns become a network's inputs, and its labels the targets. Both are fitted on training rows.
+"""How an owner's columns become a network's inputs. That is fitted on the training rows.
 
 A number is encoded by piecewise-linear bins (Gorishniy et al., arXiv 2203.05556), and a category as one-hot. Each input
 is centred, so that 0 stands for "unknown": an empty number, or a category that is rare or was never seen.
 """
 
 import functools
-import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import Annotated
 
 import numpy as np
+import pydantic
 
-from splitfl.core.errors import InputError
-from splitfl.data.labels import Fitted, Labels
-from splitfl.data.tabular import numbers
-from splitfl.data.tabular.columns import Column, category
+from splitfl.data.labels import Fitted
+from splitfl.data.tabular import dates, numbers
+from splitfl.data.tabular.columns import Column
+from splitfl.data.tabular.dates import Order
 
-BINS, MAX_CATEGORIES, MAX_CLASSES = 16, 256, 1000
-# A column is one of numbers if at most this share of its filled cells hold words.
-_STRAY_WORDS = 0.1
-# Labels that are whole numbers are classes, if there are no more of them than this.
-_MAX_NUMBERED_CLASSES = 20
+BINS, MAX_CATEGORIES = 16, 256
 _ROWS_IN_CACHE = 256
+# Such a field is stored only where it is set, so what a run stored without it keeps its digest.
+_IF_SET = pydantic.Field(exclude_if=lambda value: not value)
 
 
 class Feature(Fitted, frozen=True):
@@ -39,65 +37,126 @@ class Feature(Fitted, frozen=True):
     known: float = 0.0
     # Of each of its inputs.
     means: tuple[float, ...] = ()
+    # Its categories are codes, so 007 is not 7.
+    as_typed: Annotated[bool, _IF_SET] = False
+    # Most of its numbers had a per cent sign.
+    is_percent: Annotated[bool, _IF_SET] = False
+    # Its amounts had DR after them and never CR, as on a bank's statement. Otherwise a credit is negative.
+    negates_debits: Annotated[bool, _IF_SET] = False
+    # Its numbers are days since 1970. A year of two digits is one of the hundred that begin with `first_year`.
+    is_date: Annotated[bool, _IF_SET] = False
+    date_order: Annotated[Order | None, _IF_SET] = None
+    first_year: Annotated[int, _IF_SET] = 0
 
     @classmethod
-    def fit(cls, column: Column, rows: np.ndarray, kind: str | None) -> "Feature":
-        if kind == "number" or (kind is None and _holds_numbers(column, rows)):
-            values = column.numbers[column.codes[rows]]
-            edges, empty = tuple(_edges(values[~np.isnan(values)])), float(np.isnan(values).mean())
-            found = cls(name=column.name, is_number=True, edges=edges, decimal=column.decimal, empty=empty)
+    def fit(cls, column: Column, rows: np.ndarray, kind: str, date_order: Order | None) -> "Feature":
+        """`kind` is "number", "date" or "category"."""
+        counts = column.counts(rows)
+        if kind == "category":
+            found = cls._of_categories(column, rows)
         else:
-            counts = _count(column, rows)
-            common = sorted((key for key in counts if counts[key] > 1), key=lambda key: (-counts[key], key))
-            kept = sorted(common[:MAX_CATEGORIES]) if len(counts) > 1 else []
-            found = cls(
-                name=column.name,
-                is_number=False,
-                categories=tuple(kept),
-                empty=counts[""] / len(rows),
-                known=sum(map(counts.__getitem__, kept)) / len(rows),
-            )
-        places = found.places(column, rows)
-        means = [np.nanmean(_input(places[:, at], step, ramp), dtype=float) for at, step, ramp in found.inputs]
-        return found.model_copy(update={"means": tuple(round(float(mean), 6) for mean in means)})
+            found = cls._of_dates(column, date_order) if kind == "date" else cls._of_numbers(column, counts)
+            values = found.values(column, date_order)
+            is_known = ~np.isnan(values)
+            edges = _edges(np.repeat(values[is_known], counts[is_known]))
+            empty = float(counts[~is_known].sum() / len(rows))
+            found = found.model_copy(update={"edges": tuple(edges.tolist()), "empty": empty})
+        return found._with_means(found.places(column, date_order), counts)
+
+    @classmethod
+    def _of_categories(cls, column: Column, rows: np.ndarray) -> "Feature":
+        occurring = column.counts(rows)
+        as_typed = column.holds_codes(occurring) or column.is_spelled_as_codes(occurring)
+        counts = column.counts_by_key(rows, as_typed)
+        common = sorted((key for key in counts if counts[key] > 1), key=lambda key: (-counts[key], key))
+        kept = sorted(common[:MAX_CATEGORIES]) if len(counts) > 1 else []
+        return cls(
+            name=column.name,
+            is_number=False,
+            as_typed=as_typed,
+            categories=tuple(kept),
+            empty=counts[""] / len(rows),
+            known=sum(map(counts.__getitem__, kept)) / len(rows),
+        )
+
+    @classmethod
+    def _of_dates(cls, column: Column, order: Order | None) -> "Feature":
+        return cls(name=column.name, is_number=True, is_date=True, date_order=order, first_year=column.dates.first_year)
+
+    @classmethod
+    def _of_numbers(cls, column: Column, counts: np.ndarray) -> "Feature":
+        is_number = ~np.isnan(column.numbers)
+        sides = set(_sides(column)[is_number & (counts > 0)])
+        return cls(
+            name=column.name,
+            is_number=True,
+            decimal=column.decimal,
+            is_percent=bool(2 * counts[is_number & column.is_percent].sum() > counts[is_number].sum()),
+            negates_debits="dr" in sides and "cr" not in sides,
+        )
+
+    def _with_means(self, places: np.ndarray, counts: np.ndarray) -> "Feature":
+        """Both are by code."""
+        if not self.inputs:
+            return self
+        is_known = ~np.isnan(places)
+        known, weights = places[is_known].astype(float), counts[is_known] / counts[is_known].sum()
+        if self.is_number:
+            means = [_input(known, step, True) @ weights for step in range(len(self.edges) - 1)]
+            means += [self.empty] if self.empty else []
+        else:
+            means = np.bincount(known.astype(int), weights, len(self.categories)).tolist()
+        return self.model_copy(update={"means": tuple(round(float(mean), 6) for mean in means)})
 
     @property
     def inputs(self) -> list[tuple[int, int, bool]]:
-        """For each: the column of `places` that it reads, its bin or category, and whether it is a bin."""
+        """For each: whether it flags an unknown place, its bin or category, and whether it is a bin."""
         bins = [(0, step, True) for step in range(len(self.edges) - 1)]
         flag = [(1, 1, False)] if self.is_number and 0 < self.empty < 1 else []
         return bins + flag + [(0, step, False) for step in range(len(self.categories))]
 
-    def places(self, column: Column, rows: np.ndarray) -> np.ndarray:
-        """(rows, 2): a number's place among the edges or a category's index, NaN if unknown; and whether it is so."""
+    def values(self, column: Column, date_order: Order | None) -> np.ndarray:
+        """By code: a number or a date's days, or NaN."""
+        if self.is_date:
+            return column.dates.days(date_order or "dmy", self.first_year)
+        if self.negates_debits:
+            return np.where(_sides(column) == "", column.numbers, -column.numbers)
+        return column.numbers
+
+    def places(self, column: Column, date_order: Order | None) -> np.ndarray:
+        """By code: a number's place among the edges or a category's index, and NaN if that is unknown."""
         if self.edges:
-            values = np.interp(column.numbers, self.edges, np.arange(len(self.edges)))
-            values[np.isnan(column.numbers)] = np.nan
-        else:
-            index = {key: float(number) for number, key in enumerate(self.categories)}
-            values = np.array([index.get(key, np.nan) for key in column.keys]) if index else column.numbers * np.nan
-        values = values.astype(np.float32)[column.codes[rows]]
-        return np.stack([values, np.isnan(values)], axis=1)
+            values = self.values(column, date_order)
+            places = np.interp(values, self.edges, np.arange(len(self.edges)))
+            return np.where(np.isnan(values), np.nan, places).astype(np.float32)
+        index = {key: float(number) for number, key in enumerate(self.categories)}
+        if "" in index:  # Where training had no category NA, that is how R writes an empty cell.
+            index.setdefault("na", index[""])
+        return np.array([index.get(key, np.nan) for key in column.keys(self.as_typed)], np.float32)
+
+    def show(self, value: float) -> str:
+        if self.is_date:
+            return dates.as_text(value)
+        return f"{value * 100:g}%" if self.is_percent else f"{value + 0.0:g}"
 
     def describe(self) -> str:
         if not self.inputs:
-            return "not used: " + (
-                "it is the same in every row" if self.is_number else "it has one value, or none occurs twice"
-            )
+            if self.as_typed:
+                return "not used: it holds codes, and has one, or none occurs twice"
+            if self.empty == 1:
+                return "not used: it holds no value"
+            reason = "it is the same in every row" if self.is_number else "it has one value, or none occurs twice"
+            return f"not used: {reason}"
         empty = f", {self.empty:.1%} empty" if self.empty else ""
-        if self.is_number:
-            return f"number from {self.edges[0]:g} to {self.edges[-1]:g}, {len(self.edges) - 1} bins{empty}"
-        return f"category, {len(self.categories)} values{empty}"
+        if not self.is_number:
+            return f"category, {len(self.categories)} {'codes' if self.as_typed else 'values'}{empty}"
+        span = f"from {self.show(self.edges[0])} to {self.show(self.edges[-1])}"
+        return f"{'date' if self.is_date else 'number'} {span}, {len(self.edges) - 1} bins{empty}"
 
 
 class Preprocessing(Fitted, frozen=True):
-    # By name in lower case.
+    # By name in lower case, and in that order, so that the order of a file's columns makes no difference.
     features: dict[str, Feature]
-
-    @classmethod
-    def fit(cls, columns: Mapping[str, Column], rows: np.ndarray, types: Mapping[str, str]) -> "Preprocessing":
-        """In the order of the columns' names, so that their order in a file makes no difference."""
-        return cls(features={name: Feature.fit(columns[name], rows, types.get(name)) for name in sorted(columns)})
 
     @functools.cached_property
     def used(self) -> dict[str, Feature]:
@@ -107,13 +166,6 @@ class Preprocessing(Fitted, frozen=True):
     def width(self) -> int:
         """An owner with no column to use gives one input, which is always 0."""
         return max(1, len(self._inputs[0]))
-
-    def places(self, columns: Mapping[str, Column], rows: np.ndarray) -> np.ndarray:
-        """What `encode` takes. It is as small as the table, where the inputs are many times that."""
-        found = np.empty((len(rows), len(self.used)), np.float32)
-        for at, (name, feature) in enumerate(self.used.items()):
-            found[:, at] = feature.places(columns[name], rows)[:, 0]
-        return found
 
     def encode(self, places: np.ndarray) -> np.ndarray:
         if not self.used:
@@ -140,38 +192,14 @@ class Preprocessing(Fitted, frozen=True):
         return tuple(np.array([one[part] for one in found], kind) for part, kind in enumerate(types))
 
 
-def fit_labels(column: Column, rows: np.ndarray, kind: str | None, key: str) -> Labels:
-    values = column.numbers[column.codes[rows]]
-    known = values[~np.isnan(values)]
-    is_measured = len(np.unique(known)) > (_MAX_NUMBERED_CLASSES if (known == np.rint(known)).all() else 2)
-    if kind == "number" or (kind is None and is_measured and _holds_numbers(column, rows)):
-        mean, deviation = (float(f"{figure:.9g}") for figure in ((known.mean(), known.std()) if len(known) else (0, 0)))
-        return Labels(is_regression=True, mean=mean, deviation=deviation or 1.0, layout={"labels": ("float32", ())})
-    counts = np.bincount(column.codes[rows], minlength=len(column.texts))
-    # A class is spelled as most of its rows spell it.
-    codes = {column.keys[code]: code for code in np.argsort(counts, kind="stable") if counts[code]}
-    if not 2 <= len(codes) <= MAX_CLASSES:
-        raise InputError(
-            f"the labels in {column.name:.80} have {len(codes):,} different values in the training rows, where"
-            f" classes need from 2 to {MAX_CLASSES:,}; check {key}"
-        )
-    order = sorted(codes, key=str if np.isnan(values).any() else float)
-    spelled = ((key, column.texts[codes[key]].decode()) for key in order)
-    return Labels(classes=tuple(key if re.search("[.,]", text) and _is_number(key) else text for key, text in spelled))
-
-
-def targets(labels: Labels, column: Column, rows: np.ndarray) -> np.ndarray:
-    """Standardised numbers, or the classes' indices. What cannot be scored is NaN or -1."""
-    if labels.is_regression:
-        return ((column.numbers[column.codes[rows]] - labels.mean) / labels.deviation).astype(np.float32)
-    index = {category(name, numbers.parse(name.lower(), ".")): at for at, name in enumerate(labels.classes)}
-    return np.array([index.get(key, -1) for key in column.keys], np.int64)[column.codes[rows]]
-
-
-def describe_labels(labels: Labels) -> str:
-    if labels.is_regression:
-        return f"the label: a number, with mean {labels.mean:.4g} and standard deviation {labels.deviation:.4g}"
-    return f"the label: {len(labels.classes)} classes ({', '.join(labels.classes):.200})"
+def kind_of(column: Column, rows: np.ndarray, stated: str | None) -> str:
+    """One of "number", "date" and "category". Dates are numbers too, to a job that has `stated` that."""
+    if stated in ("category", "date"):
+        return stated
+    counts = column.counts(rows)
+    if column.holds_numbers(counts):
+        return "category" if not stated and column.holds_codes(counts) else "number"
+    return "date" if column.holds_dates(counts) else stated or "category"
 
 
 def aligned(lines: Iterable[tuple[str, str]]) -> list[str]:
@@ -200,17 +228,8 @@ def _input(places: np.ndarray, steps: np.ndarray | int, ramps: np.ndarray | bool
     return past.clip(0, 1, out=past)
 
 
-def _holds_numbers(column: Column, rows: np.ndarray) -> bool:
-    count, words = (~np.isnan(column.numbers))[column.codes[rows]].sum(), len(column.rows_with_words(rows))
-    return words <= _STRAY_WORDS * (count + words)
-
-
-def _count(column: Column, rows: np.ndarray) -> Counter[str]:
-    counts = Counter[str]()
-    for key, count in zip(column.keys, np.bincount(column.codes[rows]).tolist(), strict=False):
-        counts[key] += count
-    return +counts
-
-
-def _is_number(key: str) -> bool:
-    return not np.isnan(numbers.parse(key, "."))
+def _sides(column: Column) -> np.ndarray:
+    """By code: "cr", "dr" or ""."""
+    if not any(b"r" in packed.lower() for packed in column.packed):
+        return np.full(len(column.numbers), "")
+    return np.array([numbers.side(text.lower()) or "" for text in column.texts])
