@@ -104,7 +104,7 @@ def test_inputs_are_centred_bins_and_categories_and_what_is_unknown_is_zero(tmp_
     means = [0.5, 0.5, 2 / 3, 1 / 3, 0.25]
     expected = np.array([[0, 1, 1, 0.5, 0], [*means[:4], 1], [1, 0, 1, 1, 0], [*means[:4], 1]]) - means
     assert dataset.evaluation_batch(0, 4).arrays["features"] == pytest.approx(expected, abs=1e-6)
-    assert "1 cells of x, such as 'soon' in" in dataset.warnings[-1] and "eval.csv, line 5" in dataset.warnings[-1]
+    assert f"1 cells of x, such as 'soon' in {held_out}, line 5" in "".join(dataset.warnings)
 
 
 def test_held_out_rows_have_no_part_in_the_preprocessing(tmp_path):

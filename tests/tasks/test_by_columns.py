@@ -133,20 +133,33 @@ def test_a_partners_column_in_another_unit_is_refused(trained, new_rows, tmp_pat
     assert not (tmp_path / "out.csv").exists()
 
 
-@pytest.mark.slow
-def test_sites_predict_live_with_their_own_folders_alone(trained, new_rows, tmp_path, shell, ports):
-    site = write_job(
-        tmp_path / "site.yaml",
-        {f"parties.{name}.address": ports.take() for name in ("scheduler", "backbone", "bank-embedding")},
-    )
+@pytest.fixture
+def site(trained, tmp_path, ports):
+    """The file of addresses. Each owner's folders are under its name."""
     shutil.copytree(trained.run, tmp_path / "bank")
     (tmp_path / "insurer").mkdir()
     shutil.move(tmp_path / "bank" / "insurer-embedding", tmp_path / "insurer")
+    addresses = {f"parties.{name}.address": ports.take() for name in ("scheduler", "backbone", "bank-embedding")}
+    return write_job(tmp_path / "site.yaml", addresses)
+
+
+@pytest.mark.slow
+def test_sites_predict_live_with_their_own_folders_alone(trained, new_rows, tmp_path, shell, site):
     partner = shell.start("predict", tmp_path / "insurer", "--live", new_rows["insurer"], "-c", site)
     shell.run("predict", tmp_path / "bank", "--live", new_rows["bank"], "-c", site, "--to", tmp_path / "live.csv")
     partner.wait()
     command("predict", trained.run, *new_rows.values(), "--to", tmp_path / "local.csv")
     assert read_csv(tmp_path / "live.csv") == read_csv(tmp_path / "local.csv")
+
+
+@pytest.mark.slow
+def test_only_its_own_site_is_told_which_column_was_refused(new_rows, tmp_path, shell, site):
+    customers.write(tmp_path / "cents.csv", INSURER | {"premium": INSURER["premium"] * 100}, np.arange(99))
+    partner = shell.start("predict", tmp_path / "insurer", "--live", f"--data=insurer={tmp_path}/cents.csv", "-c", site)
+    arguments = "--live", new_rows["bank"], "-c", site, "--to", tmp_path / "live.csv"
+    told = shell.run("predict", tmp_path / "bank", *arguments, status=2)
+    assert "is not as in training" in told and "premium" not in told and "cents.csv" not in told
+    assert "the column premium lies far" in partner.wait(2)
 
 
 def test_the_audit_reads_the_labels_from_the_gradients_until_none_is_sent(tmp_path):
