@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -40,14 +41,17 @@ Id = Annotated[str, Field(coerce_numbers_to_str=True)]
 Size = Annotated[float | None, BeforeValidator(_positive)]
 
 
-class _Image(BaseModel):
+# A file may have millions of these two, and a BaseModel takes several times the memory of a dataclass.
+@dataclass(slots=True)
+class _Image:
     id: Id
     file_name: str
     width: Size = None
     height: Size = None
 
 
-class _Annotation(BaseModel):
+@dataclass(slots=True)
+class _Annotation:
     image_id: Id
     category_id: Id
     # Left, top, width and height.
