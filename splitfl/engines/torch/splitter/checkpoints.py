@@ -61,7 +61,7 @@ class Converted:
         self._parts = defaultdict[str, list[tuple[str, str]]](list)
         # By a weight's name: all the stored ones, of which a tied weight may have several.
         self._twins = defaultdict[str, list[str]](list)
-        # The stored tensors that the model has no place for.
+        # The stored tensors that the model has no place for, other than those that transformers knows to be of no use.
         self.unread: list[str] = []
         for stored in sorted(files.names(), key=loading.dot_natural_key):
             tries: Any = (stored, renamings, converters), (timm_resnet.renamed(stored), renamings, []), (stored, [], [])
@@ -78,7 +78,8 @@ class Converted:
                 if path in slots:
                     break
             else:
-                self.unread.append(stored)
+                if not any(re.search(known, stored) for known in model._keys_to_ignore_on_load_unexpected or ()):
+                    self.unread.append(stored)
 
     def __contains__(self, name: str) -> bool:
         return name in self._plain or name in self._firsts
