@@ -76,13 +76,13 @@ class Columns(NamedTuple):
             return
         for key in PROMPT_PARTS + ANSWERS if has_answer and not shape else PROMPT_PARTS:
             if key in unused and not _is_repeat(key, unused[key], found):
-                name = self.spelling(key)
+                name, remedy = self.spelling(key), self._remedy(key, found, "rejected" in unused)
                 raise InputError(
                     f'{place}: "{name}" is no part of {_kind(found)}, and would be left out;'
-                    f" {self._remedy(key, found)}, or set {self.key}={{{key}: null}} if it is meant to be unused"
+                    f" {remedy}, or set {self.key}={{{key}: null}} if it is meant to be unused"
                 )
 
-    def _remedy(self, key: str, found: str | Pair | Chat) -> str:
+    def _remedy(self, key: str, found: str | Pair | Chat, is_preference: bool) -> str:
         name = self.spelling(key)
         if isinstance(found, str) and key in ("instruction", "conversations"):
             return f"set {self.key}={{{key}: {name}}} to read chats"
@@ -95,9 +95,10 @@ class Columns(NamedTuple):
             return "put it into the messages"
         if key == "question":
             return f"name the prompt's column in {self.key}"
-        prompt, output = self.spelling("prompt"), self.spelling("completion")
-        mapping = f"input: {prompt}" if key == "instruction" else f"instruction: {prompt}"
-        return f"set {self.key}={{{mapping}, output: {output}}} to read it as part of a chat"
+        mapping = [f"{'input' if key == 'instruction' else 'instruction'}: {self.spelling('prompt')}"]
+        if not is_preference:
+            mapping.append(f"output: {self.spelling('completion')}")
+        return f"set {self.key}={{{', '.join(mapping)}}} to read it as part of a chat"
 
 
 def _kind(found: str | Pair | Chat) -> str:
