@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splitfl.core import outputs
+from splitfl.core import outputs, urls
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Tensors
 from splitfl.data.examples import Examples
@@ -102,7 +102,8 @@ def _with_owners(given: Sequence[str], owners: Sequence[str]) -> Iterator[tuple[
             yield owner.lower(), path
         elif len(owners) > 1:
             raise InputError(
-                f"say whose file {one:.200} is, as in --data {owners[0]}=FILE; the owners are {', '.join(owners)}"
+                f"say whose file {urls.shown(one):.200} is, as in --data {owners[0]}=FILE;"
+                f" the owners are {', '.join(owners)}"
             )
         else:
             yield owners[0] if owners else "", one

@@ -32,6 +32,8 @@ def job_fingerprint(config: Config, resolved: bool = False) -> Fingerprint:
     else:
         settings["owners"] = config.owners and sorted(config.owners)
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
+    if config.model.ignores_adapter:
+        settings["model.adapter_digest"] = None
     settings["model.hub_config"] = architecture_in(config.model.hub_config)
     settings["optimizer.weight_decay"] = config.optimizer.decay
     if config.train.steps is None and config.train.epochs is None:

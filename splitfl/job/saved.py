@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from splitfl.core import files
+from splitfl.core import files, urls
 from splitfl.core.errors import RunError
 from splitfl.job import yaml_text
 from splitfl.job.schema import Config
@@ -17,7 +17,7 @@ LIVE_FILE, SERVING_FILE = "live.yaml", "serving.yaml"
 
 
 def save(config: Config, folder: Path) -> None:
-    """Writes a file that `-c` reads from any working directory. A party's own seed is a secret, and is left out."""
+    """Writes a file that `-c` reads from any working directory. A party's own seed and a URL's secret are left out."""
     tree = config.model_dump(mode="json") | {"parties": _sites(config)}
     for source in (tree["data"], *(tree["owners"] or {}).values()):
         for key in ("train", "eval"):
@@ -66,6 +66,6 @@ def _write(path: Path, tree: dict[str, Any]) -> None:
 
 def _absolute_pattern(pattern: str) -> str:
     if "://" in pattern:
-        return pattern
+        return urls.stored(pattern)
     path = Path(pattern).expanduser()
     return str(path.absolute() if path.exists() else glob.escape(str(Path.cwd())) / path)

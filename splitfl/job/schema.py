@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from splitfl.job.names import COORDINATOR, OWNER, OWNER_NAME, PARTY_ROLES, PROVIDER, default_port, owner_of, role_of
 
+# The `model.adapter_digest` of a run that began before splitfl read adapters. Its weights are the base's alone.
+IGNORED_ADAPTER = "ignored"
 DEFAULT_STEPS = 400
 TABULAR, TRANSFORMERS, CAUSAL_LM = "tabular", "transformers", "causal-lm"
 _FAMILIES = ("pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3", TABULAR, TRANSFORMERS)
@@ -33,6 +35,12 @@ def _augmentations(value: Any) -> Any:
     if isinstance(value, bool):
         return ["crop", "flip", "color"] if value else []
     return _listed(value)
+
+
+def _adapter_digest(value: str) -> str:
+    if value != IGNORED_ADAPTER and not re.fullmatch(r"[0-9a-f]{16}", value):
+        raise ValueError("is for splitfl to set; name an adapter in model.pretrained")
+    return value
 
 
 def _address(value: str) -> str:
@@ -198,6 +206,8 @@ class Model(Section):
     hub_config: Annotated[Shared[dict[str, JsonValue] | None], Trait.FROM_DATA, Trait.OPEN] = None
     pretrained: str | None = None
     revision: str | None = None
+    # splitfl sets it, so that no party runs a base without the adapter that another has.
+    adapter_digest: Shared[Annotated[str, AfterValidator(_adapter_digest)] | None] = None
     leave_out: Shared[Paths | None] = None
     vocab_size: Annotated[Shared[Count | None], Trait.FROM_DATA] = None
     hidden_size: Shared[Count | None] = None
@@ -222,6 +232,10 @@ class Model(Section):
     head_blocks: Annotated[Shared[Whole], Trait.SHAPE] = 0
     backbones: Annotated[Shared[Annotated[Count, Field(le=MAX_BACKBONES)]], Trait.TOPOLOGY] = 1
     added_tokens: Annotated[list[Annotated[Whole, Field(lt=2**24)]], Field(max_length=1 << 14)] | None = None
+
+    @property
+    def ignores_adapter(self) -> bool:
+        return self.adapter_digest == IGNORED_ADAPTER
 
     @property
     def is_custom(self) -> bool:

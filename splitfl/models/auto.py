@@ -95,7 +95,11 @@ def described(config: Config, auto_models: Mapping[str, AutoModel]) -> Config:
         )
     if not model.pretrained or checkpoints_in(model.pretrained):
         return config
-    settings = ModelFiles(model.pretrained, model.revision, [], described=True, built_in=False).settings
+    reads_adapter = not model.ignores_adapter
+    files = ModelFiles(model.pretrained, model.revision, [], described=True, built_in=False, with_adapter=reads_adapter)
+    settings = files.settings
+    if reads_adapter:
+        config = override(config, {"model.adapter_digest": files.adapter.digest if files.adapter else None})
     task = model.task or _made_for(settings, auto_models)
     if task in (None, CAUSAL_LM) and model.family != TRANSFORMERS and is_built_in(settings):
         return config

@@ -12,7 +12,7 @@ from splitfl.core.errors import InputError
 from splitfl.job.schema import Config, Model
 from splitfl.job.topology import Party
 
-_SHARED_KEYS = {"family", "pretrained", "revision", "leave_out", "backbones"}
+_SHARED_KEYS = {"family", "pretrained", "revision", "adapter_digest", "leave_out", "backbones"}
 
 
 def refuse_other_keys(config: Config, own_keys: set[str], model: str, remedy: str = "", adapts: bool = False) -> None:

@@ -41,7 +41,7 @@ class Destination(NamedTuple):
 def origin(config: Config) -> dict[str, Any]:
     """The model that the run starts from, in peft's words. Under "adapter" is the one that was merged into it."""
     name, revision = config.model.pretrained, config.model.revision
-    first = Adapter.find(name, revision) if name and not config.model.is_custom else None
+    first = Adapter.find(name, revision) if name and not config.model.ignores_adapter else None
     if not first:
         return {"base_model_name_or_path": name and _absolute(name), "revision": revision}
     start = {"name": _absolute(first.name), "revision": revision, "digest": first.digest}

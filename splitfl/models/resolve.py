@@ -28,7 +28,8 @@ def open_pretrained(config: Config, companions: list[str], described: bool) -> P
     checkpoints = checkpoints_in(config.model.pretrained)
     if checkpoints and is_built_in:
         return UpstreamCheckpoints(Path(config.model.pretrained).expanduser(), checkpoints)
-    return ModelFiles(config.model.pretrained, config.model.revision, companions, described, is_built_in)
+    with_adapter = not config.model.ignores_adapter
+    return ModelFiles(config.model.pretrained, config.model.revision, companions, described, is_built_in, with_adapter)
 
 
 def is_built_in(settings: dict[str, Any]) -> bool:
@@ -86,7 +87,7 @@ def with_sizes(config: Config, pretrained: Pretrained | None, vocab_size: int | 
 
 def architecture(resolved: Config) -> Architecture:
     others = {"pretrained", "revision", "leave_out", "options", "task", "backbones", "embedding_blocks", "head_blocks"}
-    sizes = resolved.model.model_dump(exclude=others, exclude_none=True)
+    sizes = resolved.model.model_dump(exclude=others | {"adapter_digest"}, exclude_none=True)
     derived = {"num_kv_heads": sizes["num_heads"], "head_size": sizes["hidden_size"] // sizes["num_heads"]}
     if sizes.get("added_tokens") and "vocab_size" in sizes:
         sizes["vocab_size"] = max(sizes["vocab_size"], max(sizes["added_tokens"]) + 1)

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
+from splitfl.core import urls
 from splitfl.core.errors import InputError
 from splitfl.job import defaults
 from splitfl.job.load import Settings, build
@@ -62,7 +63,8 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
     fitting = Fitting(config, stated, [topology.parties[topology.routes[0].last]], None)
     if not (config.data.eval or fitting.size.can_be_split):
         raise InputError(
-            f"{', '.join(train)} is too little to hold any of it out; add more, or name held-out data with --eval"
+            f"{', '.join(map(urls.shown, train))} is too little to hold any of it out; add more, or name held-out data"
+            " with --eval"
         )
     settings = {key: value for layer in layers for key, value in layer.items() if key != "train.epochs"}
     chosen = settling.fitted(config, fitting, topology.nodes, {})

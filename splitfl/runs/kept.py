@@ -7,7 +7,7 @@ from pathlib import Path
 from splitfl.core.errors import InputError
 from splitfl.job import saved
 from splitfl.job.keys import has
-from splitfl.job.load import Settings, build, settings_of
+from splitfl.job.load import Settings, build, override, settings_of
 from splitfl.job.names import SCHEDULER
 from splitfl.job.schema import Config, Trait
 from splitfl.job.topology import topology_of
@@ -36,6 +36,9 @@ def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
         _check_same_model(config.model.pretrained, found[name].model.pretrained)
     earlier = found[(ends or list(found))[-1]]
     kept = _unset(config, earlier)
+    if earlier.model.ignores_adapter:
+        kept["model.adapter_digest"] = earlier.model.adapter_digest
+        config = override(config, {"model.adapter_digest": earlier.model.adapter_digest})
     if set(names) != {SCHEDULER} or config.provider:  # Any other coordinator need not have the model's files.
         kept |= _task(config, earlier)
     if SCHEDULER in found:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+import splitfl
 from splitfl.core import urls
 from splitfl.core.downloads import localise
 from splitfl.core.errors import InputError, RunError
-from tests.support.chats import JOB, base_model
+from tests.support.chats import CHAT, JOB, base_model
 from tests.support.jobs import train
 
 SECRET = "hunter2"
@@ -142,3 +143,11 @@ def test_a_run_continues_under_a_new_signature(store, tmp_path, caplog):
     train(job | {"data.train": store.url + signed(1), "train.steps": 1}, tmp_path / "run")
     run = train(job | {"data.train": store.url + signed(2), "train.steps": 2}, tmp_path / "run")
     assert len(run.losses) == 2 and SECRET not in caplog.text
+    assert holders(run.path) == []
+
+
+def test_a_run_is_evaluated_from_its_copy_once_the_signature_has_expired(store, tmp_path):
+    job = JOB | base_model(tmp_path / "base", "llama") | {"train.steps": 1, "train.eval_every": 1}
+    run = train(job | {"data.train": str(CHAT), "data.eval": store.url + signed(1)}, tmp_path / "run")
+    store.status = 403
+    assert splitfl.Run(run.path).evaluate()["loss"] == pytest.approx(run.lines("eval")[-1]["loss"])

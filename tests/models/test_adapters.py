@@ -11,7 +11,9 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+import splitfl
 from splitfl.core.errors import InputError
+from splitfl.job.fingerprint import agree, job_fingerprint
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.runs.stored import StoredRun
@@ -301,3 +303,27 @@ def test_a_checkpoint_whose_own_tensors_would_be_lost_is_refused(pretrained, tmp
 def test_other_tensors_that_no_party_loads_are_named(pretrained, tmp_path, family):
     head, _ = first_weights(with_tensor(pretrained(family), tmp_path, "v_head.weight", np.ones(2, np.float32)))
     assert any(note.endswith("are not loaded: v_head.weight.") for note in head.notes)
+
+
+@pytest.mark.parametrize("holder", ["backbone", "head"])
+def test_parties_of_which_one_has_the_adapter_do_not_agree_on_the_job(pretrained, folder, holder):
+    def fingerprint(name):
+        settings = starting_from(pretrained("llama"), folder) if name == holder else pretrained("llama")
+        return job_fingerprint(load_task(resolve(build(settings), name), None).config, resolved=True)
+
+    with pytest.raises(InputError, match=r"the jobs differ: model\.adapter_digest"):
+        agree({name: fingerprint(name) for name in ("backbone", "head")})
+
+
+def test_a_run_that_began_when_adapters_were_ignored_keeps_its_weights(pretrained, tmp_path):
+    model = shutil.copytree(pretrained("llama")["model.pretrained"], tmp_path / "model")
+    settings = starting_from(pretrained("llama"), model) | {"lora.rank": 2, "train.steps": 2}
+    straight, run = train(settings, tmp_path / "straight"), train(settings | {"train.steps": 1}, tmp_path / "run")
+    for path in run.path.rglob("config.yaml"):
+        path.write_text(path.read_text().replace("  adapter_digest: null\n", ""))
+    adapter_for(settings, model, modules_to_save=["lm_head"])
+    (run.path / "backbone" / "frozen.safetensors").unlink()
+    splitfl.train(settings, out=run.path)
+    assert run.losses == pytest.approx(straight.losses, abs=1e-6)
+    with pytest.raises(InputError, match="export without --adapter"):
+        StoredRun(run.path).export(tmp_path / "adapter", adapter=True)

@@ -40,7 +40,7 @@ MARK = "zq\u00e9xplantedkv"
 # The shared keys that take text of the user's choosing. docs/privacy.md names each.
 FREE_TEXT = {
     *("model.family", "model.options", "model.hub_config", "model.rope_scaling", "model.leave_out", "lora.targets"),
-    *("model.task", "lora.parties", "train.frozen", "wire.activations", "wire.gradients"),
+    *("model.task", "lora.parties", "train.frozen", "wire.activations", "wire.gradients", "model.adapter_digest"),
 }
 
 

@@ -52,7 +52,8 @@ class Schema(NamedTuple):
 
     def table(self, path: Path, on_note: Callable[[str], None], on_progress: OnProgress | None = None) -> Table:
         columns = {name for field in self.fields.values() for name in field.names} | set(self.known)
-        return Table(path, columns, on_note, on_progress, self.optional, self.every_column, self.encoding, self.remedy)
+        table = Table(path, columns, on_note, on_progress, self.optional, self.every_column)
+        return table._replace(remedy=self.remedy, encoding=self.encoding)
 
     def records(self, path: Path, on_note: Callable[[str], None]) -> Iterator[Record]:
         """Of a table whose every record is an object."""

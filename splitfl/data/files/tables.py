@@ -31,11 +31,11 @@ class Table(NamedTuple):
     optional: Collection[str] = ()
     # All of them are used.
     every_column: bool = False
-    encoding: TextEncoding = TextEncoding()
-    # For a CSV file whose header has none of `columns`.
-    remedy: str | None = None
     # Whatever its name says.
     as_csv: bool = False
+    # For a CSV file whose header has none of `columns`.
+    remedy: str | None = None
+    encoding: TextEncoding = TextEncoding()
 
     def records(self) -> Iterator[Record]:
         suffix = ".csv" if self.as_csv else unpacking.format_suffix(self.path)

@@ -22,6 +22,7 @@ from splitfl.data.vision.augmentation import augmented
 from splitfl.data.vision.folders import Layout, layout_of
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
+from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import DataState
 
 SETTINGS = "preprocessor_config.json"
@@ -69,6 +70,18 @@ class Pictures(Labelled):
     def identities(self, key: str, rows: np.ndarray) -> Sequence[Hashable]:
         examples = self.contents[key]
         return [self._file_identities[examples[row].content.path] for row in rows.tolist()]
+
+    def readings(self) -> dict[str, migrations.Reading]:
+        return {
+            key: reading._replace(has_other_pictures=any(map(self._is_corrected, self.examples_of[key])))
+            for key, reading in super().readings().items()
+        }
+
+    def _is_corrected(self, example: Example) -> bool:
+        picture = example.content
+        return self._header(example).mode not in ("RGB", "L") or not np.array_equal(
+            picture.boxes, picture.written_boxes
+        )
 
     def inputs(self, key: str, places: list[int], step: int | None) -> Tensors:
         return self._processed([self._picture(key, place, step)[0] for place in places])

@@ -5,7 +5,9 @@ from pathlib import Path
 from splitfl.federation.vertical.aligner import Aligner
 from splitfl.job.load import build, settings_of, with_owners
 from splitfl.job.names import SCHEDULER
+from splitfl.job.topology import topology_of
 from splitfl.reporting import comparison
+from splitfl.runs.checkpoints.store import Store
 from splitfl.runtime import unsplit
 from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.worker import Worker
@@ -39,7 +41,8 @@ class Baseline(PartyExtension):
         worker, task = self._worker, self._worker.task
         name, plain = task.party.name, {"privacy.labels": False, "privacy.secret_init": False, "privacy.narrow": None}
         config = unsplit.in_fp32(build(with_owners(settings_of(task.config), [str(task.party.owner)]), plain), name)
-        model = unsplit.Unsplit(unsplit.load_tasks(config, self._run, shared=self._aligner.shared), name)
+        states = {party: Store(self._run / party).data_state() for party in topology_of(config).parties}
+        model = unsplit.Unsplit(unsplit.load_tasks(config, self._run, states, self._aligner.shared), name)
         for step in range(1, worker.state.updates + 1):
             if worker.control.stop.is_set():
                 return pb.Comparison()

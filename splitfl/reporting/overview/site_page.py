@@ -7,6 +7,7 @@ from datetime import date
 
 from jinja2.filters import do_filesizeformat
 
+from splitfl.core import urls
 from splitfl.job.names import COORDINATOR, OWNER, PROVIDER
 from splitfl.job.topology import topology_of
 from splitfl.privacy.exposure import Exposure, site_name
@@ -71,7 +72,7 @@ class SitePage(ABC):
         if not paths:
             return "the demo's text"
         rest = [f"{len(paths) - _MAX_FILES} more"] if len(paths) > _MAX_FILES else []
-        return listed([*paths[:_MAX_FILES], *rest])
+        return listed([*map(urls.shown, paths[:_MAX_FILES]), *rest])
 
     def _could_read(self, exposures: Iterable[Exposure]) -> Iterator[str]:
         for one in exposures:

@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from splitfl.core import files
+from splitfl.core import files, urls
 from splitfl.core.errors import InputError
 from splitfl.job import saved
 from splitfl.job.fingerprint import architecture_in
 from splitfl.job.load import Settings, build, read_file
-from splitfl.job.schema import Config, Data
+from splitfl.job.schema import IGNORED_ADAPTER, Config, Data
 from splitfl.runs.checkpoints.data_state import INPUTS, LABELS, ROW_IDS, DataState
 from splitfl.runs.checkpoints.record import Damaged, Versioned, read_record
 from splitfl.transport.wire import splitfl_pb2 as pb
@@ -159,6 +159,8 @@ def provider_job(record: dict[str, Any]) -> dict[str, Any]:
 def saved_settings(folder: Path) -> Settings:
     """The `config.yaml` of a run's or a party's folder, with what its release left unsaid."""
     settings = read_file(folder / saved.FILE)
+    if settings.get("model.pretrained"):
+        settings.setdefault("model.adapter_digest", IGNORED_ADAPTER)
     if settings.get("origins.given") is not None:
         return settings
     is_tabular = settings.get("model.family") == "tabular"
@@ -246,7 +248,7 @@ def _share_of_secrets(kinds: dict[str, Any], key: str) -> float:
 
 
 class Reading(NamedTuple):
-    """What today's reader made the training or held-out rows from. All but the first two are a language model's."""
+    """What today's reader made the training or held-out rows from. Most of it is a language model's."""
 
     # Whether more than a value's form decided what was masked.
     is_masked_by_context: bool = False
@@ -261,6 +263,8 @@ class Reading(NamedTuple):
     tokenizer: Path | None = None
     tokenizer_eod_id: int | None = None
     has_extended_tokenizer: bool = False
+    # Whether pixels or boxes are corrected, which no digest shows.
+    has_other_pictures: bool = False
 
 
 def has_earlier_rows(state: Mapping[str, str]) -> bool:
@@ -314,15 +318,17 @@ def corrections(
     files hold something that a correction concerns, and nothing else shows that the user has changed them.
     """
     differing = {key: value for key, value in today.items() if stored.get(key, value) != value}
+    unseen = [key for key, reading in readings.items() if reading.has_other_pictures and _has_second_rows(stored)]
+    same = {key: today[key] for key in unseen if key in today and key not in differing}
     if not (differing and readings and (folder / saved.FILE).exists()):
-        return {}
+        return same
     before, now = build(saved_settings(folder)).as_read_by(owner).data, config.as_read_by(owner).data
     first = next(iter(readings.values()))
     tokenizer = first.tokenizer
     has_ids = "data.eod_id" in stored
     if _has_other_keys(before, now) or (has_ids and _has_other_tokenizer(before, tokenizer, folder)):
         return {}
-    found, is_first = {}, has_first_rows(stored)
+    found, is_first = same, has_first_rows(stored)
     has_own_end = differing.get("data.eod_id") == str(first.tokenizer_eod_id)
     if is_first and tokenizer and has_own_end and _end_token_was_missed(tokenizer):
         found["data.eod_id"] = differing["data.eod_id"]
@@ -385,7 +391,7 @@ def _are_other_files(before: list[str] | None, now: list[str] | None) -> bool:
     for old, new in zip(before or (), now or (), strict=True):
         there, here = _files_of(old), _files_of(new)
         if "://" in old + new:
-            differ = old != new
+            differ = urls.copy_name(old) != urls.copy_name(new)
         elif there:
             differ = there != here and list(map(files.sha256, there)) != list(map(files.sha256, here))
         else:

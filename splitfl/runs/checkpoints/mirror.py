@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from splitfl.core import files, object_store
+from splitfl.core import files, object_store, urls
 from splitfl.core.errors import InputError, RunError
 from splitfl.runs.checkpoints import lineage, manifest
 from splitfl.runs.checkpoints.record import Damaged
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class _Mirror:
     def __init__(self, url: str, folder: Path) -> None:
-        self._url, self._folder = url, folder
+        self._url, self._folder = urls.shown(url), folder
         self._remote, self._root = object_store.open_store(url, "mirror")
         self._task: Callable[[], None] | None = None
         self._lock, self._working = threading.Lock(), False
