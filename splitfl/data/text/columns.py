@@ -72,7 +72,7 @@ class Columns(NamedTuple):
         if isinstance(found, Pair) and _PYTHON_MESSAGES.match(found.prompt):
             raise InputError(f"{place}: the prompt holds messages as Python prints them; write them as JSON")
         shape = records.mapped_shape(self.schema.fields)
-        if shape == "text":
+        if shape == "text" or not unused:
             return
         for key in PROMPT_PARTS + ANSWERS if has_answer and not shape else PROMPT_PARTS:
             if key in unused and not _is_repeat(key, unused[key], found):

@@ -85,8 +85,10 @@ def _digests(held: Sequence[CorpusFile], columns: Columns, encoder: Encoder, dat
             digest = held_out.digest_of_text(content) if isinstance(content, Iterator) else held_out.digest_of(content)
             if digest and not is_unwanted:
                 found.add(digest)
+    # Ids under a mask are refused in their own turn, after those of the training files.
+    unbroken: list[Source] = [file for file in held if not file.has_records and (file.is_text or not encoder.masker)]
     with tempfile.TemporaryFile(dir=cache) as rows:
-        CorpusWriter([rows], encoder, data, columns).write([file for file in held if not file.has_records])
+        CorpusWriter([rows], encoder, data, columns).write(unbroken)
         rows.seek(0)
         width = data.seq_length + 1
         while block := rows.read(_BLOCK_ROWS * width * ID.itemsize):

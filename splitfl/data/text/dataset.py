@@ -203,7 +203,7 @@ class TextDataset:
         name = self._job.key(key)
         notes = [f"{name}: {note}" for note in self._notes(corpus.contents)]
         if corpus.contents.tokens == 0:
-            split = f", after {split_by} has shared it out" if split_by else ""
+            split = f", after {split_by} has shared it out, each record with its copies" if split_by else ""
             raise InputError(
                 "; ".join([f"{name} is empty: there is no token to predict in {first_source}{split}", *notes])
             )

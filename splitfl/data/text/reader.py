@@ -73,8 +73,9 @@ class TableReader:
         return Document(weighted, place, is_unwanted, is_corrected)
 
     def _is_unwanted(self, fields: Fields, found: str | Pair | Chat) -> bool:
-        columns, key = self._columns, fields.first_of(*feedback.LABELS)
-        if not str(fields.get(key, "")).strip():
+        columns = self._columns
+        key = next((key for key in feedback.LABELS if str(fields.get(key, "")).strip()), None)
+        if not key:
             return False
         is_class = isinstance(found, str) and key not in columns.schema.fields
         if columns.began_earlier and (is_class or self._has_classes):

@@ -165,6 +165,8 @@ def chat(messages: list[Message], first_answer: int, fields: Fields) -> Chat:
 
 def mapped_shape(mapped: Collection[str]) -> str | None:
     """The shape that the user has chosen, by naming one of its columns in `data.columns`."""
+    if not mapped:
+        return None
     return next((shape for shape, names in SHAPES.items() if set(names) & set(mapped)), None)
 
 
