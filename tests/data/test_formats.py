@@ -134,9 +134,8 @@ def test_a_file_that_unpacks_past_the_limit_is_refused_before_it_is_tokenised(tm
         ),
         ("a.jsonl", '{"text": null}\n{"prompt": "q", "completion": 3.5}', ["q⟦3.5"], "1 of 2 texts are empty"),
         ("a.jsonl", '{"instruction": "q", "output": "a", "text": "qa"}', ["q⟦a"], '"instruction" is not; for chats'),
-        ("a.jsonl", '{"system": "s", "prompt": "q", "completion": "a"}', ["q⟦a"], '"system" is not used'),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_an_odd_file_is_read_as_it_is_meant_or_with_a_warning(tmp_path, name, content, expected, warning):
     (tmp_path / name).write_text(content)

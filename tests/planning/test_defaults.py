@@ -257,7 +257,7 @@ def test_a_provider_without_the_data_trains_the_job_that_the_owner_fitted(bare, 
 
 
 def test_owners_with_other_data_and_a_coordinator_without_the_model_agree(bare, tmp_path):
-    records = [{"instruction": "van " * 30, "output": "It left the depot."}] * 9
+    records = [{"instruction": "van " * 30, "output": f"It left depot {number}."} for number in range(9)]
     files = {"north": bare["data.train"], "south": str(write_records(tmp_path / "south.jsonl", records))}
     job = {"model.pretrained": bare["model.pretrained"], "owners": list(files), "train.epochs": 2}
     sites = {
