@@ -2,12 +2,29 @@
 
 import io
 import re
-from enum import Enum, auto
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
+from splitfl.job.attestation import Attestation
+from splitfl.job.dp import Dp
 from splitfl.job.names import COORDINATOR, OWNER, OWNER_NAME, PARTY_ROLES, PROVIDER, default_port, owner_of, role_of
+from splitfl.job.section import (
+    Adjustable,
+    Amount,
+    AnyCase,
+    Count,
+    Fraction,
+    Paths,
+    Positive,
+    Section,
+    Shared,
+    Trait,
+    Whole,
+    listed,
+    lower,
+    short_for,
+)
 
 # The `model.adapter_digest` of a run that began before splitfl read adapters. Its weights are the base's alone.
 IGNORED_ADAPTER = "ignored"
@@ -17,24 +34,10 @@ _FAMILIES = ("pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3", TABULAR, TRA
 MAX_BACKBONES, MAX_OWNERS = 64, 256
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _augmentations(value: Any) -> Any:
     if isinstance(value, bool):
         return ["crop", "flip", "color"] if value else []
-    return _listed(value)
+    return listed(value)
 
 
 def _adapter_digest(value: str) -> str:
@@ -103,47 +106,6 @@ def _encoding(value: str) -> str:
     return value
 
 
-def _short_for(key: str) -> BeforeValidator:
-    """A section may be given as the value of its main key."""
-    return BeforeValidator(lambda value: value if isinstance(value, dict | BaseModel | None) else {key: value})
-
-
-class Trait(Enum):
-    """What a key says of itself, in its annotation. `splitfl.job.keys` looks these up."""
-
-    # Other sites are told only the keys that are marked so, in sections that are marked too. All others are private.
-    SHARED = auto()
-    # It may change between two starts of one run.
-    ADJUSTABLE = auto()
-    # It settles which processes the job has.
-    TOPOLOGY = auto()
-    # It settles the model that a checkpoint holds, so inference cannot change it.
-    MODEL = auto()
-    # It comes with the data, so a backbone may never learn it.
-    FROM_DATA = auto()
-    # It says where a job runs, or with whom. A run never keeps it from an earlier start.
-    WIRING = auto()
-    # When it is unset, the scheduler's folder has the last word on its value, and not a party's.
-    SCHEDULER = auto()
-    # Its default is None, but a run keeps what was fitted. Other such keys are read from the model at every start.
-    KEPT = auto()
-    # When it is unset, it is fitted to the data. Every party needs the batch's shape; only the scheduler the schedule.
-    SHAPE = auto()
-    SCHEDULE = auto()
-    # It holds keys of the user's choosing, and counts as one value.
-    OPEN = auto()
-
-
-T = TypeVar("T")
-Shared = Annotated[T, Trait.SHARED]
-Adjustable = Annotated[T, Trait.SHARED, Trait.ADJUSTABLE]
-AnyCase = BeforeValidator(_lower)
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
-Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
-Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
-Paths = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
 ColumnNames = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 KeyColumns = Annotated[ColumnNames, Field(min_length=1)]
 ColumnTypes = dict[str, Annotated[Literal["number", "date", "category", "ignore"], AnyCase]]
@@ -156,12 +118,12 @@ Codec = Annotated[str, AnyCase, AfterValidator(_codec)]
 OwnerName = Annotated[str, AfterValidator(_owner_name)]
 SiteNames = Annotated[
     list[Annotated[str, AnyCase]],
-    BeforeValidator(lambda value: [] if value is None else _listed(value)),
+    BeforeValidator(lambda value: [] if value is None else listed(value)),
     AfterValidator(lambda names: sorted(set(names))),
 ]
 PartyNames = Annotated[
     list[Annotated[str, AnyCase, AfterValidator(_party_name)]],
-    BeforeValidator(_listed),
+    BeforeValidator(listed),
     AfterValidator(lambda names: sorted(set(names))),
 ]
 
@@ -181,17 +143,6 @@ def _merged(base: Any, changes: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
     return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    def shared(self) -> dict[str, Any]:
-        """What other sites may be told of it, as JSON values."""
-        names = [name for name, field in type(self).model_fields.items() if Trait.SHARED in field.metadata]
-        values = {name: getattr(self, name) for name in names}
-        sections = {name: value.shared() for name, value in values.items() if isinstance(value, Section)}
-        return self.model_dump(mode="json", include=set(names)) | sections
 
 
 class Model(Section):
@@ -230,7 +181,7 @@ class Model(Section):
     dropout: Shared[Fraction] = 0.0
     embedding_blocks: Annotated[Shared[Whole], Trait.SHAPE] = 0
     head_blocks: Annotated[Shared[Whole], Trait.SHAPE] = 0
-    backbones: Annotated[Shared[Annotated[Count, Field(le=MAX_BACKBONES)]], Trait.TOPOLOGY] = 1
+    backbones: Annotated[Shared[Annotated[Whole, Field(le=MAX_BACKBONES)]], Trait.TOPOLOGY] = 1
     added_tokens: Annotated[list[Annotated[Whole, Field(lt=2**24)]], Field(max_length=1 << 14)] | None = None
 
     @property
@@ -414,16 +365,14 @@ MaskKind = Literal[
 class Mask(Section):
     detect: Annotated[
         list[Annotated[MaskKind, AnyCase]],
-        BeforeValidator(_listed),
+        BeforeValidator(listed),
         AfterValidator(lambda kinds: sorted(set(kinds))),
     ] = list(get_args(MaskKind))
     terms: str | None = None
-    patterns: Annotated[list[Annotated[str, AfterValidator(_pattern)]], BeforeValidator(_listed)] = []
-    keep: Annotated[
-        list[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]], BeforeValidator(_listed)
-    ] = []
+    patterns: Annotated[list[Annotated[str, AfterValidator(_pattern)]], BeforeValidator(listed)] = []
+    keep: Annotated[list[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]], BeforeValidator(listed)] = []
     regions: Annotated[
-        list[Annotated[str, AfterValidator(str.upper)]], Field(min_length=1), BeforeValidator(_listed)
+        list[Annotated[str, AfterValidator(str.upper)]], Field(min_length=1), BeforeValidator(listed)
     ] = [
         "US",
         "GB",
@@ -451,9 +400,11 @@ class MaxRecovered(Section):
 class Privacy(Section):
     trust: SiteNames = []
     mask: Annotated[Mask | None, BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)] = None
-    narrow: Shared[Annotated[Narrow | None, _short_for("width")]] = None
+    narrow: Shared[Annotated[Narrow | None, short_for("width")]] = None
     warmup_steps: Whole = 0
-    max_recovered: Annotated[MaxRecovered | None, _short_for("data")] = None
+    max_recovered: Annotated[MaxRecovered | None, short_for("data")] = None
+    dp: Shared[Annotated[Dp | None, short_for("epsilon")]] = None
+    attestation: Annotated[Attestation | None, short_for("measurements")] = None
     embedding_dp: Shared[EmbeddingDp | None] = None
     activations: Shared[Gaussian | None] = None
     gradients: Shared[Gaussian | None] = None
@@ -469,7 +420,7 @@ class Privacy(Section):
 
     @property
     def needs_secret(self) -> bool:
-        return bool(self.embedding_dp or self.activations or self.gradients or self.secret_init)
+        return bool(self.embedding_dp or self.activations or self.gradients or self.secret_init or self.dp)
 
 
 class LossScale(Section):
@@ -587,7 +538,7 @@ class Config(Section):
     @classmethod
     def _protect_labels(cls, tree: dict[str, Any]) -> dict[str, Any]:
         federation, privacy = tree.get("federation"), tree.get("privacy", {})
-        if isinstance(federation, dict) and isinstance(privacy, dict) and _lower(federation.get("by")) == "columns":
+        if isinstance(federation, dict) and isinstance(privacy, dict) and lower(federation.get("by")) == "columns":
             return tree | {"privacy": {"labels": True} | privacy}
         return tree
 

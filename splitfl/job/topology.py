@@ -269,7 +269,7 @@ def _by_rows(config: Config, backbones: list[Party]) -> Topology:
 def _by_columns(config: Config, backbones: list[Party]) -> Topology:
     """One route, which every owner's embedding joins."""
     owners = sorted(name for name, owner in (config.owners or {}).items() if owner.features != [])
-    host = backbones[0].site
+    host = str(config.labels_owner)
     embeddings = [Party(f"{owner}-{EMBEDDING}", EMBEDDING, owner, f"{owner}-{EMBEDDING}") for owner in owners]
     head = Party(f"{host}-{HEAD}", HEAD, host, HEAD)
     parties = {party.name: party for party in (*embeddings, *backbones, head)}
@@ -277,7 +277,8 @@ def _by_columns(config: Config, backbones: list[Party]) -> Topology:
 
 
 def _route(config: Config, embeddings: list[Party], backbones: list[Party], head: Party) -> Route:
-    pairs = [*((first, backbones[0]) for first in embeddings), *itertools.pairwise([*backbones, head])]
+    later = [*backbones, head]
+    pairs = [*((first, later[0]) for first in embeddings), *itertools.pairwise(later)]
     tie = next((Tie(head.name, first.name) for first in embeddings if first.site == head.site), None)
     return Route(tuple(_edge(config, *pair, head.site) for pair in pairs), tie)
 

@@ -1,0 +1,7 @@
+"""The keys of `privacy.attestation`."""
+
+from splitfl.job.section import Paths, Section
+
+
+class Attestation(Section):
+    measurements: Paths

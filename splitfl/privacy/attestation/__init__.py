@@ -1,0 +1,1 @@
+"""What a confidential VM proves of itself, and how an owner checks it."""

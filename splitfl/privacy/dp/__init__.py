@@ -1,0 +1,1 @@
+"""DP-SGD: its sampling, its noise and its accountant."""
