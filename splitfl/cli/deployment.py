@@ -86,7 +86,8 @@ def sign(
     config = load(files or (), pairs or (), [provisioning.signed_addresses(kits)])
     config = _with_addresses(config, backbone, scheduler, None)
     if not any(config.node(name).address for name in topology_of(config).nodes):
-        say("Without --backbone HOST:PORT and --scheduler HOST:PORT, these kits work on one machine only.", error=True)
+        flags = "--backbone HOST:PORT and --scheduler HOST:PORT" if config.model.backbones else "--scheduler HOST:PORT"
+        say(f"Without {flags}, these kits work on one machine only.", error=True)
     for path in requests:
         site = provisioning.sign(kits, path, config, days)
         say(f"{site}: check that its fingerprint is {authority.fingerprint(path)}, and send it {kits / site}.")
@@ -100,6 +101,8 @@ def _with_addresses(config: Config, backbone: list[str] | None, scheduler: str |
         say(f"These kits are for a job with model.backbones: {len(backbone)}.")
     topology = topology_of(config)
     backbones = [name for name in topology.nodes if topology.role_of(name) == BACKBONE]
+    if backbone and not backbones:
+        raise InputError("this job has no provider, since model.backbones is 0; leave out --backbone")
     if backbone and len(backbone) != len(backbones):
         raise InputError(f"this job has {len(backbones)} backbones; give --backbone once for each, in order")
     if backbone and topology.row_owners and not (scheduler or config.parties.scheduler.address):

@@ -551,6 +551,8 @@ class Config(Section):
         if self.owners and (self.federation.min_owners or 0) > len(self.owners):
             raise ValueError(f"federation.min_owners is more than the job's {len(self.owners)} owners")
         self._check_privacy()
+        if not self.model.backbones:
+            self._check_no_provider()
         if self.by_columns:
             self._check_columns()
         elif self.privacy.labels:
@@ -577,6 +579,28 @@ class Config(Section):
             )
         if privacy.warmup_steps and len(self.owners or ()) > 1 and self.federation.ends != "private":
             raise ValueError("privacy.warmup_steps gives each owner other first weights; set federation.ends: private")
+
+    def _check_no_provider(self) -> None:
+        if self.by_columns:
+            raise ValueError(
+                "by columns there is no provider, and the labels' owner runs the backbone; remove model.backbones"
+            )
+        defences = (
+            "narrow",
+            "warmup_steps",
+            "max_recovered",
+            "attestation",
+            "embedding_dp",
+            "activations",
+            "gradients",
+        )
+        given = [f"privacy.{key}" for key in defences if getattr(self.privacy, key)]
+        if self.provider:
+            given.append("provider")
+        if given:
+            raise ValueError(f"{given[0]} is for a job with a provider, and model.backbones is 0; remove one of them")
+        if self.parties.backbone.device != "cpu" and self.parties.head.device == "cpu":
+            raise ValueError("with model.backbones: 0 the head holds the blocks; set parties.head.device")
 
     def _check_columns(self) -> None:
         owners = self.owners or {}

@@ -201,6 +201,17 @@ class Topology:
     def routes_through(self, name: str) -> dict[int, Route]:
         return {number: route for number, route in self.present_routes.items() if name in route.names}
 
+    @property
+    def has_provider(self) -> bool:
+        return PROVIDER in self.sites
+
+    def parts_of(self, name: str) -> list[Party]:
+        """The modules of a custom model that the party runs, in order. Where no party is a backbone, the head is."""
+        party = self.parties[name]
+        if party.role != HEAD or any(other.role == BACKBONE for other in self.parties.values()):
+            return [party]
+        return [replace(party, role=BACKBONE, module=BACKBONE), party]
+
     def upstream(self, name: str) -> list[Party]:
         return [self.parties[other] for route in self.routes for other in route.before(name)]
 
@@ -294,7 +305,10 @@ def _edge(config: Config, source: Party, target: Party, labels_site: str) -> Edg
 
 def _check_names(config: Config, topology: Topology) -> None:
     known = {*topology.nodes, *map(topology.role_of, topology.nodes)}
-    uses = {"parties": config.parties.named, "train.frozen": config.train.frozen, "lora.parties": config.lora.parties}
+    adapted = config.lora.parties
+    if not config.model.backbones and HEAD in adapted:  # The head has the backbone's blocks.
+        adapted = [name for name in adapted if name != BACKBONE]
+    uses = {"parties": config.parties.named, "train.frozen": config.train.frozen, "lora.parties": adapted}
     for key, names in uses.items():
         if unknown := [name for name in names if name not in known]:
             raise InputError(f"{key} names {unknown[0]}, but this job's parties are {', '.join(topology.parties)}")

@@ -13,7 +13,10 @@ LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
 
 
 def part_of(model: ModelSpec, party: Party, config: Config) -> Part:
-    """A chain shares out the middle blocks evenly. If they do not divide, the earlier backbones have one more."""
+    """A chain shares out the middle blocks evenly. If they do not divide, the earlier backbones have one more.
+
+    Without any backbone, the head has them.
+    """
     first, last = config.model.embedding_blocks, model.blocks - config.model.head_blocks
     if last - first < config.model.backbones:
         raise InputError(
@@ -21,6 +24,8 @@ def part_of(model: ModelSpec, party: Party, config: Config) -> Part:
             f" {max(0, last - first)} for model.backbones ({config.model.backbones})",
             public=True,
         )
+    if not config.model.backbones:
+        last = first
     blocks = {EMBEDDING: range(first), HEAD: range(last, model.blocks)}.get(party.role, range(first, last))
     index, count = party.position
     size, larger = divmod(len(blocks), count)

@@ -33,6 +33,7 @@ from splitfl.tasks.task import Task
 class CustomTask(Task):
     spec: CustomStageSpec
     dataset: Examples | Tabular | None
+    _built: Tensors
     _drawn: Tensors | None = None
 
     def __init__(self, job: ResolvedJob, run: Path | None, data_state: DataState | None) -> None:
@@ -59,16 +60,23 @@ class CustomTask(Task):
         if self._keeps_weights_secret:
             self.data_state = self.data_state | migrations.SECRET_START
         fields = self._spec_fields([other for other in parties if not self._is_frozen(other)])
-        seed = int.from_bytes(seeds.digest(fields["seed"], "init", party.module)[:4], "little") >> 1
-        module, self._built, trained, buffers = build_module(party, fields["local"], self._factory(), seed)
-        elsewhere = ("*", *(other.module for other in parties if other.module != party.module))
+        modules, self._built, trained, buffers = {}, {}, set[str](), set[str]()
+        for part in self.topology.parts_of(party.name):
+            seed = int.from_bytes(seeds.digest(fields["seed"], "init", part.module)[:4], "little") >> 1
+            contents = build_module(part, fields["local"], self._factory(part), seed)
+            modules[part] = contents.module
+            self._built |= contents.values
+            trained |= contents.trained
+            buffers |= contents.buffers
+        everywhere = {part.module for other in parties for part in self.topology.parts_of(other.name)}
+        elsewhere = ("*", *everywhere - {part.module for part in modules})
         check_left_out((p for p in config.model.leave_out or () if not p.startswith(elsewhere)), self._built)
         trained = set() if self._is_frozen(party) else trained
         parameters = {
             key: Parameter(array.shape, "zeros", array.ndim > 1, party.clip_group, key in trained, key in buffers)
             for key, array in self._built.items()
         }
-        self.spec = CustomStageSpec(**fields, parameters=parameters, modules={party: module})
+        self.spec = CustomStageSpec(**fields, parameters=parameters, modules=modules)
         self._start_from(self._files, parameters)
 
     @property
@@ -101,10 +109,11 @@ class CustomTask(Task):
         if len({part.local.engine for part in parts}) > 1:
             raise InputError("modules of two frameworks make no unsplit model to compare with")
         assert isinstance(spec, CustomStageSpec)
-        return replace(spec, modules={p.party: p.modules[p.party] for p in parts if isinstance(p, CustomStageSpec)})
+        held = [part.modules for part in parts if isinstance(part, CustomStageSpec)]
+        return replace(spec, modules={party: module for modules in held for party, module in modules.items()})
 
-    def _factory(self) -> Callable[[], Any]:
-        return factory_for(self.config, self.party)
+    def _factory(self, party: Party) -> Callable[[], Any]:
+        return factory_for(self.config, party)
 
     def _is_frozen(self, party: Party) -> bool:
         edges = (edge for route in self.topology.routes for edge in route.edges)
@@ -123,7 +132,7 @@ class CustomTask(Task):
         """
         if self._drawn is None:
             seed = int(secret.uniform((1,), "init seed")[0] * 2**31)
-            self._drawn = build_module(self.party, self.spec.local, self._factory(), seed).values
+            self._drawn = build_module(self.party, self.spec.local, self._factory(self.party), seed).values
             for name, values in self._drawn.items():
                 is_random = values != self._built[name]
                 order = np.argsort(secret.uniform((int(is_random.sum()),), "init order", name))

@@ -16,7 +16,9 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, Lazy
 from splitfl.data.tabular.dataset import LABELS, Tabular
+from splitfl.job.names import HEAD
 from splitfl.job.schema import TABULAR, Config
+from splitfl.job.topology import Party
 from splitfl.models.custom import refuse_other_keys
 from splitfl.models.export import Destination, as_json, write_weights
 from splitfl.privacy.secret import Secret
@@ -42,8 +44,8 @@ class TabularTask(CustomTask):
         if self.dataset:
             self.notes = ["\n  ".join([f"The {self.party.name} reads:", *(self.dataset.columns() or ["no column"])])]
 
-    def _factory(self) -> Callable[[], Any]:
-        config, party = self.config, self.party
+    def _factory(self, party: Party) -> Callable[[], Any]:
+        config = self.config
         refuse_other_keys(config, {"hidden_size", "num_layers"}, "a tabular model")
         if party.reads and not self.dataset:
             raise InputError("a tabular model has no text to generate; use splitfl predict")
@@ -51,7 +53,7 @@ class TabularTask(CustomTask):
         sent = config.privacy.narrow.width if config.privacy.narrow else width
         arriving = sum(sent if edge.source in route.firsts else width for edge in route.into(party.name))
         sizes = [arriving, *[width] * (config.model.num_layers or 0)]
-        if self.dataset:
+        if self.dataset and party.reads:
             sizes = [self.dataset.width, sent] if party.reads == "inputs" else [width, self.dataset.width]
         modules = f"splitfl.engines.{config.party(party.name).engine}.tabular"
         return lambda: getattr(importlib.import_module(modules), party.role.capitalize())(sizes)
@@ -59,11 +61,11 @@ class TabularTask(CustomTask):
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
         """The same on every engine. The head starts at 0, so a short run does not have to unlearn noise."""
         parameter = self.spec.parameters[name]
-        if len(parameter.shape) == 1 or self.party.reads == "labels":
+        if len(parameter.shape) == 1 or name.startswith(f"{HEAD}."):
             return np.zeros(parameter.shape, np.float32)
         draws: seeds.Draws = secret if secret and self._starts_from_secret else seeds.Seeded(self.spec.seed)
         weight = draws.normal(parameter.shape, "init", name) / np.float32(parameter.shape[1] ** 0.5)
-        if parameter.trained or not self.dataset:
+        if parameter.trained or self.party.reads != "inputs" or not self.dataset:
             return weight
         mixing = draws.normal((len(weight), len(weight)), "mixing", name)
         return _along_principal_components(weight, mixing, self.dataset.sample(_SAMPLE_ROWS))
