@@ -1,5 +1,6 @@
 """Which columns of a labelled task's table are read, and that no other one changes what its records mean."""
 
+import math
 import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ _REMARKS = (
 )
 _TITLES = ("title", "subject")
 _SAMPLED_ROWS, _WORDS_OF_A_TEXT = 1000, 3
+_NEARLY_ALL, _ROWS_OF_AN_ORIGIN = 0.9, 10
 
 
 class Fields(NamedTuple):
@@ -33,6 +35,8 @@ class Fields(NamedTuple):
     pairs: tuple[tuple[str, str], ...] = ()
     # Columns that change what a record means, and so may not be passed over.
     telling: Collection[str] = ()
+    # Columns that have one of the text's names, and hold something else.
+    misnamed: tuple[str, ...] = ()
 
     @property
     def stand_in(self) -> str | None:
@@ -54,7 +58,7 @@ class Columns:
         self.read: dict[str, list[str]] = {}
         for field, (names, _) in wanted.items():
             free = names if field in self._stated else [name for name in names if name not in taken]
-            if present := self._alternatives(free):
+            if present := self._alternatives([name for name in free if name not in fields.misnamed]):
                 self.read[field] = present
                 taken.update(present)
         found = {field: wanted[field]._replace(names=tuple(names)) for field, names in self.read.items()}
@@ -91,6 +95,25 @@ class Columns:
     def filled_share(self, field: str) -> float:
         return sum(cell not in (None, "") for cell in self.cells(field)) / max(1, len(self._cells))
 
+    def misnamed_source(self) -> str | None:
+        """The column that would be read as a seq2seq record's source, if it is none and another one is.
+
+        Alpaca's `text` is the whole record, with its target. Many a `source` says where the record is from.
+        """
+        if not self._fields.stand_in or "text" in self._stated or "text" not in self.read:
+            return None
+        name, sample = self.read["text"][0], self._sample()
+        candidates = (*self.read.get(self._fields.stand_in, ()), *self._fields.usual["text"])
+        rivals = [one for one in candidates if one in self._names and one not in (name, *self._fields.misnamed)]
+        if not rivals:
+            return None
+        texts = [str(cells.get(name) or "") for cells in sample]
+        if name == "source" and _are_origins(texts):
+            return name
+        parts = (rivals[0], self.read[LABEL][0])
+        are_whole = [_repeats(text, cells, parts) for text, cells in zip(texts, sample, strict=True)]
+        return name if statistics.mean(are_whole) >= _NEARLY_ALL else None
+
     def note_unused(self, on_note: Callable[[str], None]) -> None:
         if unused := self._unused():
             on_note(unused_note(self._path, unused))
@@ -99,6 +122,8 @@ class Columns:
         """A user who has named the column of the text, or that of the label, has chosen among its rivals."""
         key = self._job.key("data.columns")
         for name in self._unused():
+            if name in self._fields.misnamed:
+                continue
             is_label = name in self._fields.usual[LABEL]
             if (LABEL if is_label else "text") in self._stated:
                 continue
@@ -131,11 +156,14 @@ class Columns:
         known = {name for names in self.read.values() for name in names} | self._ignored
         return [name for name in self._names if name and name not in known]
 
+    def _sample(self) -> list[dict[str, Any]]:
+        return self._cells[:: math.ceil(len(self._cells) / _SAMPLED_ROWS)]
+
     def _holds_texts(self, name: str) -> bool:
         """Whether most rows have some words there, and mostly other ones."""
         if any(remark in name for remark in _REMARKS):
             return False
-        sample = [cells.get(name) for cells in self._cells[:: -(-len(self._cells) // _SAMPLED_ROWS)]]
+        sample = [cells.get(name) for cells in self._sample()]
         texts = {cell for cell in sample if isinstance(cell, str) and cell[:1] not in "[{"}
         if 2 * len(texts) <= len(sample):
             return False
@@ -167,6 +195,23 @@ def schema_of(job: ResolvedJob, fields: Fields) -> Schema:
         every_column=bool(fields.further),
         encoding=TextEncoding.of(job),
     )
+
+
+def _are_origins(texts: Sequence[str]) -> bool:
+    """Addresses, or a few short names."""
+    if all(text.startswith(("http://", "https://")) for text in texts):
+        return True
+    return len(set(texts)) * _ROWS_OF_AN_ORIGIN <= len(texts) and max(map(_words, texts)) < _WORDS_OF_A_TEXT
+
+
+def _repeats(text: str, cells: Mapping[str, Any], names: Sequence[str]) -> bool:
+    """Whether it holds the cells of those columns, none of which is empty, side by side."""
+    for name in names:
+        part = str(cells.get(name) or "").strip()
+        if not part or part not in text:
+            return False
+        text = text.replace(part, "", 1)
+    return True
 
 
 def _words(text: str) -> int:

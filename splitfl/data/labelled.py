@@ -20,7 +20,7 @@ from splitfl.data import label_checks
 from splitfl.data.classes import Classes, covers, is_empty, name_of
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.fields import ID, LABEL, Fields
-from splitfl.data.files.discovery import TRAIN, File
+from splitfl.data.files.discovery import EVAL, TRAIN, File
 from splitfl.data.files.record import Record
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled_tables import LabelledTables
@@ -201,7 +201,18 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
                 "the label -1 may be a class, or may mark rows that have no label; set model.classes to [-1, 0, 1],"
                 f" or to [{', '.join(known):.200}] to drop those rows and keep the pretrained head"
             )
+        if self.job.data.eval and self.examples_of.keys() == {TRAIN, EVAL} and not covers(known, counts):
+            self._refuse_other_held_out_classes()
         return self._named_classes(counts, known).in_order_of(known)
+
+    def _refuse_other_held_out_classes(self) -> None:
+        """As when one file has the classes' names, and the other their numbers."""
+        trained, held_out = (list(_counts(self.examples_of[key])) for key in (TRAIN, EVAL))
+        if trained and held_out and set(map(str.casefold, trained)).isdisjoint(map(str.casefold, held_out)):
+            raise InputError(
+                f"{self.job.key(EVAL)} has none of the training classes ({', '.join(trained):.120}), only"
+                f" {', '.join(held_out):.120}; label both alike, or list the classes in model.classes"
+            )
 
     def _named_classes(self, labels: Collection[str], known: Sequence[str]) -> Classes:
         """Unless the pretrained head knows them, those that the files name stay in the order of their numbers."""

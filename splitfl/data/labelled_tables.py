@@ -23,6 +23,8 @@ class TrainingFiles(Fitted, frozen=True):
     expected: tuple[str, ...] = ()
     # By its number, and in that order: each class's name.
     class_names: dict[str, str] = {}
+    # See `Fields`.
+    misnamed: tuple[str, ...] = ()
 
 
 class LabelledTables:
@@ -63,6 +65,9 @@ class LabelledTables:
         if not records:
             return columns, {}
         columns.require(self._job.predicts)
+        while self.are_first and (name := columns.misnamed_source()):
+            self.training = self.training.model_copy(update={"misnamed": (*self.training.misnamed, name)})
+            columns = self.columns(path, records)
         names = self._names_in(columns, path)
         if not (names or self._job.predicts):
             columns.read.pop(LABEL_NAME, None)
@@ -93,7 +98,7 @@ class LabelledTables:
 
     @property
     def _fields(self) -> Fields:
-        fields = self._all_fields
+        fields = self._all_fields._replace(misnamed=self.training.misnamed)
         if self.are_first:
             return fields
         further = tuple(field for field in fields.further if field in self.training.further)
@@ -111,6 +116,7 @@ class LabelledTables:
             further=tuple(field for field in fields if field in columns.read or field in before.further),
             expected=tuple(field for field in fields if field in expected or field in before.expected),
             class_names=before.class_names | names,
+            misnamed=before.misnamed,
         )
 
     def _names_in(self, columns: Columns, path: Path) -> dict[str, str]:

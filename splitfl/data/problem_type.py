@@ -8,7 +8,7 @@ from typing import Any
 
 from splitfl.data import label_checks
 from splitfl.data.classes import list_in
-from splitfl.data.tabular import numbers
+from splitfl.data.tabular import codes, numbers
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 SEPARATOR = re.compile("[,;|]")
@@ -16,6 +16,9 @@ _MAX_NUMBERED_CLASSES = 20
 # Labels are numbers if this share of them are. The others are then refused, each with its line.
 _MOSTLY = 0.75
 _WITH_A_COMMA = re.compile(r"[-+]?\d+(,\d+)?")
+# These commas belong to one name, as in "under $10,000" and "Payday loan, title loan, or personal loan".
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_ENUMERATION = re.compile(r", (and|or|&) ")
 
 
 class OtherProblemType(Exception):
@@ -38,6 +41,8 @@ def problem_type_of(cells: Sequence[Any], decimal: str | None) -> str | None:
     for label, count in counts.items():
         if not math.isnan(value := _number(label)):
             by_value[value] += count
+    if codes.are_codes([list(counts)], counts.total()):
+        by_value.clear()
     if by_value and by_value.total() >= _MOSTLY * counts.total() and _are_measured(by_value):
         return REGRESSION
     return MULTI_LABEL if _are_lists(list(counts)) else SINGLE_LABEL
@@ -62,13 +67,20 @@ def _are_measured(counts: Counter[float]) -> bool:
 
 
 def _are_lists(labels: Sequence[str]) -> bool:
-    """One class may be called "Food, drink". Its parts then come up in no other label."""
+    """One class may be called "Food, drink". Its parts are then no labels, nor do all come up in others."""
     if all(re.fullmatch(r"\d+( +\d+)*", label) for label in labels):
         return any(" " in label for label in labels)
+    labels = [label if re.fullmatch(r"[\d,;| ]+", label) else _THOUSANDS.sub("", label) for label in labels]
     if any(re.search(r"[^\W\d][,;|]\w|\d[;|]\d|\d,\d+,\d", label) for label in labels):
         return True
-    parts = Counter(part for label in {one.casefold() for one in labels} for part in _parts(label))
-    return any(parts[part] > 1 for label in labels if SEPARATOR.search(label) for part in _parts(label.casefold()))
+    names = {label.casefold() for label in labels if not _ENUMERATION.search(label)}
+    uses = Counter(part for name in names for part in _parts(name))
+    for name in filter(SEPARATOR.search, names):
+        parts = _parts(name)
+        shared = {part for part in parts if uses[part] > 1}
+        if parts & names or shared == parts or (shared and "," not in name):
+            return True
+    return False
 
 
 def _parts(label: str) -> set[str]:

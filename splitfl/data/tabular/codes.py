@@ -25,7 +25,11 @@ def are_codes(files: Sequence[Sequence[str]], cells: int) -> bool:
         return True
     has_padded = any(text.startswith("0") for text in texts)
     is_fixed_point = len({len(text) for text in texts}) == 1
-    return (has_padded and not is_fixed_point) or any(map(_differ_in_last_zero, files))
+    if has_padded and not is_fixed_point:
+        return True
+    # People type an amount as both 120.5 and 120.50.
+    are_amounts = len(texts) > _FEW_VALUES and 2 * len(texts) > cells
+    return not are_amounts and any(map(_differ_in_last_zero, files))
 
 
 def are_spelled_as_codes(texts: Sequence[str]) -> bool:

@@ -19,6 +19,7 @@ _ZONES = {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst
 
 # The commonest form, which is quicker to read.
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[ t][012]\d:\d\d:\d\d(?:\.\d+)?z?")
+_BASIC_ISO_TIME = re.compile(r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)")
 _TIME = re.compile(
     r"(?<=\w)(?:,? +(?:at )?|(?<=\d)[t:_-])"
     r"(?P<hour>\d\d?)(?=:\d\d|\.\d\d\.\d\d\b| ?[ap]\.?m\b)"
@@ -161,6 +162,7 @@ def _without_time(text: str) -> tuple[str, float]:
     """The rest of the text, and its time in UTC as a share of a day."""
     if _ISO_TIME.fullmatch(text):
         return text[:10], (int(text[11:13]) * 3600 + int(text[14:16]) * 60 + int(text[17:19])) / _SECONDS_A_DAY
+    text = _BASIC_ISO_TIME.sub(r"\1-\2-\3t\4:\5:\6", text)
     text = _WEEKDAY.sub("", text.replace("\u202f", " ").replace("\xa0", " "))
     found = _TIME.search(text)
     if not found or int(found["hour"]) > 24:

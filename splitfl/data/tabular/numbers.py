@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 
 # These mean an empty cell in any column, and the others in a column of numbers or dates.
 EMPTY = frozenset({"", "n/a", "#n/a", "nan", "null", "(null)", "<null>", "<na>", "\\n"})
-_ERRORS = {"#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"}
+ERRORS = {"#nv", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"}
 _NO_DATE = {"nat", "0000-00-00", "0000-00-00 00:00:00"}
-NO_NUMBER = EMPTY | _ERRORS | _NO_DATE | {"na", "n.a.", "none", "-", "--", "\u2013", "\u2014", ".", "?"}
+NO_NUMBER = EMPTY | ERRORS | _NO_DATE | {"na", "n.a.", "none", "-", "--", "\u2013", "\u2014", ".", "?"}
 
 _SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2019": "'"} | dict.fromkeys("$€£¥₹"))
 # As East Asian keyboards type them.

@@ -14,24 +14,29 @@ from splitfl.data.files.unpacking import TextEncoding
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt")
 SENTENCE_COLUMNS = ("sentence_id", "sentence #", "sentence", "sent_id", "sentence_idx")
 _NEW_DOCUMENT = "-DOCSTART-"
+_REMARK = re.compile(r"# [^\t]*=|# new(doc|par)\b|#begin |#end |# id |#\t[^\t]*\t\[[\d-]+\]")
 _CONLLU_COLUMNS = 10
+_TAG = re.compile(r"O|[BIESLU]-\S+")
 
 
 def records(path: Path, encoding: TextEncoding, names: tuple[str, str], has_tags: bool) -> Iterator[Record]:
     """Of a file without a header. An empty line ends a sentence. `names` are those of the words and of the tags."""
+    is_numbered, is_tag_first = _layout(rows for _, rows in _sentences(path, encoding, has_tags))
+    for number, rows in _sentences(path, encoding, has_tags):
+        word, tag = (-1, 0) if is_tag_first else (0, -1)
+        if is_numbered:  # CoNLL-U's tag is the part of speech, and a line such as 1-2 repeats two words.
+            word, tag = 1, 3 if len(rows[0]) == _CONLLU_COLUMNS else 2
+            rows = [cells for cells in rows if cells[0].isdecimal()]
+        columns = [cells[word] for cells in rows], [cells[tag] for cells in rows]
+        yield Record(dict(zip(names, columns, strict=True)), "line", number)
+
+
+def begins_with_a_tagged_word(path: Path, encoding: TextEncoding) -> bool:
+    """A table begins with its header."""
     with unpacking.open_text(path, encoding) as file:
-        lines = enumerate(lines_of(file, path), 1)
-        for is_empty, run in itertools.groupby(lines, lambda line: not line[1].strip()):
-            rows = [(number, _cells(line)) for number, line in run if not (is_empty or _is_remark(line))]
-            if not rows:
-                continue
-            for number, cells in rows:
-                if len(cells) != len(rows[0][1]) or (has_tags and len(cells) < 2):
-                    raise InputError(
-                        f"{path}, line {number} should have a word and its tag, in as many columns as its neighbours"
-                    )
-            words, tags = _words_and_tags([cells for _, cells in rows])
-            yield Record(dict(zip(names, (words, tags), strict=True)), "line", rows[0][0])
+        first = next((line for line in lines_of(file, path) if line.strip() and not _is_remark(line)), "")
+    cells = first.strip().split("\t")
+    return len(cells) > 1 and any(_TAG.fullmatch(cell) for cell in (cells[0], cells[-1]))
 
 
 def by_sentence(rows: Sequence[Record], words: str, tags: str | None, path: Path) -> list[Record]:
@@ -68,14 +73,36 @@ def _cells(line: str) -> list[str]:
 
 def _is_remark(line: str) -> bool:
     """A hash sign may also be a word."""
-    return line.startswith(_NEW_DOCUMENT) or bool(re.match(r"# [^\t]*=|# new(doc|par)\b|#begin |#end |# id ", line))
+    return line.startswith(_NEW_DOCUMENT) or bool(_REMARK.match(line))
 
 
-def _words_and_tags(rows: list[list[str]]) -> tuple[list[str], list[str]]:
-    """The word is first and the tag last, unless the words are numbered. CoNLL-U's tag is the part of speech."""
-    is_numbered = len(rows[0]) > 2 and all(re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
-    if not is_numbered or rows[0][0].partition("-")[0] not in ("0", "1") or (len(rows) == 1 and len(rows[0]) == 4):
-        return [cells[0] for cells in rows], [cells[-1] for cells in rows]
-    rows = [cells for cells in rows if cells[0].isdecimal()]
-    tag = 3 if len(rows[0]) == _CONLLU_COLUMNS else 2
-    return [cells[1] for cells in rows], [cells[tag] for cells in rows]
+def _sentences(path: Path, encoding: TextEncoding, has_tags: bool) -> Iterator[tuple[int, list[list[str]]]]:
+    """Each one's first line, and the cells of its lines."""
+    with unpacking.open_text(path, encoding) as file:
+        lines = enumerate(lines_of(file, path), 1)
+        for is_empty, run in itertools.groupby(lines, lambda line: not line[1].strip()):
+            rows = [(number, _cells(line)) for number, line in run if not (is_empty or _is_remark(line))]
+            for number, cells in rows:
+                if len(cells) != len(rows[0][1]) or (has_tags and len(cells) < 2):
+                    raise InputError(
+                        f"{path}, line {number} should have a word and its tag, in as many columns as its neighbours"
+                    )
+            if rows:
+                yield rows[0][0], [cells for _, cells in rows]
+
+
+def _layout(sentences: Iterable[list[list[str]]]) -> tuple[bool, bool]:
+    """Whether the words are numbered, and whether the tags come first. One sentence may be all numbers or all tags."""
+    is_numbered, is_tag_first, is_tag_last = True, True, True
+    for rows in sentences:
+        is_numbered = is_numbered and _is_numbered(rows)
+        is_tag_first = is_tag_first and all(_TAG.fullmatch(cells[0]) for cells in rows)
+        is_tag_last = is_tag_last and all(_TAG.fullmatch(cells[-1]) for cells in rows)
+        if not (is_numbered or is_tag_first):
+            break
+    return is_numbered, is_tag_first and not is_tag_last
+
+
+def _is_numbered(rows: list[list[str]]) -> bool:
+    are_numbers = all(re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
+    return len(rows[0]) > 2 and are_numbers and re.split("[-.]", rows[0][0])[0] in ("0", "1")

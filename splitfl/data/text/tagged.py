@@ -11,7 +11,7 @@ from splitfl.data.classes import Classes, is_empty, list_in, name_of
 from splitfl.data.fields import LABEL
 from splitfl.data.files import tables, unpacking
 from splitfl.data.files.discovery import TABLES, File, FileKind
-from splitfl.data.files.record import NoSuchColumns, Record
+from splitfl.data.files.record import Record
 from splitfl.data.files.schema import Row
 from splitfl.data.files.unpacking import TextEncoding
 from splitfl.data.labelled import Example
@@ -56,23 +56,13 @@ class Tagged(LabelledByToken):
         return tag == str(NO_LABEL) or (tag == "-1" and tag in self._marks_for_none)
 
     def _records(self, path: Path, key: str) -> list[Record]:
-        if not _is_conll(path):
-            try:
-                return self._sentences(super()._records(path, key), path, key)
-            except NoSuchColumns:
-                if not self._has_no_header(path):
-                    raise
+        encoding = TextEncoding.of(self.job)
+        has_no_header = tables.is_tab_separated(path) and conll.begins_with_a_tagged_word(path, encoding)
+        if not (_is_conll(path) or has_no_header):
+            return self._sentences(super()._records(path, key), path, key)
         tables.check(path)
         names = self._tables.first_name("tokens"), self._tables.first_name(LABEL)
-        return list(conll.records(path, TextEncoding.of(self.job), names, not self.job.predicts))
-
-    def _has_no_header(self, path: Path) -> bool:
-        """Whether it is a CoNLL file that is named .tsv, as its first tag shows."""
-        if not tables.is_tab_separated(path):
-            return False
-        with unpacking.open_text(path, TextEncoding.of(self.job)) as file:
-            cells = file.readline(1 << 12).strip().split("\t")
-        return len(cells) > 1 and (cells[-1] == "O" or cells[-1][:2] in ("B-", "I-", "S-", "U-"))
+        return list(conll.records(path, encoding, names, not self.job.predicts))
 
     def _sentences(self, records: list[Record], path: Path, key: str) -> list[Record]:
         """A table has a row for each sentence, unless no row has more than one word."""
