@@ -1,11 +1,11 @@
 """The keys of `privacy.attestation`."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from splitfl.job.section import Section, listed
+from splitfl.job.section import Section, Whole, listed
 
 
 def _measurement(value: Any) -> str:
@@ -15,9 +15,48 @@ def _measurement(value: Any) -> str:
 
 
 Measurement = Annotated[str, BeforeValidator(_measurement)]
+Level = Annotated[Whole, Field(le=255)]
+TdxStatus = Literal[
+    "UpToDate",
+    "SWHardeningNeeded",
+    "ConfigurationNeeded",
+    "ConfigurationAndSWHardeningNeeded",
+    "OutOfDate",
+    "OutOfDateConfigurationNeeded",
+]
 
 
-class Attestation(Section):
-    measurements: Annotated[list[Measurement], Field(min_length=1), BeforeValidator(listed)]
-    # A certificate that is trusted in place of AMD's and Intel's.
+class AmdFirmware(Section):
+    """The lowest security patch levels. None: as AMD's bulletins ask of the provider's processor."""
+
+    snp: Level | None = None
+    microcode: Level | None = None
+
+
+class IntelFirmware(Section):
+    statuses: Annotated[list[TdxStatus], Field(min_length=1), BeforeValidator(listed)] = Field(["UpToDate"])
+    # Intel numbers its assessments, and the provider chooses which to send.
+    evaluation: Whole = 17
+
+
+class MinFirmware(Section):
+    """Each generation of AMD's counts its levels anew, so a level for one says nothing of another."""
+
+    milan: AmdFirmware = AmdFirmware()
+    genoa: AmdFirmware = AmdFirmware()
+    turin: AmdFirmware = AmdFirmware()
+    tdx: IntelFirmware = IntelFirmware()
+
+
+class Requirements(Section):
+    """What a provider's machine must show, whatever it runs."""
+
+    # A file of certificates that are trusted in place of AMD's and Intel's roots.
     root: str | None = None
+    min_firmware: MinFirmware = MinFirmware()
+    # Whether SEV-SNP evidence must come with AMD's revocation list.
+    require_crl: bool = True
+
+
+class Attestation(Requirements):
+    measurements: Annotated[list[Measurement], Field(min_length=1), BeforeValidator(listed)]

@@ -12,6 +12,8 @@ MAX_BYTES = 2**20
 REPORT_DATA_BYTES = 64
 
 Technology = Literal["sev-snp", "tdx"]
+# "unprotected links" is NVIDIA's Protected PCIe, in which the GPUs' traffic with each other is not encrypted.
+GpuMode = Literal["confidential", "off", "devtools", "simulation", "unprotected links", "not ready"]
 
 
 class Refused(InputError):
@@ -24,22 +26,33 @@ class Record(BaseModel):
 
 class Gpu(Record):
     name: Annotated[str, Field(pattern=r"^[ -~]{1,96}$")]
-    # "unprotected links" is a mode for several GPUs, whose traffic with each other is not encrypted.
-    mode: Literal["confidential", "off", "devtools", "simulation", "unprotected links", "not ready"]
+    mode: GpuMode
 
     @property
     def confidential(self) -> bool:
         return self.mode == "confidential"
 
+    def fault(self) -> str:
+        return f"the provider's {self.name} is not in its confidential mode ({self.mode})"
+
+
+class Event(Record):
+    """An entry of dstack's log. A colon ends the name in what is hashed, so a name cannot hold one."""
+
+    name: Annotated[str, Field(pattern=r"^[ -9;-~]{1,128}$")]
+    payload: bytes
+
 
 class Evidence(Record):
     technology: Technology
     report: bytes
-    # SEV-SNP: the key that signed the report, AMD's signing key and AMD's root, then the root's revocation list. All DER.
+    # SEV-SNP, in DER: the key that signed the report, AMD's signing key and AMD's root; the root's revocation list.
     certificates: Annotated[tuple[bytes, ...], Field(max_length=3)] = ()
     revocations: bytes = b""
     # TDX: Intel's certificates, revocation lists and firmware levels, as dcap-qvl's JSON.
     collateral: str = ""
+    # TDX under dstack: what was measured into RTMR3.
+    events: Annotated[tuple[Event, ...], Field(max_length=1024)] = ()
     gpus: Annotated[tuple[Gpu, ...], Field(max_length=64)] = ()
 
     def encode(self) -> bytes:
@@ -48,15 +61,20 @@ class Evidence(Record):
 
 def decode(data: bytes) -> Evidence:
     if len(data) > MAX_BYTES:
-        raise Refused("the provider's evidence is larger than 1 MiB, which no real report is, so it was not read")
+        raise untrusted("the provider's evidence is larger than 1 MiB, which no real report is")
     try:
         return Evidence.model_validate_json(data)
     except ValidationError:
-        raise malformed("evidence") from None
+        raise malformed() from None
 
 
-def malformed(what: str) -> Refused:
-    return Refused(f"the provider's {what} cannot be read: check that both sites run the same release of splitfl")
+def malformed() -> Refused:
+    return Refused("the provider's evidence cannot be read; check that both sites run the same release of splitfl")
+
+
+def untrusted(cause: str) -> Refused:
+    """For a cause that no setting overrides."""
+    return Refused(f"{cause}; send this provider nothing")
 
 
 def bound(report_data: bytes, gpus: tuple[Gpu, ...]) -> bytes:

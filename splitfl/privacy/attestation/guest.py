@@ -1,15 +1,19 @@
 """The provider's side: evidence of the confidential VM that this process runs in."""
 
 from splitfl.core.errors import InputError
-from splitfl.privacy.attestation.evidence import REPORT_DATA_BYTES, Evidence, Gpu, bound
+from splitfl.privacy.attestation import collateral, sources
+from splitfl.privacy.attestation.evidence import REPORT_DATA_BYTES, Evidence, bound
+from splitfl.privacy.attestation.gpu_state import gpus
+from splitfl.privacy.attestation.sources import NotConfidential
 
-
-class NotConfidential(InputError):
-    """This machine cannot give a report."""
+__all__ = ["NotConfidential", "evidence", "gpus", "require_confidential_gpus"]
 
 
 def evidence(report_data: bytes) -> bytes:
-    """A fresh report over 64 bytes, as JSON for `verification.check`. It may wait for the network."""
+    """A fresh report over 64 bytes, as JSON for `verification.check`.
+
+    The first call waits for AMD's or Intel's service. It raises a `RunError` if that, or the VM, does not answer.
+    """
     if len(report_data) != REPORT_DATA_BYTES:
         raise ValueError(f"a report holds {REPORT_DATA_BYTES} bytes of data")
     found = gpus()
@@ -17,16 +21,11 @@ def evidence(report_data: bytes) -> bytes:
 
 
 def from_platform(report_data: bytes) -> Evidence:
-    raise NotConfidential(
-        "the provider does not run in a confidential VM: start it in an AMD SEV-SNP or Intel TDX guest", public=True
-    )
-
-
-def gpus() -> tuple[Gpu, ...]:
-    return ()
+    return collateral.complete(sources.report(report_data))
 
 
 def require_confidential_gpus() -> None:
+    """A machine without a GPU passes."""
     for gpu in gpus():
         if not gpu.confidential:
-            raise InputError(f"the provider's {gpu.name} is not in its confidential mode", public=True)
+            raise InputError(f"{gpu.fault()}; the provider must change its mode, or detach it", public=True)

@@ -2,31 +2,48 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
-from cryptography import x509
-
-from splitfl.job.attestation import Attestation
-from splitfl.privacy.attestation import snp
-from splitfl.privacy.attestation.evidence import Refused, bound, decode
+from splitfl.core.errors import InputError
+from splitfl.job.attestation import Attestation, Requirements
+from splitfl.privacy.attestation import snp, tdx
+from splitfl.privacy.attestation.certificates import Roots
+from splitfl.privacy.attestation.evidence import Refused, bound, decode, malformed, untrusted
 from splitfl.privacy.attestation.report import Report
+
+_VERIFIERS = {"sev-snp": snp.verify, "tdx": tdx.verify}
 
 
 def check(
     evidence: bytes,
     report_data: bytes,
-    settings: Attestation | None,
+    settings: Requirements | None,
     now: datetime | None = None,
     *,
     root: str | None = None,
 ) -> Report:
-    """Without `settings`, any measurement passes, and `root` stands for `privacy.attestation.root`."""
+    """Only an `Attestation` has a list of measurements: with other settings, or with none, any measurement passes.
+
+    Without settings, `root` stands for `privacy.attestation.root`. Nothing here uses the network.
+    """
+    asked = settings or Requirements(root=root)
     given = decode(evidence)
-    root = settings.root if settings else root
-    trusted = x509.load_pem_x509_certificate(Path(root).read_bytes()) if root else None
-    report = snp.verify(given, trusted, now or datetime.now(UTC))
+    roots = Roots.read(given.technology, asked.root)
+    moment = (now or datetime.now(UTC)).astimezone(UTC)
+    try:
+        report = _VERIFIERS[given.technology](given, roots, asked, moment)
+    except InputError:
+        raise
+    except Exception:  # The parsers of X.509, JSON and quotes each raise errors of their own for bad input.
+        raise malformed() from None
+
     if report.report_data != bound(report_data, given.gpus):
-        raise Refused("the provider's report was made for another nonce or key")
-    if settings and report.measurement not in settings.measurements:
-        raise Refused(f"the provider's measurement {report.measurement} is not in privacy.attestation.measurements")
+        raise untrusted("the provider's report was made for another nonce or key, so it may be a replay")
+    for gpu in given.gpus:
+        if not gpu.confidential:
+            raise Refused(f"{gpu.fault()}; ask the provider to change its mode, or to detach it")
+    if isinstance(asked, Attestation) and report.measurement not in asked.measurements:
+        raise Refused(
+            f"the provider's measurement {report.measurement} is not in privacy.attestation.measurements; "
+            "add it only once you have confirmed what it stands for"
+        )
     return replace(report, gpus=given.gpus)
