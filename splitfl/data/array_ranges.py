@@ -1,7 +1,7 @@
 """What a custom model's input arrays were like in training, against which those to be scored are checked."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,10 @@ class ArrayRanges(Fitted, frozen=True):
             arrays[name] = ArrayRange(is_float=first.dtype.kind == "f", shape=first.shape[1:], magnitudes=usual)
         return cls(arrays=arrays)
 
-    def check(self, arrays: Mapping[str, Any], path: str, on_note: Callable[[str], None]) -> None:
-        """Of one file."""
+    def check(
+        self, arrays: Mapping[str, Any], path: str, on_note: Callable[[str], None], unchecked: Collection[str]
+    ) -> None:
+        """Of one file. The `unchecked` arrays may have any scale."""
         if arrays.keys() != self.arrays.keys():
             raise InputError(
                 f"{path} has the inputs {', '.join(arrays):.200}, but the model was trained on"
@@ -53,7 +55,8 @@ class ArrayRanges(Fitted, frozen=True):
                     f"{path}: a row of {name} has the shape {list(array.shape[1:])}, but had {list(trained.shape)} in"
                     " training; prepare it as the training data was"
                 )
-            _check_scale(name, array, trained, path, on_note)
+            if name not in unchecked:
+                _check_scale(name, array, trained, path, on_note)
             if (array.dtype.kind == "f") != trained.is_float:
                 wanted = "floating-point" if trained.is_float else "whole"
                 raise InputError(
@@ -72,7 +75,7 @@ def _check_scale(name: str, array: Any, trained: ArrayRange, path: str, on_note:
         if len(found) == 1:
             on_note(f"{facts}; the row is scored, but check its scale")
             return
-        raise InputError(f"{facts}; scale it as the training data was")
+        raise InputError(f"{facts}; scale it as the training data was, or list it in data.unchecked")
 
 
 def _magnitudes(parts: list[Any]) -> list[np.ndarray]:

@@ -53,7 +53,7 @@ class Examples(RowDataset[Pieces, ExampleBatch]):
         forms = [{name: (a.dtype.kind, a.shape[1:]) for name, a in piece.arrays.items()} for piece in pieces]
         if job.predicts and self._what == "inputs" and (trained := ArrayRanges.kept_in(data_state)):
             for piece in pieces:
-                trained.check(piece.arrays, str(piece.path), self.note)
+                trained.check(piece.arrays, str(piece.path), self.note, self.job.data.unchecked or ())
         if odd := [piece for piece, form in zip(pieces, forms, strict=True) if form != forms[0]]:
             raise InputError(
                 f"the {self._what} differ in their names, types or shapes: {pieces[0].path} has"

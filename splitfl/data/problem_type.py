@@ -48,6 +48,14 @@ def problem_type_of(cells: Sequence[Any], decimal: str | None) -> str | None:
     return MULTI_LABEL if _are_lists(list(counts)) else SINGLE_LABEL
 
 
+def joined_by_spaces(cells: Sequence[Any]) -> str | None:
+    """A label such as "cs.CL cs.AI", if most labels with spaces are made of words that are labels by themselves."""
+    labels = {cell.strip() for cell in cells if isinstance(cell, str)}
+    spaced = sorted(label for label in labels if " " in label)
+    joined = [label for label in spaced if labels.issuperset(label.split())]
+    return joined[0] if 2 * len(joined) > len(spaced) else None
+
+
 def _number(label: str) -> float:
     by_point = numbers.parse(label.lower(), ".")
     return numbers.parse(label.lower(), ",") if math.isnan(by_point) else by_point

@@ -234,6 +234,7 @@ class Data(Section):
     types: Annotated[ColumnTypes | None, Trait.OPEN] = None
     decimal: Literal[".", ","] | None = None
     date_order: DateOrder | None = None
+    unchecked: ColumnNames | None = None
     encoding: Encoding | None = None
     positive: ClassName | None = None
     source_language: str | None = None
@@ -256,6 +257,7 @@ class Owner(Section):
     types: Annotated[ColumnTypes | None, Trait.OPEN] = None
     decimal: Literal[".", ","] | None = None
     date_order: DateOrder | None = None
+    unchecked: ColumnNames | None = None
     encoding: Encoding | None = None
 
 

@@ -5,7 +5,14 @@ from typing import Any
 
 from splitfl.core.errors import InputError
 from splitfl.data.classes import covers, is_empty
-from splitfl.data.problem_type import MULTI_LABEL, REGRESSION, SINGLE_LABEL, OtherProblemType, problem_type_of
+from splitfl.data.problem_type import (
+    MULTI_LABEL,
+    REGRESSION,
+    SINGLE_LABEL,
+    OtherProblemType,
+    joined_by_spaces,
+    problem_type_of,
+)
 from splitfl.data.text.labelled import Texts
 from splitfl.models.auto import AutoModel
 from splitfl.tasks import labelled
@@ -24,6 +31,12 @@ class ClassifiedTexts(Texts):
             raise InputError(
                 f"{path}: the label {label!r:.40} may be one number or several classes; set model.problem_type to"
                 f" {REGRESSION} or {MULTI_LABEL}"
+            )
+        label = joined_by_spaces(cells) if found == SINGLE_LABEL else None
+        if label:
+            raise InputError(
+                f"{path}: the label {label!r:.60} may be one class or several; put commas between classes, or set"
+                f" model.problem_type: {SINGLE_LABEL}"
             )
         if found != SINGLE_LABEL and not (found == REGRESSION and model.classes):
             raise OtherProblemType(found)

@@ -59,6 +59,15 @@ class ScoredTexts(Texts):
         none = [0] * len(self.classes.names)
         return np.array([self.examples_of[key][place].labels or none for place in places], np.float32)
 
+    def describe(self, examples: int) -> dict[str, dict[str, Any]]:
+        """Its outputs are no classes to the user."""
+        found = super().describe(examples)
+        for key, figures in found.items():
+            del figures["classes"]
+            if values := [value for example in self.examples_of[key] for value in example.labels or ()]:
+                figures["columns"].append(f"the labels are numbers from {min(values):g} to {max(values):g}")
+        return found
+
     def _fit_classes(self, examples: list[Example], known: Sequence[str]) -> Classes:
         return Classes.counted(len(examples[0].labels or known) or 1, known)
 

@@ -128,6 +128,7 @@ def test_scores_may_be_written_as_spreadsheets_write_numbers(tmp_path, cells):
     path = written(tmp_path, "a.csv", "text;label\n" + "".join(f"anna;{cell}\n" for cell in cells))
     dataset = dataset_for(TEXT, path, tmp_path)
     assert [example.labels for example in dataset.examples_of["data.train"]] == [[4.8], [-2.5], [1234.5]]
+    assert dataset.describe(0)["data.train"]["columns"][-1] == "the labels are numbers from -2.5 to 1234.5"
 
 
 def test_the_job_can_say_that_such_numbers_are_classes(tmp_path):
@@ -147,6 +148,11 @@ def test_a_decimal_comma_is_not_taken_for_two_classes(tmp_path):
 def test_a_row_can_have_several_labels(tmp_path, both):
     dataset = dataset_for(TEXT, labelled(tmp_path, [both, "card", "loan"]), tmp_path)
     assert classes(dataset) == [["card", "payment"], ["card"], ["loan"]]
+
+
+def test_names_with_spaces_between_them_are_not_taken_for_one_class(tmp_path):
+    with pytest.raises(InputError, match=r"'cs\.CL cs\.AI' may be one class or several"):
+        dataset_for(TEXT, labelled(tmp_path, ["cs.CL", "cs.AI", "cs.CL cs.AI"]), tmp_path)
 
 
 def test_a_comma_in_the_name_of_one_class_does_not_part_it(tmp_path):

@@ -38,6 +38,13 @@ def test_a_column_in_another_form_is_refused_by_name_in_predict_and_in_a_held_ou
         open_table(SCORING / "train.csv", eval=tmp_path / "eval.csv")
 
 
+def test_a_column_whose_values_are_meant_is_scored_once_the_job_lists_it(tmp_path):
+    summer, winter = list(range(2, 26)), list(range(-30, -5))
+    with pytest.raises(InputError, match=r"list it in data\.unchecked"):
+        score(tmp_path, summer, winter)
+    assert len(score(tmp_path, summer, winter, unchecked="X")) == len(winter)
+
+
 @pytest.mark.parametrize("draw", AMOUNTS.values(), ids=AMOUNTS)
 @pytest.mark.parametrize("unit", [100, 0.01, 1000, 0.001])
 def test_amounts_in_another_unit_are_refused(tmp_path, draw, unit):

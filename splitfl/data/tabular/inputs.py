@@ -6,6 +6,7 @@ import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.data.files.discovery import TRAIN
+from splitfl.data.files.record import column_name
 from splitfl.data.tabular import preprocessing, scoring
 from splitfl.data.tabular.columns import Column
 from splitfl.data.tabular.date_order import DateOrder
@@ -58,6 +59,7 @@ class Inputs:
 
     def check(self, began_earlier: bool) -> None:
         """Refuses a column that is not what it was in training. Each file may have a fault of its own."""
+        unchecked = {column_name(name) for name in self._job.data.unchecked or ()}
         for name, feature in self._features.items():
             column, order = self._table.column(name), self._orders.get(name)
             values = feature.values(column, order) if feature.is_number else feature.places(column, order)
@@ -66,10 +68,11 @@ class Inputs:
                 raise self._refusal(
                     f"{self._table.files[0].path} has no column {name:.80}; the model was trained on it"
                 )
-            for file in self._table.files:
+            for file in () if name in unchecked else self._table.files:
                 fault = scoring.Scored(feature, column, texts, values, codes[file.rows]).mismatch(began_earlier)
                 if fault:
-                    raise self._refusal(f"{file.path}: the column {feature.name:.80} {fault}")
+                    remedy = f"If those values are meant, list it in {self._job.key('data.unchecked')}"
+                    raise self._refusal(f"{file.path}: the column {feature.name:.80} {fault}. {remedy}")
 
     def _refusal(self, message: str) -> InputError:
         party = self._job.party.name
