@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import (
+    flower,
     identifiers,
     kills,
     lora,
@@ -35,6 +36,7 @@ BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "reading": reading.measure,
     "tuning": tuning.measure,
     "owners-gain": owners.gain,
+    "flower": flower.measure,
     "owners-growth": owners.growth,
     "owners-links": owners.slow_links,
     "tables-quality": tables.quality,

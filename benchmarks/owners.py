@@ -32,7 +32,7 @@ LORA: dict[str, Any] = {
 _TRAIN_CHARACTERS, _HELD_OUT_CHARACTERS, _STEPS = 5000, 8000, 30
 
 
-def _texts() -> dict[str, str]:
+def texts() -> dict[str, str]:
     with (SHARED / "banking77" / "train.csv").open(encoding="utf-8") as file:
         questions = [row["text"] for row in csv.DictReader(file)]
     articles = (SHARED / "wikitext-2" / "test.txt").read_text(encoding="utf-8").splitlines()
@@ -45,7 +45,7 @@ def _texts() -> dict[str, str]:
 
 def _sources(folder: Path) -> dict[str, dict[str, str]]:
     found = {}
-    for kind, text in _texts().items():
+    for kind, text in texts().items():
         found[kind] = {key: str(folder / f"{kind}-{key}.txt") for key in ("train", "eval")}
         Path(found[kind]["train"]).write_text(text[:_TRAIN_CHARACTERS], encoding="utf-8")
         Path(found[kind]["eval"]).write_text(text[-_HELD_OUT_CHARACTERS:], encoding="utf-8")

@@ -75,7 +75,7 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
     )
     if "optimizer.decay_steps" in config.origins.pending:  # The unsplit model has no scheduler to choose it.
         config = override(config, {"optimizer.decay_steps": steps})
-    host = next(name for name, party in topology_of(config).parties.items() if not party.reads)
+    host = topology_of(config).routes[0].names[-2 if config.model.backbones else -1]
     tasks = load_tasks(in_fp32(config, host), scratch)
     model = Unsplit(tasks, host)
     simulate(config, scratch)

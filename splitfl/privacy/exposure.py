@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from splitfl.job.load import override
 from splitfl.job.names import COORDINATOR, OWNER, PROVIDER
-from splitfl.job.schema import Config
+from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import Topology, topology_of
 from splitfl.tasks.registry import task_of
 
@@ -13,6 +13,8 @@ from splitfl.tasks.registry import task_of
 Use = Literal["training", "inference", "serving"]
 # With fewer owners in a sum, each can subtract its own share and is left with another's.
 MIN_OWNERS_IN_A_SUM = 3
+_NO_PROVIDER = "start a run without a provider, with model.backbones: 0, if the whole model fits at the owner"
+_ATTESTED = "use a provider in a confidential VM, and list its measurement in privacy.attestation.measurements"
 
 
 class Exposure(NamedTuple):
@@ -69,17 +71,22 @@ def site_name(site: str) -> str:
 
 def _to_the_provider(config: Config, topology: Topology, use: Use) -> list[Exposure]:
     """Whoever sends under a limit has to show that an audit has met it, or else to ask about `without_limit`."""
-    if limit_of(config) is not None:
+    if not topology.has_provider or config.privacy.attestation or limit_of(config) is not None:
         return []
     how = "from what the backbone is sent" + (", but for what is masked" if config.privacy.mask else "")
     owners = [topology.site_of(route.last) for route in topology.routes]
-    return [Exposure(owner, PROVIDER, _kind_of_data(config), how, _limits(config, use)) for owner in owners]
+    remedies = [_NO_PROVIDER] if use == "training" else []
+    remedies += [_ATTESTED, *_limits(config, use)]
+    return [Exposure(owner, PROVIDER, _kind_of_data(config), how, tuple(remedies)) for owner in owners]
 
 
 def _limits(config: Config, use: Use) -> tuple[str, ...]:
-    """The gate runs only in training, and passes no model that it has no full attack on."""
+    """The gate runs only in training, and passes no model that it has no full attack on.
+
+    No setting that leaves a language model usable meets a limit, so none is advised.
+    """
     task = task_of(config)
-    if task.unattacked_inputs or task.has_unattacked_text:
+    if task.unattacked_inputs or task.has_unattacked_text or task.name == CAUSAL_LM:
         return ()
     limit = "a limit that splitfl's audit meets first, such as privacy.max_recovered: 0.2"
     if use != "training":

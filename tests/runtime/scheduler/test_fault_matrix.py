@@ -140,14 +140,15 @@ def owners(settings, tmp_path_factory):
     """From the kind of ends, to the job and its undisturbed run."""
 
     @functools.cache
-    def calm(ends):
+    def calm(ends, backbones=1):
         folder = tmp_path_factory.mktemp(ends)
         job = federation(folder) | {
             key: value for key, value in settings.items() if not key.startswith(("data.", "train.batch"))
         }
         job |= {"federation.ends": ends, "federation.average_every": 1, "train.micro_batches": 2}
+        job["model.backbones"] = backbones
         with pytest.MonkeyPatch.context() as monkeypatch:
-            Probe(monkeypatch, OVERFLOWS)
+            Probe(monkeypatch, OVERFLOWS if backbones else OWN_OVERFLOWS)
             return job, train(job, folder / "run")
 
     return calm
@@ -164,6 +165,39 @@ def test_three_owners_survive_the_same(owners, tmp_path, monkeypatch, ends, phas
     job, undisturbed = owners(ends)
     Probe(monkeypatch, OVERFLOWS)
     fault = Fault(monkeypatch, victim, AMONG_OWNERS[phase])
+    run = fault.train(job, tmp_path)
+    assert fault.fired and [name for name, count in fault.starts.items() if count > 1] == [victim]
+    assert_same_run(run, undisturbed)
+
+
+# Without a provider, what the backbone would be sent or send passes between an owner's two ends.
+WITHOUT_A_PROVIDER = AMONG_OWNERS | {
+    "first step": ("north-embedding", "north-head", "activations", 1, 1),
+    "forward": ("north-embedding", "north-head", "activations", 5, 2),
+    "backward": ("north-head", "north-embedding", "gradients", 5, 1),
+    "decision sent to some": ("scheduler", "north-head", "decision", 5, 1),
+    "evaluation": ("north-embedding", "north-head", "activations", 4, 2),
+    "between checkpoint writes": ("scheduler", "north-head", "save", 6, 1),
+    "release": ("scheduler", "north-head", "release", 6, 1),
+}
+OWN_VICTIMS = tuple(name for name in VICTIMS if name != "backbone")
+OWN_OVERFLOWS = {4: ("south-head", "backward")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ends", "phase", "victim"),
+    [
+        (ends, *pair)
+        for ends, stride in (("shared", 4), ("averaged", 8))
+        for pair in staggered(WITHOUT_A_PROVIDER, OWN_VICTIMS, stride)
+    ],
+)
+def test_three_owners_without_a_provider_survive_the_same(owners, tmp_path, monkeypatch, ends, phase, victim):
+    job, undisturbed = owners(ends, backbones=0)
+    assert sum(undisturbed.column("skipped")) == 1
+    Probe(monkeypatch, OWN_OVERFLOWS)
+    fault = Fault(monkeypatch, victim, WITHOUT_A_PROVIDER[phase])
     run = fault.train(job, tmp_path)
     assert fault.fired and [name for name, count in fault.starts.items() if count > 1] == [victim]
     assert_same_run(run, undisturbed)
