@@ -34,7 +34,7 @@ class AmdFirmware(Section):
 
 
 class IntelFirmware(Section):
-    statuses: Annotated[list[TdxStatus], Field(min_length=1), BeforeValidator(listed)] = Field(["UpToDate"])
+    statuses: Annotated[list[TdxStatus], Field(min_length=1), BeforeValidator(listed)] = Field(default=["UpToDate"])
     # Intel numbers its assessments, and the provider chooses which to send.
     evaluation: Whole = 17
 

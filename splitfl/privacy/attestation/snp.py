@@ -70,11 +70,12 @@ def _parse(evidence: Evidence) -> SnpReport:
 def _check_signature(report: SnpReport, leaf: x509.Certificate) -> None:
     wrong = untrusted("the signature of the provider's report does not hold")
     key = leaf.public_key()
-    is_p384 = isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP384R1)
-    if not (is_p384 and report.is_ecdsa_p384 and report.signing_key):
+    if not isinstance(key, ec.EllipticCurvePublicKey) or not isinstance(key.curve, ec.SECP384R1):
+        raise wrong
+    if not report.is_ecdsa_p384 or report.signing_key is None:
         raise wrong
     try:
-        key.verify(encode_dss_signature(*report.signature), report.signed, ec.ECDSA(hashes.SHA384()))  # type: ignore[arg-type, call-arg, union-attr]
+        key.verify(encode_dss_signature(*report.signature), report.signed, ec.ECDSA(hashes.SHA384()))
     except InvalidSignature:
         raise wrong from None
 

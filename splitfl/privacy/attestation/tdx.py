@@ -71,7 +71,8 @@ def verify(evidence: Evidence, roots: Roots, asked: Requirements, now: datetime)
 
 def _check_collateral(collateral: Any, quoted_chain: bytes | None, roots: Roots, now: datetime) -> x509.Certificate:
     """Returns the root."""
-    chain = load(collateral.get("pck_certificate_chain", "").encode() or quoted_chain or b"")
+    attached_chain = collateral.get("pck_certificate_chain")
+    chain = load(attached_chain.encode() if attached_chain else quoted_chain or b"")
     roots.check(chain, now)
     leaf, platform, root = chain
     check_revocations(bytes.fromhex(collateral["root_ca_crl"]), root, [platform], now)
