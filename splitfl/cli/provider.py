@@ -8,18 +8,20 @@ from typing import Annotated
 
 import typer
 
-from splitfl.cli.options import AsJson, Days, Kit, Metrics
+from splitfl.cli.options import AsJson, Days, Files, Kit, Metrics, Run
 from splitfl.cli.signals import stoppable
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
-from splitfl.job.load import build
-from splitfl.job.schema import NodeConfig
+from splitfl.job.load import build, read_layers
+from splitfl.job.schema import NodeConfig, Timeouts
+from splitfl.planning.settling import draft
 from splitfl.provider import jobs as records
 from splitfl.provider import policy as policies
 from splitfl.provider.tenants import Tenants
 from splitfl.reporting.console import say
-from splitfl.transport import authority, provider_client
+from splitfl.transport import attested, authority, job_key, provider_client
+from splitfl.transport.grpc_common import options
 from splitfl.transport.provider_client import ProviderClient
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -40,6 +42,9 @@ def run(
     out: Out = _OUT,
     policy: Annotated[Path | None, typer.Option("-c", "--config", metavar="FILE", help="Its policy.")] = None,
     metrics: Metrics = None,
+    is_attested: Annotated[
+        bool, typer.Option("--attested", help="In a confidential VM: prove what runs, and seal jobs' files.")
+    ] = False,
 ) -> None:
     """Run tenants' backbones as a service, until stopped."""
     if context.invoked_subcommand:
@@ -50,10 +55,37 @@ def run(
         NodeConfig(listen=listen)
     except ValueError:
         raise InputError(f"--listen {listen:.80} should be HOST:PORT, such as 0.0.0.0:7401") from None
+    if is_attested and metrics:
+        raise InputError(
+            "an attested service tells its operator only what splitfl provider usage shows; leave out --metrics"
+        )
     from splitfl.provider import service  # Every process imports this file, and only this one needs the server.
 
     with prometheus.serving(metrics, "--metrics"):
-        service.serve(listen, out, policies.read(policy), stoppable(quiet=True).stop)
+        service.serve(listen, out, policies.read(policy), stoppable(quiet=True).stop, is_attested)
+
+
+@app.command()
+def attest(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The provider's service.")],
+    root: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Trust this root certificate, and not AMD's and Intel's.")
+    ] = None,
+) -> None:
+    """Check a provider's report, and show the lines that a job needs to accept it. It sends only a nonce."""
+    try:
+        NodeConfig(address=address)
+    except ValueError:
+        raise InputError(f"{address:.80} should be HOST:PORT, such as provider.example:7401") from None
+    trusted = str(root.absolute()) if root else None
+    report, _ = attested.attest(address, None, options(Timeouts().liveness), trusted)
+    lines = ["privacy:", "  attestation:", f"    measurements: [{json.dumps(report.measurement)}]"]
+    if trusted:
+        lines.append(f"    root: {json.dumps(trusted)}")
+    say(report.describe())
+    say("\nThe report shows what runs there, not that it is honest. If that is the measurement of software that")
+    say("you have checked, put these lines in the job:\n")
+    say("\n".join(lines))
 
 
 @provider.command()
@@ -99,32 +131,46 @@ def usage(out: Out = _OUT, as_json: AsJson = False) -> None:
 
 
 @jobs.command("list")
-def list_jobs(address: Provider, kit: Kit = None, as_json: AsJson = False) -> None:
+def list_jobs(address: Provider, kit: Kit = None, files: Files = None, as_json: AsJson = False) -> None:
     """Show each job's state, and what it has used."""
-    found = _client(address, kit, None).jobs()
+    found = _client(address, kit, None, files).jobs()
     keys = [field.name for field in pb.Job.DESCRIPTOR.fields]
     say(json.dumps([{key: getattr(job, key) for key in keys} for job in found]) if as_json else _table(found))
 
 
 @jobs.command()
-def stop(job: JobName, address: Provider, kit: Kit = None) -> None:
+def stop(job: JobName, address: Provider, kit: Kit = None, files: Files = None) -> None:
     """Save the job and end it. The same splitfl launch continues it."""
-    told = _client(address, kit, job).stop()
+    told = _client(address, kit, job, files).stop()
     say(f"{told.name} is {'saving, and then stops' if told.state == 'running' else 'stopped'}.")
 
 
 @jobs.command()
-def delete(job: JobName, address: Provider, kit: Kit = None) -> None:
+def delete(job: JobName, address: Provider, kit: Kit = None, files: Files = None) -> None:
     """End the job, and delete its backbone's checkpoints for good."""
-    _client(address, kit, job).delete()
+    _client(address, kit, job, files).delete()
     say(f"{job} is deleted.")
 
 
-def _client(address: str, kit: Path | None, job: str | None) -> ProviderClient:
+@jobs.command("log")
+def show_log(run: Run, address: Provider, kit: Kit = None, files: Files = None) -> None:
+    """Show what a run's backbones have printed at an attested provider, which cannot read that itself."""
+    client = _client(address, kit, job_key.job_name(job_key.read(run)), files, run)
+    chunks = client.fetch("", 0, provider_client.LOG)
+    say(b"".join(chunks).decode(errors="replace"), end="")
+
+
+def _client(
+    address: str, kit: Path | None, job: str | None, files: list[Path] | None, run: Path | None = None
+) -> ProviderClient:
+    """Of the job in `files`, only `privacy.attestation` counts."""
     own = str(kit) if kit else provider_client.only_kit(address)
     found = build({"provider": {"address": address, "job": job, "kit": own}}).provider
     assert found
-    return ProviderClient(found)
+    attestation = draft(read_layers(files, None)).privacy.attestation
+    if run and not attestation:
+        raise InputError("add -c with the job that has privacy.attestation")
+    return ProviderClient(found, attestation=attestation, run=run)
 
 
 def _table(rows: Iterable[pb.Job]) -> str:

@@ -45,6 +45,10 @@ class RunError(SplitflError):
     """The run failed."""
 
 
+class Unreachable(RunError):
+    """The provider's service does not answer. It may only be restarting."""
+
+
 class PeerError(SplitflError):
     """Another process ended the run."""
 

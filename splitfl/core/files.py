@@ -2,15 +2,18 @@
 
 import fcntl
 import hashlib
+import io
 import os
 import stat
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 from filelock import FileLock, Timeout
 
+from splitfl.core import vault
 from splitfl.core.errors import InputError, write_error
 
 LOCK = ".lock"
@@ -19,11 +22,7 @@ _CLAIM_SECONDS = 2.0
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    vault.sync(path)
 
 
 def is_stream(path: Path) -> bool:
@@ -88,8 +87,8 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with vault.open_to_read(path) as file:
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
 
 
 def make_folder(folder: Path, mode: int = 0o777) -> None:

@@ -62,7 +62,7 @@ def serve_party(
         return loop.run()
 
     with ranks.leading(config, party, control) as world:
-        Threads(config, control, GrpcNetwork(config, serves=True)).run({party: main})
+        Threads(config, control, GrpcNetwork(config, serves=True, run=run)).run({party: main})
 
 
 def to_generate(run: Path, which: str, files: Sequence[Path], pairs: Sequence[str], owner: str | None) -> Session:

@@ -228,7 +228,7 @@ class Session:
         if not other_sites:
             return MemoryNetwork()
         if other_sites != {PROVIDER}:  # They dial this site, at the addresses that they know.
-            return GrpcNetwork(config)
+            return GrpcNetwork(config, run=self.run)
         # On ports of their own, so that any number of sessions can run beside the training.
         wiring: Settings = {}
         for name in (SCHEDULER, *self.folders):
@@ -238,13 +238,13 @@ class Session:
                 wiring[f"parties.{name}.tls"] = None
         if config.provider:
             wired = override(config, wiring | {"provider.session": secrets.token_hex(8)})
-            ProviderClient.of(wired, stop).await_start(topology.owners)
-            return GrpcNetwork(wired)
+            ProviderClient.of(wired, self.run, stop).await_start(topology.owners)
+            return GrpcNetwork(wired, run=self.run)
         if topology.row_owners and config.node(self._head).tls:
             # An owner lacks the coordinator's certificate. A serving backbone takes a head's for a scheduler's.
             wiring[f"parties.{SCHEDULER}.tls"] = config.party(self._head).model_dump()["tls"]
             wiring[f"parties.{SCHEDULER}.certificate_name"] = config.certificate_name(self._head)
-        return GrpcNetwork(override(config, wiring))
+        return GrpcNetwork(override(config, wiring), run=self.run)
 
 
 def read_only_party(

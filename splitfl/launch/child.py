@@ -9,12 +9,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import psutil
 
 from splitfl.core.errors import InputError, PeerError, RunError, SplitflError
-from splitfl.launch.control_socket import VARIABLE, ChildConfig, Event, Kind, Report
+from splitfl.core.vault import Vault
+from splitfl.launch.control_socket import VARIABLE, VAULTS, ChildConfig, Event, Kind, Report
 
 SPLITFL = (sys.executable, "-m", "splitfl")
 MAX_RESTARTS = 10
@@ -45,14 +47,19 @@ class Child:
     """It ends when this process does. See `control_socket.py`."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], kind: Kind = Kind.PLAIN, output: BinaryIO | None = None
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        kind: Kind = Kind.PLAIN,
+        output: BinaryIO | None = None,
+        cwd: Path | None = None,
     ) -> None:
         self._socket, theirs = socket.socketpair()
         env = {**env, VARIABLE: kind}
         with theirs:
             # Out of the terminal's process group: Ctrl-C goes to this process, which passes it on once.
             self._process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=output, stderr=output, env=env, process_group=0
+                command, stdin=theirs.fileno(), stdout=output, stderr=output, env=env, cwd=cwd, process_group=0
             )
         self._itself = psutil.Process(self._process.pid)
         self._family = {self._itself}
@@ -62,6 +69,9 @@ class Child:
 
     def configure(self, config: ChildConfig) -> None:
         self._send(config.model_dump_json().encode() + b"\n")
+
+    def mount(self, vaults: tuple[Vault, ...]) -> None:
+        self._send(VAULTS.dump_json(vaults) + b"\n")
 
     def status(self) -> int | None:
         """None while it runs."""

@@ -1,7 +1,7 @@
 """A child's end of the socket to the process that started it. The parent's end is in `child.py`.
 
-A config comes down it, so that no seed shows in a command line, and so does a request to stop. Reports go back, so
-that the user reads an error once. And the child ends when the socket does, so that none outlives its parent.
+A config or a job's key comes down it, so that no secret shows in a command line, and so does a request to stop. Reports
+go back, so that the user reads an error once. And the child ends with the socket, so that none outlives its parent.
 
 The socket is the child's standard input, because torchrun and msrun hand no other descriptor on to their ranks.
 """
@@ -15,13 +15,15 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
+from splitfl.core import vault
 from splitfl.core.errors import PeerError, SplitflError
 from splitfl.job.schema import Config
 
 # In a child's environment: its `Kind`.
 VARIABLE = "SPLITFL_CHILD"
+VAULTS = TypeAdapter(tuple[vault.Vault, ...])
 
 
 class Kind(StrEnum):
@@ -29,6 +31,8 @@ class Kind(StrEnum):
     PLAIN = auto()
     # It is sent a `ChildConfig`, and reports how it ends.
     CONFIGURED = auto()
+    # As a plain one, but it is sent the vaults that its folders are in.
+    SEALED = auto()
     # It shares the socket with the other ranks of its launcher.
     RANK = auto()
 
@@ -71,7 +75,10 @@ class ControlSocket:
         with Path(os.devnull).open("rb") as null:  # A user's code must not read from the socket.
             os.dup2(null.fileno(), 0)
         if kind is Kind.CONFIGURED:
-            self._read_config()
+            self.config = ChildConfig.model_validate_json(self._read_line())
+        elif kind is Kind.SEALED:
+            for one in VAULTS.validate_json(self._read_line()):
+                vault.mount(one)
         # msrun starts one more process, which is no rank, and must not take a request that is meant for them.
         if kind is not Kind.RANK:
             self.watch()
@@ -89,11 +96,11 @@ class ControlSocket:
         message = str(error).encode(errors="backslashreplace").decode()
         self.report(Event.FAILED, status=error.status, message=message, relayed=isinstance(error, PeerError))
 
-    def _read_config(self) -> None:
+    def _read_line(self) -> bytes:
         line = self._reader.readline()
         if not line.endswith(b"\n"):  # The parent has died.
             os._exit(1)
-        self.config = ChildConfig.model_validate_json(line)
+        return line
 
     def _watch(self) -> None:
         try:

@@ -15,8 +15,10 @@ from splitfl.job.load import override, read_file
 from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
+from splitfl.launch import model_digests
 from splitfl.runs.checkpoints.store import writing
 from splitfl.runtime.scheduler.commits import CommitLog
+from splitfl.transport import job_key
 from splitfl.transport.provider_client import ProviderClient, only_kit
 
 # In a run's folder: the job's name at the provider, so that the same command continues it.
@@ -39,14 +41,21 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
     name = service.job or _remembered(run)
     if not (name or SCHEDULER in names):
         raise InputError("add --job with the name that the coordinator's splitfl launch has printed")
+    if attestation := config.privacy.attestation:
+        name = _attested_name(run, name, bool(run_id), SCHEDULER in names)
+        root = attestation.root and str(Path(attestation.root).expanduser().absolute())
+        config = override(config, {"privacy.attestation.root": root})
     if not name:
         name = f"job-{secrets.token_hex(4)}"
         _remember(run, name)
     config = override(with_kit(config), {"provider.job": name})
-    client = ProviderClient.of(config, stop)
+    client = ProviderClient.of(config, run, stop)
     if SCHEDULER in names:
-        job = client.submit(job_fingerprint(config), config, topology.at_site(PROVIDER), run_id)
+        digests = model_digests.of_run(config, run, bool(run_id)) if attestation else None
+        job = client.submit(job_fingerprint(config), config, topology.at_site(PROVIDER), run_id, digests)
         others = f" The other owners add --job {job.name}." if topology.owners else ""
+        if others and attestation:
+            others += f" Each needs a copy of {run / job_key.FILE} in its own run's folder. Keep it from the provider."
         log.info("The provider has taken the job %s.%s", job.name, others)
     _remember(run, name)
     return override(config, {"provider.exports": client.await_start().exports})
@@ -59,6 +68,26 @@ def with_kit(config: Config) -> Config:
         return config
     kit = str(Path(service.kit).expanduser().absolute()) if service.kit else only_kit(service.address)
     return override(config, {"provider.kit": kit})
+
+
+def _attested_name(run: Path, given: str | None, has_begun: bool, submits: bool) -> str:
+    """The site that submits the job makes its key, and the name follows from that."""
+    path = run / job_key.FILE
+    if not path.exists():
+        if not submits:
+            raise InputError(f"copy the {job_key.FILE} from the coordinator's run to {path}")
+        if has_begun:
+            raise InputError(
+                f"this run has begun, and has no {path}; restore that from a backup or, if the run began without"
+                " privacy.attestation, choose another --out"
+            )
+        if given:
+            raise InputError("an attested job is named for its key; leave out --job, and use a new --out")
+        job_key.create(run)
+    name = job_key.job_name(job_key.read(run))
+    if given and given.rpartition("/")[2] != name:
+        raise InputError(f"{path} is the key of the job {name}, not of {given}; check --job, or restore that file")
+    return given or name
 
 
 def _run_id(config: Config, run: Path) -> str:

@@ -34,6 +34,7 @@ from splitfl.runtime.scheduler.commits import CommitLog
 from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.runtime.scheduler.manager import Manager
 from splitfl.tasks.registry import load_task
+from splitfl.transport import attested
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Finished, Mailbox
@@ -108,8 +109,12 @@ def _as_invited(config: Config, mailbox: Mailbox) -> Config:
     return override(config, {"origins.pending": [key for key in config.origins.pending if key not in defaults.SHAPE]})
 
 
-def prepare(config: Config, run: Path, names: Collection[str], control: Control, show: bool) -> bool:
+def prepare(
+    config: Config, run: Path, names: Collection[str], control: Control, show: bool, in_memory: bool = False
+) -> bool:
     """All that comes before the first link of the processes `names`. Returns False if it was stopped."""
+    if not in_memory:
+        attested.require_service(config, run)
     consent.require(submission.with_kit(config), names)
     consent.forewarn(config, names)
     guard_run(config, run, names)
@@ -129,7 +134,7 @@ def run_node(
     if not (options.neighbours or prepare(config, run, [name], control, options.show)):
         return None
     main = _advertised(main_of(name, config, run, control, options._replace(wired=wired)), wired, run / name)
-    results = Threads(config, control, GrpcNetwork(wired), on_failure).run({name: main}, run)
+    results = Threads(config, control, GrpcNetwork(wired, run=run), on_failure).run({name: main}, run)
     return results and results[name]
 
 
@@ -144,7 +149,7 @@ def simulate(
     control, options = control or Control(), (options or Options())._replace(simulated=True)
     topology = topology_of(config)
     names = [name for name in topology.nodes if not (config.provider and topology.site_of(name) == PROVIDER)]
-    if not prepare(config, run, names, control, options.show):
+    if not prepare(config, run, names, control, options.show, in_memory=not config.provider):
         return None
     with control.deferring_interrupt(), ExitStack() as stack:
         if config.provider:
@@ -152,7 +157,7 @@ def simulate(
             if control.stop.is_set():
                 return None
             wired = override(config, private_addresses(config, names, stack))
-            options, network = options._replace(wired=wired), GrpcNetwork(wired)
+            options, network = options._replace(wired=wired), GrpcNetwork(wired, run=run)
         mains = {SCHEDULER: _advertised(main_of(SCHEDULER, config, run, control, options), None, run / SCHEDULER)}
         mains |= {name: main_of(name, config, run, Control(), options) for name in topology.parties if name in names}
         results = Threads(config, control, network or MemoryNetwork()).run(mains, run)

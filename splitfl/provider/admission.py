@@ -43,14 +43,19 @@ class Needs(BaseModel, frozen=True):
 def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Config, Needs]:
     """Raises `InputError`, with words for the tenant, if the job could never run here."""
     config = job_of(submission, policy, tenant)
-    _check_base(config, submission.model, tenant)
+    check_base(config, submission.model, tenant)
+    return config, needs_of(config, submission.model, policy, tenant)
+
+
+def needs_of(config: Config, asked: str, policy: Policy, tenant: Tenant) -> Needs:
+    """`asked` is the tenant's name for the model."""
     backbones, ranks = topology_of(config).at_site(PROVIDER), policy.runner.ranks
     devices = len(backbones) * ranks if policy.gpus else 0
     if config.model.is_custom or config.model.is_tabular:
         memory = policy.code.get(str(config.model.family), _TABULAR_MEMORY) * len(backbones)
         needs, sized = Needs(memory=memory, serving_memory=memory, disk=memory, devices=devices), None
     else:
-        sized = _resolved(config, submission.model)
+        sized = _resolved(config, asked)
         parties = [estimate(sized).parties[backbones[0]]] * len(backbones)
         # The best checkpoint and the one being written come on top.
         kept = config.train.keep_checkpoints + 2
@@ -68,15 +73,15 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
         )
     if policy.gpus and devices > len(policy.gpus) and policy.runner.kind != "kubernetes":
         raise InputError(f"the job needs {devices} devices, and there are {len(policy.gpus)}; lower model.backbones")
-    return config, needs
+    return needs
 
 
-def _check_base(config: Config, asked: str, tenant: Tenant) -> None:
+def check_base(config: Config, asked: str, tenant: Tenant) -> None:
     """An adapter's base is a model too, and is not opened unless the policy lists it."""
     models, name = tenant.models or {}, config.model.pretrained
     if not name or ANY_MODEL in models or config.model.is_custom:
         return
-    with _hiding_folder(config, asked):
+    with hiding_folder(config, asked):
         adapter = Adapter.find(name, config.model.revision)
         base = adapter.base if adapter else None
     if base and not any(_is_entry(*base, entry, place) for entry, place in models.items()):
@@ -91,12 +96,12 @@ def _is_entry(base: str, revision: str | None, entry: str, place: str | None) ->
 
 
 def _resolved(config: Config, asked: str) -> Config:
-    with _hiding_folder(config, asked):
+    with hiding_folder(config, asked):
         return resolved(config, reads_tokenizer=False)
 
 
 @contextmanager
-def _hiding_folder(config: Config, asked: str) -> Iterator[None]:
+def hiding_folder(config: Config, asked: str) -> Iterator[None]:
     """Where the policy maps the name `asked` to a folder, a tenant is not told that folder."""
     try:
         yield

@@ -9,8 +9,7 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError, SplitflError
@@ -18,10 +17,11 @@ from splitfl.core.sizes import size_text
 from splitfl.job.names import OWNER_NAME, PROVIDER
 from splitfl.job.topology import topology_of
 from splitfl.launch.child import Restarts
-from splitfl.provider import admission, jobs
 from splitfl.provider.jobs import Job, State
 from splitfl.provider.policy import Policy
 from splitfl.provider.runners import Runner
+from splitfl.provider.sealed_storage import SealedStorage
+from splitfl.provider.storage import Storage
 from splitfl.provider.worker import Worker, remove_leftovers
 from splitfl.runs.checkpoints.store import Store
 from splitfl.transport.provider_client import UNLISTED_FOLDER
@@ -38,11 +38,11 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, out: Path, policy: Policy, runner: Runner) -> None:
-        self._out, self._policy, self._runner = out, policy, runner
+    def __init__(self, storage: Storage, policy: Policy, runner: Runner) -> None:
+        self._storage, self._policy, self._runner = storage, policy, runner
         self._lock = threading.RLock()
-        remove_leftovers(out)
-        self._jobs = {job.id: job for job in jobs.kept_in(out)}
+        remove_leftovers(storage.work)
+        self._jobs = {job.id: job for job in storage.kept()}
         # By job and session, in the order in which they were asked for. Those that were running keep their places.
         self._workers: dict[tuple[str, str], Worker] = {}
         for job in self._jobs.values():
@@ -54,7 +54,7 @@ class Dispatcher:
         self._unsaved: set[str] = set()
         self._ticked = self._saved = time.monotonic()
 
-    def submit(self, tenant: str, submission: pb.Submission) -> pb.Job:
+    def submit(self, tenant: str, submission: pb.Submission, model_files: Mapping[str, str] | None = None) -> pb.Job:
         name = submission.job.removeprefix(f"{tenant}/")
         if not re.fullmatch(OWNER_NAME, name, re.ASCII):
             raise InputError("a job's name should be up to 40 letters, digits, - and _")
@@ -62,7 +62,7 @@ class Dispatcher:
             earlier = self._jobs.get(f"{tenant}/{name}")
         if earlier and submission.model == UNLISTED_FOLDER and submission.run_id:  # A run goes on with its model.
             submission.model = pb.Submission.FromString(bytes.fromhex(earlier.submission)).model or UNLISTED_FOLDER
-        config, needs = admission.admit(submission, self._policy, self._policy.tenant(tenant))
+        config, needs = self._storage.admit(tenant, name, submission, model_files or {})
         # The run gets its id once it has begun, and is then still the same job.
         run_id = submission.run_id
         submission.run_id = ""
@@ -81,12 +81,33 @@ class Dispatcher:
                 job.has_a_place = bool(worker and worker.links)
                 if worker and not worker.links:
                     self._end(worker)
-            job.save(self._out)
+            self._storage.save(job)
             for worker in self._of(job):
                 worker.job = job
             self._jobs[job.id] = job
             log.info("%s: submitted.", job.id)
             return self._describe(job)
+
+    def unlock(self, job_id: str, key: bytes, is_submitted: bool) -> None:
+        """Of a sealed job, nothing but its usage and its state is known until an owner brings its key."""
+        assert isinstance(self._storage, SealedStorage)
+        with self._lock:
+            known = self._jobs.get(job_id)
+            if self._storage.is_unlocked(job_id) or not (known or is_submitted):
+                return
+            job = self._storage.unlock(job_id, key)
+            self._jobs.pop(job_id, None)
+            self._unsaved.discard(job_id)
+            if job:
+                state = known.state if known else job.state
+                self._jobs[job_id] = job.model_copy(update={"state": state, "has_a_place": False})
+
+    def discard_if_refused(self, job_id: str) -> None:
+        """After a submission to an attested service."""
+        assert isinstance(self._storage, SealedStorage)
+        with self._lock:
+            if job_id not in self._jobs:
+                self._storage.discard(job_id)
 
     def find(self, tenant: str, name: str, as_guest: bool = False) -> Job:
         """Another tenant's job is as absent as one that does not exist, but to a guest: one of its owners."""
@@ -135,7 +156,7 @@ class Dispatcher:
         with self._lock:
             for worker in self._of(job):
                 self._end(worker)
-            job.delete(self._out)
+            self._storage.delete(job)
             self._jobs.pop(job.id, None)
             self._unsaved.discard(job.id)
             log.info("%s: deleted.", job.id)
@@ -179,7 +200,7 @@ class Dispatcher:
         if job.id not in self._jobs:  # It has been deleted meanwhile.
             return
         try:
-            job.save(self._out)
+            self._storage.save(job)
             self._unsaved.discard(job.id)
         except OSError as error:
             if job.id not in self._unsaved:
@@ -191,7 +212,7 @@ class Dispatcher:
             self._save(self._jobs[name])
 
     def _describe(self, job: Job, session: str = "") -> pb.Job:
-        return job.as_told(self._out, *self._state(job, session), bool(self._policy.tenant(job.tenant).export))
+        return job.as_told(self._storage.out, *self._state(job, session), bool(self._policy.tenant(job.tenant).export))
 
     def _publish(self, tenants: Collection[str]) -> None:
         for tenant in {*tenants, *(job.tenant for job in self._jobs.values())}:
@@ -214,6 +235,9 @@ class Dispatcher:
     def _of(self, job: Job) -> Sequence[Worker]:
         return [worker for worker in self._workers.values() if worker.job.id == job.id]
 
+    def _stores(self, job: Job) -> list[Store]:
+        return [Store(job.folder(self._storage.work) / name) for name in job.backbones]
+
     def _add_worker(self, job: Job, session: str, owners: Sequence[str]) -> None:
         self._workers[job.id, session] = Worker(job, session, owners, Restarts(self._policy.max_restarts))
 
@@ -222,15 +246,14 @@ class Dispatcher:
             raise InputError(f"{job.tenant} has the limit of {MAX_WORKERS} jobs and sessions running or waiting")
         if session in self._failed_sessions:
             raise InputError(f"this session has failed: {self._failed_sessions[session]}")
-        if session and not all(Store(job.folder(self._out) / name).data_state() is not None for name in job.backbones):
+        if session and not all(store.data_state() is not None for store in self._stores(job)):
             raise InputError(f"the job {job.id} has no checkpoint yet")
         if not set(owners) <= set(job.owners):
             raise InputError(f"the job {job.id} has other owners")
 
     def _check_same_run(self, earlier: Job, job: Job, run_id: str) -> None:
         """A job that has checkpoints belongs to the run that made them."""
-        stores = [Store(earlier.folder(self._out) / name) for name in earlier.backbones]
-        held = {part.run_id for store in stores for part in store.held()}
+        held = {part.run_id for store in self._stores(earlier) for part in store.held()}
         if held - {run_id}:
             raise InputError(f"the job {job.id} holds another run's checkpoints; choose another --job, or delete it")
         if held and job.backbones != earlier.backbones:
@@ -246,7 +269,7 @@ class Dispatcher:
         for limit, counted in ((self._policy.tenant(job.tenant).disk, own), (self._policy.limits.disk, others)):
             if not limit:
                 continue
-            used = sum(one.reserved_disk(self._out) for one in counted)
+            used = sum(one.reserved_disk(self._storage.out) for one in counted)
             if used + job.needs.disk > limit:
                 raise InputError(
                     f"the job needs {size_text(job.needs.disk)} of disk, and {size_text(max(0, limit - used))} are left"
@@ -264,9 +287,7 @@ class Dispatcher:
             worker.reason = obstacle
             return
         try:
-            submission = pb.Submission.FromString(bytes.fromhex(job.submission))
-            config = admission.job_of(submission, self._policy, self._policy.tenant(job.tenant))
-            worker.start(config, self._runner, self._out, free[: job.needs.devices])
+            worker.start(self._storage.config_of(job), self._runner, self._storage, free[: job.needs.devices])
             if not worker.session:
                 job.has_a_place = True
             self._save(job)
@@ -302,7 +323,9 @@ class Dispatcher:
             if not worker.session and worker.job.state == "open":
                 self._close(worker.job, "ended")
         elif status == InputError.status:
-            self._fail(worker, "it ended with an error; the owner's output, or else the provider's log, says which")
+            self._fail(
+                worker, f"it ended with an error; the owner's output, or else {self._storage.log_name}, says which"
+            )
         elif status:
             self._crashed(worker, f"it ended with status {status}")
         elif worker.running.memory() > 2 * worker.memory + _SPARE_MEMORY:

@@ -18,7 +18,7 @@ from splitfl.provider.admission import Needs
 from splitfl.runs.checkpoints import migrations
 from splitfl.transport.wire import splitfl_pb2 as pb
 
-_FILE = "job.json"
+FILE = "job.json"
 _DELETED = "deleted"
 State = Literal["open", "ended", "stopped", "failed", "deleted"]
 
@@ -52,7 +52,7 @@ class Job(BaseModel):
 
     def save(self, out: Path) -> None:
         self.folder(out).mkdir(parents=True, exist_ok=True)
-        files.replace_text(self.folder(out) / _FILE, self.model_dump_json(indent=2))
+        files.replace_text(self.folder(out) / FILE, self.model_dump_json(indent=2))
 
     def delete(self, out: Path) -> None:
         """All but what it has used. The disk may be full, so the checkpoints go first, and the record is moved."""
@@ -61,7 +61,7 @@ class Job(BaseModel):
             shutil.rmtree(path, ignore_errors=True)
         kept.parent.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
-            (folder / _FILE).rename(kept)
+            (folder / FILE).rename(kept)
         shutil.rmtree(folder, ignore_errors=True)
         try:
             files.replace_text(kept, self.model_copy(update={"submission": "", "state": "deleted"}).model_dump_json())
@@ -87,13 +87,13 @@ class Job(BaseModel):
 
 
 def kept_in(out: Path, with_deleted: bool = False) -> Iterator[Job]:
-    paths = list(out.glob(f"jobs/*/*/{_FILE}"))
+    paths = list(out.glob(f"jobs/*/*/{FILE}"))
     if with_deleted:
         paths += out.glob(f"{_DELETED}/*.json")
     for path in sorted(paths):
         try:
             job = Job.model_validate(migrations.provider_job(json.loads(path.read_bytes())))
-            if path.name != _FILE:  # On a full disk, it was only moved.
+            if path.name != FILE:  # On a full disk, it was only moved.
                 job.state = "deleted"
             yield job
         except (OSError, ValueError, KeyError, TypeError, DecodeError):

@@ -6,10 +6,13 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
+from splitfl.core.vault import Vault
 from splitfl.launch.child import SPLITFL, Child, sharing_cores
+from splitfl.launch.control_socket import Kind
 from splitfl.launch.ports import reserve_port
 
-LOG = "output.log"
+# Where libraries keep their caches and their temporary files.
+_SCRATCH_VARIABLES = ("HOME", "TMPDIR", "XDG_CACHE_HOME", "HF_HOME")
 
 
 class Task(NamedTuple):
@@ -25,6 +28,9 @@ class Task(NamedTuple):
     commands: list[list[str]]
     memory: int
     gpus: list[str]
+    log: Path
+    # For each backbone. They are empty unless the service is attested.
+    vaults: list[tuple[Vault, ...]]
 
 
 class Running(Protocol):
@@ -64,7 +70,7 @@ class LocalRunner:
     def start(self, task: Task) -> "_Children":
         children = []
         devices_each = self._ranks or 1
-        with (task.job_folder / LOG).open("ab") as output, ExitStack() as on_failure:
+        with task.log.open("ab") as output, ExitStack() as on_failure:
             for number, arguments in enumerate(task.commands):
                 command = [*SPLITFL, *arguments]
                 env = sharing_cores()
@@ -74,7 +80,13 @@ class LocalRunner:
                 if self._ranks:
                     command.append(f"--ranks={self._ranks}")
                     env["TMPDIR"] = str(task.folder)  # A kill leaves torchrun's files behind.
-                children.append(Child(command, env, output=output))
+                if vaults := task.vaults[number]:
+                    env |= dict.fromkeys(_SCRATCH_VARIABLES, str(task.folder))
+                    env |= {"HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1"}
+                    children.append(Child(command, env, Kind.SEALED, output, cwd=task.folder))
+                    children[-1].mount(vaults)
+                else:
+                    children.append(Child(command, env, output=output))
                 on_failure.callback(children[-1].kill)
             on_failure.pop_all()
         return _Children(children)

@@ -1,5 +1,7 @@
 """The provider's CA, and the key by which it knows each tenant."""
 
+import re
+from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
@@ -7,7 +9,7 @@ from filelock import FileLock
 
 from splitfl.core import files, outputs
 from splitfl.core.errors import InputError
-from splitfl.job.names import PROVIDER
+from splitfl.job.names import OWNER_NAME, PROVIDER
 from splitfl.job.schema import Tls
 from splitfl.provider.policy import Policy
 from splitfl.transport import authority
@@ -48,14 +50,17 @@ class Tenants:
         return sorted(path.parent.name for path in self._folder.glob("tenants/*/provider.pem"))
 
     def holder(self, certificate: bytes) -> str | None:
-        """The tenant whose key that is, if it has not been revoked. The handshake has verified the certificate."""
+        """The tenant whose key that is, if it has not been revoked. The caller has shown that it holds the key."""
         shown = x509.load_pem_x509_certificate(certificate)
         name = authority.common_name(shown)
+        if not re.fullmatch(OWNER_NAME, name, re.ASCII):
+            return None
         try:
             known = x509.load_pem_x509_certificate(self._path(name).read_bytes())
         except (OSError, ValueError):
             return None
-        return name if known.public_key() == shown.public_key() else None
+        is_current = datetime.now(UTC) <= known.not_valid_after_utc
+        return name if is_current and known.public_key() == shown.public_key() else None
 
     def _path(self, name: str) -> Path:
         return self._folder / "tenants" / name / "provider.pem"

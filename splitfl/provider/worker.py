@@ -16,6 +16,7 @@ from splitfl.job.topology import topology_of
 from splitfl.launch.child import Restarts
 from splitfl.provider.jobs import Job
 from splitfl.provider.runners import Runner, Running, Task
+from splitfl.provider.storage import Storage
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
 from splitfl.transport.provision import write_private
 from splitfl.transport.security import Identity, host_and_port
@@ -41,14 +42,14 @@ class Worker:
         self.links: set[Callable[[], object]] = set()
         self._stack = ExitStack()
 
-    def start(self, config: Config, runner: Runner, out: Path, gpus: list[str]) -> None:
+    def start(self, config: Config, runner: Runner, storage: Storage, gpus: list[str]) -> None:
         """Its ports take only a certificate that is made for this start, so nobody gets past the service to them."""
-        job, label = self.job, secrets.token_hex(8)
+        job, label, out = self.job, secrets.token_hex(8), storage.work
         folder = job.folder(out) / f"{_PREFIX}{label}"
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
         self._addresses = dict(zip(job.backbones, runner.addresses(len(job.backbones), self._stack), strict=True))
         tls = Tls(ca=str(folder / CA_CERTIFICATE), cert=str(folder / CERTIFICATE), key=str(folder / KEY))
-        site = self._site_settings(config, tls, out)
+        site = self._site_settings(config, tls, storage)
         kit = Authority.new().issue(BACKBONE, 3650, topology_of(config).nodes)
         write_private(folder, kit | {"site.yaml": yaml.safe_dump(site).encode()})
         self.identity = Identity(BACKBONE, NodeConfig(tls=tls), lambda _: job.backbones[0], is_internal=True)
@@ -57,7 +58,9 @@ class Worker:
             [*self._command(job.folder(out)), "--role", BACKBONE, "--name", name, "-c", str(folder / "site.yaml")]
             for name in job.backbones
         ]
-        task = Task(label, job.folder(out), folder, out / SHARED_WEIGHTS, commands, self.memory, gpus)
+        vaults = [storage.vaults(job, name, read_only=bool(self.session)) for name in job.backbones]
+        shared, log = out / SHARED_WEIGHTS, storage.log(job)
+        task = Task(label, job.folder(out), folder, shared, commands, self.memory, gpus, log, vaults)
         self.running = runner.start(task)
         self.gpus = gpus
         self.started = time.monotonic()
@@ -85,16 +88,16 @@ class Worker:
             command += ["--set=owners=null", f"--set=owners={list(self._owners)}", "--set=federation.min_owners=null"]
         return command
 
-    def _site_settings(self, config: Config, tls: Tls, out: Path) -> Settings:
+    def _site_settings(self, config: Config, tls: Tls, storage: Storage) -> Settings:
         site = {} if self.session else settings_of(config)
         # Random frozen weights are no other job's, and would only fill that folder.
-        shares_weights = config.model.pretrained and not config.model.leave_out
+        shares_weights = storage.shares_weights and config.model.pretrained and not config.model.leave_out
         for name, address in self._addresses.items():
             own = config.party(name).model_dump(mode="json")
             own["tls"] = tls.model_dump()
             own["listen"] = address
             own["address"] = f"127.0.0.1:{host_and_port(address)[1]}"
-            own["shared_weights"] = str(out / SHARED_WEIGHTS) if shares_weights else None
+            own["shared_weights"] = str(storage.work / SHARED_WEIGHTS) if shares_weights else None
             site |= {f"parties.{name}.{key}": value for key, value in own.items()}
         unset = [key for key, value in site.items() if value is None and key.endswith((".tls", ".loss_scale"))]
         return {key: value for key, value in site.items() if key not in unset}

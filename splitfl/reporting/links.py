@@ -9,12 +9,12 @@ from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.reporting import findings
 from splitfl.runs.checkpoints.store import Store, writing
-from splitfl.transport.protection import LOOPBACK, PLAINTEXT, TLS, protection_of
+from splitfl.transport.protection import ATTESTED, LOOPBACK, PLAINTEXT, TLS, protection_of
 
 FILE = "links.json"
 UNKNOWN, MEMORY = "unknown", "memory"
 # From the weakest.
-KINDS = PLAINTEXT, UNKNOWN, LOOPBACK, TLS, MEMORY
+KINDS = PLAINTEXT, UNKNOWN, LOOPBACK, TLS, ATTESTED, MEMORY
 
 
 def of(config: Config | None, job: Config, name: str) -> dict[str, str]:

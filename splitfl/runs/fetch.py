@@ -21,10 +21,9 @@ FOLDER = "fetched"
 WHOLE = "whole"
 
 
-def fetch(job: Config, name: str, part: Part, store: Store, frozen: bool) -> None:
+def fetch(job: Config, run: Path, name: str, part: Part, store: Store, frozen: bool) -> None:
     """Into `store`. The `frozen` weights are made from the owner's own pretrained model, if that gives the same."""
-    assert job.provider
-    client = ProviderClient(job.provider, job.timeouts.liveness)
+    client = ProviderClient.of(job, run, patient=False)
 
     def copy(path: Path, digest: str, limit: float = float("inf")) -> None:
         if path.exists() and files.sha256(path) == digest:

@@ -186,7 +186,7 @@ class StoredRun:
         """The folders of the backbones that are at the provider's service."""
         job, folders = self.job(), {name: self.run / fetch.FOLDER / name for name in self.remote}
         for name, folder in folders.items() if job.provider else ():
-            fetch.fetch(job, name, self.commit.parts[name], Store(folder), frozen)
+            fetch.fetch(job, self.run, name, self.commit.parts[name], Store(folder), frozen)
         return folders if job.provider else {}
 
     def _topology(self, owner: str | None) -> Topology:

@@ -3,16 +3,17 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 
 import grpc
 
 from splitfl.core import prometheus
-from splitfl.core.errors import InputError, ProtocolError, RunError
+from splitfl.core.errors import InputError, ProtocolError, RunError, Unreachable
 from splitfl.job.fingerprint import job_fingerprint, topology_fingerprint
 from splitfl.job.names import PROVIDER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology
-from splitfl.transport import handshake
+from splitfl.transport import attested, handshake
 from splitfl.transport.grpc_common import SERVICE, Gateway, Node, options
 from splitfl.transport.grpc_server import Listener, start_health
 from splitfl.transport.link import Endpoint, Link, Trouble
@@ -26,16 +27,20 @@ _STATUS_SECONDS = 10.0
 
 
 class GrpcNetwork:
-    def __init__(self, config: Config, serves: bool = False) -> None:
-        """A backbone that `serves` its checkpoints, and so changes nothing, takes a scheduler from any owner."""
-        self._config, self._serves = config, serves
+    def __init__(self, config: Config, serves: bool = False, run: Path | None = None) -> None:
+        """A backbone that `serves` its checkpoints, and so changes nothing, takes a scheduler from any owner.
+
+        The folder of the `run` has the key of a job at an attested provider.
+        """
+        self._config, self._serves, self._run = config, serves, run
 
     def __call__(self, name: str, topology: Topology) -> AbstractContextManager[Endpoint]:
         config, callers = self._config, topology.callers_of(name)
+        attested.require_service(config, self._run)
         hosted = [peer for peer in topology.dialled_by(name) if config.provider and topology.site_of(peer) == PROVIDER]
         if config.provider and not config.provider.job:
             raise InputError("provider.job is not set; start this job with splitfl launch, which submits it")
-        gateways = {peer: ProviderClient.of(config).gateway(peer, topology.owners) for peer in hosted}
+        gateways = {peer: ProviderClient.of(config, self._run).gateway(peer, topology.owners) for peer in hosted}
         dialled = {peer: config.address(peer) for peer in topology.dialled_by(name) if peer not in hosted}
         for peer, address in dialled.items():
             if twins := [other for other in dialled if other != peer and dialled[other] == address]:
@@ -119,7 +124,13 @@ def _hold_link(node: Node, endpoint: Endpoint, peer: str) -> Trouble | None:
     address, link = node.dialled[peer], Link(peer)
     link.send([frames.encode(hello=node.hello)])
     identity, metadata = node.gateways.get(peer, Gateway(node.identity))
-    with identity.channel(peer, address, options(node.liveness)) as channel:
+    try:
+        channel = identity.channel(peer, address, options(node.liveness))
+    except Unreachable as error:
+        return Trouble(str(error), False)
+    except InputError as error:
+        return Trouble(str(error), True, fatal=True)
+    with channel:
         call: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Link")
         incoming = call(link.outgoing(), metadata=metadata)
         try:

@@ -118,11 +118,15 @@ def healthy_server(liveness: float, calls: int) -> grpc.Server:
 def start(
     server: grpc.Server, bind: Callable[[grpc.Server, str], object], address: str, who: str, key: str
 ) -> grpc.Server:
+    listen(server, bind, address, who, key)
+    server.start()
+    return server
+
+
+def listen(server: grpc.Server, bind: Callable[[grpc.Server, str], object], address: str, who: str, key: str) -> None:
     try:
         bind(server, address)
     except RuntimeError:
         raise InputError(
             f"{who} cannot listen on {address}: the port is busy, or the host is not this machine; change {key}"
         ) from None
-    server.start()
-    return server

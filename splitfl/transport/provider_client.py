@@ -1,5 +1,6 @@
 """A tenant's side of the provider's service: its identity there, and its requests."""
 
+import functools
 import json
 import logging
 import re
@@ -12,12 +13,14 @@ from typing import Any
 
 import grpc
 
-from splitfl.core.errors import InputError, RunError
+from splitfl.core.errors import InputError, Unreachable
+from splitfl.job.attestation import Attestation
 from splitfl.job.names import PROVIDER
 from splitfl.job.schema import Config, NodeConfig, PartyConfig, Service, Tls
-from splitfl.transport import authority, version
+from splitfl.transport import attested, authority, job_key, protection, version
 from splitfl.transport.grpc_common import CALL_KEY, PROVIDER_SERVICE, Gateway, options
 from splitfl.transport.security import Identity, is_loopback
+from splitfl.transport.wire import attested_pb2
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 # What `splitfl provider sign` returns: the tenant's certificate, and the provider's CA.
@@ -29,21 +32,28 @@ HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 ANY_MODEL = "*"
 # In a submission: a folder of the owner's, for which the provider lists no model.
 UNLISTED_FOLDER = "."
+# What an attested service's job has printed. It is fetched by this name, and with no party.
+LOG = "output.log"
 _KITS = Path("kits")
 _POLL_SECONDS, _CALL_SECONDS = 0.3, 120.0
 
 log = logging.getLogger(__name__)
 
 
-class Unreachable(RunError):
-    """The service may only be restarting."""
-
-
 class ProviderClient:
     def __init__(
-        self, service: Service, liveness: float = 30.0, patience: float = 0.0, stop: threading.Event | None = None
+        self,
+        service: Service,
+        liveness: float = 30.0,
+        patience: float = 0.0,
+        stop: threading.Event | None = None,
+        attestation: Attestation | None = None,
+        run: Path | None = None,
     ) -> None:
-        """With `patience`, it tries for that many seconds to reach a service that does not answer, or until `stop`."""
+        """With `patience`, it tries for that many seconds to reach a service that does not answer, or until `stop`.
+
+        Under `attestation`, the folder of the `run` has the job's key. Without one, it can only list, stop and delete.
+        """
         self._stop, self._is_same_version = stop or threading.Event(), False
         self._service, self._liveness, self._patience = service, liveness, patience
         if not (service.kit or is_loopback(service.address)):
@@ -54,12 +64,24 @@ class ProviderClient:
         bundle = Path(service.kit or "", CERTIFICATE)
         tenant = authority.holder_of(bundle) if service.kit else "owner"
         tls = Tls(ca=str(bundle), cert=str(bundle), key=str(bundle.with_name(authority.KEY))) if service.kit else None
-        self._identity = Identity(tenant, NodeConfig(tls=tls), lambda name: tenant if name == tenant else PROVIDER)
+        local, self._is_attested = NodeConfig(tls=tls), bool(attestation)
+        self._identity: Identity
+        if not attestation:
+            self._identity = Identity(tenant, local, lambda name: tenant if name == tenant else PROVIDER)
+        elif run:
+            record = functools.partial(protection.record_attestation, run)
+            self._identity = attested.AttestedIdentity(tenant, local, attestation, job_key.read(run), record)
+        else:
+            self._identity = attested.AttestedIdentity(tenant, local, attestation, b"")
 
     @classmethod
-    def of(cls, config: Config, stop: threading.Event | None = None) -> "ProviderClient":
+    def of(
+        cls, config: Config, run: Path | None, stop: threading.Event | None = None, patient: bool = True
+    ) -> "ProviderClient":
         assert config.provider
-        return cls(config.provider, config.timeouts.liveness, config.timeouts.wait, stop)
+        attested.require_service(config, run)
+        patience = config.timeouts.wait if patient else 0.0
+        return cls(config.provider, config.timeouts.liveness, patience, stop, config.privacy.attestation, run)
 
     def gateway(self, party: str, owners: Sequence[str]) -> Gateway:
         """The way to that backbone of the job."""
@@ -67,9 +89,14 @@ class ProviderClient:
         return Gateway(self._identity, ((CALL_KEY, call.SerializeToString()), *version.METADATA))
 
     def submit(
-        self, fingerprint: Mapping[str, str], config: Config, backbones: Sequence[str], run_id: str = ""
+        self,
+        fingerprint: Mapping[str, str],
+        config: Config,
+        backbones: Sequence[str],
+        run_id: str = "",
+        model_files: Mapping[str, str] | None = None,
     ) -> pb.Job:
-        """Starts the job, or starts it again with this fingerprint."""
+        """Starts the job, or starts it again with this fingerprint. An attested service checks the `model_files`."""
         requested = {}
         for name in backbones:
             own, pending = config.party(name).shared(), config.origins.pending
@@ -85,7 +112,10 @@ class ProviderClient:
             requested_settings=requested,
             run_id=run_id,
         )
-        return self._ask("Submit", sent, pb.Job)
+        if not self._is_attested:
+            return self._ask("Submit", sent, pb.Job)
+        pinned = attested_pb2.PinnedSubmission(submission=sent.SerializeToString(), model_files=model_files)
+        return pb.Job.FromString(self._ask("Submit", pinned, attested_pb2.Taken, attested.SERVICE).job)
 
     def await_start(self, owners: Sequence[str] = ()) -> pb.Job:
         """Until the provider has room, or `stop` is set. A session serves those `owners`."""
@@ -106,7 +136,7 @@ class ProviderClient:
         self._ask("Delete", pb.Call(job=self._service.job), pb.Empty)
 
     def fetch(self, party: str, step: int, file: str) -> Iterator[bytes]:
-        """One file of a backbone's checkpoint."""
+        """One file of a backbone's checkpoint, or the job's `LOG`."""
         wanted = pb.Call(job=self._service.job, party=party, step=step, file=file)
         with self._channel() as channel:
             call = channel.unary_stream(f"/{PROVIDER_SERVICE}/Fetch")
@@ -121,12 +151,12 @@ class ProviderClient:
                 return name
         return str(folder) if ANY_MODEL in listed and not self._service.kit else UNLISTED_FOLDER
 
-    def _ask(self, method: str, request: Any, answer: Any) -> Any:
+    def _ask(self, method: str, request: Any, answer: Any, service: str = PROVIDER_SERVICE) -> Any:
         began, told = time.monotonic(), False
         while True:
             try:
                 with self._channel() as channel:
-                    call = channel.unary_unary(f"/{PROVIDER_SERVICE}/{method}")
+                    call = channel.unary_unary(f"/{service}/{method}")
                     data = call(request.SerializeToString(), timeout=_CALL_SECONDS, metadata=version.METADATA)
                     return answer.FromString(data)
             except Unreachable as error:
@@ -160,6 +190,11 @@ class ProviderClient:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise InputError(f"what answers at {address} is not splitfl provider") from None
             trouble = self._identity.diagnose(PROVIDER, address, error)
+            if trouble.refusal and not self._is_attested and attested.certificate_at(address):
+                raise InputError(
+                    f"the provider at {address} is attested, so give -c a job with privacy.attestation;"
+                    f" splitfl attest {address} shows what to list"
+                ) from None
             raise (InputError if trouble.refusal else Unreachable)(
                 f"cannot ask the provider: {trouble.reason}"
             ) from None

@@ -23,7 +23,7 @@ from splitfl.transport.link import Trouble
 Options = list[tuple[str, Any]]
 _PEM = serialization.Encoding.PEM
 # OpenSSL's codes: for a certificate that is not valid yet or has expired, and for an answer that is not TLS.
-_OUT_OF_DATE, _NOT_TLS = (9, 10), ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+_OUT_OF_DATE, NOT_TLS = (9, 10), ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 _PROBE_SECONDS = 2.0
 
 
@@ -122,7 +122,7 @@ class Identity:
                 return f"the certificate of {there} has expired, or is not valid yet by this clock"
             return f"the certificate of {there} is not from the CA in {self._tls.ca}; check both kits"
         except ssl.SSLError as error:
-            return f"{there} does not use TLS; start it with its kit" if error.reason in _NOT_TLS else None
+            return f"{there} does not use TLS; start it with its kit" if error.reason in NOT_TLS else None
         with secured, suppress(ConnectionError, ssl.SSLError):
             shown = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
             if self._name_of(peer) not in certified_names(shown):

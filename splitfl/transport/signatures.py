@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.x509 import verification
@@ -25,8 +25,7 @@ class Signer:
         """The signature, with the certificates that vouch for it."""
         if not self._kit:
             return b""
-        key: Any = serialization.load_pem_private_key(self._kit.key, None)
-        return json.dumps([key.sign(data, *_scheme(key.public_key())).hex(), self._kit.chain.decode()]).encode()
+        return json.dumps([sign(self._kit.key, data).hex(), self._kit.chain.decode()]).encode()
 
     def verify(self, signer: str, data: bytes, signed: bytes) -> None:
         if not self._kit:
@@ -35,23 +34,29 @@ class Signer:
             signature, chain = json.loads(signed)
             own, *issuers = x509.load_pem_x509_certificates(chain.encode())
             _verifier(self._kit.ca).verify(own, issuers)
-            if self._name_of(signer) not in certified_names(own):
+            if self._name_of(signer) not in certified_names(own) or not is_valid(own, data, bytes.fromhex(signature)):
                 raise ValueError
-            key: Any = own.public_key()
-            key.verify(bytes.fromhex(signature), data, *_scheme(key))
-        except (
-            ValueError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-            InvalidSignature,
-            verification.VerificationError,
-        ):
+        except (ValueError, TypeError, AttributeError, RecursionError, verification.VerificationError):
             raise RunError(
                 f"the {signer}'s key for secure aggregation is not signed with a certificate for that name from a CA"
                 f" that the {self._name} trusts; check tls.ca at both, and who runs the scheduler",
                 public=True,
             ) from None
+
+
+def sign(private_key: bytes, data: bytes) -> bytes:
+    """With a key in PEM."""
+    key: Any = serialization.load_pem_private_key(private_key, None)
+    return key.sign(data, *_scheme(key.public_key()))
+
+
+def is_valid(certificate: x509.Certificate, data: bytes, signature: bytes) -> bool:
+    try:
+        key: Any = certificate.public_key()
+        key.verify(signature, data, *_scheme(key))
+    except (ValueError, TypeError, AttributeError, InvalidSignature, UnsupportedAlgorithm):
+        return False
+    return True
 
 
 def _scheme(key: object) -> tuple[Any, ...]:

@@ -56,7 +56,7 @@ class Provider:
         names = [name for site in sites or set(topology.sites) - {"provider"} for name in topology.at_site(site)]
         config = submission.submit(config, run, names, threading.Event())
         wired = override(config, {f"parties.{name}.address": self._ports.take() for name in names} | (ports or {}))
-        Threads(config, Control(), GrpcNetwork(wired)).run(
+        Threads(config, Control(), GrpcNetwork(wired, run=run)).run(
             {name: main_of(name, config, run, Control()) for name in names}, run
         )
         return Run(run)

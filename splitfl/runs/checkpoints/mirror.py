@@ -16,6 +16,7 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.runs.checkpoints import lineage, manifest
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import INDEX, Store
+from splitfl.transport import job_key
 
 _RETRY_SECONDS = 1.0
 # In a row. Credentials that are being renewed can be refused once.
@@ -159,7 +160,7 @@ class ManifestMirror(_Mirror):
 
     def __init__(self, url: str, run: Path, companions: list[str], patience: float) -> None:
         super().__init__(url, run)
-        self._companions, self._patience = companions, patience
+        self._companions, self._patience = [*companions, job_key.FILE], patience
         self._current: tuple[manifest.Commit, ...] = ()
         if not (run / manifest.FILE).exists():
             self._patiently(self._fetch, patience)
@@ -197,6 +198,8 @@ class ManifestMirror(_Mirror):
 
     def _write(self, name: str, data: bytes) -> None:
         with self._replacing(f"{self._root}/{name}") as draft:
+            if name == job_key.FILE and "file" in self._remote.protocol:
+                Path(draft).touch(0o600)
             self._writer().pipe_file(draft, data)
 
     def _read(self) -> manifest.Manifest | None:
@@ -232,6 +235,8 @@ class ManifestMirror(_Mirror):
             if self._remote.exists(f"{self._root}/{name}"):
                 with files.replacing(self._folder / name) as draft:
                     self._remote.get_file(f"{self._root}/{name}", str(draft))
+                    if name == job_key.FILE:
+                        draft.chmod(0o600)
         branch = found.branch.model_copy(update={"takeover": "fetched"})
         manifest.write(self._folder, found.model_copy(update={"branch": branch}))
 
