@@ -26,6 +26,7 @@ def save(config: Config, folder: Path) -> None:
         (tree["data"], ("tokenizer", "cache_dir", "chat_template")),
         (tree["model"], ("pretrained",)),
         (tree["privacy"]["mask"] or {}, ("terms", "model", "table")),
+        (tree["privacy"]["attestation"] or {}, ("root",)),
     ):
         for key in keys:
             if section.get(key) and ((path := Path(section[key]).expanduser()).exists() or key == "table"):

@@ -21,6 +21,8 @@ def facts(config: Config, memory: int, link: LinkSpec | None, flops: float | Non
         key: {name: getattr(party, figure) for name, party in found.parties.items()} for key, figure in figures.items()
     }
     plan |= {"bytes_per_step": inward + outward, "bytes_to_provider": inward, "bytes_from_provider": outward}
+    if found.topology.ends_are_common and found.topology.row_owners[1:]:
+        plan["bytes_per_sum"] = _bytes_per_sum(found)
     if link or flops:
         plan |= _pace(config, found, link or LinkSpec(), flops)
     too_large = {found.topology.role_of(name): name for name, party in found.parties.items() if party.memory > memory}
@@ -63,10 +65,19 @@ def describe(plan: dict[str, Any]) -> str:
             f"{name:{width}}  {counts}  {size_text(memory):>11}  {size_text(plan['checkpoint_bytes'][name]):>10}"
         )
     sent, returned = size_text(plan["bytes_to_provider"]), size_text(plan["bytes_from_provider"])
-    lines += ["", f"A step sends {sent} to the provider, and {returned} back."]
+    lines.append("")
+    if plan["bytes_per_step"]:
+        lines.append(f"A step sends {sent} to the provider, and {returned} back.")
+    if "bytes_per_sum" in plan:
+        lines.append(f"For each secure sum, an owner sends {size_text(plan['bytes_per_sum'])}, and gets as much back.")
     if "seconds_per_step" in plan:
         lines.append(f"It takes about {plan['seconds_per_step']:.3g} s, and is limited by {plan['limited_by']}.")
     return "\n".join(lines + plan["advice"])
+
+
+def _bytes_per_sum(found: Estimate) -> int:
+    route = found.topology.routes[0]
+    return 4 * sum(found.parties[name].trained for name in (route.names[0], route.last))
 
 
 def _changes(config: Config, role: str) -> Iterator[Settings]:
@@ -75,6 +86,8 @@ def _changes(config: Config, role: str) -> Iterator[Settings]:
     if config.model.pretrained and not config.lora.rank:
         yield {"lora.rank": 16}
     yield {f"parties.{role}.engine": "torch", f"parties.{role}.precision": "bf16"}
+    if not config.model.backbones:
+        yield {"model.backbones": 1}
     if role == BACKBONE:
         yield from ({"model.backbones": 2**power} for power in range(1, MAX_BACKBONES.bit_length()))
 
@@ -86,6 +99,9 @@ def _pace(config: Config, found: Estimate, link: LinkSpec, flops: float | None) 
     stages = {f"the {name}": found.parties[name].flops / flops if flops else 0.0 for name in route.names}
     for name, inward in (("the link to the provider", False), ("the link from the provider", True)):
         stages[name] = 8 * found.crossing(site, inward) / link.bits_per_second
+    if not found.topology.has_provider:
+        sums = 2 * _bytes_per_sum(found) if config.owners and found.topology.ends_are_common else 0
+        return _pace_alone(config, sum(stages.values()), 8 * sums / link.bits_per_second + 3 * link.round_trip)
     slowest = max(stages, key=stages.__getitem__)
     # There and back twice, and once more for the vote.
     latency = 3 * link.round_trip
@@ -94,3 +110,11 @@ def _pace(config: Config, found: Estimate, link: LinkSpec, flops: float | None) 
         "seconds_per_step": seconds,
         "limited_by": slowest if stages[slowest] > latency else "the link's round trip",
     }
+
+
+def _pace_alone(config: Config, computing: float, summing: float) -> dict[str, Any]:
+    """Without a provider, an owner computes and then takes part in the sum."""
+    if config.federation.ends == "averaged":
+        summing /= config.federation.average_every
+    limit = "the head" if computing > summing else "the link to the coordinator"
+    return {"seconds_per_step": computing + summing, "limited_by": limit}

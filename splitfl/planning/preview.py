@@ -51,6 +51,7 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
     exposed = exposure.exposures(_with_task(config), sites=[topology.owner_named(owner)] if owner else None)
     return found.get(None, {"owners": found}) | {
         "readable": [_readable(one, config) for one in exposed],
+        "safeguard": exposure.safeguard(config),
         "warnings": list(dict.fromkeys(warnings)),
     }
 
@@ -74,7 +75,7 @@ def describe_readable(found: dict[str, Any]) -> str:
     return "\n".join(
         [
             "Who could read what:",
-            *(lines or ["  nothing beyond privacy.max_recovered, which an audit must meet before anything is sent"]),
+            *(lines or [f"  {found['safeguard']}"]),
         ]
     )
 

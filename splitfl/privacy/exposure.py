@@ -14,6 +14,7 @@ Use = Literal["training", "inference", "serving"]
 # With fewer owners in a sum, each can subtract its own share and is left with another's.
 MIN_OWNERS_IN_A_SUM = 3
 _NO_PROVIDER = "start a run without a provider, with model.backbones: 0, if the whole model fits at the owner"
+_NOISE = "start a run with differential privacy, as with privacy.dp: {epsilon: 8}"
 _ATTESTED = "use a provider in a confidential VM, and list its measurement in privacy.attestation.measurements"
 
 
@@ -49,6 +50,15 @@ def untrusted(config: Config, use: Use = "training", sites: Collection[str] | No
     return [one for one in exposures(config, use, sites) if not one.is_trusted_in(config)]
 
 
+def safeguard(config: Config) -> str:
+    """What a job without any exposure lets other sites read, and why."""
+    if not config.model.backbones:
+        return "nothing: there is no provider" + (", and other owners get only sums" if config.owners else "")
+    if config.privacy.attestation:
+        return "nothing: the provider must prove a listed measurement before anything is sent"
+    return "nothing beyond privacy.max_recovered, which an audit must meet before anything is sent"
+
+
 def has_small_sums(config: Config) -> bool:
     """Whether the owners may take a sum that is too small to hide one's share from another."""
     return (config.federation.min_owners or len(config.owners or ())) < MIN_OWNERS_IN_A_SUM
@@ -77,7 +87,7 @@ def _to_the_provider(config: Config, topology: Topology, use: Use) -> list[Expos
     owners = [topology.site_of(route.last) for route in topology.routes]
     remedies = [_NO_PROVIDER] if use == "training" else []
     remedies += [_ATTESTED, *_limits(config, use)]
-    return [Exposure(owner, PROVIDER, _kind_of_data(config), how, tuple(remedies)) for owner in owners]
+    return [Exposure(owner, PROVIDER, kind_of_data(config), how, tuple(remedies)) for owner in owners]
 
 
 def _limits(config: Config, use: Use) -> tuple[str, ...]:
@@ -102,11 +112,13 @@ def _between_owners(config: Config, topology: Topology, use: Use) -> list[Exposu
         remedy = "run splitfl generate --live at this site, which needs no coordinator and no splitfl serve here"
         how = "since it passes them on"
         return [Exposure(owner, COORDINATOR, "prompts and answers", how, (remedy,)) for owner in owners]
-    if use != "training" or not (topology.ends_are_common and has_small_sums(config)):
+    if use != "training" or config.privacy.dp or not (topology.ends_are_common and has_small_sums(config)):
         return []
     what: Literal["gradients", "weights"] = "gradients" if federation.ends == "shared" else "weights"
     more = "set federation.min_owners to 3 or more" if len(owners) >= MIN_OWNERS_IN_A_SUM else "bring in a third owner"
-    remedies = more, "keep each owner's ends to itself, with federation.ends: private"
+    remedies: tuple[str, ...] = more, _NOISE
+    if topology.has_provider:
+        remedies += ("keep each owner's ends to itself, with federation.ends: private",)
     how = "from a sum of two, by subtracting its own share"
     return [Exposure(owner, other, what, how, remedies) for owner in owners for other in owners if other != owner]
 
@@ -120,7 +132,7 @@ def _between_partners(config: Config, topology: Topology, use: Use) -> list[Expo
     return found
 
 
-def _kind_of_data(config: Config) -> Literal["text", "images", "rows", "data"]:
+def kind_of_data(config: Config) -> Literal["text", "images", "rows", "data"]:
     """Until a pretrained model has been read, its task may be unknown."""
     model = config.model
     if model.is_tabular:

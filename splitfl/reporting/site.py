@@ -14,6 +14,7 @@ from splitfl.reporting.gate_record import GateRecord
 from splitfl.reporting.history import History
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.store import Store
+from splitfl.transport.protection import Attested, attestations
 
 Findings = dict[str, Any]
 
@@ -25,6 +26,8 @@ class Site:
     history: History
     # By other site: the weakest protection that a link to it had.
     protection: dict[str, str]
+    # What its provider has proved of itself.
+    attestations: list[Attested]
     gate: GateRecord
     # What `splitfl audit` last found.
     audit: Findings | None
@@ -78,6 +81,7 @@ def find(run: Path, owner: str | None = None) -> Site | None:
         config=config,
         history=history.merged([*map(history.read, folders), History.of(config)]),
         protection=links.weakest(*map(links.read, folders)),
+        attestations=attestations(run),
         gate=gate_record.read(folders[-1]) if folders else GateRecord(),
         audit=findings.read(places[0] / findings.FILE) if places else None,
         last_checkpoint=max((step for folder in folders for step in Store(folder).steps()), default=0),

@@ -20,7 +20,7 @@ pytestmark = [needs_namespaces, pytest.mark.extended]
 PAGE = (ROOT / "docs" / "quickstart-many-owners.md").read_text()
 (JOB,), BLOCKS = re.findall(r"```yaml\n(.*?)```", PAGE, re.S), re.findall(r"```sh\n(.*?)```", PAGE, re.S)
 CLINICS = ("north", "south", "west")
-SITES = (*CLINICS, "provider", "coordinator")
+WITH_A_PROVIDER = (ROOT / "docs" / "federation.md").read_text().partition("## With a provider")[2]
 
 
 def from_compose(folder, site):
@@ -43,14 +43,32 @@ def from_kubernetes(folder, site):
     return [variables.get(argument, argument) for argument in container["args"]], mounts
 
 
+def without_models(folder):
+    """An environment with an empty cache of models, in which no framework can be imported."""
+    for name in ("torch", "mindspore", "tensorflow", "transformers"):
+        (folder / "absent" / name).mkdir(parents=True)
+        (folder / "absent" / name / "__init__.py").write_text("raise SystemExit('a framework was imported')")
+    return {
+        "HF_HOME": str(folder / "absent"),
+        "HF_HUB_CACHE": str(folder / "absent"),
+        "PYTHONPATH": str(folder / "absent"),
+    }
+
+
 CONTAINERS = {"north": from_kubernetes, "coordinator": from_kubernetes, "south": from_compose, "provider": from_compose}
 
 
 @pytest.mark.timeout(600)
-def test_three_clinics_train_under_mutual_tls_and_no_key_travels(tmp_path, shell):
+@pytest.mark.parametrize("has_provider", [False, True], ids=["alone", "with a provider, in containers"])
+def test_three_clinics_train_under_mutual_tls_and_no_key_travels(tmp_path, shell, has_provider):
+    job, (_on_one_machine, request, sign, launch, results) = JOB, BLOCKS
+    sites, containers = (*CLINICS, "coordinator"), {}
+    if has_provider:
+        first_lines, sign = re.findall(r"```\w+\n(.*?)```", WITH_A_PROVIDER, re.S)[:2]
+        job = first_lines + JOB.partition("\n")[2]
+        sites, containers = (*CLINICS, "provider", "coordinator"), CONTAINERS
     hub.folder(yaml.safe_load(JOB)["model"]["pretrained"], ["*.json", "model.safetensors"], "")
-    folders, texts = {site: tmp_path / site for site in SITES}, DemoText(False).documents()
-    _on_one_machine, request, sign, launch, results = BLOCKS
+    folders, texts = {site: tmp_path / site for site in sites}, DemoText(False).documents()
 
     def start(site, block, **options):
         script = block.replace("SITE", site)
@@ -59,28 +77,30 @@ def test_three_clinics_train_under_mutual_tls_and_no_key_travels(tmp_path, shell
     for site, folder in folders.items():
         for name in ("data", "run"):
             (folder / name).mkdir(parents=True)
-        (folder / "job.yaml").write_text(JOB)
+        (folder / "job.yaml").write_text(job)
         if site in CLINICS:
             (folder / "data" / f"{site}.txt").write_text(next(text for text in texts if len(text) > 3000)[:3000])
-    said = {site: process.wait() for site, process in {site: start(site, request) for site in SITES}.items()}
+    said = {site: process.wait() for site, process in {site: start(site, request) for site in sites}.items()}
     signer = folders["coordinator"] / "kits"
-    for site in SITES[:-1]:
+    for site in sites[:-1]:
         shutil.copy(folders[site] / "kits" / f"{site}.csr", signer)
     signed = start("coordinator", sign).wait()
-    for site in SITES[:-1]:
+    for site in sites[:-1]:
         assert re.search(r"fingerprint is ([0-9a-f ]+)", said[site])[1] in signed
         assert sorted(path.name for path in (signer / site).iterdir()) == ["ca.crt", "site.yaml", "tls.crt"]
         shutil.copytree(signer / site, folders[site] / "kits" / site, dirs_exist_ok=True)
 
-    with Hosts(tmp_path, {site: [f"{site}.example"] for site in SITES}) as hosts:
+    with Hosts(tmp_path, {site: [f"{site}.example"] for site in sites}) as hosts:
         hosts.firewall(*(f"ip daddr {hosts.addresses[site]} tcp flags & (syn | ack) == syn drop" for site in CLINICS))
         started = {}
-        for site in SITES:
+        for site in sites:
             options = {"prefix": hosts.prefix(site), "env": {"HF_HUB_OFFLINE": "1"}}
-            if site not in CONTAINERS:
+            if site == "coordinator":
+                options["env"] |= without_models(tmp_path)
+            if site not in containers:
                 started[site] = start(site, launch, **options)
                 continue
-            arguments, mounts = CONTAINERS[site](folders[site], site)
+            arguments, mounts = containers[site](folders[site], site)
             for target, source in mounts.items():
                 (link := tmp_path / f"in-{site}" / os.path.relpath(target, HOME)).parent.mkdir(
                     parents=True, exist_ok=True
@@ -92,5 +112,6 @@ def test_three_clinics_train_under_mutual_tls_and_no_key_travels(tmp_path, shell
 
     first, last = splitfl.Run(folders["coordinator"] / "run").evaluations
     assert last["loss"] < first["loss"] and tuple(last["owners"]) == CLINICS
-    shutil.copytree(folders["provider"] / "run" / "backbone", folders["west"] / "run" / "backbone")
+    if has_provider:
+        shutil.copytree(folders["provider"] / "run" / "backbone", folders["west"] / "run" / "backbone")
     assert "Wrote the weights of step 10" in start("west", results).wait()

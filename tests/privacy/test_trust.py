@@ -95,9 +95,11 @@ def test_a_refusal_names_a_trusted_site_that_the_job_does_not_have():
 
 
 def test_a_refusal_offers_a_limit_only_where_the_gate_would_test_it():
-    assert "or set a limit" in refusal_of({})
-    assert "or run the training command again with a limit" in refusal_of({}, "inference")
+    tagger = {"model.task": "token-classification"}
+    assert "or set a limit" in refusal_of(tagger)
+    assert "or run the training command again with a limit" in refusal_of(tagger, "inference")
     assert "limit" not in refusal_of({"model.task": "seq2seq"}) + refusal_of({"model.task": "detection"})
+    assert "limit" not in refusal_of({}), "no usable language model meets one"
 
 
 class Site:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from splitfl.job.names import COORDINATOR
+from splitfl.job.names import COORDINATOR, PROVIDER
 from splitfl.reporting.overview.by_columns import ByColumnsPage
 from splitfl.reporting.overview.coordinator import CoordinatorPage
 from splitfl.reporting.overview.owner import OwnerPage
 from splitfl.reporting.overview.site_page import SitePage
+from splitfl.reporting.overview.unexposed import UnexposedPage
 from splitfl.reporting.site import Site
 
 
@@ -28,7 +29,9 @@ def of(site: Site, sent: Mapping[str, int], last_step: int) -> Overview:
         page = CoordinatorPage(site, sent, last_step)
     elif site.config.by_columns:
         page = ByColumnsPage(site, sent, last_step)
-    else:
+    elif any(one.reader == PROVIDER for one in site.history.exposures):
         page = OwnerPage(site, sent, last_step)
+    else:
+        page = UnexposedPage(site, sent, last_step)
     answers = {heading: list(sentences) for heading, sentences in page.answers().items()}
     return Overview(page.facts(), *page.verdict(), answers)

@@ -21,7 +21,7 @@ class CoordinatorPage(SitePage):
         }
 
     def _all_exposures(self) -> Iterator[str]:
-        yield from (sentence(one.describe()) for one in self._site.history.exposures)
+        yield from dict.fromkeys(sentence(one.describe()) for one in self._site.history.exposures)
         yield "An owner's own page says what a test recovered."
 
     def _received(self) -> Iterator[str]:

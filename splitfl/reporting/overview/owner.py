@@ -23,14 +23,13 @@ class OwnerPage(SitePage):
         self._has_untested_codecs = bool(self._audit) and site.has_untested_codecs(last_step)
         self._is_partly_tested = self._is_stale or self._has_untested_codecs or self._audit.get("unattacked_text")
         self._is_hidden = self._share is not None and self._share < _MUCH and not self._is_partly_tested
-        self._shares_ends = len(self._topology.row_owners) > 1 and self._topology.ends_are_common
         self._was_gated = site.gate.covers_all_steps(last_step)
 
     def answers(self) -> dict[str, Iterable[str]]:
         return {
             "Who could read what": self._readers(),
             "What left the site, and to whom": self._what_left(),
-            "What could be recovered": self._recovered(),
+            "What could be recovered": [*self._recovered(), *self._recovered_from_sums()],
             "Which defences were on": [*self._defences(), *self._gate()] or ["None."],
             "Whether the links were encrypted": self._encryption(),
             "What the other side keeps": self._kept(),
@@ -106,11 +105,7 @@ class OwnerPage(SitePage):
         yield f"The {self._data} and the labels were not sent as such."
         yield from self._bytes_sent()
         yield "The provider was also told the model's settings, and the size of each batch."
-        if self._shares_ends:
-            what = "updates" if self._config.federation.ends == "shared" else "weights"
-            yield f"The other owners got sums of all owners' {what}, this site's among them."
-        if self._topology.row_owners:
-            yield "The coordinator learnt this site's losses, and how much data it has."
+        yield from self._left_to_the_federation()
         yield from self._backups()
 
     def _recovered(self) -> Iterator[str]:
@@ -158,7 +153,8 @@ class OwnerPage(SitePage):
             yield "Identifiers that were not detected. Context, such as a job and a town, can also identify a person."
         if task_of(self._config).can_be_narrow:
             yield "The provider can tell which examples are in the same class."
-        yield "What is sent when the model is used, and what the finished model reveals to those who use it."
+        finished = "" if self._privacy.dp else ", and what the finished model reveals to those who use it"
+        yield f"What is sent when the model is used{finished}."
 
     def _changes(self) -> Iterator[str]:
         if not self._audit or self._is_stale:
@@ -173,4 +169,4 @@ class OwnerPage(SitePage):
         if task_of(self._config).can_be_narrow and not self._privacy.narrow:
             yield "Send only what the task needs: privacy.narrow, with privacy.warmup_steps."
         else:
-            yield f"If the {self._data} must stay secret, use a provider whom you trust, or train at the site."
+            yield f"If the {self._data} must stay secret, use an attested provider, or none: model.backbones: 0."

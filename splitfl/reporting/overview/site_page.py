@@ -18,6 +18,7 @@ from splitfl.transport.security import is_loopback
 
 _LINKS = {
     links.TLS: "The link to {0} was encrypted, and both sides proved who they are (mutual TLS).",
+    links.ATTESTED: "The link to {0} was encrypted, under a key that its confidential machine had proved to hold.",
     links.PLAINTEXT: "The link to {0} was not encrypted. Anyone on that network could read what {0} read.",
     links.UNKNOWN: "Nothing says whether the link to {0} was encrypted when this run began.",
     links.LOOPBACK: "The link to {0} was not encrypted. It led to an address on the same machine.",
@@ -35,6 +36,8 @@ class SitePage(ABC):
         self._tested_step = site.last_tested_step(last_step)
         self._is_stale = self._tested_step is not None and self._tested_step < last_step
         self._exposures = [one for one in site.history.exposures if one.owner == site.name]
+        self._shares_ends = len(self._topology.row_owners) > 1 and self._topology.ends_are_common
+        self._sums = (site.audit or {}).get("sums")
 
     @abstractmethod
     def verdict(self) -> tuple[str, str]:
@@ -51,6 +54,8 @@ class SitePage(ABC):
         facts |= {"Model": self._model(), "Data": self._files()}
         if self._config.by_columns:
             facts["Partners"] = listed(one for one in self._topology.owners if one != self._site.name)
+        elif not self._topology.has_provider:
+            facts["Provider"] = "none"
         elif self._site.protection.get(PROVIDER) == links.MEMORY:
             facts["Provider"] = "simulated on this machine"
         else:
@@ -75,12 +80,22 @@ class SitePage(ABC):
         return listed([*map(urls.shown, paths[:_MAX_FILES]), *rest])
 
     def _could_read(self, exposures: Iterable[Exposure]) -> Iterator[str]:
-        for one in exposures:
-            yield sentence(one.describe())
+        yield from dict.fromkeys(sentence(one.describe()) for one in exposures)
         if trusted := self._site.history.trusted:
             yield f"This site chose to trust {listed(map(site_name, trusted))} with what it sent."
         else:
             yield "This site has not named another as trusted."
+
+    def _left_to_the_federation(self) -> Iterator[str]:
+        if self._shares_ends:
+            what = "updates" if self._config.federation.ends == "shared" else "weights"
+            yield f"The other owners got sums of all owners' {what}, this site's among them."
+        if self._topology.row_owners:
+            yield "The coordinator learnt this site's losses, and how much data it has."
+
+    def _recovered_from_sums(self) -> Iterator[str]:
+        if self._shares_ends and not self._sums:
+            yield "Nobody has measured what another owner could recover from the sums."
 
     def _backups(self) -> Iterator[str]:
         table = ", with the real identifiers behind the stand-ins" if self._privacy.mask else ""
@@ -107,6 +122,8 @@ class SitePage(ABC):
 
     def _defences(self) -> Iterator[str]:
         privacy = self._privacy
+        if privacy.dp:
+            yield f"Differential privacy limited what one record could change, to an epsilon of {privacy.dp.epsilon:g}."
         if mask := privacy.mask:
             kinds = [kind_name(kind) for kind in mask.detect]
             if mask.terms or mask.patterns:
