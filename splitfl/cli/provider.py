@@ -13,6 +13,7 @@ from splitfl.cli.signals import stoppable
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
+from splitfl.job.attestation import Requirements
 from splitfl.job.load import build, read_layers
 from splitfl.job.schema import NodeConfig, Timeouts
 from splitfl.planning.settling import draft
@@ -71,17 +72,18 @@ def attest(
     root: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Trust this root certificate, and not AMD's and Intel's.")
     ] = None,
+    files: Files = None,
 ) -> None:
     """Check a provider's report, and show the lines that a job needs to accept it. It sends only a nonce."""
     try:
         NodeConfig(address=address)
     except ValueError:
         raise InputError(f"{address:.80} should be HOST:PORT, such as provider.example:7401") from None
-    trusted = str(root.absolute()) if root else None
-    report, _ = attested.attest(address, None, options(Timeouts().liveness), trusted)
+    asked = _requirements(files, root)
+    report, _ = attested.attest(address, asked, options(Timeouts().liveness))
     lines = ["privacy:", "  attestation:", f"    measurements: [{json.dumps(report.measurement)}]"]
-    if trusted:
-        lines.append(f"    root: {json.dumps(trusted)}")
+    for key, value in asked.model_dump(mode="json", exclude_defaults=True).items():
+        lines.append(f"    {key}: {json.dumps(value)}")
     say(report.describe())
     say("\nThe report shows what runs there, not that it is honest. If that is the measurement of software that")
     say("you have checked, put these lines in the job:\n")
@@ -171,6 +173,19 @@ def _client(
     if run and not attestation:
         raise InputError("add -c with the job that has privacy.attestation")
     return ProviderClient(found, attestation=attestation, run=run)
+
+
+def _requirements(files: list[Path] | None, root: Path | None) -> Requirements:
+    """The keys of `privacy.attestation` in `files`, but for the measurements, which may be still to come."""
+    layers = [
+        {key: value for key, value in layer.items() if key.startswith("privacy.attestation.")}
+        for layer in read_layers(files, None)
+    ]
+    if root:
+        layers.append({"privacy.attestation.root": str(root.absolute())})
+    stated = build(*layers, {"privacy.attestation.measurements": "0" * 96}).privacy.attestation
+    assert stated
+    return Requirements.model_validate(stated.model_dump(exclude={"measurements"}))
 
 
 def _table(rows: Iterable[pb.Job]) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from splitfl.core import vault
+from splitfl.core import files, vault
 from splitfl.core.errors import InputError, write_error
 from splitfl.provider.policy import Policy
 from splitfl.transport.provider_client import ANY_MODEL
@@ -40,6 +40,10 @@ def memory_for(out: Path) -> Iterator[Path]:
     if kinds.get(str(MEMORY.resolve())) != "tmpfs":
         raise InputError(f"--attested keeps jobs' folders in {MEMORY}, which is not a tmpfs; mount one there")
     folder = MEMORY.resolve() / f"splitfl-{hashlib.sha256(os.fsencode(out)).hexdigest()[:16]}"
+    for lock in list(folder.glob(f"jobs/*/*/*/{files.LOCK}")):
+        # A backbone of a killed service must have ended, or it could seal its emptied folder over its checkpoints.
+        with files.claim(lock.parent):
+            pass
     shutil.rmtree(folder, ignore_errors=True)
     try:
         folder.mkdir(0o700)

@@ -12,7 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from splitfl.core.errors import InputError, Unreachable
-from splitfl.job.attestation import Attestation
+from splitfl.job.attestation import Attestation, Requirements
 from splitfl.job.names import PROVIDER
 from splitfl.job.schema import Config, NodeConfig
 from splitfl.job.topology import topology_of
@@ -48,16 +48,14 @@ def require_service(config: Config, run: Path | None) -> None:
                 "nothing was sent, because privacy.attestation needs a provider's service, and a backbone that is"
                 " started in any other way gives no report; add --provider HOST:PORT"
             )
-    elif run and (run / job_key.FILE).exists():
+    elif run and job_key.is_in(run):
         raise InputError(
             f"nothing was sent, because {run} is a run at an attested provider, and this job has no"
             " privacy.attestation; put that back, or choose another --out"
         )
 
 
-def attest(
-    address: str, settings: Attestation | None, options: Options, root: str | None = None
-) -> tuple[Report, bytes]:
+def attest(address: str, settings: Requirements, options: Options) -> tuple[Report, bytes]:
     """Sends nothing but a nonce. Returns the report, and the certificate that it vouches for."""
     certificate, nonce = certificate_at(address), secrets.token_bytes(NONCE_BYTES)
     if not certificate:
@@ -78,7 +76,7 @@ def attest(
             raise InputError(f"nothing was sent, because {why}") from None
         raise Unreachable(why if error.code() == grpc.StatusCode.ABORTED else f"no answer at {address}") from None
     try:
-        report = verification.check(proof.evidence, report_data(nonce, certificate), settings, root=root)
+        report = verification.check(proof.evidence, report_data(nonce, certificate), settings)
     except InputError as error:
         raise InputError(f"nothing was sent to {address}: {error}") from None
     return report, certificate

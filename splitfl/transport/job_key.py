@@ -26,6 +26,14 @@ def create(run: Path) -> None:
         raise write_error(run / FILE, error) from None
 
 
+def is_in(run: Path) -> bool:
+    """A user's own file of that name does not count."""
+    try:
+        return bool(read(run))
+    except InputError:
+        return False
+
+
 def read(run: Path) -> bytes:
     remedy = "restore it from a backup or from another owner, since nothing else opens this job at the provider"
     try:

@@ -12,9 +12,10 @@ import pytest
 import splitfl
 from splitfl.provider import confinement
 from splitfl.transport import protection
+from tests.support.adapters import make_adapter
 from tests.support.attested import AttestedProvider, Received
 from tests.support.confidential import Machine, Root
-from tests.support.hub import on
+from tests.support.hub import load_model, on
 from tests.support.jobs import Run, assert_identical, train
 from tests.support.owners import federation, only
 from tests.support.processes import has_ended, until
@@ -115,6 +116,24 @@ def test_owners_who_share_the_key_train_one_job_and_each_checks_the_provider(mac
         run = lead.result(60)
     assert run.losses == pytest.approx(train(job, tmp_path / "solo").losses, abs=1e-5)
     assert protection.attestations(south) == protection.attestations(north) != []
+
+
+def test_a_run_from_an_adapter_goes_on_from_its_mirror_whatever_happens_to_the_providers_model(
+    machine, lora, tmp_path, ports, monkeypatch
+):
+    base = shutil.copytree(lora["model.pretrained"], tmp_path / "base")
+    make_adapter(tmp_path / "adapter", load_model(base))
+    shutil.copytree(tmp_path / "adapter", theirs := tmp_path / "theirs")
+    job = lora | {"model.pretrained": str(tmp_path / "adapter"), "train.steps": 4}
+    provider = AttestedProvider(machine, tmp_path, ports, models={"adapter": str(theirs), str(base): None})
+    mirrored = job | {"mirror": str(tmp_path / "mirror")}
+    with provider.running(monkeypatch):
+        provider.train("acme", mirrored | {"train.steps": 2}, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run")
+    (theirs / "adapter_model.safetensors").write_bytes(b"planted")
+    with provider.running(monkeypatch):
+        run = provider.train("acme", mirrored, tmp_path / "run")
+    assert run.losses == train(job, tmp_path / "solo").losses
 
 
 def test_a_link_is_refused_when_the_service_comes_back_as_other_software(machine, lora, tmp_path, ports, monkeypatch):

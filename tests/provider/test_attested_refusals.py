@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import splitfl
+from splitfl.cli.commands import app
 from splitfl.core.control import Control
 from splitfl.job.load import build
 from splitfl.job.topology import topology_of
@@ -121,6 +123,23 @@ def test_an_attested_run_does_not_go_on_without_attestation(provider, job, tmp_p
             with pytest.raises(splitfl.InputError, match="is a run at an attested provider"):
                 supervisor.launch(build(job, wiring, {"privacy.trust": "provider"}), tmp_path / "run", Control())
     assert received.calls == []
+
+
+def test_a_users_own_file_does_not_make_a_run_attested(job, tmp_path):
+    (tmp_path / "provider.key").write_text("-----BEGIN PRIVATE KEY-----")
+    attested.require_service(build(job), tmp_path)
+    with pytest.raises(splitfl.InputError, match="is damaged"):
+        job_key.read(tmp_path)
+
+
+def test_attest_shows_lines_that_make_a_job_accept_the_provider(provider, machine, tmp_path, monkeypatch):
+    stated = {"measurements": ["MEASUREMENT"], "root": machine.root.file, "require_crl": False}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"privacy": {"attestation": stated}}))
+    with provider.running(monkeypatch):
+        provider.client("acme").jobs()
+        shown = CliRunner().invoke(app, ["attest", provider.address, "-c", str(tmp_path / "job.yaml")]).output
+    lines = yaml.safe_load(shown[shown.index("privacy:\n") :])
+    assert lines["privacy"]["attestation"] == stated | {"measurements": [machine.measurement]}
 
 
 def test_an_ordinary_job_is_told_that_the_provider_is_attested(provider, monkeypatch):

@@ -160,7 +160,7 @@ class ManifestMirror(_Mirror):
 
     def __init__(self, url: str, run: Path, companions: list[str], patience: float) -> None:
         super().__init__(url, run)
-        self._companions, self._patience = [*companions, job_key.FILE], patience
+        self._companions, self._patience = companions, patience
         self._current: tuple[manifest.Commit, ...] = ()
         if not (run / manifest.FILE).exists():
             self._patiently(self._fetch, patience)
@@ -190,6 +190,8 @@ class ManifestMirror(_Mirror):
             for name in self._companions:
                 if (self._folder / name).exists():
                     self._write(name, (self._folder / name).read_bytes())
+            if job_key.is_in(self._folder):
+                self._write(job_key.FILE, (self._folder / job_key.FILE).read_bytes())
             self._write(manifest.FILE, current.model_dump_json(indent=2).encode())
             self.copied, self._current = {commit.step for commit in current.checkpoints}, current.checkpoints
 
@@ -231,7 +233,7 @@ class ManifestMirror(_Mirror):
             return
         log.info("Fetching the run from %s", self._url)
         files.make_folder(self._folder)
-        for name in self._companions:
+        for name in (*self._companions, job_key.FILE):
             if self._remote.exists(f"{self._root}/{name}"):
                 with files.replacing(self._folder / name) as draft:
                     self._remote.get_file(f"{self._root}/{name}", str(draft))
