@@ -113,7 +113,11 @@ class RowDataset(ABC, Generic[Contents, Batch]):
             self._leave_out_held_out()
         if TRAIN in self.kept and not len(self.kept[TRAIN]):
             raise InputError(f"{job.key(TRAIN)} has no row left to train on")
-        self._sampler = Sampler.of(job, len(self.kept.get(TRAIN, ())), self.last_batch)
+        if job.config.privacy.dp and TRAIN in self.kept:
+            self._leave_out_copies()
+        # DP-SGD draws its own batches, from every row.
+        last_batch = LastBatch.SHORT if job.config.privacy.dp else self.last_batch
+        self._sampler = Sampler.of(job, len(self.kept.get(TRAIN, ())), last_batch)
         if job.trains and not self.rows(TRAIN):
             raise InputError(f"{job.key(TRAIN)} has fewer rows than train.batch_size ({job.config.train.batch_size})")
 
@@ -122,6 +126,9 @@ class RowDataset(ABC, Generic[Contents, Batch]):
 
     def training_batch(self, step: int) -> Batch:
         return self.encode(TRAIN, self._sampler.rows_of_step(step), step)
+
+    def batch_of(self, places: np.ndarray, seed: int) -> Batch:
+        return self.encode(TRAIN, places, seed)
 
     def evaluation_batch(self, index: int, size: int) -> Batch:
         return self.encode(EVAL, sampler.rows_in_order(index, size, self.rows(EVAL)), None)
@@ -146,7 +153,7 @@ class RowDataset(ABC, Generic[Contents, Batch]):
         if self.began_earlier:
             trained = list(itertools.compress(identities, ~is_held))
             self._note_trained_on(held_out.are_among(list(itertools.compress(identities, is_held)), trained))
-        elif copies := len(rows) - len(set(identities)):
+        elif not self.job.config.privacy.dp and (copies := len(rows) - len(set(identities))):
             self.note(
                 f"{self.job.key(TRAIN)}: {copies:,} of {len(rows):,} rows repeat an earlier one, and are held out"
                 " with it or trained on with it"
@@ -173,6 +180,23 @@ class RowDataset(ABC, Generic[Contents, Batch]):
         self.kept[TRAIN] = rows[~is_held]
         if is_held.any():
             self.note(f"{train}: {is_held.sum():,} of {len(rows):,} rows are also in {eval_}, and are not trained on")
+
+    def _leave_out_copies(self) -> None:
+        """A record that stood twice in the files would have twice the say that the budget allows for."""
+        rows, firsts = self.kept[TRAIN], dict[Hashable, int]()
+        for row, identity in zip(rows.tolist(), self.identities(TRAIN, rows), strict=True):
+            firsts.setdefault(identity, row)
+        self.kept[TRAIN] = np.array(list(firsts.values()), rows.dtype)
+        if len(firsts) < len(rows):
+            remedy = (
+                "; if they are different people's, name their ids in data.id"
+                if self.job.config.model.is_tabular
+                else ""
+            )
+            self.note(
+                f"{self.job.key(TRAIN)}: {len(rows) - len(firsts):,} of {len(rows):,} rows repeat an earlier one, and"
+                f" under privacy.dp are not trained on{remedy}"
+            )
 
     def _note_trained_on(self, are_trained_on: np.ndarray) -> None:
         if are_trained_on.any():

@@ -10,8 +10,10 @@ from splitfl.federation.vertical.aligner import Aligner
 from splitfl.federation.vertical.baseline import Baseline, BaselineRequest
 from splitfl.federation.vertical.relay import ChunkRelay
 from splitfl.job.schema import Config
+from splitfl.runtime.party.dp_draws import DpDraws
 from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.worker import Worker
+from splitfl.runtime.scheduler.budget import BudgetRequests
 from splitfl.runtime.scheduler.commits import CommitLog
 from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.transport.mailbox import Mailbox
@@ -21,6 +23,7 @@ def for_party(worker: Worker, run: Path | None) -> list[PartyExtension]:
     """Without a `run`, the party reads no data."""
     topology, party = worker.task.topology, worker.task.party
     extensions: list[PartyExtension] = []
+    all_gather = None
     if run and worker.task.ids:
         aligner = Aligner(worker, run)
         extensions.append(aligner)
@@ -28,9 +31,13 @@ def for_party(worker: Worker, run: Path | None) -> list[PartyExtension]:
             extensions.append(Baseline(worker, aligner, run))
     if topology.row_owner(party.name) and not worker.state.read_only:
         if topology.ends_are_common:
-            extensions.append(Replica(worker))
+            replica = Replica(worker)
+            extensions.append(replica)
+            all_gather = replica.all_gather if replica.adds_gradients else None
         if party.reads == "labels":
             extensions.append(OwnerRecords(worker))
+    if worker.task.config.privacy.dp and not worker.state.read_only:
+        extensions.append(DpDraws(worker, all_gather))
     return extensions
 
 
@@ -49,4 +56,6 @@ def for_scheduler(
             extensions.append(Aggregator(mailbox, commits, attendance))
     if attendance:
         extensions.append(attendance)
+    if commits and config.privacy.dp:
+        extensions.append(BudgetRequests())
     return extensions

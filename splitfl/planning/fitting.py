@@ -22,6 +22,7 @@ from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party
 from splitfl.models.resolve import open_pretrained, with_sizes
 from splitfl.models.spec import ModelSpec
+from splitfl.privacy.dp import defaults as dp_defaults
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.store import Store
 from splitfl.tasks import registry
@@ -31,6 +32,8 @@ from splitfl.tasks.task import Dataset
 
 _LONGEST_EXAMPLE, _TEXT_LENGTH, _SHORTEST = 4096, 512, 64
 _IMAGE_TOKENS, _LEAST_ROOM, _SAMPLED_ROWS = 512, 128, 1000
+# Under `privacy.dp`, every record is padded to the longest.
+_LONGEST_RECORD = 1024
 _LORA_RANK = 16
 # For data that is not seen.
 _USUAL_BATCH_SIZE = 4
@@ -84,6 +87,8 @@ class Fitting:
 
     def optimizer(self) -> Settings:
         """What needs neither the model nor the data."""
+        if self._config.privacy.dp:
+            return self.unset({"optimizer.lr": dp_defaults.learning_rate(bool(self._config.lora.rank))})
         return self.unset({"optimizer.lr": 3e-4 if self._config.lora.rank else 2e-5})
 
     def hold_out(self) -> Settings:
@@ -102,8 +107,9 @@ class Fitting:
             found["data.seq_length"] = length = (self.size.length or usual) if sees_data else usual
         size = config.train.batch_size
         if "train.batch_size" not in self._stated:
-            size = defaults.batch_size(self.training_rows()) if sees_data else _USUAL_BATCH_SIZE
-            found["train.batch_size"] = size = max(size, config.train.micro_batches)
+            found["train.batch_size"] = size = max(self._batch_size(sees_data), config.train.micro_batches)
+        if config.privacy.dp and sees_data and config.train.steps is None and config.train.epochs is None:
+            found["train.steps"] = dp_defaults.steps(self.training_rows(), size)
         if "train.micro_batches" not in self._stated:
             tokens = _IMAGE_TOKENS if reads_images else length
             found["train.micro_batches"] = defaults.micro_batches(size, tokens)
@@ -116,6 +122,11 @@ class Fitting:
 
     def unset(self, settings: Settings) -> Settings:
         return {key: value for key, value in settings.items() if key not in self._stated}
+
+    def _batch_size(self, sees_data: bool) -> int:
+        if self._config.privacy.dp:
+            return dp_defaults.batch_size(self.training_rows()) if sees_data else dp_defaults.USUAL_BATCH_SIZE
+        return defaults.batch_size(self.training_rows()) if sees_data else _USUAL_BATCH_SIZE
 
     def _cuts(self) -> Settings:
         """A block at each end stays with the owner, if the backbones can spare it."""
@@ -134,7 +145,8 @@ class Fitting:
                 if "data.seq_length" in self._stated
                 else self._cut_length(config, reader, Path(cache))
             )
-            longest = length or min(_LONGEST_EXAMPLE, self.outline.positions or _LONGEST_EXAMPLE)
+            limit = _LONGEST_RECORD if config.privacy.dp else _LONGEST_EXAMPLE
+            longest = length or min(limit, self.outline.positions or limit)
             probe: Settings = {"data.seq_length": longest, "data.cache_dir": cache, "data.eval_fraction": None}
             probe |= {"train.batch_size": 1, "train.micro_batches": 1}
             # The run's own table must not learn of anything but what the run reads, in the order that it does.
@@ -143,7 +155,7 @@ class Fitting:
             stored = Store(self._run / reader.name).data_state() if self._run else None
             marks = migrations.reader_marks(stored) if migrations.began_earlier(stored) else None
             dataset = open_dataset(resolve(override(config, probe), reader.name, Mode.TRAIN), Path(cache), marks)
-            return _measured(dataset, length)
+            return _measured(dataset, length, packs=not config.privacy.dp)
 
     def _cut_length(self, config: Config, reader: Party, run: Path) -> int | None:
         """Ids that were cut into rows beforehand leave no choice of length."""
@@ -164,11 +176,11 @@ class Fitting:
         return {job.key(key): discovery.patterns(job, run, key) for key in given if given[key]}
 
 
-def _measured(dataset: Dataset, length: int | None) -> Size:
+def _measured(dataset: Dataset, length: int | None, packs: bool) -> Size:
     if isinstance(dataset, TextDataset):
         fitted = [corpus for key, corpus in dataset.corpora.items() if key == "data.train" or corpus.contents.examples]
         length, corpus = length or max(map(_length, fitted)), dataset.corpora["data.train"]
-        return Size(length, _rows(corpus, length), corpus.contents.examples, False)
+        return Size(length, _rows(corpus, length) if packs else corpus.contents.rows, corpus.contents.examples, False)
     if isinstance(dataset, Texts):
         # A row is padded only to its micro-batch's longest, so room for later inputs costs nothing.
         longest = max(max(len(one.ids), len(one.labels)) for rows in dataset.encoded.values() for one in rows)

@@ -40,6 +40,10 @@ class Secret:
     def fingerprint(self) -> str:
         return self._derive("fingerprint").hex()
 
+    def key_for(self, *purpose: object) -> bytes:
+        """The key of another secret, which tells nothing of this one."""
+        return self._derive("key", *purpose)
+
     def uniform(self, shape: tuple[int, ...], *key: object) -> np.ndarray:
         """Strictly between 0 and 1, from AES-256 in counter mode under a key of its own."""
         stream = Cipher(algorithms.AES(self._derive(*key)), modes.CTR(bytes(16))).encryptor()

@@ -1,5 +1,6 @@
 """Progress and the closing summary: a bar on a terminal, and plain lines elsewhere."""
 
+import math
 import shlex
 import sys
 import time
@@ -34,6 +35,10 @@ def say(text: str, error: bool = False, end: str = "\n") -> None:
 
 def figure(value: float | None, digits: int = 4) -> str:
     return "not finite" if value is None else f"{value:,.{digits}f}" if abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _rounded_up(epsilon: float) -> str:
+    return f"{math.ceil(epsilon * 100) / 100:.2f}"
 
 
 def _metrics(figures: Mapping[str, Any]) -> dict[str, str]:
@@ -78,7 +83,10 @@ def describe_summary(summary: Summary) -> str:
         lines = [f"Stopped at step {summary.step} of {summary.total_steps}. The same command continues the run."]
     else:
         lines = [f"Finished at step {summary.step}."]
-    if summary.seconds:
+    if summary.spent:
+        epsilon, delta = summary.spent
+        lines.append(f"  privacy      epsilon {_rounded_up(epsilon)} at delta {delta:.2g}, for each training record")
+    elif summary.seconds:
         lines.append(
             f"  training     {summary.tokens:,} {summary.unit} at {summary.tokens / summary.seconds:,.0f} a second,"
             f" last loss {figure(summary.last_loss)}, {summary.skipped} steps skipped"
@@ -137,6 +145,8 @@ class Display:
         rate = sum(step.tokens for step in self._recent) / seconds
         left = timedelta(seconds=round(min(1e9, seconds / len(self._recent) * (self._total - record.step))))
         status = f"loss {figure(record.loss)}  {rate:,.0f} {self._unit}/s  {left} left"
+        if record.epsilon is not None:
+            status = f"epsilon {_rounded_up(record.epsilon)}  {rate:,.0f} records/s  {left} left"
         if record.skipped:
             say(f"step {record.step} skipped: overflow in the {' and the '.join(record.overflow) or 'total norm'}")
         if self._bar:

@@ -17,6 +17,13 @@ class Figure(NamedTuple):
     format: str
 
 
+class Spent(NamedTuple):
+    """Of the budget of `privacy.dp`, by the owner that has spent the most."""
+
+    epsilon: float
+    delta: float
+
+
 # By owner: its own figures.
 ByOwner = dict[str, dict[str, int | float | None]]
 
@@ -76,6 +83,9 @@ class StepRecord:
     bytes: dict[str, int]
     # Seconds, by party and kind of span.
     time: dict[str, dict[str, float | None]]
+    # Under `privacy.dp`: what the run has spent so far. A step then has no loss, and `tokens` is the expected records.
+    epsilon: float | None = None
+    delta: float | None = None
     # Those that took part.
     owners: ByOwner | None = None
 
@@ -100,6 +110,7 @@ class StepRecord:
         decision: pb.Decision,
         norm: float,
         seconds: float,
+        spent: Spent | None = None,
     ) -> "StepRecord":
         scores = {route.last: votes[route.last].score for route in topology.present_routes.values()}
         score, places = _together(scores.values()), {name: place for place, name in enumerate([*votes, SCHEDULER])}
@@ -115,6 +126,8 @@ class StepRecord:
             overflow=[name for name, vote in votes.items() if vote.overflowed],
             tokens=score.tokens,
             seconds=round(seconds, 6),
+            epsilon=spent.epsilon if spent else None,
+            delta=spent.delta if spent else None,
             loss_scale={name: vote.loss_scale for name, vote in votes.items()},
             bytes={">".join(link): links[link] for link in sorted(links, key=lambda link: [*map(places.get, link)])},
             owners=_by_owner(topology, scores, lambda own: {"loss": _mean_loss(own), "tokens": own.tokens}),
@@ -179,7 +192,7 @@ METRICS: dict[str, Figure] = {
     name: kind.__metadata__[0] for name, kind in EvalRecord.__annotations__.items() if get_origin(kind) is Annotated
 }
 # These are left out of a line that has no value for them.
-OPTIONAL_KEYS = (*METRICS, "rows", "owners")
+OPTIONAL_KEYS = (*METRICS, "rows", "owners", "epsilon", "delta")
 
 
 @dataclass
@@ -193,6 +206,7 @@ class Summary:
     tokens: int = 0
     seconds: float = 0.0
     last_loss: float | None = None
+    spent: Spent | None = None
     first_eval: EvalRecord | None = None
     last_eval: EvalRecord | None = None
     best_step: int | None = None
@@ -220,3 +234,5 @@ class Summary:
             self.tokens += record.tokens
             self.seconds += record.seconds
             self.last_loss = record.loss
+            if record.epsilon is not None and record.delta is not None:
+                self.spent = max(Spent(record.epsilon, record.delta), self.spent or Spent(0, 0))

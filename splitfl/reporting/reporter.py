@@ -17,7 +17,7 @@ from splitfl.reporting.board import Board
 from splitfl.reporting.bottleneck import diagnose, straggler
 from splitfl.reporting.comparison import Comparison
 from splitfl.reporting.console import Display, say
-from splitfl.reporting.records import EvalRecord, StepRecord, Summary, perplexity
+from splitfl.reporting.records import EvalRecord, Spent, StepRecord, Summary, perplexity
 from splitfl.reporting.trace import FILE as TRACE_FILE
 from splitfl.reporting.trace import KIND as TRACE_KIND
 from splitfl.reporting.trace import Trace
@@ -43,6 +43,7 @@ class Reporter:
         self.comparable_from = 0
         # Of the run's evaluations since.
         self.eval_losses: list[float | None] = []
+        self.spent: Spent | None = None
         # Why the last quorum ended.
         self.interruption = "the scheduler was started again"
 
@@ -94,6 +95,10 @@ class Reporter:
         if self._trace:
             self._trace.add(step, votes)
 
+    def spend(self, epsilon: float, delta: float) -> None:
+        """An owner that has left takes nothing back."""
+        self.spent = max(Spent(epsilon, delta), self.spent or Spent(0, 0))
+
     def add(self, record: StepRecord | EvalRecord) -> None:
         if isinstance(record, StepRecord):
             self._recent.append(record)
@@ -126,10 +131,11 @@ class Reporter:
 
     def ended(self, step: int, total: int, best: Commit | None, last: Commit | None, config: Config) -> Summary:
         self.close()
-        summary = Summary(self._run, step, total, unit=self.unit)
-        # The first step's time is mostly compilation.
-        summary.bottleneck = diagnose(list(self._recent)[1:], config)
-        summary.straggler = straggler(list(self._recent)[1:], config)
+        summary = Summary(self._run, step, total, unit=self.unit, spent=self.spent)
+        if not config.privacy.dp:  # Its parties report no times.
+            # The first step's time is mostly compilation.
+            summary.bottleneck = diagnose(list(self._recent)[1:], config)
+            summary.straggler = straggler(list(self._recent)[1:], config)
         summary.ends_differ = bool(last and config.ends_differ(last.averaged))
         compared = comparison.read(self._run, step)
         summary.comparison = compared.describe() if compared else None

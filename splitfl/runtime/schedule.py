@@ -42,12 +42,15 @@ class Schedule:
         self._done.add(next(queue for queue in self._queues if queue and queue[0] == action).popleft())
 
 
-def training(topology: Topology, name: str, micro_batches: int, in_flight: int, returns_rows: bool) -> Schedule:
+def training(
+    topology: Topology, name: str, micro_batches: int, in_flight: int, returns_rows: bool, only: int | None = None
+) -> Schedule:
     """`in_flight` bounds, on each route, the micro-batches whose forward has run and whose backward has not.
 
-    A forward is preferred, so that the parties downstream never starve. The routes take turns.
+    A forward is preferred, so that the parties downstream never starve. The routes take turns, unless `only` one
+    is to run.
     """
-    routes = topology.routes_through(name)
+    routes = topology.routes_through(name) if only is None else {only: topology.routes[only]}
     forwards = [_forward(name, number, route, i) for i in range(micro_batches) for number, route in routes.items()]
     backwards = [Action("backward", *forward[1:3], forward.targets, forward.sources) for forward in forwards]
     opening, closing = [], []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from splitfl.core.errors import InputError
 from splitfl.core.tensors import LOSSES, ROWS, Lazy, Tensors
 from splitfl.data.batches import batches_in, micro_batches
 from splitfl.engines import custom
@@ -80,6 +81,8 @@ class Unsplit:
 
     def train(self, step: int, skip: bool = False) -> tuple[float, float]:
         """Returns that step's loss and gradient norm. The owners' batches are one batch, with one count."""
+        if self._host.config.privacy.dp:
+            raise InputError("the unsplit model trains without clipping and noise; remove privacy.dp")
         batches = [self._batch(route.last, step) for route in self._routes]
         share = 1 / max(1, sum(int(batch.counted.sum()) for batch in batches))
         loss = sum(self._accumulate(*pair, step, share) for pair in zip(self._routes, batches, strict=True))

@@ -13,6 +13,8 @@ from splitfl.core import files
 from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
+from splitfl.data import rare_classes
+from splitfl.data.labelled import Labelled
 from splitfl.engines.stage import Stage, StageSpec
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
@@ -22,6 +24,7 @@ from splitfl.models import config_json, export, first_weights
 from splitfl.models.model_files import GENERATION_SETTINGS
 from splitfl.models.spec import ModelSpec, Pretrained, StoredWeights
 from splitfl.privacy import masking
+from splitfl.privacy.dp import refusals
 from splitfl.privacy.secret import Secret
 from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.migrations import Reading
@@ -68,6 +71,9 @@ class Dataset(Protocol):
 
     def training_batch(self, step: int) -> Any: ...
 
+    def batch_of(self, places: np.ndarray, seed: int) -> Any:
+        """Of the training rows at those places. `seed` keys any augmentation."""
+
     def evaluation_batch(self, index: int, size: int) -> Any: ...
 
 
@@ -86,6 +92,10 @@ class Task(ABC):
     save_preprocessing: Callable[[Path], None] | None = None
 
     def __init__(self, kind: TaskSpec, job: ResolvedJob, files: Pretrained | None, dataset: Dataset | None) -> None:
+        refusals.check_job(job)
+        if job.config.privacy.dp and job.trains and isinstance(dataset, Labelled):
+            known = kind.auto_model.classes_in(files.settings) if kind.auto_model and files else []
+            rare_classes.refuse_in(dataset, known)
         self.kind, self.job, self.dataset, self._files = kind, job, dataset, files
         self.config, self.topology, self.party = job.config, job.topology, job.party
         self.rows_are_vectors = kind.reads == "rows"

@@ -17,7 +17,7 @@ from splitfl.data.files.tables import column_name
 from splitfl.data.files.unpacking import TextEncoding
 from splitfl.data.labels import Labels
 from splitfl.data.sampler import LastBatch
-from splitfl.data.tabular import earlier, identities, inputs, preprocessing, targets
+from splitfl.data.tabular import earlier, identities, inputs, preprocessing, public, targets
 from splitfl.data.tabular.columns import Column
 from splitfl.data.tabular.places import Places
 from splitfl.data.tabular.preprocessing import Preprocessing
@@ -25,6 +25,7 @@ from splitfl.data.tabular.table import Request, Table
 from splitfl.data.tabular.targets import NoLabels
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
+from splitfl.privacy.dp import refusals
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState, values_id
 
@@ -36,6 +37,7 @@ class Tabular(RowDataset[Table, ExampleBatch]):
 
     def __init__(self, job: ResolvedJob, run: Path, data_state: DataState | None) -> None:
         config, data = job.config, job.data
+        refusals.check_sharing(config)
         if data.labels[1:]:
             raise InputError(f"{job.key('data.labels')} names several columns; a tabular model predicts one")
         if config.by_columns and not data.id:
@@ -170,7 +172,7 @@ class Tabular(RowDataset[Table, ExampleBatch]):
     def _compares_cells(self) -> bool:
         """Ids are unique among the files of one key, so there they tell the rows apart."""
         data = self.job.data
-        may_repeat = bool(data.eval or (data.eval_fraction and not self._id))
+        may_repeat = bool(data.eval or ((data.eval_fraction or self.job.config.privacy.dp) and not self._id))
         return may_repeat and not (self.job.config.by_columns or self.job.predicts or self.began_earlier)
 
     def _request(self, key: str) -> Request:
@@ -255,9 +257,14 @@ class Tabular(RowDataset[Table, ExampleBatch]):
                 self.note(
                     f"{job.key(TRAIN)}: the column {self._label:.80} is not used, because it is named as the labels are"
                 )
+            if job.config.privacy.dp:
+                return public.features(job, table, names, self._types)
             return inputs.fit(job, table, names, rows, self._types)
         column, kind = table.column(self._label), self._types.get(self._label)
-        labels = targets.fit(column, rows, kind, table.class_names, job.key("data.labels"))
+        if job.config.privacy.dp:
+            labels = public.labels(job, table, column, rows, kind)
+        else:
+            labels = targets.fit(column, rows, kind, table.class_names, job.key("data.labels"))
         return labels.model_copy(update={"header": () if self._id else tuple(sorted(table.names))})
 
     def _check_settings(self, stored: Preprocessing) -> None:
@@ -305,6 +312,8 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         cells = f"{self.job.key(key)}: {len(odd):,} cells of {column.name:.80}, such as {example},"
         if labels.is_regression:
             raise InputError(f"{cells} hold no number; empty or correct them")
+        if key == TRAIN:
+            raise InputError(f"{cells} hold none of the classes; list them all in privacy.dp.categories")
         if self._is_checked(key) and not self.began_earlier:
             if len(odd) > 1 and 2 * len(odd) > len(rows):
                 classes = ", ".join(labels.classes)

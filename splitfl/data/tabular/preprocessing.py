@@ -5,19 +5,26 @@ is centred, so that 0 stands for "unknown": an empty number, or a category that 
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Iterable
 from typing import Annotated
 
 import numpy as np
 import pydantic
 
+from splitfl.core import seeds
 from splitfl.data.labels import Fitted
 from splitfl.data.tabular import dates, numbers
-from splitfl.data.tabular.columns import Column
+from splitfl.data.tabular.columns import Column, category
 from splitfl.data.tabular.dates import Order
 
 BINS, MAX_CATEGORIES = 16, 256
 _ROWS_IN_CACHE = 256
+# For a column of which nothing is known: two points to each doubling, and slots that its words are hashed into.
+_MAGNITUDES = [factor * 2.0**power for power in range(-7, 27) for factor in (1, 1.5)]
+_ANY_NUMBER = (*(-value for value in _MAGNITUDES[::-2]), 0.0, *_MAGNITUDES)
+_WORD_SLOTS = 64
 # Such a field is stored only where it is set, so what a run stored without it keeps its digest.
 _IF_SET = pydantic.Field(exclude_if=lambda value: not value)
 
@@ -47,6 +54,13 @@ class Feature(Fitted, frozen=True):
     is_date: Annotated[bool, _IF_SET] = False
     date_order: Annotated[Order | None, _IF_SET] = None
     first_year: Annotated[int, _IF_SET] = 0
+    # It was not fitted. A number lights the inputs of its two nearest edges, and any other cell one of these slots.
+    word_slots: Annotated[int, _IF_SET] = 0
+
+    @classmethod
+    def for_any_value(cls, name: str, decimal: str | None) -> "Feature":
+        means = (0.0,) * (len(_ANY_NUMBER) + _WORD_SLOTS)
+        return cls(name=name, is_number=False, edges=_ANY_NUMBER, decimal=decimal, means=means, word_slots=_WORD_SLOTS)
 
     @classmethod
     def fit(cls, column: Column, rows: np.ndarray, kind: str, date_order: Order | None) -> "Feature":
@@ -111,6 +125,8 @@ class Feature(Fitted, frozen=True):
     @property
     def inputs(self) -> list[tuple[int, int, bool]]:
         """For each: whether it flags an unknown place, its bin or category, and whether it is a bin."""
+        if self.word_slots:
+            return [(0, step, False) for step in range(len(self.edges) + self.word_slots)]
         bins = [(0, step, True) for step in range(len(self.edges) - 1)]
         flag = [(1, 1, False)] if self.is_number and 0 < self.empty < 1 else []
         return bins + flag + [(0, step, False) for step in range(len(self.categories))]
@@ -128,11 +144,16 @@ class Feature(Fitted, frozen=True):
         if self.edges:
             values = self.values(column, date_order)
             places = np.interp(values, self.edges, np.arange(len(self.edges)))
-            return np.where(np.isnan(values), np.nan, places).astype(np.float32)
+            places[np.isnan(values)] = self._slots(column, np.isnan(values)) if self.word_slots else np.nan
+            return places.astype(np.float32)
         index = {key: float(number) for number, key in enumerate(self.categories)}
         if "" in index:  # Where training had no category NA, that is how R writes an empty cell.
             index.setdefault("na", index[""])
         return np.array([index.get(key, np.nan) for key in column.keys(self.as_typed)], np.float32)
+
+    def _slots(self, column: Column, is_wanted: np.ndarray) -> list[int]:
+        keys = (category(text, math.nan) for text in itertools.compress(column.texts, is_wanted))
+        return [len(self.edges) + int.from_bytes(seeds.digest(key)[:8], "little") % self.word_slots for key in keys]
 
     def show(self, value: float) -> str:
         if self.is_date:
@@ -140,6 +161,8 @@ class Feature(Fitted, frozen=True):
         return f"{value * 100:g}%" if self.is_percent else f"{value + 0.0:g}"
 
     def describe(self) -> str:
+        if self.word_slots:
+            return "any number or word; privacy.dp.ranges or privacy.dp.categories could say more"
         if not self.inputs:
             if self.as_typed:
                 return "not used: it holds codes, and has one, or none occurs twice"

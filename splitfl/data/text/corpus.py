@@ -51,11 +51,13 @@ def open_corpus(
     cache: Path,
     fraction: float = 0.0,
     excluded: Sequence[CorpusFile] = (),
+    by_record: bool = False,
 ) -> list[Corpus]:
     """One corpus or, with a `fraction` to be held out, the rest and then that share. It lacks what `excluded` holds."""
     versions = [[source.version() for source in group] for group in (sources, excluded)]
     reading = data.columns, columns.key, columns.schema.encoding.name, columns.began_earlier
-    name = seeds.digest(_CACHE_VERSION, versions, encoder.identity, data.seq_length, reading, fraction).hex()[:32]
+    layout = f"{data.seq_length} by record" if by_record else data.seq_length
+    name = seeds.digest(_CACHE_VERSION, versions, encoder.identity, layout, reading, fraction).hex()[:32]
     paths = [cache / f"{name}.ids"]
     if fraction:
         paths.append(cache / f"{name}-held-out.ids")
@@ -69,7 +71,7 @@ def open_corpus(
                 with ExitStack() as stack:
                     drafts = [stack.enter_context(files.replacing(path)) for path in paths]
                     outputs = [stack.enter_context(draft.open("wb")) for draft in drafts]
-                    parts = CorpusWriter(outputs, encoder, data, columns, fraction, digests).write(sources)
+                    parts = CorpusWriter(outputs, encoder, data, columns, fraction, digests, by_record).write(sources)
                 files.replace_text(index, json.dumps(list(map(asdict, parts))))
             except OSError as error:
                 raise RunError(f"cannot write the token cache in {cache}: {reason(error)}") from None

@@ -5,6 +5,8 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from splitfl.core.errors import InputError
 from splitfl.data.batches import Batch
 from splitfl.data.files import discovery
@@ -77,7 +79,8 @@ class TextDataset:
             is_training = key == "data.train"
             fraction = (data.eval_fraction or 0.0) if is_training else 0.0
             excluded = self._excluded(found) if is_training else []
-            parts = open_corpus(group, self._columns, self.encoder, data, cache, fraction, excluded)
+            by_record = is_training and bool(config.privacy.dp)
+            parts = open_corpus(group, self._columns, self.encoder, data, cache, fraction, excluded, by_record)
             for name, corpus in zip((key, "data.eval"), parts, strict=False):
                 self._add(name, corpus, group[0].name, "data.eval_fraction" if fraction else None)
         self._sampler = Sampler.of(job, self.rows("data.train"), LastBatch.SHORT)
@@ -163,6 +166,9 @@ class TextDataset:
 
     def training_batch(self, step: int) -> Batch:
         return self.batch("data.train", self._sampler.rows_of_step(step).tolist(), self._config.train.batch_size)
+
+    def batch_of(self, places: np.ndarray, seed: int) -> Batch:
+        return self.batch("data.train", places.tolist(), len(places))
 
     def evaluation_batch(self, index: int, size: int) -> Batch:
         return self.batch("data.eval", rows_in_order(index, size, self.rows("data.eval")).tolist(), size)

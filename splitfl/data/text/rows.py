@@ -26,7 +26,11 @@ def counted(rows: np.ndarray) -> np.ndarray:
 class Packer:
     """Turns what it is given into rows, in order. Text and examples never share a row."""
 
-    def __init__(self, seq_length: int, eod_id: int | None, emit: Callable[[np.ndarray], None]) -> None:
+    def __init__(
+        self, seq_length: int, eod_id: int | None, emit: Callable[[np.ndarray], None], packs: bool = True
+    ) -> None:
+        """Unless it `packs`, each example has a row of its own."""
+        self._packs = packs
         self._width, self._eod_id, self._emit = seq_length + 1, eod_id, emit
         self._text, self._examples, self._filled = np.empty(0, ID), list[np.ndarray](), 0
 
@@ -49,7 +53,7 @@ class Packer:
             return False
         example = np.where(answers, ids, ids.astype(ID) | UNCOUNTED).astype(ID)[: self._width]
         example[0] |= START | UNCOUNTED
-        if self._filled + len(example) > self._width:
+        if not self._packs or self._filled + len(example) > self._width:
             self._flush_examples()
         self._examples.append(example)
         self._filled += len(example)

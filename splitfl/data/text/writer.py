@@ -110,18 +110,21 @@ class CorpusWriter:
         columns: Columns,
         fraction: float = 0.0,
         excluded: Digests | None = None,
+        by_record: bool = False,
     ) -> None:
         """The second file gets the `fraction` that is held out: whole records, or rows of what has no records.
 
-        The documents and the rows that are `excluded` are left out.
+        The documents and the rows that are `excluded` are left out. `by_record` is for DP-SGD: each record then has
+        one row to itself, and its copies are not trained on.
         """
+        self._by_record, self._trained = by_record, Digests()
         self._encoder, self._data, self._columns = encoder, data, columns
         self._fraction, self._excluded = fraction, excluded
         self._parts = [_Part(file) for file in files]
         # What concerns all the sources is counted in the first part.
         self._tally = self._parts[0].contents
         outputs = [self._write_unless_excluded, *(part.write for part in self._parts[1:])]
-        self._packers = [Packer(data.seq_length, encoder.eod_id, output) for output in outputs]
+        self._packers = [Packer(data.seq_length, encoder.eod_id, output, not by_record) for output in outputs]
         self._by_rows = Packer(data.seq_length, encoder.eod_id, self._share_out) if fraction else self._packers[0]
         self._record_split, self._row_split, self._whole_files = Split(fraction), Split(fraction), Digests()
         self._lost = LostCharacters(encoder.tokenizer)
@@ -133,6 +136,11 @@ class CorpusWriter:
         for source in sources:
             if isinstance(source, CorpusFile):  # Quickly, rather than after much tokenising.
                 tables.check(source.path)
+            if self._by_record and not source.has_records:
+                raise InputError(
+                    f"privacy.dp protects each record, and {source.name} is one long run of text or of ids; give the"
+                    ' data as JSON lines, with one {"text": ...} for each record'
+                )
         with progress.showing(sum(source.size for source in sources)) as advance:
             before = 0
             for source in sources:
@@ -184,7 +192,9 @@ class CorpusWriter:
         for document in documents:
             tally.is_corrected |= document.is_corrected
             side = self._side(document)
-            if side is not None:
+            if side == 0 and self._by_record and self._is_copy(document):
+                self._tally.note_example("repeat an earlier one, and under privacy.dp are dropped", document.place)
+            elif side is not None:
                 self._add_document(document, side)
         self._encode_batch()
 
@@ -211,6 +221,15 @@ class CorpusWriter:
             return None
         return 0
 
+    def _is_copy(self, document: Document) -> bool:
+        assert isinstance(document.content, str | Pair | Chat)
+        digest = held_out.digest_of(document.content)
+        if not digest:
+            return False
+        is_copy = digest in self._trained
+        self._trained.add(digest)
+        return is_copy
+
     def _count_repeated(self, place: str) -> None:
         self._tally.repeated += 1
         self._tally.first_repeated = self._tally.first_repeated or place
@@ -234,7 +253,7 @@ class CorpusWriter:
             return
         contents.documents += 1
         line = None if self._source.has_records else 1
-        for piece in itertools.chain([first], pieces):
+        for piece in itertools.chain([first], () if self._by_record else pieces):
             self._queue(_Queued(side, piece, document.place, line), len(piece.body))
             if line:
                 line += piece.body.count("\n")
@@ -263,21 +282,30 @@ class CorpusWriter:
         contents.marked += marked
         for queued, ids in zip(batch, texts, strict=True):
             self._lost.add(queued.item.body, ids, queued.place, queued.line)
-        packer.add_ids(self._checked(np.fromiter(itertools.chain.from_iterable(texts), ID)))
+        if not self._by_record:
+            packer.add_ids(self._checked(np.fromiter(itertools.chain.from_iterable(texts), ID)))
+            return
+        contents.examples += len(batch)
+        for queued, ids in zip(batch, texts, strict=True):
+            self._add_example(self._checked(np.array(ids, ID)), np.ones(len(ids), bool), queued.place, packer, contents)
 
     def _add_examples(self, examples: list[Any], packer: Packer, contents: Contents) -> None:
         encoded = self._encoder.examples(examples, contents.note_example, self._lost.add)
-        width = self._data.seq_length + 1
         self._checked(np.concatenate([ids for ids, _ in encoded]))
         for example, (ids, answers) in zip(examples, encoded, strict=True):
-            contents.longest_example = max(contents.longest_example, len(ids))
-            if not packer.add_example(ids, answers):
-                contents.dropped += 1
-                why = "left within data.seq_length" if answers[1:].any() else "to learn from"
-                contents.note_example(f"have no answer {why}, and are dropped", example.place)
-            elif answers[width:].any():
-                contents.truncated += 1
-                contents.note_example("are longer than data.seq_length, and lose their ends", example.place)
+            self._add_example(ids, answers, example.place, packer, contents)
+
+    def _add_example(
+        self, ids: np.ndarray, answers: np.ndarray, place: str, packer: Packer, contents: Contents
+    ) -> None:
+        contents.longest_example = max(contents.longest_example, len(ids))
+        if not packer.add_example(ids, answers):
+            contents.dropped += 1
+            why = "left within data.seq_length" if answers[1:].any() else "to learn from"
+            contents.note_example(f"have no answer {why}, and are dropped", place)
+        elif answers[self._data.seq_length + 1 :].any():
+            contents.truncated += 1
+            contents.note_example("are longer than data.seq_length, and lose their ends", place)
 
     def _write_unless_excluded(self, rows: np.ndarray) -> None:
         if self._excluded:

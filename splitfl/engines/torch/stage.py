@@ -11,7 +11,7 @@ from torch import Tensor
 from splitfl.core.tensors import Tensors
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import CustomStageSpec, Graph, LanguageStageSpec, MicroBatch, StageSpec, Update
-from splitfl.engines.torch import LOCK
+from splitfl.engines.torch import LOCK, row_gradients
 from splitfl.engines.torch.arithmetic import TorchArithmetic
 from splitfl.engines.torch.custom import CustomNetwork
 from splitfl.engines.torch.device import Device, to_array
@@ -47,6 +47,7 @@ class TorchStage(Weights[Tensor]):
         super().__init__(spec, self._shards or TorchArithmetic(device), values)
         self._in_flight: dict[int, tuple[Graph, MicroBatch, Tensors]] = {}
         self._begun = False
+        self._row_gradients: row_gradients.RowGradients | None = None
         # A micro-batch whose gradients have not been added up across the ranks, with all that it was given.
         self._unreduced: tuple[MicroBatch, Tensors, Tensors] | None = None
 
@@ -61,6 +62,8 @@ class TorchStage(Weights[Tensor]):
             weight.grad = gradients.get(name)
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
+        if self._row_gradients:
+            self._row_gradients.begin(len(micro.rows))
         with LOCK, torch.set_grad_enabled(micro.training):
             self._set_mode(micro.training)
             outputs, graph = self.network.forward(micro, inputs)
@@ -83,6 +86,10 @@ class TorchStage(Weights[Tensor]):
 
     def backward_weights(self) -> None:
         self._device.deferred.backward_weights()
+
+    def separate_rows(self) -> row_gradients.RowGradients | None:
+        self._row_gradients = self._row_gradients or row_gradients.of(self._spec, self.network, self.values)
+        return self._row_gradients
 
     def apply(self, update: Update) -> None:
         self._end_step()

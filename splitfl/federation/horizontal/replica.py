@@ -75,13 +75,17 @@ class Replica(PartyExtension):
     def after_backward(self, gradients: Gradients) -> Gradients:
         if not self.adds_gradients:
             return gradients
-        self.add_gradients(gradients.scale, gradients.are_finite)
+        self.add_gradients(gradients.scale, gradients.are_finite, gradients.bound)
         return Gradients(self._stage.squared_norms(1.0) if gradients.are_finite else gradients.squared_norms, 1.0)
 
-    def add_gradients(self, scale: float, sound: bool) -> None:
+    def add_gradients(self, scale: float, sound: bool, bound: float | None = None) -> None:
         """Replaces them by the sum of all copies' unscaled gradients. A copy that is not `sound` adds nothing."""
         own = self._stage.gradients()
-        self._stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None))
+        self._stage.replace_gradients(self._add_up(own if sound else {}, self._trained, 1 / scale, None, bound=bound))
+
+    def all_gather(self, note: bytes) -> list[bytes]:
+        """Every copy's note. The scheduler can read none of them."""
+        return self._group.all_gather(note)
 
     def average(self, share: float, reader: str | None = None) -> None:
         """`share` is this copy's weight in the mean. All copies take the mean, or only the `reader`."""
@@ -125,13 +129,20 @@ class Replica(PartyExtension):
         return found
 
     def _add_up(
-        self, own: Tensors, names: Sequence[str], factor: float, others: Lazy | None, reader: str | None = None
+        self,
+        own: Tensors,
+        names: Sequence[str],
+        factor: float,
+        others: Lazy | None,
+        reader: str | None = None,
+        bound: float | None = None,
     ) -> Tensors:
         """Of a table, only the rows that are trained are sent. The rest come from `others`, or are zero."""
         rows = {name: list(self._parameters[name].rows) for name in names if self._parameters[name].rows}
         shapes = {name: self._parameters[name].shape for name in names}
         sent = shapes | {name: (len(rows[name]), *shapes[name][1:]) for name in rows}
-        found = self._group.add_up({name: own[name][rows.get(name, ...)] for name in own}, sent, factor, reader)
+        parts = {name: own[name][rows.get(name, ...)] for name in own}
+        found = self._group.add_up(parts, sent, factor, reader, bound)
         for name in rows.keys() & found.keys():
             table = others[name].copy() if others else np.zeros(shapes[name], np.float32)
             table[rows[name]], found[name] = found[name], table

@@ -32,12 +32,18 @@ class SecureGroup:
         self._masks = Masks(members, mailbox.name, mailbox.quorum_id, signer, in_the_open)
 
     def add_up(
-        self, tensors: Tensors, shapes: dict[str, tuple[int, ...]], factor: float, reader: str | None = None
+        self,
+        tensors: Tensors,
+        shapes: dict[str, tuple[int, ...]],
+        factor: float,
+        reader: str | None = None,
+        bound: float | None = None,
     ) -> Tensors:
         """The sum of each member's `tensors` times its `factor`. A tensor that no member has is left out.
 
         All of `shapes` is sent in full, so that the traffic does not show which rows of a table a member has touched.
         With a `reader`, that member alone gets the sum. It adds a one-time pad to its share, and takes it off again.
+        With a `bound` on this member's values, the scales follow from that, and tell nothing of the values themselves.
         """
         sizes = [int(np.prod(shape)) for shape in shapes.values()]
         starts = list(itertools.accumulate((-(-size // BLOCK) * BLOCK for size in sizes), initial=0))
@@ -49,7 +55,8 @@ class SecureGroup:
         for name, array in tensors.items():
             views[name][...] = array
         blocks, present = values.reshape(-1, BLOCK), np.array([name in tensors for name in shapes], WORD)
-        opening = _whole(self._sums, np.concatenate([present, fixed_point.magnitudes(blocks, factor)]))
+        extremes = blocks if bound is None else np.full((len(blocks), 1), bound)
+        opening = _whole(self._sums, np.concatenate([present, fixed_point.magnitudes(extremes, factor)]))
         units = fixed_point.units(opening[len(shapes) :])
         parts = list(zip(relay.pieces_of(blocks, _PIECE_BLOCKS), relay.pieces_of(units, _PIECE_BLOCKS), strict=True))
         is_reader = reader == self._mailbox.name

@@ -145,6 +145,11 @@ def manifest(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"job": _job_fingerprint(record["job"]), "branch": {"id": record["run_id"]}}
 
 
+def with_later_keys(job: Mapping[str, str]) -> dict[str, str]:
+    """A stored job's fingerprint, with the keys that its release did not have. Such a run did without them."""
+    return {"privacy.dp": "null"} | dict(job)
+
+
 def provider_job(record: dict[str, Any]) -> dict[str, Any]:
     """The provider's `job.json`, whose formats are numbered by themselves."""
     if record["format_version"] != 1:

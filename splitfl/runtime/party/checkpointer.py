@@ -24,6 +24,9 @@ from splitfl.tasks.task import BASE, Task
 from splitfl.transport.mailbox import Interrupted
 from splitfl.transport.wire import splitfl_pb2 as pb
 
+# In the data state of a run under `privacy.dp`. At the head it sums up the ledger.
+DP_BUDGET = "privacy.dp"
+
 log = logging.getLogger(__name__)
 
 
@@ -39,7 +42,7 @@ class Checkpointer:
         """`protection` is that of the links to other sites, which the folder keeps a record of."""
         self._protection = protection or {}
         self.cell = LossScaleCell(task.config.party(task.party.name))
-        self.run_id = ""
+        self.run_id = self.dp_budget = ""
         self.step = self.updates = 0
         self._task, self.folder, self.read_only = task, folder, read_only
         self._store, self._mirror = Store(folder), mirror
@@ -76,6 +79,7 @@ class Checkpointer:
         try:
             pin = store.pin(step)  # Another process may be training in this folder.
             progress = store.progress(step)
+            self._check_dp(progress)
             self._check_data(progress)
             if self.secret and self.secret.fingerprint != progress.secret:
                 raise InputError(f"the secret in {store.folder} is not this run's; restore it from a backup")
@@ -103,13 +107,16 @@ class Checkpointer:
         if task.party.reads == "labels" and not (self._stored and (folder / BASE).exists()):
             with writing(folder / BASE):
                 task.save_base(folder)
+        data_state = task.dataset.data_state() | task.data_state if task.dataset else {}
+        if task.dataset and task.config.privacy.dp:
+            data_state[DP_BUDGET] = self.dp_budget
         progress = Progress(
             run_id=self.run_id,
             step=self.step,
             updates=self.updates,
             loss_scale=self.cell.stored_scale,
             good_steps=self.cell.good_steps,
-            data_terms=task.dataset.data_state() | task.data_state if task.dataset else {},
+            data_terms=data_state,
             frozen=self._frozen_digest,
             secret=self.secret.fingerprint if self.secret else None,
         )
@@ -132,6 +139,16 @@ class Checkpointer:
             return pb.Released()
         self._mirror.update(keep, self.run_id)
         return pb.Released(mirrors=True, pending=keep - self._mirror.copied)
+
+    def _check_dp(self, progress: Progress) -> None:
+        """An owner does not rely on the scheduler to refuse this."""
+        had_dp = DP_BUDGET in progress.data_terms
+        if self._task.dataset and not self.read_only and had_dp != bool(self._task.config.privacy.dp):
+            raise InputError(
+                f"this run was started {'with' if had_dp else 'without'} privacy.dp; restore that to continue it, or"
+                " choose another --out",
+                public=True,
+            )
 
     def _check_data(self, progress: Progress) -> None:
         dataset, config = self._task.dataset, self._task.config

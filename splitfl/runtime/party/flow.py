@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,17 @@ class Flow:
         """The vote has what a head knows of the loss."""
         task, began = self._task, time.monotonic()
         count = task.config.train.micro_batches
-        returns_rows = bool(task.tied_table and task.tied_table.is_trained)
-        order = schedule.training(self._mailbox.topology, task.party.name, count, self._in_flight(), returns_rows)
-        work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, batch=batch)
+        order = schedule.training(self._mailbox.topology, task.party.name, count, self._in_flight(), self._returns_rows)
+        rows = task.dataset.training_batch(batch) if task.dataset else None
+        work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, batch=rows)
         score = work.run(order)
         self._step_seconds = time.monotonic() - began
         return pb.Vote(score=score, loss_weight=score.tokens / work.loss_divisor if task.topology.row_owners else 0)
+
+    def train_records(self, step: int, route: int, batch: Any, micro: MicroBatch, stage: ScaledStage) -> None:
+        """One micro-batch along one route, as a whole `batch`. The loss is the plain sum of those that count."""
+        order = schedule.training(self._mailbox.topology, self._task.party.name, 1, 1, self._returns_rows, route)
+        _RecordsRun(self._task, self._mailbox, self._defences, stage, step, batch, micro).run(order)
 
     def evaluate(self, step: int, stage: ScaledStage, batches: Mapping[int, range], metrics: Metrics) -> pb.Score:
         task = self._task
@@ -55,6 +61,11 @@ class Flow:
         order = schedule.evaluation(self._mailbox.topology, task.party.name, batches, in_flight)
         work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, metrics=metrics, probe=self._probe)
         return work.run(order)
+
+    @property
+    def _returns_rows(self) -> bool:
+        table = self._task.tied_table
+        return bool(table and table.is_trained)
 
     def _in_flight(self) -> int:
         """Where a route starts, this is the window that the link needs. Elsewhere it only bounds memory."""
@@ -77,7 +88,7 @@ class _ScheduleRun:
         defences: Defences,
         stage: ScaledStage,
         step: int,
-        batch: int = 0,
+        batch: Any = None,
         metrics: Metrics | None = None,
         probe: LabelProbe | None = None,
     ) -> None:
@@ -88,7 +99,7 @@ class _ScheduleRun:
         train = task.config.train
         self._rows = micro_batches(train.batch_size, train.micro_batches)
         self._score = pb.Score()
-        self._training_batch = task.dataset.training_batch(batch) if task.dataset and self._training else None
+        self._training_batch = batch
         self._inputs: Lookup | None = None
         # The routes along which the gradients were asked for.
         self._asked = set(self._route_numbers if task.asks_for_gradients else ())
@@ -235,3 +246,25 @@ class _ScheduleRun:
         return MicroBatch(
             self._step, slot, range(offset + rows.start, offset + rows.stop), True, last, action.route in self._asked
         )
+
+
+class _RecordsRun(_ScheduleRun):
+    def __init__(
+        self,
+        task: Task,
+        mailbox: Mailbox,
+        defences: Defences,
+        stage: ScaledStage,
+        step: int,
+        batch: Any,
+        micro: MicroBatch,
+    ) -> None:
+        super().__init__(task, mailbox, defences, stage, step, batch)
+        self._micro, self._rows = micro, [range(len(micro.rows))]
+
+    @property
+    def loss_divisor(self) -> int:
+        return 1
+
+    def _micro_batch(self, action: Action) -> MicroBatch:
+        return replace(self._micro, input_gradients=action.route in self._asked)

@@ -66,5 +66,18 @@ class ScaledStage:
             return array if scale == self.scale else array * np.float32(self.scale / scale)
 
 
+class UnscaledStage(ScaledStage):
+    """For DP-SGD. What is not finite is passed on as it is, so that it stays within its own record's row."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage, 1.0, Stopwatch())
+
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
+        return self.stage.forward(micro, inputs)
+
+    def backward(self, index: int, gradients: Tensors, scale: float) -> Tensors:
+        return self.stage.backward(index, gradients)
+
+
 def _filled(tensors: Tensors, value: float) -> Tensors:
     return tensors | {name: np.full_like(array, value) for name, array in floating(tensors).items()}

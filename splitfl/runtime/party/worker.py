@@ -22,6 +22,7 @@ from splitfl.runs.checkpoints import lineage
 from splitfl.runs.checkpoints.data_state import LABELS, wording_of
 from splitfl.runtime.party import generation
 from splitfl.runtime.party.checkpointer import Checkpointer
+from splitfl.runtime.party.dp_flow import DpFlow
 from splitfl.runtime.party.flow import Flow
 from splitfl.runtime.party.gate import Gate
 from splitfl.runtime.party.scaled import ScaledStage
@@ -43,6 +44,8 @@ class Gradients(NamedTuple):
     squared_norms: dict[str, float]
     # The loss scale that they carry.
     scale: float
+    # If the size of their values must stay secret: one that none exceeds.
+    bound: float | None = None
 
     @property
     def are_finite(self) -> bool:
@@ -72,10 +75,14 @@ class Worker:
         self.log = SiteLog(task.party.name)
         self._warned = state.read_only or not advises
         self._is_built = self._partner_has_seed = False
+        # Under `privacy.dp`, by route: what the next command may train on.
+        self.draws: dict[int, pb.Draw] = {}
 
     def build(self) -> None:
         self.stage, self._is_built = self._build_stage(), True
         self.state.attach(self.stage)
+        if self.task.config.privacy.dp and not self.state.read_only:
+            self.dp_flow = DpFlow(self.task, self.mailbox, self._flow, self.stage)
         self.metrics = self._given_metrics or self.task.metrics()
         for note in () if self.state.read_only else self.task.notes:
             log.info("%s", note)
@@ -107,7 +114,7 @@ class Worker:
 
     def load(self, step: int, begin: pb.Begin) -> pb.Ready:
         task, state, source = self.task, self.state, self._source(step, begin)
-        self._partner_has_seed = self._compare_data(step)
+        self._partner_has_seed, self.draws = self._compare_data(step), {}
         if source is None:
             state.start()
         else:
@@ -142,6 +149,8 @@ class Worker:
         command = frames.kind(frame)
         frames.expect(frame, SCHEDULER, command, self.state.step + (command == "train"))
         status.activity, status.step = frames.ACTIVITIES.get(command, status.activity), self.state.step
+        if command != "train":
+            self.draws = {}
         return frame
 
     def forward_and_backward(self, step: int, command: pb.Train) -> tuple[pb.Vote, Gradients]:
@@ -151,19 +160,24 @@ class Worker:
         self._gate.before_step(step, command.total_steps)
         if not step <= command.batch < 2**63:
             raise ProtocolError(SCHEDULER, f"batch {command.batch} for step {step}")
-        vote = self._flow.train(step, command.batch, stage)
+        if self.task.config.privacy.dp:
+            vote, bound = self._train_with_dp(step)
+        else:
+            vote, bound = self._flow.train(step, command.batch, stage), None
         vote.score.stop = self.control.stop.is_set()
         vote.score.wants_checkpoint = self._gate.wants_checkpoint(step)
-        gradients = Gradients(stage.squared_norms(self.task.party.clip_group), cell.scale)
+        gradients = Gradients(stage.squared_norms(self.task.party.clip_group), cell.scale, bound)
         vote.overflowed, vote.loss_scale, vote.scale_is_fixed = stage.overflowed, cell.scale, cell.is_fixed
         return vote, gradients
 
     def vote_and_update(self, step: int, command: pb.Train, vote: pb.Vote, gradients: Gradients) -> None:
         mailbox, state = self.mailbox, self.state
         vote.squared_norms.update(gradients.squared_norms)
-        vote.received_bytes.update(mailbox.received_bytes)
+        spans = mailbox.stopwatch.take()
+        if not self.task.config.privacy.dp:  # Bytes and times would tell of the batch.
+            vote.received_bytes.update(mailbox.received_bytes)
+            _add_times(vote, spans, command.trace)
         mailbox.received_bytes.clear()
-        _add_times(vote, mailbox.stopwatch.take(), command.trace)
         mailbox.send(SCHEDULER, step=step, vote=vote)
         _publish(vote, mailbox.name)
         decision = mailbox.receive(SCHEDULER, "decision", step)
@@ -221,6 +235,18 @@ class Worker:
     def generate(self) -> None:
         step, base = self.state.step, self.state.folder / BASE
         generation.Generator(self.task, self.stage, self.mailbox, self._defences, step, base).take_part()
+
+    def _train_with_dp(self, step: int) -> tuple[pb.Vote, float]:
+        """The vote has no loss, and only the count of records that was to be expected. Also returns the bound."""
+        draws, self.draws = self.draws, {}
+        if not draws:
+            raise ProtocolError(SCHEDULER, "a training step that the budget of privacy.dp has not covered")
+        self.dp_flow.train(step, draws)
+        draw, vote = next(iter(draws.values())), pb.Vote()
+        if self.task.party.reads == "labels":
+            vote.score.loss_sum, vote.score.tokens = math.nan, round(draw.expected_records)
+            vote.loss_weight = min(1.0, draw.expected_records / draw.divisor)
+        return vote, draw.bound
 
     def _answer(self, **body: Any) -> None:
         self.mailbox.send(SCHEDULER, step=self.state.step, **body)

@@ -12,7 +12,7 @@ from splitfl.job.names import SCHEDULER, owner_of
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.reporting import metrics
-from splitfl.runs.checkpoints import manifest
+from splitfl.runs.checkpoints import manifest, migrations
 from splitfl.runs.checkpoints.lineage import Place
 from splitfl.runs.checkpoints.manifest import Commit, Manifest, Part
 from splitfl.runs.checkpoints.mirror import ManifestMirror
@@ -93,7 +93,7 @@ class CommitLog:
                 )
             check_branch(self.manifest.branch, self._newest, name, join)
         if self.last:
-            check_continuation(self.manifest.job, job)
+            check_continuation(migrations.with_later_keys(self.manifest.job), job)
 
     def stale_owners(self, joins: Joins) -> dict[str, InputError]:
         return self._resumption(self.last, joins).stale_owners() if self.last else {}

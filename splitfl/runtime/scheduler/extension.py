@@ -37,6 +37,10 @@ class SchedulerExtension:
     def before_step(self, manager: "Manager", step: int, command: pb.Train) -> None:
         """It may change `command`."""
 
+    def allows_step(self, manager: "Manager", command: pb.Train) -> bool:
+        """If it does not, the run ends with the step that it has reached."""
+        return True
+
     def after_decision(self, manager: "Manager", step: int) -> None:
         """The parties have been told to apply or to skip the step."""
 

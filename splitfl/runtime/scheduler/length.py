@@ -7,6 +7,7 @@ from splitfl.job import defaults
 from splitfl.job.fingerprint import adopted
 from splitfl.job.load import Settings, override
 from splitfl.job.schema import Config
+from splitfl.privacy.dp import defaults as dp_defaults
 from splitfl.runtime.scheduler.decisions import total_steps
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,8 @@ def settled(
     config = adopted(config, owners_fingerprint, (*defaults.SHAPE, *defaults.SCHEDULE))
     chosen: Settings = {}
     if "train.steps" in config.origins.pending:
-        chosen["train.steps"] = kept.get("train.steps", defaults.steps(rows, config.train.batch_size))
+        steps = dp_defaults.steps if config.privacy.dp else defaults.steps
+        chosen["train.steps"] = kept.get("train.steps", steps(rows, config.train.batch_size))
     # A run of no steps has nothing to fit a schedule to. That waits until it is extended.
     if total := total_steps(override(config, chosen), rows):
         schedule = defaults.schedule(total, evaluates and bool(config.train.eval_every), kept)

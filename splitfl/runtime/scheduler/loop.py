@@ -50,6 +50,9 @@ def _take_step(manager: Manager, step: int) -> None:
     command = pb.Train(batch=step, total_steps=min(manager.total, 2**63), trace=manager.reporter.tracing)
     for extension in manager.extensions:
         extension.before_step(manager, step, command)
+    if not all(extension.allows_step(manager, command) for extension in manager.extensions):
+        manager.total = manager.step
+        return
     votes = quorum.train(step, command)
     weighed, rescales = weigh(topology, votes)
     decision, norm = decide(weighed, topology.clip_groups, manager.config.optimizer, manager.updates)
@@ -57,6 +60,7 @@ def _take_step(manager: Manager, step: int) -> None:
     for extension in manager.extensions:
         extension.after_decision(manager, step)
     manager.step, manager.updates = step, manager.updates + decision.apply
-    manager.record(StepRecord.of(step, topology, votes, decision, norm, time.perf_counter() - began))
+    seconds = time.perf_counter() - began
+    manager.record(StepRecord.of(step, topology, votes, decision, norm, seconds, manager.reporter.spent))
     manager.reporter.trace(step, votes)
     manager.watch_overflows(votes, decision)

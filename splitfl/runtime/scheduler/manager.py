@@ -54,6 +54,8 @@ class Manager:
         self.extensions, self.quorum = extensions, Quorum(mailbox, config, control.stop, extensions)
         self._fingerprint, self._kept, self._status = job_fingerprint(config), kept, mailbox.status
         self.step = self.updates = self.total = self._unrecoverable = 0
+        # This quorum's last one.
+        self._evaluation: EvalRecord | None = None
         self.publish()
 
     @property
@@ -74,6 +76,7 @@ class Manager:
     def begin(self) -> None:
         """Start-up and recovery alike. Nothing in the run is changed until every party is ready."""
         quorum, commits, reporter = self.quorum, self.commits, self.reporter
+        self._evaluation = None
         joins = quorum.gather(commits.holders)
         for extension in self.extensions:
             extension.admit(self, joins)
@@ -107,12 +110,14 @@ class Manager:
         due = step == 0 or step >= self.total or is_due(step, train.eval_every)
         if not due or (self.stored and self.stored.evaluated):
             return None
+        if self._evaluation and self._evaluation.step == step:
+            return self._evaluation
         scores = self.quorum.evaluate(step, train.evaluation_size)
         if not scores:
             return None
-        evaluation = EvalRecord.of(step, self.quorum.topology, scores, self.reporter.unit)
-        self.record(evaluation)
-        return evaluation
+        self._evaluation = EvalRecord.of(step, self.quorum.topology, scores, self.reporter.unit)
+        self.record(self._evaluation)
+        return self._evaluation
 
     def stop_early_if_due(self) -> None:
         patience = self.config.train.early_stopping

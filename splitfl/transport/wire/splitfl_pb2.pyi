@@ -81,7 +81,7 @@ class Jobs(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., models: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("quorum_id", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "generate", "average", "owner_update", "compare", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "text", "waiting", "averaged", "presence", "share", "relayed_chunk", "comparison", "data_state", "activations", "gradients", "rows", "row_gradients", "chunk", "extend")
+    __slots__ = ("quorum_id", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "generate", "average", "owner_update", "compare", "ask_budget", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "text", "waiting", "averaged", "presence", "share", "relayed_chunk", "comparison", "budget", "data_state", "activations", "gradients", "rows", "row_gradients", "chunk", "extend", "route_state", "draw", "record_norms", "record_factors")
     QUORUM_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class Frame(_message.Message):
     AVERAGE_FIELD_NUMBER: _ClassVar[int]
     OWNER_UPDATE_FIELD_NUMBER: _ClassVar[int]
     COMPARE_FIELD_NUMBER: _ClassVar[int]
+    ASK_BUDGET_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     VOTE_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +117,7 @@ class Frame(_message.Message):
     SHARE_FIELD_NUMBER: _ClassVar[int]
     RELAYED_CHUNK_FIELD_NUMBER: _ClassVar[int]
     COMPARISON_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_FIELD_NUMBER: _ClassVar[int]
     DATA_STATE_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +125,10 @@ class Frame(_message.Message):
     ROW_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     EXTEND_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_STATE_FIELD_NUMBER: _ClassVar[int]
+    DRAW_FIELD_NUMBER: _ClassVar[int]
+    RECORD_NORMS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FACTORS_FIELD_NUMBER: _ClassVar[int]
     quorum_id: int
     step: int
     micro_batch: int
@@ -142,6 +148,7 @@ class Frame(_message.Message):
     average: float
     owner_update: OwnerUpdate
     compare: Empty
+    ask_budget: Train
     join: Join
     ready: Ready
     vote: Vote
@@ -157,6 +164,7 @@ class Frame(_message.Message):
     share: bytes
     relayed_chunk: Chunk
     comparison: Comparison
+    budget: Budget
     data_state: DataState
     activations: Tensors
     gradients: Tensors
@@ -164,7 +172,11 @@ class Frame(_message.Message):
     row_gradients: Tensors
     chunk: bytes
     extend: Extend
-    def __init__(self, quorum_id: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Invite, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., average: _Optional[float] = ..., owner_update: _Optional[_Union[OwnerUpdate, _Mapping]] = ..., compare: _Optional[_Union[Empty, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., averaged: _Optional[_Union[Empty, _Mapping]] = ..., presence: _Optional[bool] = ..., share: _Optional[bytes] = ..., relayed_chunk: _Optional[_Union[Chunk, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., data_state: _Optional[_Union[DataState, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ...) -> None: ...
+    route_state: RouteState
+    draw: Draw
+    record_norms: Tensors
+    record_factors: Tensors
+    def __init__(self, quorum_id: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Invite, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., average: _Optional[float] = ..., owner_update: _Optional[_Union[OwnerUpdate, _Mapping]] = ..., compare: _Optional[_Union[Empty, _Mapping]] = ..., ask_budget: _Optional[_Union[Train, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., averaged: _Optional[_Union[Empty, _Mapping]] = ..., presence: _Optional[bool] = ..., share: _Optional[bytes] = ..., relayed_chunk: _Optional[_Union[Chunk, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., data_state: _Optional[_Union[DataState, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., route_state: _Optional[_Union[RouteState, _Mapping]] = ..., draw: _Optional[_Union[Draw, _Mapping]] = ..., record_norms: _Optional[_Union[Tensors, _Mapping]] = ..., record_factors: _Optional[_Union[Tensors, _Mapping]] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -366,6 +378,50 @@ class Train(_message.Message):
     total_steps: int
     batch: int
     def __init__(self, trace: _Optional[bool] = ..., total_steps: _Optional[int] = ..., batch: _Optional[int] = ...) -> None: ...
+
+class Budget(_message.Message):
+    __slots__ = ("is_spent", "epsilon", "delta")
+    IS_SPENT_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    is_spent: bool
+    epsilon: float
+    delta: float
+    def __init__(self, is_spent: _Optional[bool] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
+
+class RouteState(_message.Message):
+    __slots__ = ("digest", "takes_many_rows")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TAKES_MANY_ROWS_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    takes_many_rows: bool
+    def __init__(self, digest: _Optional[bytes] = ..., takes_many_rows: _Optional[bool] = ...) -> None: ...
+
+class Draw(_message.Message):
+    __slots__ = ("is_refused", "records", "rows_at_once", "divisor", "deviation", "noise_key", "seed", "sample_key", "rate", "expected_records", "bound")
+    IS_REFUSED_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_AT_ONCE_FIELD_NUMBER: _ClassVar[int]
+    DIVISOR_FIELD_NUMBER: _ClassVar[int]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    NOISE_KEY_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_KEY_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_RECORDS_FIELD_NUMBER: _ClassVar[int]
+    BOUND_FIELD_NUMBER: _ClassVar[int]
+    is_refused: bool
+    records: int
+    rows_at_once: int
+    divisor: float
+    deviation: float
+    noise_key: bytes
+    seed: int
+    sample_key: bytes
+    rate: float
+    expected_records: float
+    bound: float
+    def __init__(self, is_refused: _Optional[bool] = ..., records: _Optional[int] = ..., rows_at_once: _Optional[int] = ..., divisor: _Optional[float] = ..., deviation: _Optional[float] = ..., noise_key: _Optional[bytes] = ..., seed: _Optional[int] = ..., sample_key: _Optional[bytes] = ..., rate: _Optional[float] = ..., expected_records: _Optional[float] = ..., bound: _Optional[float] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("kind", "name", "lane", "start", "seconds")
