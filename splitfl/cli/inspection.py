@@ -36,7 +36,7 @@ def audit(
     canaries: Annotated[int, typer.Option(min=0, max=4096, metavar="N", help="How many secrets to plant.")] = 32,
     quote: Annotated[bool, typer.Option("--quote", help="Show some of the text, and keep it in audit.json.")] = False,
 ) -> None:
-    """Try to recover the data from what the backbone is sent, or by columns the labels, and write RUN/audit.json."""
+    """Try to recover the data from what a provider, a partner or another owner is sent, and write RUN/audit.json."""
     if open_manifest(run, owner).topology.by_columns:
         say(findings.describe(labels.audit(StoredRun(run, which, owner=owner))))
         return

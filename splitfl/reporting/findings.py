@@ -15,6 +15,8 @@ GIVEN_THE_LAYERS = (
 )
 LOWER_BOUND = "This is a lower bound: a provider with better attacks, more text or more time can recover more."
 LABELS_LOWER_BOUND = "This is a lower bound: a partner with better attacks or more known labels can learn more."
+SUMS_LOWER_BOUND = "This is a lower bound, and every further sum shows more. Only privacy.dp bounds what the sums show."
+NO_PROVIDER = "This run has no provider, so no activations leave the site."
 
 
 def read(path: Path) -> dict[str, Any] | None:
@@ -47,7 +49,49 @@ def unmasked_secrets(findings: dict[str, Any]) -> float:
 
 
 def describe(findings: dict[str, Any]) -> str:
-    return (_describe_labels if "label_leak_auc" in findings else _describe_data)(findings)
+    if "label_leak_auc" in findings:
+        return _describe_labels(findings)
+    parts = [_describe_data(findings) if findings.get("provider", True) else findings["note"]]
+    if "sums" in findings:
+        parts.append(_describe_sums(findings["sums"], findings["step"]))
+    return "\n\n".join(parts)
+
+
+def verdict_on_sums(sums: dict[str, Any]) -> str:
+    """What the terminal and the report say of an audit's `sums`."""
+    if sums["recovered"] is None:
+        return f"{sums['note']} Without privacy.dp, assume that another owner can learn of this data from them."
+    text = (
+        f"From one sum of the others' {sums['what']}, an owner finds {sums['recovered']:.1%} of their distinct tokens,"
+        f" where a blind guess finds {sums['blind_guess']['recall']:.1%}."
+    )
+    if sums["in_order"]:
+        text += f" It reads {sums['in_order']:.1%} of their text in order."
+    return f"{text} {sums['note']}"
+
+
+def _describe_sums(sums: dict[str, Any], step: int) -> str:
+    if sums["recovered"] is None:
+        return verdict_on_sums(sums)
+    lines = [
+        f"The other owners' shares of a sum at step {step} hold {sums['tokens']:,} tokens, of which"
+        f" {sums['distinct_tokens']:,} are distinct:",
+        "  precision  recall at a precision of 90%",
+    ]
+    marks = sums["attacks"] | {"(a blind guess, by frequency)": sums["blind_guess"]}
+    if classes := sums.get("classes"):
+        marks |= {"their classes, from the head": classes, "(a blind guess of the classes)": classes["blind_guess"]}
+    lines += [f"  {own['precision']:9.1%}  {own['recall']:6.1%}  {name}" for name, own in marks.items()]
+    if (secrets := sums["secrets"])["planted"]:
+        lines.append(
+            f"Of {secrets['planted']} planted secrets, {secrets['tokens_named']} have all their tokens named"
+            f" ({secrets['named_blindly']} by the blind guess), and {secrets['in_order']} are read in order."
+        )
+    if sums["rows_repeat"]:
+        lines.append(
+            "This owner has too few rows to play all the others, so the sum repeats some, and is easier to read."
+        )
+    return "\n".join([*lines, "", verdict_on_sums(sums)])
 
 
 def _describe_labels(findings: dict[str, Any]) -> str:

@@ -8,15 +8,17 @@ from typing import Any
 from splitfl.core import outputs
 from splitfl.core.errors import InputError, RunError
 from splitfl.core.tensors import Lazy
-from splitfl.job.load import override
+from splitfl.job import sums
+from splitfl.job.load import build, override
 from splitfl.job.names import PROVIDER
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
 from splitfl.privacy.audit.subject import Effort, NoAttack, Subject
 from splitfl.privacy.secret import Secret
-from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, KIND, LOWER_BOUND, write
+from splitfl.reporting.findings import FILE, GIVEN_THE_LAYERS, KIND, LOWER_BOUND, NO_PROVIDER, write
 from splitfl.reporting.gate_record import defences_of
+from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.record import Damaged
 from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.stored import StoredRun, reading
@@ -40,7 +42,22 @@ def audit(
         raise InputError(f"an audit is of one owner's data; add --owner {' or '.join(owners):.400}")
     path = (stored.head_folder if owners else run) / FILE
     outputs.guard(path, KIND)
-    job, (route,) = stored.job(), stored.topology.routes
+    job, step = stored.job(), stored.commit.step
+    whole = build(migrations.saved_settings(stored.head_folder))
+    if not (stored.topology.has_provider or sums.has_sums(whole)):
+        raise InputError("this run has no provider and no sums among owners, so it sends nothing to attack")
+    findings: dict[str, Any] = {"step": step, "recovered": None, "provider": False, "note": NO_PROVIDER}
+    if stored.topology.has_provider:
+        findings = _of_the_cuts(stored, effort, public_model)
+    if sums.has_sums(whole):
+        findings["sums"] = _of_the_sums(stored, effort, sums.owners_in_a_sum(whole))
+    findings["defences"] = defences_of(job)
+    write(path, findings)
+    return findings
+
+
+def _of_the_cuts(stored: StoredRun, effort: Effort, public_model: str | None) -> dict[str, Any]:
+    job, run, (route,) = stored.job(), stored.run, stored.topology.routes
     if _is_language_model(job):
         public, weights = public_model or job.model.pretrained, stored.weights(averaged=False)
         if not job.provider:
@@ -50,9 +67,23 @@ def audit(
         public, weights = None, stored.weights(averaged=False, parties=(route.names[0], route.last))
     config = override(reading(job, stored.head_folder), {"model.pretrained": public, "privacy.warmup_steps": 0})
     step, data_state = stored.commit.step, Store(stored.head_folder).data_state()
-    findings = _attack(Subject(config, run, weights, data_state, step, step), effort) | {"defences": defences_of(job)}
-    write(path, findings)
-    return findings
+    return _attack(Subject(config, run, weights, data_state, step, step), effort)
+
+
+def _of_the_sums(stored: StoredRun, effort: Effort, owners: int) -> dict[str, Any]:
+    """A backbone whose folder is not here has its first weights."""
+    from splitfl.privacy.audit.sums.attack import attack  # It needs the extra.
+
+    job, step = stored.job(), stored.commit.step
+    weights = stored.weights(averaged=False, parties=list(stored.folders))
+    public = job.model.pretrained if stored.remote else None
+    config = override(reading(job, stored.head_folder), {"model.pretrained": public, "privacy.warmup_steps": 0})
+    try:
+        return attack(
+            Subject(config, stored.run, weights, Store(stored.head_folder).data_state(), step, step), effort, owners
+        )
+    except NoAttack as what:
+        return {"recovered": None, "note": f"splitfl has no attack on {what}."}
 
 
 def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings: int) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The audit of secure sums: what an owner can read of the others' text, once it has subtracted its own share."""
