@@ -16,7 +16,6 @@ from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, Lazy
 from splitfl.data.tabular.dataset import LABELS, Tabular
-from splitfl.job.names import HEAD
 from splitfl.job.schema import TABULAR, Config
 from splitfl.job.topology import Party
 from splitfl.models.custom import refuse_other_keys
@@ -61,11 +60,12 @@ class TabularTask(CustomTask):
     def _initial(self, name: str, secret: Secret | None) -> np.ndarray:
         """The same on every engine. The head starts at 0, so a short run does not have to unlearn noise."""
         parameter = self.spec.parameters[name]
-        if len(parameter.shape) == 1 or name.startswith(f"{HEAD}."):
+        part = next(part for part in self.spec.modules if name.startswith(f"{part.module}."))
+        if len(parameter.shape) == 1 or part.reads == "labels":
             return np.zeros(parameter.shape, np.float32)
         draws: seeds.Draws = secret if secret and self._starts_from_secret else seeds.Seeded(self.spec.seed)
         weight = draws.normal(parameter.shape, "init", name) / np.float32(parameter.shape[1] ** 0.5)
-        if parameter.trained or self.party.reads != "inputs" or not self.dataset:
+        if parameter.trained or not part.reads or not self.dataset:
             return weight
         mixing = draws.normal((len(weight), len(weight)), "mixing", name)
         return _along_principal_components(weight, mixing, self.dataset.sample(_SAMPLE_ROWS))
