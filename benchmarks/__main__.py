@@ -17,6 +17,7 @@ from benchmarks import (
     scaling,
     service,
     speed,
+    sums,
     tables,
     tuning,
 )
@@ -49,6 +50,7 @@ BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "identifiers": identifiers.measure,
     "masking": privacy.masking,
     "narrow": narrow.measure,
+    "sums": sums.measure,
     "kills": kills.measure,
 }
 

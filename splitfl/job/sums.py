@@ -18,7 +18,7 @@ LORA_RANK = 16
 
 
 class Leak(NamedTuple):
-    # It completes "another owner could read this owner's words ...".
+    # It completes "each owner could list many of the others' words ...".
     how: str
     # An instruction.
     remedy: str
@@ -44,6 +44,11 @@ def leak(config: Config) -> Leak | None:
             remedy += f", with {MIN_FROZEN_BLOCKS} or more model.embedding_blocks"
         return Leak("from the sums of the first blocks' adapters", remedy)
     return None
+
+
+def has_few_rows(config: Config, rows: int) -> bool:
+    """Whether an owner with that many has the same ones in every sum, so that the sums together show their order."""
+    return has_sums(config) and not config.privacy.dp and rows <= config.train.batch_size
 
 
 def has_sums(config: Config) -> bool:

@@ -9,7 +9,7 @@ from splitfl.job.names import SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology, topology_of
 from splitfl.launch import gate
-from splitfl.privacy.exposure import Exposure, Use, site_name, untrusted, without_limit
+from splitfl.privacy.exposure import Exposure, Use, site_name, untrusted, without_limit, words_in_sums
 from splitfl.runtime.party.gate import Gate
 from splitfl.transport.protection import LOOPBACK, protection_of
 
@@ -56,6 +56,10 @@ def forewarn(config: Config, names: Collection[str]) -> None:
     found = untrusted(config, "training", {topology.site_of(name) for name in names})
     if found and (config.data.train or config.owners):
         log.warning("Privacy: %s. Between sites, this job is refused without privacy.trust.", _risks(found[:1]))
+    # A coordinator may not know the task or the batch, and has no words to lose.
+    has_data = any(party.reads for name, party in topology.parties.items() if name in names)
+    if has_data and (words := words_in_sums(config)):
+        log.warning("Privacy: %s.", words)
 
 
 def _refused(config: Config, names: Collection[str], use: Use) -> list[Exposure]:

@@ -51,6 +51,7 @@ def facts(config: Config, run: Path, examples: int, owner: str | None) -> dict[s
     exposed = exposure.exposures(_with_task(config), sites=[topology.owner_named(owner)] if owner else None)
     return found.get(None, {"owners": found}) | {
         "readable": [_readable(one, config) for one in exposed],
+        "sums": exposure.words_in_sums(_with_task(config)),
         "safeguard": exposure.safeguard(config),
         "warnings": list(dict.fromkeys(warnings)),
     }
@@ -72,6 +73,8 @@ def describe_readable(found: dict[str, Any]) -> str:
     for one in found["readable"]:
         verdict = "the job trusts it" if one["trusted"] else f"between sites, that needs --trust {one['reader']}"
         lines.append(f"  {one['description']}; {verdict}")
+    if found["sums"]:
+        lines.append(f"  {found['sums']}")
     return "\n".join(
         [
             "Who could read what:",

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from splitfl.data.files import discovery
 from splitfl.engines import torch
-from splitfl.job import defaults, tabular
+from splitfl.job import defaults, sums, tabular
 from splitfl.job.load import Settings, build, flatten, override, settings_of
 from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER, SCHEDULER, role_of
-from splitfl.job.schema import DEFAULT_STEPS, Config
+from splitfl.job.schema import CAUSAL_LM, DEFAULT_STEPS, Config
 from splitfl.job.topology import Party, topology_of
 from splitfl.planning.fitting import Fitting
 from splitfl.runs import kept
@@ -37,8 +37,11 @@ def settle(
     pending = _hosted_engines(config, stated)
     if _is_fitted(config):
         fixed = stated | (earlier.keys() - set(defaults.SCHEDULE))
-        chosen = fitted(config, Fitting(config, fixed, _readers(config, run, names, needs_data), run), names, earlier)
-        pending += _left_open(stated, fixed, chosen, names)
+        guarded, left = _against_sums(config, fixed, names)
+        config, fixed = override(config, guarded), fixed | guarded.keys()
+        fitting = Fitting(config, fixed, _readers(config, run, names, needs_data), run)
+        chosen = guarded | fitted(config, fitting, names, earlier)
+        pending += _left_open(stated, fixed, chosen, names) + left
     config = override(override(config, chosen), {"origins.pending": pending})
     if not earlier:
         roles = {*names, *map(role_of, names)}
@@ -103,6 +106,24 @@ def fitted(config: Config, fitting: Fitting, names: Collection[str], earlier: Se
         evaluates = has_held_out and bool(config.train.eval_every)
         chosen |= fitting.unset({"train.steps": total} | defaults.schedule(total, evaluates, earlier))
     return chosen
+
+
+def _against_sums(config: Config, fixed: Collection[str], names: Collection[str]) -> tuple[Settings, list[str]]:
+    """The values that let the owners' sums show less, and the keys that are left to those who have the model."""
+    if config.privacy.dp or not sums.has_sums(config) or task_of(config).reads == "images":
+        return {}, []
+    fitting = Fitting(config, fixed, (), None)
+    found = fitting.unset({"lora.rank": sums.LORA_RANK})
+    if set(names) == {SCHEDULER} and not config.provider:
+        return found, [key for key in ("train.frozen",) if key not in fixed]
+    task = fitting.described.model.task
+    if task in (None, CAUSAL_LM):
+        shaped = override(config, fitting.shape(sees_data=False))
+        return found | fitting.unset({"train.batch_size": sums.language_model_batch_size(shaped)}), []
+    found["model.task"] = task
+    if task_of(fitting.described).reads != "images":
+        found |= fitting.unset(sums.frozen_start(config, fitting.outline.blocks))
+    return found, []
 
 
 def _is_fitted(config: Config) -> bool:

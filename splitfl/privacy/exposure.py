@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from splitfl.job import sums
 from splitfl.job.load import override
 from splitfl.job.names import COORDINATOR, OWNER, PROVIDER
 from splitfl.job.schema import CAUSAL_LM, Config
@@ -48,6 +49,15 @@ def exposures(config: Config, use: Use = "training", sites: Collection[str] | No
 
 def untrusted(config: Config, use: Use = "training", sites: Collection[str] | None = None) -> list[Exposure]:
     return [one for one in exposures(config, use, sites) if not one.is_trusted_in(config)]
+
+
+def words_in_sums(config: Config) -> str | None:
+    """A sentence, if the job's own settings let a sum of three or more show most of its words, though in no order."""
+    model = config.model
+    if model.is_custom or model.is_tabular or task_of(config).reads == "images" or has_small_sums(config):
+        return None
+    leak = sums.leak(config)
+    return leak and f"each owner could list many of the others' words {leak.how}; {leak.remedy}, or {_NOISE}"
 
 
 def safeguard(config: Config) -> str:

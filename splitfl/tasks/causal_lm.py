@@ -5,6 +5,7 @@ from pathlib import Path
 from splitfl.core.errors import InputError
 from splitfl.data.text import tokenizer
 from splitfl.data.text.dataset import Base, TextDataset
+from splitfl.job import sums
 from splitfl.job.resolved import ResolvedJob, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.models.auto import AutoModel
@@ -38,6 +39,11 @@ def load(job: ResolvedJob, run: Path | None, data_state: DataState | None) -> De
         raise InputError(f"data.seq_length ({length}) exceeds the model's {model.positions} positions", public=True)
     if dataset:
         dataset.check_vocabulary(model.vocab_size)
+        if job.trains and sums.has_few_rows(config, dataset.rows("data.train")):
+            dataset.warnings.append(
+                f"Privacy: all of {job.key('data.train')} fits in one batch, so the sums show other owners much of"
+                " it; add more text, or use privacy.dp."
+            )
         task.save_preprocessing = dataset.save_tokenizer if dataset.tokenizer_name else None
     if model.added_tokens and not model.architecture:
         task.data_state |= migrations.ADDED_TOKENS

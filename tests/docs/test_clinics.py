@@ -58,7 +58,7 @@ def without_models(folder):
 CONTAINERS = {"north": from_kubernetes, "coordinator": from_kubernetes, "south": from_compose, "provider": from_compose}
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("has_provider", [False, True], ids=["alone", "with a provider, in containers"])
 def test_three_clinics_train_under_mutual_tls_and_no_key_travels(tmp_path, shell, has_provider):
     job, (_on_one_machine, request, sign, launch, results) = JOB, BLOCKS
@@ -79,7 +79,7 @@ def test_three_clinics_train_under_mutual_tls_and_no_key_travels(tmp_path, shell
             (folder / name).mkdir(parents=True)
         (folder / "job.yaml").write_text(job)
         if site in CLINICS:
-            (folder / "data" / f"{site}.txt").write_text(next(text for text in texts if len(text) > 3000)[:3000])
+            (folder / "data" / f"{site}.txt").write_text(next(text for text in texts if len(text) > 20_000)[:20_000])
     said = {site: process.wait() for site, process in {site: start(site, request) for site in sites}.items()}
     signer = folders["coordinator"] / "kits"
     for site in sites[:-1]:
@@ -107,11 +107,11 @@ def test_three_clinics_train_under_mutual_tls_and_no_key_travels(tmp_path, shell
                 )
                 link.symlink_to(source)
             started[site] = shell.start(*arguments, cwd=tmp_path / f"in-{site}", **options)
-        outputs = {site: process.wait(timeout=400) for site, process in started.items()}
-    assert "straggler" in outputs["coordinator"] and re.search(r"eval at step 10: .* \(west [\d.]+\)", outputs["west"])
+        outputs = {site: process.wait(timeout=1000) for site, process in started.items()}
+    assert "straggler" in outputs["coordinator"] and re.search(r"eval at step 4: .* \(west [\d.]+\)", outputs["west"])
 
     first, last = splitfl.Run(folders["coordinator"] / "run").evaluations
     assert last["loss"] < first["loss"] and tuple(last["owners"]) == CLINICS
     if has_provider:
         shutil.copytree(folders["provider"] / "run" / "backbone", folders["west"] / "run" / "backbone")
-    assert "Wrote the weights of step 10" in start("west", results).wait()
+    assert "Wrote the weights of step 4" in start("west", results).wait()

@@ -43,6 +43,7 @@ def test_fine_tune_with_a_provider(tmp_path, shell):
     assert transformers.AutoModelForCausalLM.from_pretrained(shell.cwd / "runs/my-model").num_parameters() > 134e6
 
 
+@pytest.mark.extended
 def test_many_owners_on_one_machine(shell):
     (shell.cwd / "job.yaml").write_text(blocks("many-owners", "yaml")[0])
     shell.start(command=["sh", "-ec", blocks("many-owners", "sh")[0]]).wait(timeout=800)

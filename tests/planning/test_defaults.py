@@ -265,7 +265,7 @@ def test_owners_with_other_data_and_a_coordinator_without_the_model_agree(bare, 
     }
     run = train_apart(sites | {("scheduler",): job | {"model.pretrained": "/elsewhere"}, ("backbone",): job}, tmp_path)
     config = saved(run.path)
-    assert (config.data.seq_length, config.model.head_blocks, config.optimizer.lr) == (256, 1, 2e-5)
+    assert (config.data.seq_length, config.model.head_blocks, config.optimizer.lr) == (256, 1, 3e-4)
     assert config.optimizer.decay_steps == len(run.losses) and all(run.column("lr"))
     assert all(set(line["owners"]) == set(files) for line in run.lines("eval")) and run.lines("eval")
 

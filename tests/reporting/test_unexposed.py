@@ -14,6 +14,7 @@ from tests.support.jobs import train, write_job
 from tests.support.owners import federation, only
 
 ALONE = {"model.backbones": 0}
+LARGE_SUMS = {"lora.rank": 2, "train.batch_size": 256}
 ATTESTED = {"privacy.attestation.measurements": "ab" * 48, "provider.address": "provider.example:7401"}
 
 
@@ -56,7 +57,7 @@ def test_the_plan_gives_the_bytes_of_a_sum(owners, tmp_path):
 
 
 def test_an_owners_page_says_that_there_was_no_provider(owners, tmp_path):
-    train(owners | ALONE, tmp_path)
+    train(owners | ALONE | LARGE_SUMS, tmp_path)
     html = page.render([tmp_path], False, "east")
     assert "There was no provider" in html and "The other owners got only sums over all owners." in html
     assert "the provider can read" not in html.lower()

@@ -188,13 +188,15 @@ class Preprocessing(Fitted, frozen=True):
     @property
     def width(self) -> int:
         """An owner with no column to use gives one input, which is always 0."""
-        return max(1, len(self._inputs[0]))
+        return max(1, sum(len(feature.means) for feature in self.used.values()))
 
     def encode(self, places: np.ndarray) -> np.ndarray:
         if not self.used:
             return np.zeros((len(places), 1), np.float32)
         sources, steps, ramps, means = self._inputs
-        inputs, unknown = np.empty((len(places), self.width), np.float32), np.isnan(places)
+        everything, unknown = np.zeros((len(places), self.width), np.float32), np.isnan(places)
+        inputs = everything[:, : len(sources)]
+        self._light(places, everything[:, len(sources) :])
         known = np.concatenate([np.nan_to_num(places), unknown], axis=1)
         unknown = np.concatenate([unknown, np.zeros_like(unknown)], axis=1)
         for start in range(0, len(places), _ROWS_IN_CACHE):
@@ -202,13 +204,24 @@ class Preprocessing(Fitted, frozen=True):
             np.subtract(_input(known[rows].take(sources, axis=1), steps, ramps), means, out=inputs[rows])
             if unknown[rows].any():
                 inputs[rows] *= ~unknown[rows].take(sources, axis=1)
-        return inputs
+        return everything
+
+    def _light(self, places: np.ndarray, inputs: np.ndarray) -> None:
+        """The features that were not fitted come last. Of their many inputs, a cell sets one or two."""
+        start, rows = 0, np.arange(len(places))
+        for at, feature in enumerate(self.used.values()):
+            if feature.word_slots:
+                lower, upper = np.floor(places[:, at]), np.ceil(places[:, at])
+                inputs[rows, start + upper.astype(int)] = places[:, at] - lower
+                inputs[rows, start + lower.astype(int)] = 1 - (places[:, at] - lower)
+                start += len(feature.means)
 
     @functools.cached_property
     def _inputs(self) -> tuple[np.ndarray, ...]:
         found = [
             (at + flag * len(self.used), step, ramp, mean)
             for at, feature in enumerate(self.used.values())
+            if not feature.word_slots
             for (flag, step, ramp), mean in zip(feature.inputs, feature.means, strict=True)
         ]
         types = (np.int64, np.float32, np.bool_, np.float32)

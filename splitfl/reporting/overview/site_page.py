@@ -10,8 +10,9 @@ from jinja2.filters import do_filesizeformat
 from splitfl.core import urls
 from splitfl.job.names import COORDINATOR, OWNER, PROVIDER
 from splitfl.job.topology import topology_of
-from splitfl.privacy.exposure import Exposure, site_name
+from splitfl.privacy.exposure import Exposure, site_name, words_in_sums
 from splitfl.reporting import links
+from splitfl.reporting.findings import verdict_on_sums
 from splitfl.reporting.overview.words import kind_name, listed, sentence
 from splitfl.reporting.site import Site
 from splitfl.transport.security import is_loopback
@@ -94,8 +95,12 @@ class SitePage(ABC):
             yield "The coordinator learnt this site's losses, and how much data it has."
 
     def _recovered_from_sums(self) -> Iterator[str]:
+        if words := words_in_sums(self._config):
+            yield sentence(words)
         if self._shares_ends and not self._sums:
             yield "Nobody has measured what another owner could recover from the sums."
+        elif self._sums:
+            yield verdict_on_sums(self._sums)
 
     def _backups(self) -> Iterator[str]:
         table = ", with the real identifiers behind the stand-ins" if self._privacy.mask else ""

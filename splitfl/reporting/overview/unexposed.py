@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from splitfl.privacy.exposure import kind_of_data, site_name
+from splitfl.privacy.exposure import kind_of_data, site_name, words_in_sums
 from splitfl.reporting.overview.site_page import BAD, MIXED, SitePage
 from splitfl.reporting.overview.words import listed
 
@@ -17,6 +17,8 @@ class UnexposedPage(SitePage):
         if self._exposures:
             readers = listed(site_name(one.reader) for one in self._exposures)
             return f"{text} But {readers} could read this site's {self._exposures[0].what}.", BAD
+        if words_in_sums(self._config):
+            return f"{text} But with these settings, another owner could list many of this site's words.", BAD
         if self._shares_ends:
             text += " The other owners got only sums over all owners."
         return text, tone
@@ -50,7 +52,9 @@ class UnexposedPage(SitePage):
         if self._exposures:
             yield from self._could_read(self._exposures)
         else:
-            yield f"No other site was sent the {self._data} in a form that it could read."
+            yield f"No other site was sent the {self._data}, or activations that it could read."
+            if self._shares_ends and not self._privacy.dp:
+                yield "The sums that other owners got still show them some of what is in it."
 
     def _what_left(self) -> Iterator[str]:
         if not self._sent_anything:
