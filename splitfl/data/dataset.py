@@ -16,6 +16,7 @@ from splitfl.data.files import tables
 from splitfl.data.files.discovery import EVAL, TABLES, TRAIN, File, FileKind, find_files, keys_to_read
 from splitfl.data.sampler import LastBatch, Sampler
 from splitfl.job.resolved import ResolvedJob
+from splitfl.privacy.dp import refusals
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import DataState
 
@@ -166,6 +167,7 @@ class RowDataset(ABC, Generic[Contents, Batch]):
         # By columns, a partner may name one file for both, and each owner must come to the same rows.
         is_meant = set(trained) == set(held) if self.job.config.by_columns else self._paths[TRAIN] == self._paths[EVAL]
         if is_meant:
+            refusals.check_evaluation_of_training_rows(self.job)
             self.note(f"{eval_} is {train}, so nothing is held out, and the figures are those of training data")
             return
         if self.began_earlier:

@@ -22,6 +22,7 @@ from splitfl.data.text.writer import Contents
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.privacy import masking
+from splitfl.privacy.dp import refusals
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import CHAT_DATE, DataState
 
@@ -197,6 +198,7 @@ class TextDataset:
             {path.resolve() for path in self._files.get(key, ([], []))[0]} for key in ("data.train", "data.eval")
         )
         if trained == held:
+            refusals.check_evaluation_of_training_rows(self._job)
             self.warnings.append(
                 f"{self._job.key('data.eval')} names the same files as {self._job.key('data.train')},"
                 " so its figures are those of training data"

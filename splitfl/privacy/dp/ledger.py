@@ -30,8 +30,10 @@ class Ledger:
         self.spent = 0
         self._batches: set[str | None] = set()
         try:
-            for line in [*self._lines(), *filter(None, [checkpointed])]:
+            for line in self._lines():
                 self._take(Entry.model_validate_json(line))
+            if checkpointed:
+                self._take(Entry.model_validate_json(checkpointed))
         except (ValidationError, OSError):
             raise InputError(f"{self._path} is damaged; restore it from a backup, or choose another --out") from None
 

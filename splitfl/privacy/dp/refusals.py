@@ -39,6 +39,11 @@ def check_sharing(config: Config) -> None:
         )
 
 
+def check_evaluation_of_training_rows(job: ResolvedJob) -> None:
+    if job.config.privacy.dp and job.trains:
+        raise _refusal(f"{job.key('data.eval')} cannot be the training data, since its figures have no noise; unset it")
+
+
 def check_buffers(names: Iterable[str]) -> None:
     if statistics := [name for name in names if _STATISTICS.search(name)]:
         raise changing_buffer(statistics[0])

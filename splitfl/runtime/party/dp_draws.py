@@ -7,6 +7,7 @@ true replay draws the same and gives the same sum. Any other step has a batch an
 import hashlib
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
@@ -81,6 +82,7 @@ class DpDraws(PartyExtension):
         settings = (
             *(local.engine, local.device, local.precision, local.frozen_precision, task.spec.seed),
             *(config.wire.activations, config.wire.gradients, config.train.evaluation_size, config.data.seq_length),
+            *(Path(config.model.pretrained or "").name, config.model.revision, config.data.augment),
             *(config.model.dropout, config.lora.scale, config.privacy.shared()),
         )
         data = sorted(task.dataset.data_state().items()) if task.dataset else []

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import splitfl
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
@@ -98,6 +99,13 @@ def test_what_would_void_the_guarantee_is_refused(settings, message, tmp_path):
         load_task(resolve(build(table_job(tmp_path) | settings), "embedding"), tmp_path)
 
 
+def test_the_training_rows_cannot_be_evaluated(tmp_path):
+    text = DP | {"data.train": write_lines(tmp_path / "a.jsonl", [{"text": "words"}])}
+    for job in (text, table_job(tmp_path)):
+        with pytest.raises(InputError, match="cannot be the training data"):
+            dataset_of(job | {"data.eval": job["data.train"]}, tmp_path)
+
+
 def test_by_columns_is_refused(tmp_path):
     job = table_job(tmp_path, owners=("bank", "shop")) | {"federation.by": "columns", "owners.bank.labels": "labels"}
     with pytest.raises(InputError, match="by columns every owner knows"):
@@ -124,7 +132,9 @@ def test_a_batch_norm_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_table_learns_with_nothing_else_set_and_predicts(tmp_path):
+def test_a_table_learns_with_nothing_else_set(tmp_path):
     job = on("torch") | DP | {"model.family": "tabular", "data.train": write_table(tmp_path / "a.csv", 2000)}
     run = train(job | {"data.eval": write_table(tmp_path / "b.csv", 400, 1)}, tmp_path / "run")
     assert run.column("accuracy", "eval")[-1] > 0.85 and 7.9 < run.column("epsilon")[-1] <= 8
+    again = splitfl.Run(run.path).evaluate(tmp_path / "b.csv")
+    assert again["accuracy"] == run.column("accuracy", "eval")[-1]
