@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -157,21 +157,24 @@ def delete(job: JobName, address: Provider, kit: Kit = None, files: Files = None
 @jobs.command("log")
 def show_log(run: Run, address: Provider, kit: Kit = None, files: Files = None) -> None:
     """Show what a run's backbones have printed at an attested provider, which cannot read that itself."""
-    client = _client(address, kit, job_key.job_name(job_key.read(run)), files, run)
-    chunks = client.fetch("", 0, provider_client.LOG)
+    chunks = _client(address, kit, None, files, run).fetch("", 0, provider_client.LOG)
     say(b"".join(chunks).decode(errors="replace"), end="")
 
 
 def _client(
     address: str, kit: Path | None, job: str | None, files: list[Path] | None, run: Path | None = None
 ) -> ProviderClient:
-    """Of the job in `files`, only `privacy.attestation` counts."""
+    """Of the job in `files`, only `privacy.attestation` counts. The key in a `run` names its job."""
+    attestation = draft(read_layers(files, None)).privacy.attestation
+    if run:
+        if not attestation:
+            raise InputError(
+                "add -c with the job that has privacy.attestation; an ordinary provider reads a job's log itself"
+            )
+        job = job_key.job_name(job_key.read(run))
     own = str(kit) if kit else provider_client.only_kit(address)
     found = build({"provider": {"address": address, "job": job, "kit": own}}).provider
     assert found
-    attestation = draft(read_layers(files, None)).privacy.attestation
-    if run and not attestation:
-        raise InputError("add -c with the job that has privacy.attestation")
     return ProviderClient(found, attestation=attestation, run=run)
 
 
@@ -188,9 +191,10 @@ def _requirements(files: list[Path] | None, root: Path | None) -> Requirements:
     return Requirements.model_validate(stated.model_dump(exclude={"measurements"}))
 
 
-def _table(rows: Iterable[pb.Job]) -> str:
-    lines = [f"{'':40}{'':10}{'seconds':>10}{'traffic':>12}{'disk':>12}"]
+def _table(rows: Collection[pb.Job]) -> str:
+    width = max([39, *(len(row.name) for row in rows)])
+    lines = [f"{'':{width}} {'':10}{'seconds':>10}{'traffic':>12}{'disk':>12}"]
     for row in rows:
         used = f"{row.seconds:10,.0f}{size_text(row.bytes):>12}{size_text(row.disk):>12}"
-        lines.append(f"{row.name:39} {row.state:10}{used}  {row.reason}".rstrip())
+        lines.append(f"{row.name:{width}} {row.state:10}{used}  {row.reason}".rstrip())
     return "\n".join(lines) if len(lines) > 1 else "There is no job."

@@ -11,7 +11,7 @@ from splitfl.core.errors import InputError, RunError
 from splitfl.inference import prediction
 from splitfl.inference.session import FOR_EVER, Checkpoint, Session, read_only_party
 from splitfl.job import saved
-from splitfl.job.load import load_over, override
+from splitfl.job.load import load_over, override, read_layers
 from splitfl.job.names import OWNER, SCHEDULER, owner_of
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import Config
@@ -128,5 +128,8 @@ def _saved_job(folder: Path, files: Sequence[Path], pairs: Sequence[str]) -> Con
     if not (folder / saved.FILE).exists():
         raise InputError(f"{folder} has no {saved.FILE}; give the folder that this process trained in")
     config = load_over(migrations.saved_settings(folder), files, pairs)
-    # A text takes one owner.
-    return override(config, {"federation.min_owners": 1}) if topology_of(config).row_owners else config
+    # A provider's service sets it for a session, whose job has only the owners who take part.
+    is_set = any("federation.min_owners" in layer for layer in read_layers(None, pairs))
+    if is_set or not topology_of(config).row_owners:
+        return config
+    return override(config, {"federation.min_owners": 1})  # A text takes one owner.

@@ -41,22 +41,28 @@ def submit(config: Config, run: Path, names: Collection[str], stop: threading.Ev
     name = service.job or _remembered(run)
     if not (name or SCHEDULER in names):
         raise InputError("add --job with the name that the coordinator's splitfl launch has printed")
-    if attestation := config.privacy.attestation:
-        name = _attested_name(run, name, bool(run_id), SCHEDULER in names)
+    attestation = config.privacy.attestation
+    has_new_key = bool(attestation) and not (run / job_key.FILE).exists()
+    if has_new_key:
+        _create_key(run, service.job, bool(run_id), SCHEDULER in names)
+    if attestation:
+        if SCHEDULER in names and not run_id:  # An earlier attempt, without this key, may have left its name.
+            name = service.job
+        name = _attested_name(run, name)
         root = attestation.root and str(Path(attestation.root).expanduser().absolute())
         config = override(config, {"privacy.attestation.root": root})
     if not name:
         name = f"job-{secrets.token_hex(4)}"
         _remember(run, name)
     config = override(with_kit(config), {"provider.job": name})
-    client = ProviderClient.of(config, run, stop)
-    if SCHEDULER in names:
-        digests = model_digests.of_run(config, run, bool(run_id)) if attestation else None
-        job = client.submit(job_fingerprint(config), config, topology.at_site(PROVIDER), run_id, digests)
-        others = f" The other owners add --job {job.name}." if topology.owners else ""
-        if others and attestation:
-            others += f" Each needs a copy of {run / job_key.FILE} in its own run's folder. Keep it from the provider."
-        log.info("The provider has taken the job %s.%s", job.name, others)
+    try:
+        client = ProviderClient.of(config, run, stop)
+        if SCHEDULER in names:
+            _hand_over(client, config, run, run_id)
+    except InputError:
+        if has_new_key:  # It opens nothing, and would keep a job without attestation out of this folder.
+            (run / job_key.FILE).unlink()
+        raise
     _remember(run, name)
     return override(config, {"provider.exports": client.await_start().exports})
 
@@ -70,20 +76,38 @@ def with_kit(config: Config) -> Config:
     return override(config, {"provider.kit": kit})
 
 
-def _attested_name(run: Path, given: str | None, has_begun: bool, submits: bool) -> str:
-    """The site that submits the job makes its key, and the name follows from that."""
+def _hand_over(client: ProviderClient, config: Config, run: Path, run_id: str) -> None:
+    topology, is_attested = topology_of(config), bool(config.privacy.attestation)
+    digests = model_digests.of_run(config, run, bool(run_id)) if is_attested else None
+    job = client.submit(job_fingerprint(config), config, topology.at_site(PROVIDER), run_id, digests)
+    lines = [f"The provider has taken the job {job.name}."]
+    if is_attested and not run_id:
+        lines.append(f"Only {run / job_key.FILE} opens it: back that file up, and keep it from the provider.")
+    if topology.owners:
+        lines.append(f"The other owners add --job {job.name}.")
+        if is_attested:
+            lines.append(f"Each needs a copy of {run / job_key.FILE} in its own run's folder.")
+    log.info("%s", " ".join(lines))
+
+
+def _create_key(run: Path, given_name: str | None, has_begun: bool, submits: bool) -> None:
+    """Only the site that submits a new job may."""
     path = run / job_key.FILE
-    if not path.exists():
-        if not submits:
-            raise InputError(f"copy the {job_key.FILE} from the coordinator's run to {path}")
-        if has_begun:
-            raise InputError(
-                f"this run has begun, and has no {path}; restore that from a backup or, if the run began without"
-                " privacy.attestation, choose another --out"
-            )
-        if given:
-            raise InputError("an attested job is named for its key; leave out --job, and use a new --out")
-        job_key.create(run)
+    if not submits:
+        raise InputError(f"copy the {job_key.FILE} from the coordinator's run to {path}")
+    if has_begun:
+        raise InputError(
+            f"this run has begun, and has no {path}; restore that from a backup or, if the run began without an"
+            " attested provider, choose another --out"
+        )
+    if given_name:
+        raise InputError("an attested job is named for its key; leave out --job")
+    job_key.create(run)
+
+
+def _attested_name(run: Path, given: str | None) -> str:
+    """It follows from the key. Another site's job has that tenant's name in front."""
+    path = run / job_key.FILE
     name = job_key.job_name(job_key.read(run))
     if given and given.rpartition("/")[2] != name:
         raise InputError(f"{path} is the key of the job {name}, not of {given}; check --job, or restore that file")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from splitfl.core.control import Control
+from splitfl.core.errors import InputError
 from splitfl.engines.ranks.world import World
 from splitfl.engines.stage import Stage
 from splitfl.federation import extensions
@@ -34,7 +35,7 @@ from splitfl.runtime.scheduler.commits import CommitLog
 from splitfl.runtime.scheduler.extension import SchedulerExtension
 from splitfl.runtime.scheduler.manager import Manager
 from splitfl.tasks.registry import load_task
-from splitfl.transport import attested
+from splitfl.transport import attested, job_key
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Finished, Mailbox
@@ -115,6 +116,8 @@ def prepare(
     """All that comes before the first link of the processes `names`. Returns False if it was stopped."""
     if not in_memory:
         attested.require_service(config, run)
+    elif job_key.is_in(run):
+        raise InputError(f"{run} is a run at an attested provider; add --provider HOST:PORT, or choose another --out")
     consent.require(submission.with_kit(config), names)
     consent.forewarn(config, names)
     guard_run(config, run, names)

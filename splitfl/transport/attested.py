@@ -98,7 +98,7 @@ def certificate_at(address: str) -> bytes | None:
         if isinstance(error, ssl.SSLError) and error.reason in NOT_TLS:
             return None
         raise Unreachable(f"no answer at {address}") from None
-    except ValueError:
+    except (ValueError, TypeError, x509.InvalidVersion):  # OpenSSL takes certificates that cryptography cannot read.
         return None
 
 

@@ -10,6 +10,7 @@ from splitfl.core import files
 from splitfl.job.names import PROVIDER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology
+from splitfl.privacy.attestation.evidence import Technology
 from splitfl.privacy.attestation.report import Report
 from splitfl.transport.security import is_loopback
 
@@ -19,7 +20,7 @@ ATTESTATIONS = "attestations"
 
 
 class Attested(BaseModel, frozen=True):
-    technology: str
+    technology: Technology
     measurement: str
     # False if the job has named a root of its own.
     vendor_root: bool

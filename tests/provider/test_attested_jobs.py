@@ -114,7 +114,10 @@ def test_owners_who_share_the_key_train_one_job_and_each_checks_the_provider(mac
         shutil.copy(north / "provider.key", south)
         provider.train("south", job, south, name, sites=["south"], ports=shared)
         run = lead.result(60)
-    assert run.losses == pytest.approx(train(job, tmp_path / "solo").losses, abs=1e-5)
+        scores = splitfl.Run(south).evaluate()
+    solo = train(job, tmp_path / "solo")
+    assert run.losses == pytest.approx(solo.losses, abs=1e-5)
+    assert scores["loss"] == pytest.approx(splitfl.Run(solo.path, owner="south").evaluate()["loss"], abs=1e-5)
     assert protection.attestations(south) == protection.attestations(north) != []
 
 

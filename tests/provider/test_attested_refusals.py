@@ -1,7 +1,11 @@
 """What an owner refuses of an attested provider, and what such a provider refuses."""
 
+import logging
 import shutil
+import socket
+import ssl
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -22,7 +26,9 @@ from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.wire import attested_pb2
 from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.attested import AttestedProvider, Received
+from tests.support.commands import command
 from tests.support.confidential import Machine, Root
+from tests.support.jobs import write_job
 from tests.support.service import Provider
 
 
@@ -123,6 +129,73 @@ def test_an_attested_run_does_not_go_on_without_attestation(provider, job, tmp_p
             with pytest.raises(splitfl.InputError, match="is a run at an attested provider"):
                 supervisor.launch(build(job, wiring, {"privacy.trust": "provider"}), tmp_path / "run", Control())
     assert received.calls == []
+
+
+def test_a_simulation_leaves_an_attested_run_as_it_is(machine, job, tmp_path):
+    job_key.create(tmp_path)
+    with pytest.raises(splitfl.InputError, match="is a run at an attested provider; add --provider"):
+        training.simulate(build(job, {"privacy.attestation": machine.settings()}), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["provider.key"]
+
+
+@pytest.mark.slow
+def test_a_job_that_was_told_to_add_attestation_goes_on_in_the_same_folder(
+    provider, job, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO, "splitfl")
+    with provider.running(monkeypatch):
+        with pytest.raises(splitfl.InputError, match=r"give -c a job with privacy\.attestation"):
+            submit(provider, job, tmp_path / "run")
+        name = submit(provider, job | provider.job, tmp_path / "run")
+    assert name == job_key.job_name(job_key.read(tmp_path / "run"))
+    assert "provider.key opens it: back that file up" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_job_that_finds_an_ordinary_provider_can_trust_it_in_the_same_folder(machine, job, tmp_path, ports):
+    with Provider(tmp_path, ports).running() as ordinary:
+        with pytest.raises(splitfl.InputError, match="gives no report"):
+            submit(ordinary, job | {"privacy.attestation": machine.settings()}, tmp_path / "run")
+        name = submit(ordinary, job, tmp_path / "run")
+        assert [one.name for one in ordinary.client("acme").jobs()] == [f"acme/{name}"]
+
+
+@pytest.mark.slow
+def test_a_refusal_keeps_the_key_of_a_job_that_was_taken(provider, machine, job, tmp_path, monkeypatch):
+    with provider.running(monkeypatch):
+        submit(provider, job | provider.job, tmp_path / "run")
+    key = job_key.read(tmp_path / "run")
+    with provider.running(monkeypatch, replace(machine, debug=True)), pytest.raises(splitfl.InputError, match="debug"):
+        submit(provider, job | provider.job, tmp_path / "run")
+    assert job_key.read(tmp_path / "run") == key
+
+
+def test_a_certificate_that_only_openssl_reads_is_no_attested_service(tmp_path):
+    key, certificate = authority.self_signed(attested.NAME)
+    version_3, version_2 = bytes.fromhex("a003020102"), bytes.fromhex("a003020101")
+    odd = ssl.PEM_cert_to_DER_cert(certificate.decode()).replace(version_3, version_2, 1)
+    (tmp_path / "port.pem").write_text(key.decode() + ssl.DER_cert_to_PEM_cert(odd))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.num_tickets = 0
+    context.load_cert_chain(tmp_path / "port.pem")
+    with socket.create_server(("127.0.0.1", 0)) as port, ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: context.wrap_socket(port.accept()[0], server_side=True).close())
+        assert attested.certificate_at(f"127.0.0.1:{port.getsockname()[1]}") is None
+
+
+def test_the_log_of_an_ordinary_run_does_not_ask_for_a_key(tmp_path):
+    with pytest.raises(splitfl.InputError, match="an ordinary provider reads a job's log itself"):
+        command("jobs", "log", tmp_path, "--provider", "127.0.0.1:1")
+
+
+@pytest.mark.slow
+def test_the_list_of_jobs_has_room_for_their_names(provider, job, tmp_path, monkeypatch):
+    path = write_job(tmp_path / "job.yaml", job | provider.job)
+    with provider.running(monkeypatch):
+        submit(provider, job | provider.job, tmp_path / "run")
+        listed = command("jobs", "list", "--provider", provider.address, "--kit", tmp_path / "kits/acme", "-c", path)
+    heading, row = listed.splitlines()
+    assert len(heading) == len(row)
 
 
 def test_a_users_own_file_does_not_make_a_run_attested(job, tmp_path):

@@ -13,19 +13,11 @@ from splitfl.privacy.attestation.report import Report
 _VERIFIERS = {"sev-snp": snp.verify, "tdx": tdx.verify}
 
 
-def check(
-    evidence: bytes,
-    report_data: bytes,
-    settings: Requirements | None,
-    now: datetime | None = None,
-    *,
-    root: str | None = None,
-) -> Report:
-    """Only an `Attestation` has a list of measurements: with other settings, or with none, any measurement passes.
+def check(evidence: bytes, report_data: bytes, asked: Requirements, now: datetime | None = None) -> Report:
+    """Only an `Attestation` has a list of measurements: with bare `Requirements`, any measurement passes.
 
-    Without settings, `root` stands for `privacy.attestation.root`. Nothing here uses the network.
+    Nothing here uses the network.
     """
-    asked = settings or Requirements(root=root)
     given = decode(evidence)
     roots = Roots.read(given.technology, asked.root)
     moment = (now or datetime.now(UTC)).astimezone(UTC)

@@ -43,7 +43,7 @@ def milan(name, settings, now=JULY_2025, flip=None, key_of=None):
 def xeon(now, flip=None):
     quote = flipped((FOLDER / "tdx-quote.bin").read_bytes(), flip)
     evidence = Evidence(technology="tdx", report=quote, collateral=(FOLDER / "tdx-collateral.json").read_text())
-    return verification.check(evidence.encode(), quote[568:632], None, now)
+    return verification.check(evidence.encode(), quote[568:632], Requirements(), now)
 
 
 def test_the_milan_reports_chain_and_signature_hold():
@@ -55,7 +55,7 @@ def test_the_milan_reports_chain_and_signature_hold():
 
 def test_by_default_the_milan_report_is_genuine_but_its_firmware_is_too_old():
     with pytest.raises(InputError, match="is genuine, but its firmware is too old, with snp level 8 where 29"):
-        milan("snp", None)
+        milan("snp", Requirements())
 
 
 def test_the_milan_certificate_lasts_until_april_2030():
@@ -70,7 +70,7 @@ def test_the_milan_report_is_refused_with_a_bit_changed_or_another_chips_key(cha
         milan("snp", AS_RECORDED, **change)
 
 
-@pytest.mark.parametrize("settings", [None, AS_RECORDED], ids=["default", "as recorded"])
+@pytest.mark.parametrize("settings", [Requirements(), AS_RECORDED], ids=["default", "as recorded"])
 def test_the_debug_guest_is_refused_for_its_policy(settings):
     with pytest.raises(InputError, match="allows debugging"):
         milan("snp-debug", settings)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from splitfl.core.errors import InputError
-from splitfl.job.attestation import Attestation
+from splitfl.job.attestation import Attestation, Requirements
 from splitfl.job.load import build
 from splitfl.privacy.attestation import guest, verification
 from splitfl.privacy.attestation.evidence import Gpu, decode
@@ -26,7 +26,7 @@ def test_a_listed_measurement_under_the_named_root_is_accepted(machine):
 
 
 def test_no_default_trusts_the_test_root(machine):
-    for settings in (None, Attestation(measurements=[machine.measurement])):
+    for settings in (Requirements(), Attestation(measurements=[machine.measurement])):
         with pytest.raises(InputError, match="do not lead to AMD's or Intel's root"):
             verification.check(machine.from_platform(DATA).encode(), DATA, settings)
 
@@ -54,12 +54,12 @@ def test_a_root_that_cannot_be_read_is_the_owners_mistake(snp, name, cause):
         check(snp, root=f"{snp.root.folder}/{name}")
 
 
-def test_without_settings_any_measurement_is_shown_and_the_rest_is_checked(machine):
-    other = replace(machine, image="another")
-    shown = verification.check(other.from_platform(DATA).encode(), DATA, None, root=machine.root.file)
+def test_without_a_list_any_measurement_is_shown_and_the_rest_is_checked(machine):
+    other, asked = replace(machine, image="another"), Requirements(root=machine.root.file)
+    shown = verification.check(other.from_platform(DATA).encode(), DATA, asked)
     assert shown.measurement == other.measurement
     with pytest.raises(InputError, match="allows debugging"):
-        verification.check(replace(other, debug=True).from_platform(DATA).encode(), DATA, None, root=machine.root.file)
+        verification.check(replace(other, debug=True).from_platform(DATA).encode(), DATA, asked)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_the_gpus_state_cannot_be_changed_on_the_way(machine, monkeypatch, claim
 )
 def test_what_is_not_evidence_gets_a_sentence(evidence):
     with pytest.raises(InputError, match="evidence cannot be read"):
-        verification.check(evidence, DATA, None)
+        verification.check(evidence, DATA, Requirements())
 
 
 def test_evidence_beyond_a_mebibyte_is_not_read(snp):
