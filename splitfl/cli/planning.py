@@ -49,7 +49,8 @@ def init(
     rows = "images" if task_of(config).reads == "images" else f"rows of {config.data.seq_length} tokens"
     say(f"Wrote {out}: {config.train.steps} steps of {config.train.batch_size} {rows}.")
     say(f"  splitfl data -c {shlex.quote(str(out))}      # shows what will be trained on")
-    say(f"  splitfl launch -c {shlex.quote(str(out))}    # trains")
+    provider = " --provider HOST:PORT" if config.privacy.attestation else ""
+    say(f"  splitfl launch -c {shlex.quote(str(out))}{provider}    # trains")
 
 
 @app.command("plan")

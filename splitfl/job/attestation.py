@@ -14,6 +14,13 @@ def _measurement(value: Any) -> str:
     return value.strip().lower()
 
 
+def _measurements(value: Any) -> Any:
+    found = listed(value)
+    if not (found and isinstance(found, list)):
+        raise ValueError("should list a measurement; splitfl attest HOST:PORT shows a provider's")
+    return found
+
+
 Measurement = Annotated[str, BeforeValidator(_measurement)]
 Level = Annotated[Whole, Field(le=255)]
 TdxStatus = Literal[
@@ -59,4 +66,4 @@ class Requirements(Section):
 
 
 class Attestation(Requirements):
-    measurements: Annotated[list[Measurement], Field(min_length=1), BeforeValidator(listed)]
+    measurements: Annotated[list[Measurement], BeforeValidator(_measurements)]

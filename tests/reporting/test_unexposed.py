@@ -45,6 +45,12 @@ def test_the_refusal_advises_both_ways_to_do_without_trust(job):
     assert "max_recovered" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("value", [True, []])
+def test_attestation_without_a_measurement_is_told_where_to_get_one(value):
+    with pytest.raises(InputError, match="should list a measurement; splitfl attest HOST:PORT"):
+        build({"privacy.attestation": value})
+
+
 def test_the_plan_gives_the_bytes_of_a_sum(owners, tmp_path):
     job = owners | ALONE | {"model.hidden_size": 128}
     path = write_job(tmp_path / "job.yaml", job)

@@ -107,6 +107,8 @@ class UnexposedPage(SitePage):
         if self._topology.has_provider:
             yield "A flaw in the processor or the listed software, and someone who tampers with the machine's memory."
             yield "Whether the listed measurement is that of honest software. Whoever listed it had to check that."
+        if self._topology.has_provider and self._topology.row_owners:
+            yield "A coordinator who connects to the provider under this site's name."
         if self._shares_ends:
             yield "Owners who pool what they know, or who break the protocol, and better attacks than ours."
         if self._privacy.dp:
