@@ -73,12 +73,14 @@ def stated_in(layers: Sequence[Settings]) -> set[str]:
 def engines(config: Config, stated: Collection[str]) -> Settings:
     """For the roles and the parties that have none. The code of a user's own model decides its engine."""
     found: Settings = {}
+    # Only torch clips a table's rows together, which is many times as fast as one at a time.
+    is_faster_on_torch = config.model.pretrained or (config.model.is_tabular and config.privacy.dp)
     for name in (*PARTY_ROLES, *config.parties.named):
         if config.model.is_custom or f"parties.{name}.engine" in stated or f"parties.{role_of(name)}.engine" in stated:
             continue
         device = config.party(name).device
         if name in PARTY_ROLES or device != config.party(str(role_of(name))).device:
-            suits_torch = device == "gpu" or (device == "cpu" and config.model.pretrained)
+            suits_torch = device == "gpu" or (device == "cpu" and is_faster_on_torch)
             if suits_torch and torch.is_installed():
                 found[f"parties.{name}.engine"] = "torch"
             elif config.model.pretrained or name not in PARTY_ROLES:
