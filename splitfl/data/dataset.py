@@ -148,7 +148,10 @@ class RowDataset(ABC, Generic[Contents, Batch]):
     def _hold_out(self, fraction: float) -> None:
         rows = self.kept[TRAIN]
         identities = self.identities(TRAIN, rows)
-        is_held = held_out.share_of(range(len(rows)) if self.began_earlier else identities, fraction)
+        if self.job.config.privacy.dp:
+            is_held = held_out.share_by_content(identities, fraction)
+        else:
+            is_held = held_out.share_of(range(len(rows)) if self.began_earlier else identities, fraction)
         self.kept[TRAIN], self.kept[EVAL] = rows[~is_held], rows[is_held]
         self.contents[EVAL], self.before_hold_out[EVAL] = self.contents[TRAIN], self.before_hold_out[TRAIN]
         if self.began_earlier:

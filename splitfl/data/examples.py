@@ -205,9 +205,10 @@ class Examples(RowDataset[Pieces, ExampleBatch]):
 
     @functools.cached_property
     def _rows_by_content(self) -> dict[str, list[Hashable]]:
+        whole = bool(self.job.config.privacy.dp)
         if self.job.data.eval:
-            return rows_by_content(self.contents)
-        return dict.fromkeys((TRAIN, EVAL), rows_by_content({TRAIN: self.contents[TRAIN]})[TRAIN])
+            return rows_by_content(self.contents, whole)
+        return dict.fromkeys((TRAIN, EVAL), rows_by_content({TRAIN: self.contents[TRAIN]}, whole)[TRAIN])
 
     def _places_of_trained_rows(self) -> list[int]:
         """Among those before the hold-out, which the two ends have in the same order."""

@@ -15,6 +15,11 @@ def share_of(identities: Sequence[Hashable], fraction: float) -> np.ndarray:
     return is_held_out[examples]
 
 
+def share_by_content(identities: Sequence[Hashable], fraction: float) -> np.ndarray:
+    """About that share. The first example is always in it, and no other depends on the rest."""
+    return np.array([one == identities[0] or sampler.is_held_out_by_content(one, fraction) for one in identities], bool)
+
+
 def are_among(identities: Sequence[Hashable], others: Sequence[Hashable]) -> np.ndarray:
     known = set(others)
     return np.array([identity in known for identity in identities], bool)

@@ -85,10 +85,10 @@ def shown_row(arrays: Tensors, row: int) -> list[str]:
     ]
 
 
-def rows_by_content(contents: Mapping[str, Pieces]) -> dict[str, list[Hashable]]:
+def rows_by_content(contents: Mapping[str, Pieces], whole: bool = False) -> dict[str, list[Hashable]]:
     """By key: each row's inputs and its id, in short. Ids count only if all rows have them, and images' names never."""
     pieces = [piece for own in contents.values() for piece in own.with_inputs]
-    same_bytes = copies.identities(path for piece in pieces for path in piece.images)
+    same_bytes = copies.identities((path for piece in pieces for path in piece.images), whole)
     have_ids = all(piece.named for piece in pieces)
 
     def rows_of(piece: Piece) -> Sequence[Hashable]:

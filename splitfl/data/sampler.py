@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from enum import Enum, auto
 
 import numpy as np
@@ -60,6 +61,11 @@ def rows_in_order(batch: int, batch_size: int, rows: int) -> np.ndarray:
 def is_held_out(index: int, fraction: float) -> bool:
     """One of each run of 1 / `fraction` items, and always the first. It needs no count, so it works on a stream."""
     return index == _chosen(math.floor(index * fraction + 1e-9), fraction)
+
+
+def is_held_out_by_content(identity: Hashable, fraction: float) -> bool:
+    """For DP-SGD. By places, one record more would move many others in and out of training, and the model show it."""
+    return int.from_bytes(seeds.digest("held out by content", identity)[:8], "little") < fraction * 2**64
 
 
 def hold_out(rows: np.ndarray, fraction: float, first: int = 0) -> tuple[np.ndarray, np.ndarray]:

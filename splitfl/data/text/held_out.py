@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from splitfl.data.sampler import is_held_out
+from splitfl.data.sampler import is_held_out, is_held_out_by_content
 from splitfl.data.text.messages import plain_content
 from splitfl.data.text.records import Chat, Pair
 from splitfl.data.text.tool_calls import CallForm
@@ -33,8 +33,9 @@ class Digests:
 class Split:
     """Holds out a fraction of the distinct items. A copy goes where its first went."""
 
-    def __init__(self, fraction: float) -> None:
-        self._fraction, self._distinct = fraction, itertools.count()
+    def __init__(self, fraction: float, by_content: bool = False) -> None:
+        """`by_content`, the first item is held out, and no other depends on the rest."""
+        self._fraction, self._by_content, self._distinct = fraction, by_content, itertools.count()
         self._trained, self._held = Digests(), Digests()
 
     def holds_out(self, digest: bytes | None) -> bool:
@@ -43,7 +44,11 @@ class Split:
             return False
         if digest and digest in self._held:
             return True
-        is_held = is_held_out(next(self._distinct), self._fraction)
+        place = next(self._distinct)
+        if self._by_content:
+            is_held = place == 0 or is_held_out_by_content(digest, self._fraction)
+        else:
+            is_held = is_held_out(place, self._fraction)
         if digest:
             (self._held if is_held else self._trained).add(digest)
         return is_held

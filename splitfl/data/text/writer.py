@@ -126,7 +126,8 @@ class CorpusWriter:
         outputs = [self._write_unless_excluded, *(part.write for part in self._parts[1:])]
         self._packers = [Packer(data.seq_length, encoder.eod_id, output, not by_record) for output in outputs]
         self._by_rows = Packer(data.seq_length, encoder.eod_id, self._share_out) if fraction else self._packers[0]
-        self._record_split, self._row_split, self._whole_files = Split(fraction), Split(fraction), Digests()
+        self._record_split, self._row_split = Split(fraction, by_content=by_record), Split(fraction)
+        self._whole_files = Digests()
         self._lost = LostCharacters(encoder.tokenizer)
         # Not yet tokenised: all pieces of text, or all examples.
         self._batch: list[_Queued] = []

@@ -11,9 +11,11 @@ from splitfl.core.errors import InputError, reason
 _SAMPLE_BYTES = 4096
 
 
-def identities(paths: Iterable[Path]) -> dict[Path, Hashable]:
-    """Those of two files are equal if their bytes are."""
+def identities(paths: Iterable[Path], whole: bool = False) -> dict[Path, Hashable]:
+    """Those of two files are equal if their bytes are. If each is read `whole`, its own depends on no other file."""
     try:
+        if whole:
+            return {path: files.sha256(path) for path in paths}
         found: dict[Path, Hashable] = {path: path.stat().st_size for path in paths}
         for closer_look in (_sample, files.sha256):
             counts = Counter(found.values())

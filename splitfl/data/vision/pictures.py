@@ -100,7 +100,8 @@ class Pictures(Labelled):
 
     @functools.cached_property
     def _file_identities(self) -> dict[Path, Hashable]:
-        return copies.identities(one.content.path for examples in self.contents.values() for one in examples)
+        paths = (one.content.path for examples in self.contents.values() for one in examples)
+        return copies.identities(paths, whole=bool(self.job.config.privacy.dp))
 
     @functools.cached_property
     def _extents(self) -> np.ndarray:

@@ -6,6 +6,7 @@ import pytest
 
 import splitfl
 from splitfl.core.errors import InputError, SplitflError
+from splitfl.data.vision import copies
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.tasks.registry import load_task, open_dataset
@@ -28,6 +29,37 @@ def test_a_language_models_record_has_one_row_to_itself_and_its_copies_have_none
     )
     batch = dataset.batch("data.train", [0, 1, 2], 3)
     assert dataset.rows("data.train") == 3 and batch.counted.sum(1).tolist() == [2, 2, 8]
+
+
+def test_one_record_more_moves_no_other_text_in_or_out_of_training(tmp_path):
+    def trained_on(name, texts):
+        job = DP | {"data.seq_length": 8, "data.eval_fraction": 0.2}
+        path = write_lines(tmp_path / name, [{"text": text} for text in texts])
+        dataset = dataset_of(job | {"data.train": path}, tmp_path)
+        rows = dataset.rows("data.train")
+        return {row.tobytes() for row in dataset.corpora["data.train"].read(list(range(rows)), rows)}
+
+    texts = [str(number) for number in range(200)]
+    without = trained_on("a.jsonl", texts)
+    assert 140 < len(without) < 180
+    for place in (0, 7):
+        assert len(trained_on(f"{place}.jsonl", [*texts[:place], "new", *texts[place:]]) ^ without) <= 1
+
+
+def test_one_record_more_moves_no_other_row_in_or_out_of_training_at_either_end(tmp_path):
+    job = table_job(tmp_path, rows=200) | {"data.eval_fraction": 0.2}
+    without = dataset_of(job, tmp_path, "head").kept["data.train"]
+    header, first, *lines = (tmp_path / "rows.csv").read_text().splitlines()
+    (tmp_path / "rows.csv").write_text("\n".join([header, first, "30,york,no", *lines]))
+    with_it = dataset_of(job, tmp_path, "embedding").kept["data.train"]
+    assert 140 < len(without) < 180 and with_it[with_it > 1].tolist() == (without + 1).tolist()
+
+
+def test_an_images_identity_can_be_free_of_the_other_files(tmp_path):
+    first, second = tmp_path / "a", tmp_path / "b"
+    first.write_bytes(b"a")
+    second.write_bytes(b"b")
+    assert copies.identities([first], whole=True)[first] == copies.identities([first, second], whole=True)[first]
 
 
 def test_running_text_has_no_records(tmp_path):
