@@ -131,7 +131,9 @@ class Fitting:
     def _cuts(self) -> Settings:
         """A block at each end stays with the owner, if the backbones can spare it."""
         model = self._config.model
-        keys = self.unset(dict.fromkeys(("model.embedding_blocks", "model.head_blocks")))
+        keys = self.unset({"model.embedding_blocks": None})
+        if model.backbones:
+            keys |= self.unset({"model.head_blocks": None})
         if not keys:
             return {}
         left = self.outline.blocks - model.embedding_blocks - model.head_blocks - len(keys)

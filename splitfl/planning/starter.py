@@ -31,6 +31,11 @@ _COMMENTS = {
     "optimizer.decay_steps": "change it with train.steps: the learning rate is 0 from here on",
     "parties.backbone.engine": "torch or mindspore; add `device: gpu` where there is one",
 }
+_COMMENTS_WITHOUT_PROVIDER = _COMMENTS | {
+    "model.backbones": "no provider: the whole model runs at the owner",
+    "parties.head.engine": _COMMENTS["parties.backbone.engine"],
+    "model.embedding_blocks": "blocks that the embedding runs; the head runs the rest",
+}
 
 
 class Starter(NamedTuple):
@@ -74,10 +79,14 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
         chosen |= {"train.steps": steps} | defaults.schedule(steps, bool(config.train.eval_every), {})
     if fitting.described.model.task:
         chosen["model.task"] = fitting.described.model.task
-    settings = {"model.pretrained": model} | chosen | settling.engines(config, stated) | settings
+    chosen |= settling.engines(config, stated)
+    if not topology.has_provider:
+        chosen.pop("parties.backbone.engine", None)
+    settings = {"model.pretrained": model} | chosen | settings
     config = build(settings)
     has_section = any(key.startswith("privacy.") for key in settings)
-    return Starter(_commented(settings) + _choice_of_trust(config, has_section), config)
+    comments = _COMMENTS if topology.has_provider else _COMMENTS_WITHOUT_PROVIDER
+    return Starter(_commented(settings, comments) + _choice_of_trust(config, has_section), config)
 
 
 def _choice_of_trust(config: Config, has_section: bool) -> str:
@@ -94,7 +103,7 @@ def _choice_of_trust(config: Config, has_section: bool) -> str:
     return textwrap.fill(text, 118, initial_indent="# ", subsequent_indent="# ") + f"\n{line}\n"
 
 
-def _commented(settings: Settings) -> str:
+def _commented(settings: Settings, comments: dict[str, str]) -> str:
     lines = [
         "# A job for splitfl. Paths are relative to the working directory, and docs/configuration.md has every key."
     ]
@@ -107,5 +116,5 @@ def _commented(settings: Settings) -> str:
         above = sections
         # JSON is YAML, and quotes whatever a path holds.
         line = f"{'  ' * len(sections)}{name}: {json.dumps(settings[key], ensure_ascii=False)}"
-        lines.append(f"{line:26}  # {_COMMENTS[key]}" if key in _COMMENTS else line)
+        lines.append(f"{line:26}  # {comments[key]}" if key in comments else line)
     return "\n".join(lines) + "\n"

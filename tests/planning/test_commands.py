@@ -38,6 +38,13 @@ def test_init_writes_a_job_that_fits_the_data_and_learns_without_a_warning(model
         command("init", "--model", model, "--data", data, "--out", job)
 
 
+def test_init_without_a_provider_writes_nothing_for_one(model, tmp_path):
+    data = write_records(tmp_path / "a.jsonl", [{"text": f"{n} vans"} for n in range(20)])
+    command("init", "--model", model, "--data", data, "--out", tmp_path / "job.yaml", "--set", "model.backbones=0")
+    text = (tmp_path / "job.yaml").read_text()
+    assert not any(word in text for word in ("backbone:", "head_blocks", "provider's")) and "device: gpu" in text
+
+
 def test_data_marks_what_the_loss_counts_and_counts_what_is_cut(tmp_path):
     records = [
         {"prompt": "1+1=", "completion": "2\x1b"},

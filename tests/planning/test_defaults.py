@@ -113,6 +113,8 @@ def test_a_job_without_a_pretrained_model_is_the_demo():
         (True, {}, False, ["mindspore"] * 3),
         (True, {"parties.backbone.device": "ascend"}, True, ["torch", "mindspore", "torch"]),
         (True, {"parties.head.engine": "mindspore"}, True, ["torch", "torch", "mindspore"]),
+        (False, {"model.family": "tabular", "privacy.dp.epsilon": 8}, True, ["torch"] * 3),
+        (False, {"model.family": "tabular", "privacy.dp.epsilon": 8}, False, ["mindspore"] * 3),
         (False, {"parties.backbone.device": "gpu"}, True, ["mindspore", "torch", "mindspore"]),
         (
             False,
