@@ -60,6 +60,8 @@ def describe(findings: dict[str, Any]) -> str:
 def verdict_on_sums(sums: dict[str, Any]) -> str:
     """What the terminal and the report say of an audit's `sums`."""
     if sums["recovered"] is None:
+        if sums.get("dp"):
+            return f"{sums['note']} privacy.dp bounds what they show of any one record."
         return f"{sums['note']} Without privacy.dp, assume that another owner can learn of this data from them."
     text = (
         f"From one sum of the others' {sums['what']}, an owner finds {sums['recovered']:.1%} of their distinct tokens,"

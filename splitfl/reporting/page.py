@@ -42,7 +42,11 @@ class _Account:
             records = list(_own_figures(records, self.site.name))
         self.steps = [record for record in records if isinstance(record, StepRecord)]
         self.evaluations = [record for record in records if isinstance(record, EvalRecord)]
+        # Such a step has no loss, times or bytes, and counts records.
+        self.has_dp = any(step.epsilon is not None for step in self.steps)
         self.unit = "rows" if any(line.unit == "rows" for line in self.evaluations) else "tokens"
+        if self.has_dp:
+            self.unit = "records"
         self.comparison = comparison.read(run, self.steps[-1].step) if self.steps else None
         self.roc = self.comparison and chart.roc(
             {"together": self.comparison.joint_roc, f"{self.comparison.owner} alone": self.comparison.alone_roc}

@@ -9,6 +9,7 @@ from splitfl.job.load import build
 from splitfl.launch import consent
 from splitfl.privacy.exposure import exposures
 from splitfl.reporting import page
+from tests.privacy.dp.support import OWNERS, fixed_noise, table_job
 from tests.support.commands import command
 from tests.support.jobs import train, write_job
 from tests.support.owners import federation, only
@@ -67,3 +68,14 @@ def test_an_owners_page_says_that_there_was_no_provider(owners, tmp_path):
     html = page.render([tmp_path], False, "east")
     assert "There was no provider" in html and "The other owners got only sums over all owners." in html
     assert "the provider can read" not in html.lower()
+
+
+@pytest.mark.slow
+def test_under_dp_the_audit_and_the_pages_tell_of_nothing_that_a_step_lacks(tmp_path, monkeypatch):
+    fixed_noise(monkeypatch, 1)
+    run = train(table_job(tmp_path, owners=OWNERS) | ALONE | {"train.steps": 1}, tmp_path / "run").path
+    assert "privacy.dp bounds what they show" in command("audit", run, "--owner", "east")
+    for folder, owner in ((run / "east-head", "east"), (run, None)):
+        html = page.render([folder], False, owner)
+        assert "held-out losses" in html and "records a second" in html
+        assert not any(words in html for words in ("not finite", "Bytes sent", "Without privacy.dp", "rows is"))

@@ -83,7 +83,7 @@ def _of_the_sums(stored: StoredRun, effort: Effort, owners: int) -> dict[str, An
             Subject(config, stored.run, weights, Store(stored.head_folder).data_state(), step, step), effort, owners
         )
     except NoAttack as what:
-        return {"recovered": None, "note": f"splitfl has no attack on {what}."}
+        return {"recovered": None, "dp": bool(job.privacy.dp), "note": f"splitfl has no attack on {what}."}
 
 
 def audit_for_gate(config: Config, run: Path, step: int, planned: int, sendings: int) -> dict[str, Any]:

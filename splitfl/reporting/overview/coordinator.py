@@ -25,6 +25,6 @@ class CoordinatorPage(SitePage):
         yield "An owner's own page says what a test recovered."
 
     def _received(self) -> Iterator[str]:
-        yield "Each owner's losses, and how much data it has."
+        yield f"Each owner's {self._losses}, and how much data it has."
         if self._topology.ends_are_common:
             yield "The owners' updates, masked so that it could add them up but not read them."

@@ -39,6 +39,7 @@ class SitePage(ABC):
         self._exposures = [one for one in site.history.exposures if one.owner == site.name]
         self._shares_ends = len(self._topology.row_owners) > 1 and self._topology.ends_are_common
         self._sums = (site.audit or {}).get("sums")
+        self._losses = "held-out losses" if self._privacy.dp else "losses"
 
     @abstractmethod
     def verdict(self) -> tuple[str, str]:
@@ -92,7 +93,7 @@ class SitePage(ABC):
             what = "updates" if self._config.federation.ends == "shared" else "weights"
             yield f"The other owners got sums of all owners' {what}, this site's among them."
         if self._topology.row_owners:
-            yield "The coordinator learnt this site's losses, and how much data it has."
+            yield f"The coordinator learnt this site's {self._losses}, and how much data it has."
 
     def _recovered_from_sums(self) -> Iterator[str]:
         if words := words_in_sums(self._config):

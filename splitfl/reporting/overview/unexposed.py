@@ -32,7 +32,7 @@ class UnexposedPage(SitePage):
             "What left the site, and to whom": self._what_left(),
             "What could be recovered": self._recovered(),
             "Which defences were on": [*self._attested(), *self._defences()] or ["None."],
-            "Whether the links were encrypted": self._encryption() if self._sent_anything else ["There was none."],
+            "Whether the links were encrypted": self._encryption() if self._sent_anything else ["There was no link."],
             "What the other side keeps": [*self._kept()] or ["Nothing."],
             "What this does not cover": self._not_covered(),
             "What to change": [*self._changes()] or ["We know of no setting that would help much more."],
@@ -58,7 +58,7 @@ class UnexposedPage(SitePage):
 
     def _verdict_on_the_provider(self) -> tuple[str, str]:
         if not self._topology.has_provider:
-            return f"There was no provider, and the whole model ran where the {self._data} is kept.", MIXED
+            return f"There was no provider, and the whole model ran at the site that holds the {self._data}.", MIXED
         if self._is_simulated:
             return "The provider was simulated on this machine, so no provider has proved anything yet.", MIXED
         if not self._site.attestations:
