@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import (
+    dp,
     flower,
     identifiers,
     kills,
@@ -51,6 +52,7 @@ BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "masking": privacy.masking,
     "narrow": narrow.measure,
     "sums": sums.measure,
+    "dp": dp.measure,
     "kills": kills.measure,
 }
 

@@ -46,7 +46,7 @@ def measure(_: Path | None) -> str:
             f"Flower, {_LOCAL_STEPS} local steps": _flowers(folder / "flower-10", _LOCAL_STEPS, python),
         }
         # The most that a contender with local steps uses, so that neither is cut short by a few bytes or seconds.
-        _, _, *local = curves.values()
+        local = list(curves.values())[2:]
         most_bytes, most_seconds = max(one.bytes.sum() for one in local), max(one.seconds.sum() for one in local)
         rows = []
         for name, curve in curves.items():
@@ -124,7 +124,8 @@ def _flowers(folder: Path, local_steps: int, python: str) -> Curve:
         command = [python, str(_BASELINE), "evaluate", str(folder), *map(str, exchanges)]
         return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
-    return Curve(*(np.array([one[key] for one in rounds]) for key in ("seconds", "bytes")), perplexities)
+    seconds, sent = (np.array([one[key] for one in rounds]) for key in ("seconds", "bytes"))
+    return Curve(seconds, sent, perplexities)
 
 
 def _is_open(port: int) -> bool:
