@@ -86,6 +86,11 @@ class Examples(RowDataset[Pieces, ExampleBatch]):
         if self.job.config.by_columns:
             return self.normalised_ids(key, rows)
         if not self._are_whole:
+            if self.job.config.privacy.dp and self.job.data.eval_fraction and not self.job.data.eval:
+                raise InputError(
+                    "privacy.dp holds records out by their content, and the head does not have the inputs; give"
+                    f" {self.job.key(EVAL)} in place of data.eval_fraction"
+                )
             return super().identities(key, rows)
         found = self._rows_by_content[key]
         return [found[row] for row in rows.tolist()]

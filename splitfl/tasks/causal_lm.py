@@ -70,7 +70,8 @@ def _added_tokens(config: Config, dataset: TextDataset, files: Pretrained, data_
         return dataset.added_tokens(rows)
     # A model's own tokenizer may list a token that only its larger versions have, as Gemma 3's does for images.
     is_its_own = dataset.tokenizer_name == str(files.folder / tokenizer.FILE)
-    if is_its_own and all(corpus.contents.max_id < rows for corpus in dataset.corpora.values()):
+    is_unused = all(corpus.contents.max_id < rows for corpus in dataset.corpora.values())
+    if is_its_own and (is_unused or config.privacy.dp):  # There, no one record may decide which rows are trained.
         return []
     return [] if migrations.began_without_added_tokens(data_state) else dataset.added_tokens(rows)
 
