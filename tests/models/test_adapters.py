@@ -208,6 +208,7 @@ def test_each_task_starts_from_an_adapter_and_from_its_own_exported_one(tmp_path
     assert last["loss"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_exported_classifier_brings_its_task_and_its_classes_to_a_base_that_has_neither(tmp_path):
     settings = tasks.make_job(tmp_path, "text-classification") | {"lora.rank": 2, "train.steps": 1}
     transformers.AutoModel.from_pretrained(tmp_path / "model").save_pretrained(tmp_path / "model")

@@ -71,6 +71,7 @@ LEARNS = {
 
 
 @pytest.mark.parametrize("generation", [{}, {"no_repeat_ngram_size": 1}], ids=["greedy", "no repeats"])
+@pytest.mark.slow
 def test_exact_match_is_that_of_the_texts_that_predict_writes(tmp_path, generation):
     model = Path(make_job(tmp_path, SEQ2SEQ)["model.pretrained"])
     path = model / "generation_config.json"
@@ -84,6 +85,7 @@ def test_exact_match_is_that_of_the_texts_that_predict_writes(tmp_path, generati
     assert run.evaluations[-1]["exact_match"] == pytest.approx(1 / 3 if generation else 2 / 3)
 
 
+@pytest.mark.slow
 def test_an_entity_past_the_cut_counts_as_missed(tmp_path):
     rows = [
         {"tokens": [name, "saw", "the", "the", "rome"], "tags": ["B-PER", "O", "O", "O", "B-LOC"]} for name in WORDS

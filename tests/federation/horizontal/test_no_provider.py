@@ -87,6 +87,7 @@ def test_each_task_learns_what_it_would_with_a_provider(tmp_path, task):
     assert ours.lines("eval")[-1]["loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_head_runs_a_custom_models_backbone_too(tmp_path, engine):
     job = with_owners(own_job(tmp_path, engine)) | {"train.steps": 3, "optimizer.type": "sgd"}
     ours, theirs = train(job | ALONE, tmp_path / "ours"), train(job, tmp_path / "theirs")

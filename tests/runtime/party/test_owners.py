@@ -138,7 +138,9 @@ def test_verify_fails_when_an_owners_share_is_lost(settings, tmp_path, monkeypat
 
     add = Replica.add_gradients
     monkeypatch.setattr(
-        Replica, "add_gradients", lambda self, scale, _: add(self, scale, self._task.party.owner != "north")
+        Replica,
+        "add_gradients",
+        lambda self, scale, _, *rest: add(self, scale, self._task.party.owner != "north", *rest),
     )
     assert "gradient norm" in verify.compare(build(settings), 2, tmp_path).beyond(1e-4)
 
