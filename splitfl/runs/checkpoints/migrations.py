@@ -59,6 +59,7 @@ _IMPLIED: Settings = {
     "model.backbones": 1,
     "privacy.labels": False,
     "privacy.narrow": None,
+    "privacy.dp": None,
     "owners": None,
     "federation.by": "rows",
     "federation.ends": "shared",
