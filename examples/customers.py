@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 JOB = """\
-model: {family: tabular}
+model: {family: scorecard}
 owners:
   bank: {train: bank.csv, id: customer, labels: default}
   insurer: {train: insurer.csv, id: ID}
@@ -35,6 +35,20 @@ def tables(count: int, seed: int = 0) -> tuple[dict[str, Any], dict[str, Any]]:
     )
 
 
+def further_columns(count: int) -> dict[str, Any]:
+    """More of the insurer's, which have nothing to do with a default."""
+    rng = np.random.default_rng(1)
+    return {
+        "claims": rng.poisson(0.6, count),
+        "years insured": rng.integers(0, 30, count),
+        "sum insured": rng.lognormal(11, 0.8, count).round(-2),
+        "excess": rng.choice([0, 150, 300, 500, 1000], count),
+        "channel": rng.choice(["agent", "broker", "online", "phone"], count),
+        "region": rng.choice(["north", "east", "south", "west", "islands"], count),
+        "pays": rng.choice(["monthly", "quarterly", "yearly"], count),
+    }
+
+
 def write(path: Path, columns: dict[str, Any], rows: np.ndarray) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([list(columns), *zip(*(column[rows] for column in columns.values()), strict=True)])
@@ -43,7 +57,8 @@ def write(path: Path, columns: dict[str, Any], rows: np.ndarray) -> None:
 def main(folder: Path, count: int = 12_000) -> None:
     """Each knows about five in six of the people, in its own order."""
     folder.mkdir(parents=True, exist_ok=True)
-    for seed, (name, columns) in enumerate(zip(("bank", "insurer"), tables(count), strict=True)):
+    bank, insurer = tables(count)
+    for seed, (name, columns) in enumerate({"bank": bank, "insurer": insurer | further_columns(count)}.items()):
         write(folder / f"{name}.csv", columns, np.random.default_rng(seed).permutation(count)[: count * 5 // 6])
     (folder / "job.yaml").write_text(JOB, encoding="utf-8")
 

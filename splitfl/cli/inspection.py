@@ -9,12 +9,12 @@ from splitfl.cli.options import Run, Which, WhichOwner, takes_stdout
 from splitfl.core import outputs
 from splitfl.core.errors import InputError
 from splitfl.job.topology import topology_of
-from splitfl.privacy.audit import labels
 from splitfl.privacy.audit import run as auditing
+from splitfl.privacy.audit import site as site_audit
 from splitfl.privacy.audit.subject import Effort
 from splitfl.reporting import findings, page, site
 from splitfl.reporting.console import say
-from splitfl.runs.stored import StoredRun, open_manifest, records_folder
+from splitfl.runs.stored import records_folder
 
 app = typer.Typer()
 
@@ -37,8 +37,11 @@ def audit(
     quote: Annotated[bool, typer.Option("--quote", help="Show some of the text, and keep it in audit.json.")] = False,
 ) -> None:
     """Try to recover the data from what a provider, a partner or another owner is sent, and write RUN/audit.json."""
-    if open_manifest(run, owner).topology.by_columns:
-        say(findings.describe(labels.audit(StoredRun(run, which, owner=owner))))
+    own = site.find(run)
+    if own and own.config.by_columns:
+        if owner:
+            raise InputError("by columns, the audit is of each owner whose folder is here; leave out --owner")
+        say(findings.describe(site_audit.audit(run, own.config, which)))
         return
     auditing.require()
     effort = Effort(tokens, canaries, tuple(public_text or ()), quote)

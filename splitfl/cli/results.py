@@ -1,5 +1,6 @@
 """The commands that work from a run's checkpoints."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -23,13 +24,15 @@ from splitfl.cli.options import (
 from splitfl.cli.signals import stoppable
 from splitfl.core import prometheus
 from splitfl.core.errors import InputError
-from splitfl.inference import generation, live, prediction
+from splitfl.federation.vertical.lookup import DEFAULT_RATE
+from splitfl.inference import generation, live, prediction, review
+from splitfl.inference.scoring import partner
 from splitfl.inference.session import Session
 from splitfl.job.load import trusting
 from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER
-from splitfl.reporting import metrics
+from splitfl.reporting import explanation, metrics
 from splitfl.reporting.console import describe_evaluation, say
-from splitfl.runs.stored import StoredRun
+from splitfl.runs.stored import StoredRun, open_manifest
 
 app = typer.Typer()
 
@@ -37,6 +40,13 @@ app = typer.Typer()
 def _open(run: Path, which: str, owner: str | None, *folders: list[Path] | None) -> StoredRun:
     by_role = zip(PARTY_ROLES, folders, strict=True)
     return StoredRun(run, which, {role: given or () for role, given in by_role}, owner=owner)
+
+
+def _open_own_part(run: Path, which: str, owner: str | None, backbone: list[Path] | None) -> StoredRun:
+    """The folders of the provider and of the partners need not be here."""
+    topology = open_manifest(run, owner).topology
+    away = [PROVIDER, *map(topology.site_of, topology.partners)]
+    return StoredRun(run, which, {BACKBONE: backbone or ()}, away, owner).as_one_model()
 
 
 @app.command("eval")
@@ -115,6 +125,7 @@ def predict(
     data: Annotated[list[str], typer.Option(metavar="[OWNER=]FILE", help="The rows to predict. Repeatable.")],
     to: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Where the predictions go.")] = None,
     is_live: Annotated[bool, typer.Option("--live", help="Run this site's parties alone. Each site does so.")] = False,
+    reasons: Annotated[int, typer.Option(min=0, metavar="N", help="For a table: add each row's main reasons.")] = 0,
     which: Which = "last",
     files: Files = None,
     pairs: Pairs = None,
@@ -133,11 +144,28 @@ def predict(
         session = live.to_predict(run, which, data, files or (), pairs)
     else:
         session = Session.to_predict(_open(run, which, owner, embedding, backbone, head), data, files or (), pairs)
-    rows = session.predict(to)
+    rows = session.predict(to, reasons)
     if rows is None:
         say("The labels' owner has its predictions.")
     else:
         say(f"Wrote {rows:,} predictions to {to}", error=is_piped)
+
+
+@app.command()
+def explain(
+    run: Run,
+    which: Which = "last",
+    files: Files = None,
+    pairs: Pairs = None,
+    as_json: AsJson = False,
+    backbone: Elsewhere = None,
+    owner: WhichOwner = None,
+    trust: Trust = None,
+) -> None:
+    """Show how much each column of a table matters to the model, and a scorecard's points."""
+    stored = _open_own_part(run, which, owner, backbone)
+    found = review.explain(stored, files or (), trusting(pairs, trust))
+    say(json.dumps(found) if as_json else explanation.describe(found))
 
 
 @app.command()
@@ -147,7 +175,11 @@ def serve(
     name: PartyName = None,
     files: Files = None,
     pairs: Pairs = None,
-    address: Annotated[str | None, typer.Option("--http", metavar="HOST:PORT", help="Offer the OpenAI API.")] = None,
+    address: Annotated[str | None, typer.Option("--http", metavar="HOST:PORT", help="Offer the HTTP API.")] = None,
+    data: Annotated[list[str] | None, typer.Option(metavar="OWNER=FILE", help="A partner's table. Repeatable.")] = None,
+    rate: Annotated[
+        float, typer.Option(min=0.001, metavar="N", help="The most customers that a partner scores in a second.")
+    ] = DEFAULT_RATE,
     api_key: Annotated[str | None, typer.Option(envvar="SPLITFL_API_KEY", help="What its clients must show.")] = None,
     which: Which = "last",
     backbone: Elsewhere = None,
@@ -158,8 +190,8 @@ def serve(
 ) -> None:
     """Offer the model to applications, or one party's checkpoints to the other sites, until stopped."""
     pairs = trusting(pairs, trust)
-    if bool(role) == bool(address):
-        raise InputError("give --http HOST:PORT at the owner, or --role for one party")
+    if bool(role) == bool(address or data):
+        raise InputError("give --http HOST:PORT at the owner, --data OWNER=FILE at a partner, or --role for one party")
     if count and not role:
         raise InputError("--ranks is for --role backbone")
     control = stoppable(quiet=True)
@@ -169,11 +201,16 @@ def serve(
             pairs = [*pairs, f"parties.{name or role.value}.metrics={metrics}"]
         live.serve_party(role.value, name, run, files or (), pairs, control, count)
         return
+    if not address:
+        session = live.to_predict(run, which, data or (), files or (), pairs)
+        with prometheus.serving(metrics, "--metrics"):
+            partner.stand_by(session, data or (), rate, control.stop)
+        return
     from splitfl.inference import http  # Only this command needs a web server.
 
     def open_session() -> Session:
-        stored = StoredRun(run, which, {BACKBONE: backbone or ()}, [PROVIDER], owner).as_one_model()
+        stored = _open_own_part(run, which, owner, backbone)
         return Session.of(stored, stored.config(files or (), pairs))
 
     with prometheus.serving(metrics, "--metrics"):
-        http.serve(open_session, str(address), api_key, control.stop)
+        http.serve(open_session, address, api_key, control.stop, data or (), rate)

@@ -47,7 +47,7 @@ JOB_BYTES = _gauge("provider_used_bytes", "The traffic of the tenant's kept jobs
 
 REQUESTS = Histogram(
     "request_seconds",
-    "Requests for a text.",
+    "Requests for a text or for predictions.",
     ["result"],
     "splitfl",
     registry=REGISTRY,

@@ -28,12 +28,16 @@ EXTENTS = "extents"  # (rows, 2) or (rows, 4): a row's length, or its height and
 BOXES = "boxes"  # (rows, objects, 4), into and out of a detector's head
 PREDICTED = "predicted"  # (rows, length), out of the head: each token's likeliest label
 WRITTEN = "written"  # (rows, length), out of a head that generates: the ids of the texts that it writes
+FEATURES, CATEGORIES = "features", "categories"  # into a table's embedding: (rows, inputs), and rows of its table
+BINS, ROW_KEYS = "bins", "row_keys"  # into a scorecard's: (rows, columns), and (rows,) digests of the ids
+ROW_WEIGHTS = "weights"  # (rows,), beside a table's labels
+BLANK = -1  # in place of a bin, for a column that is left out
 NO_LABEL = -100
 # The name of the embedding's last matrix under `privacy.narrow`.
 NARROWING = "narrow.weight"
 
 # In an optimizer's state, before a weight's name. The moments are "m" and "v".
-AVERAGE = "average"
+AVERAGE, BEST = "average", "best"
 
 
 class TensorType(NamedTuple):

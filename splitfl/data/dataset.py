@@ -22,6 +22,8 @@ from splitfl.runs.checkpoints.data_state import DataState
 
 Contents = TypeVar("Contents", bound=Sized)
 Batch = TypeVar("Batch")
+# Beside the flags of the rows that all owners have: which of the shared training rows are held out.
+HELD_OUT = "held_out"
 
 
 class RowDataset(ABC, Generic[Contents, Batch]):
@@ -109,7 +111,7 @@ class RowDataset(ABC, Generic[Contents, Batch]):
         self.before_hold_out = {key: rows[shared[key]] if shared else rows for key, rows in self._usable.items()}
         self.kept = dict(self.before_hold_out)
         if job.data.eval_fraction and not job.data.eval:
-            self._hold_out(job.data.eval_fraction)
+            self._hold_out(job.data.eval_fraction, self.chosen_hold_out(shared))
         elif self.kept.keys() == {TRAIN, EVAL} and job.trains:
             self._leave_out_held_out()
         if TRAIN in self.kept and not len(self.kept[TRAIN]):
@@ -121,6 +123,10 @@ class RowDataset(ABC, Generic[Contents, Batch]):
         self._sampler = Sampler.of(job, len(self.kept.get(TRAIN, ())), last_batch)
         if job.trains and not self.rows(TRAIN):
             raise InputError(f"{job.key(TRAIN)} has fewer rows than train.batch_size ({job.config.train.batch_size})")
+
+    def chosen_hold_out(self, shared: dict[str, np.ndarray] | None) -> np.ndarray | None:
+        """Which of the shared training rows are held out, if the labels' owner chooses that."""
+        return (shared or {}).get(HELD_OUT)
 
     def rows(self, key: str) -> int:
         return self._sampler.rows_an_epoch if key == TRAIN else len(self.kept.get(key, ()))
@@ -145,10 +151,12 @@ class RowDataset(ABC, Generic[Contents, Batch]):
             for key, rows in self.kept.items()
         }
 
-    def _hold_out(self, fraction: float) -> None:
+    def _hold_out(self, fraction: float, chosen: np.ndarray | None) -> None:
         rows = self.kept[TRAIN]
         identities = self.identities(TRAIN, rows)
-        if self.job.config.privacy.dp:
+        if chosen is not None:
+            is_held = chosen
+        elif self.job.config.privacy.dp:
             is_held = held_out.share_by_content(identities, fraction)
         else:
             is_held = held_out.share_of(range(len(rows)) if self.began_earlier else identities, fraction)

@@ -21,7 +21,7 @@ from splitfl.data.classes import Classes, covers, is_empty, name_of
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.fields import ID, LABEL, Fields
 from splitfl.data.files.discovery import EVAL, TRAIN, File
-from splitfl.data.files.record import Record
+from splitfl.data.files.record import REQUEST, Record
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled_tables import LabelledTables
 from splitfl.job.fingerprint import Fingerprint
@@ -154,6 +154,20 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
     def encode(self, key: str, places: np.ndarray, step: int | None) -> LabelledBatch:
         return LabelledBatch(self, key, places.tolist(), step, self._counted(key, places.tolist()))
 
+    def parse(self, records: Sequence[Record]) -> list[Any]:
+        """The rows of a request, as `use` takes them."""
+        columns, _ = self._tables.open(REQUEST, records, EVAL)
+        self._tables.finish(EVAL)
+        self.contents[EVAL] = [_with_id(self._example(row, REQUEST), row) for row in columns.rows()]
+        self._prepare()
+        self.warnings.clear()
+        return self.contents.pop(EVAL)
+
+    def use(self, rows: Sequence[Any]) -> None:
+        """They take the place of the held-out rows."""
+        self.contents[EVAL] = self.examples_of[EVAL] = list(rows)
+        self.kept[EVAL] = np.arange(len(rows))
+
     def written_ids(self, key: str) -> list[str]:
         return [example.id or "" for example in self.contents[key]]
 
@@ -268,7 +282,11 @@ class Labelled(RowDataset[list[Example], LabelledBatch]):
             example = self._example(row, file.path)
             if not self.job.predicts:
                 example = _named(example._replace(labels=self.read_labels(row[LABEL], row.place)), names)
-            yield example._replace(id="" if row[ID] is None else str(row[ID])) if ID in row else example
+            yield _with_id(example, row)
+
+
+def _with_id(example: Example, row: Row) -> Example:
+    return example._replace(id="" if row[ID] is None else str(row[ID])) if ID in row else example
 
 
 def _named(example: Example, names: dict[str, str]) -> Example:

@@ -47,7 +47,7 @@ def call(
                 f"the {party.name}'s module should return a tensor, or a dict from Python names to tensors"
             )
         if party.reads == "inputs" and party.module != party.role:
-            cut = joined = joined | {_cut_name(str(party.owner), name): value for name, value in cut.items()}
+            cut = joined = joined | {cut_name(str(party.owner), name): value for name, value in cut.items()}
     if scores:
         rows = len(inputs[WEIGHTS])
         if LOSS not in cut or tuple(cut[LOSS].shape) not in ((), (rows,)):
@@ -66,7 +66,7 @@ def results(scores: bool, outputs: Tensors, inputs: Tensors) -> tuple[Tensors, T
     return found, {LOSS: shares if loss.ndim else np.asarray(shares.sum())}
 
 
-def _cut_name(owner: str, name: str) -> str:
+def cut_name(owner: str, name: str) -> str:
     """By columns, the backbone takes each owner's tensor under that owner's name, made into a Python name."""
     stem = owner.replace("-", "_")
     if stem[0].isdigit():

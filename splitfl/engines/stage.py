@@ -30,6 +30,11 @@ class StageSpec:
     group: Group | None = None
 
     @property
+    def engine(self) -> str:
+        """The package of `splitfl.engines` that builds it."""
+        return self.local.engine
+
+    @property
     def output_gradients(self) -> bool:
         """Whether the stage has any use for them."""
         return self.input_gradients or any(parameter.trained for parameter in self.parameters.values())
@@ -133,8 +138,14 @@ class Stage(Protocol):
     def apply(self, update: Update) -> None:
         """Updates the weights and clears the gradients."""
 
-    def swap_averages(self) -> None:
-        """Exchanges the weights and their moving averages, if there are any."""
+    def swap_averages(self, latest: bool = False) -> None:
+        """Exchanges the weights and those that were kept as the best, or else their moving averages, if there are any.
+
+        With `latest`, it passes over the best.
+        """
+
+    def keep_best(self) -> None:
+        """Copies the moving averages, or else the weights, into the optimizer's state."""
 
     def discard(self) -> None:
         """Clears the gradients and any forward that waits for its backward, and puts the buffers back."""
@@ -217,7 +228,7 @@ def frozen_type(local: PartyConfig, rank: int) -> str:
 
 
 def build_stage(spec: StageSpec) -> Stage:
-    return importlib.import_module(f"splitfl.engines.{spec.local.engine}").build(spec)
+    return importlib.import_module(f"splitfl.engines.{spec.engine}").build(spec)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from splitfl.core.tensors import AVERAGE, Lazy, Tensors, TensorType
+from splitfl.core.tensors import AVERAGE, BEST, Lazy, Tensors, TensorType
 from splitfl.engines.stage import StageSpec, Update
 from splitfl.engines.updates import AdamStep, SgdStep, step_of
 
@@ -74,7 +74,7 @@ class Weights(Generic[T]):
     def __init__(self, spec: StageSpec, arithmetic: Arithmetic[T], values: dict[str, T]) -> None:
         self._spec, self._arithmetic, self.values = spec, arithmetic, values
         self.accumulated: dict[str, T] = {}
-        # By weight, and then by kind. The moving average is one of them.
+        # By weight, and then by kind. The moving average is one of them, and so is the best value.
         self._moments: dict[str, dict[str, T]] = defaultdict(dict)
         # The buffers as they were after the last update.
         self._kept: dict[str, T] = {}
@@ -115,11 +115,18 @@ class Weights(Generic[T]):
                 moments[AVERAGE] = self._arithmetic.moved_average(moments[AVERAGE], weight, settings.ema_decay)
             self._keep_buffers()
 
-    def swap_averages(self) -> None:
+    def swap_averages(self, latest: bool = False) -> None:
         with self._arithmetic.scope():
-            for weight, moments in self._averaged():
-                average, moments[AVERAGE] = moments[AVERAGE], self._arithmetic.copy(weight)
-                self._arithmetic.assign(weight, average)
+            for name, moments in self._moments.items():
+                kind = BEST if BEST in moments and not latest else AVERAGE
+                if kind in moments:
+                    other, moments[kind] = moments[kind], self._arithmetic.copy(self.values[name])
+                    self._arithmetic.assign(self.values[name], other)
+
+    def keep_best(self) -> None:
+        with self._arithmetic.scope():
+            for name, moments in self._moments.items():
+                moments[BEST] = self._arithmetic.copy(moments.get(AVERAGE, self.values[name]))
 
     def discard(self) -> None:
         with self._arithmetic.scope():

@@ -1,7 +1,6 @@
 """The OpenAI API's routes for models, completions and chat completions."""
 
 import asyncio
-import hmac
 import json
 import secrets
 import time
@@ -9,24 +8,23 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from splitfl.core import prometheus
+from splitfl.inference import web
 from splitfl.inference.batcher import Batcher, Busy, Unavailable
 from splitfl.runtime.party.generation import MAX_TEXTS
 from splitfl.runtime.party.texts import FAILED, MAX_PROMPT_BYTES
-from splitfl.transport.security import is_loopback
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 # Of a prompt and its answer together.
 MAX_CONTEXT = 4096
 _DEFAULT_COMPLETION_TOKENS = 16
-_UNAVAILABLE = HTTPException(503, "the model's parties are not connected; try again soon")
 
 
 def _one_or_many(value: Any) -> Any:
@@ -110,17 +108,18 @@ class _Api:
         self._batcher, self._model, self._api_key, self._created = batcher, model, api_key, int(time.time())
 
     async def models(self, request: Request) -> Response:
-        self._authorise(request)
+        web.authorise(request, self._api_key)
         model = {"id": self._model, "object": "model", "created": self._created, "owned_by": "splitfl"}
         if request.path_params.get("name", self._model) != self._model:
             raise HTTPException(404, f"the only model is {self._model}")
         return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
 
     async def complete(self, request: Request) -> Response:
-        self._authorise(request)
-        asked, wanted = await _read(request)
+        web.authorise(request, self._api_key)
+        kind: type[_Chat | _Completion] = _Chat if "/chat/" in request.url.path else _Completion
+        asked = await web.read(request, kind, MAX_PROMPT_BYTES)
         stamp = {"id": f"cmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": self._model}
-        pieces = self._pieces(wanted, request)
+        pieces = self._pieces(asked.generate(), request)
         # A refusal comes as the first piece, and still gets its own status.
         first = await anext(pieces)
         if asked.stream:
@@ -138,7 +137,7 @@ class _Api:
             raise HTTPException(429, f"{MAX_TEXTS} requests are being answered already", {"retry-after": "1"}) from None
         except Unavailable:
             prometheus.REQUESTS.labels("unavailable").observe(0)
-            raise _UNAVAILABLE from None
+            raise web.unavailable() from None
         began, result = time.monotonic(), "unfinished"
         try:
             while piece := await queue.get():
@@ -152,19 +151,10 @@ class _Api:
                 yield piece
                 if piece.last:
                     return
-            raise _UNAVAILABLE
+            raise web.unavailable()
         finally:
             self._batcher.cancel(number)
             prometheus.REQUESTS.labels(result).observe(time.monotonic() - began)
-
-    def _authorise(self, request: Request) -> None:
-        """Without a key, a page in a browser must not get in by a name that it has pointed at this machine."""
-        if self._api_key:
-            shown = request.headers.get("authorization", "")
-            if not hmac.compare_digest(shown.encode(), f"Bearer {self._api_key}".encode()):
-                raise HTTPException(401, "the API key is missing or wrong")
-        elif not is_loopback(f"{request.url.hostname}:0") or request.headers.get("origin"):
-            raise HTTPException(403, "without an API key, only programs on this machine may ask")
 
 
 def application(batcher: Batcher, model: str, api_key: str | None) -> Starlette:
@@ -173,28 +163,7 @@ def application(batcher: Batcher, model: str, api_key: str | None) -> Starlette:
         *(Route(path, api.models) for path in ("/v1/models", "/v1/models/{name:path}")),
         *(Route(path, api.complete, methods=["POST"]) for path in ("/v1/completions", "/v1/chat/completions")),
     ]
-
-    def refuse(_: Request, error: Any) -> Response:
-        return JSONResponse(_error(error), error.status_code, error.headers)
-
-    return Starlette(routes=routes, exception_handlers={HTTPException: refuse})
-
-
-async def _read(request: Request) -> tuple[_Chat | _Completion, pb.Generate]:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_PROMPT_BYTES:
-                raise HTTPException(413, f"the request is longer than the limit of {MAX_PROMPT_BYTES:,} bytes")
-        given = {key: value for key, value in json.loads(body).items() if value is not None}
-        asked = (_Chat if "/chat/" in request.url.path else _Completion).model_validate(given)
-        return asked, asked.generate()
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise HTTPException(400, f"{'.'.join(map(str, problem['loc'])):.200}: {problem['msg']}") from None
-    except (ValueError, AttributeError, RecursionError, ClientDisconnect):
-        raise HTTPException(400, "the request should be a JSON object in UTF-8") from None
+    return web.application(routes)
 
 
 async def _events(asked: _Chat | _Completion, stamp: dict[str, Any], piece: pb.Text, rest: Any) -> AsyncIterator[str]:
@@ -210,7 +179,7 @@ async def _events(asked: _Chat | _Completion, stamp: dict[str, Any], piece: pb.T
                 if piece.text or piece.last:
                     yield event(_body(asked, stamp, piece.text, piece, is_piece=True))
         except HTTPException as error:
-            yield event(_error(error))
+            yield event(web.error_body(error))
             return
     if asked.stream_options.include_usage:
         yield event(opening | {"choices": []} | _usage(piece))
@@ -230,8 +199,3 @@ def _body(
 def _usage(last: pb.Text) -> dict[str, Any]:
     counts = {"prompt_tokens": last.prompt_tokens, "completion_tokens": last.completion_tokens}
     return {"usage": counts | {"total_tokens": sum(counts.values())}}
-
-
-def _error(error: HTTPException) -> dict[str, Any]:
-    kind = "server_error" if error.status_code >= 500 else "invalid_request_error"
-    return {"error": {"message": error.detail, "type": kind, "param": None, "code": None}}

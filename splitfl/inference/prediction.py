@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +22,10 @@ from splitfl.job.load import Settings
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
 from splitfl.tasks.metrics import Column, Metrics
+from splitfl.tasks.table_metrics import TableMetrics
 from splitfl.tasks.task import Task
 
-_HEADER = re.compile(rb"(id,)?prediction(,score)?(\r\n|,\"?score_)")
+_HEADER = re.compile(rb"(id,)?prediction(,score)?(\r\n|,\"?score_|,reason_1,)")
 _KIND = outputs.Kind(
     "a file that splitfl predict wrote", lambda path: bool(_HEADER.match(outputs.start_of(path))), "choose another --to"
 )
@@ -37,20 +39,38 @@ log = logging.getLogger(__name__)
 class Predictions(Metrics):
     """Takes the place of a head's `Metrics`, so that no figure leaves the head."""
 
+    def __init__(self, reasons: int = 0) -> None:
+        """A row that comes with its variants gets that many `reasons`."""
+        self.reasons = reasons
+        self._batches: list[Mapping[str, Column]] = []
+
     def of(self, task: Task) -> "Predictions":
         """`task` is the head's."""
         self._task = task
         return self
 
     def clear(self) -> None:
-        self._batches: list[Mapping[str, Column]] = []
+        self._batches = []
+        self.metrics.clear()
+        if isinstance(self.metrics, TableMetrics):
+            self.metrics.reasons = self.reasons
 
     def observe(self, outputs: Tensors, targets: Tensors) -> None:
-        self._batches.append(self._metrics.predictions(outputs, targets))
+        if found := self.metrics.predictions(outputs, targets):
+            self._batches.append(found)
 
     @functools.cached_property
-    def _metrics(self) -> Metrics:
+    def metrics(self) -> Metrics:
         return self._task.metrics()
+
+    def columns(self) -> dict[str, Column]:
+        names = self._batches[0] if self._batches else ()
+        return {name: _joined([batch[name] for batch in self._batches]) for name in names}
+
+    def as_json(self) -> list[dict[str, Any]]:
+        """For each row, with the digits that a file would have."""
+        columns = self.columns()
+        return [dict(zip(columns, map(_json_value, row), strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def figures(self) -> dict[str, float]:
         return {}
@@ -60,9 +80,7 @@ class Predictions(Metrics):
         task = self._task
         assert isinstance(task.dataset, Examples | Tabular | Labelled)
         places, ids = task.dataset.examples()
-        names = self._batches[0] if self._batches else ()
-        columns = {name: _joined([batch[name] for batch in self._batches]) for name in names}
-        write_csv(path, ids, columns, np.argsort(places))
+        write_csv(path, ids, self.columns(), np.argsort(places))
         left_out = len(task.ids["data.eval"]) - len(places) if task.ids else 0
         if left_out:
             log.warning("%s rows have no prediction, because another owner lacks their ids.", f"{left_out:,}")
@@ -111,6 +129,13 @@ def _with_owners(given: Sequence[str], owners: Sequence[str]) -> Iterator[tuple[
 
 def _joined(parts: list[Column]) -> Column:
     return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [cell for part in parts for cell in part]
+
+
+def _json_value(cell: Cell) -> Any:
+    if isinstance(cell, str):
+        return cell
+    numbers = [float(f"{value:.7g}") if np.isfinite(value) else None for value in cell.flat]
+    return numbers if numbers[1:] else numbers[0]
 
 
 def _written(cell: Cell) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, RunError
@@ -26,17 +26,20 @@ from splitfl.launch import ranks
 from splitfl.launch.consent import CheckpointGate
 from splitfl.launch.ports import reserve_port
 from splitfl.launch.threads import Main, Threads
+from splitfl.privacy.exposure import without_limit
 from splitfl.reporting.records import EvalRecord
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.manifest import Commit
 from splitfl.runs.checkpoints.store import Store
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party.checkpointer import Checkpointer
-from splitfl.runtime.party.gate import Gate
+from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.loop import PartyLoop
 from splitfl.runtime.party.worker import Worker
+from splitfl.runtime.scheduler.explanation import Explanation
 from splitfl.runtime.scheduler.quorum import Quorum
 from splitfl.tasks.registry import load_task, task_of
+from splitfl.tasks.table_metrics import TableMetrics
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Interrupted, Mailbox
@@ -50,6 +53,16 @@ _ATTEMPTS = 50
 
 # What the scheduler does once the parties hold the checkpoint of that step.
 Ask = Callable[[Quorum, Mailbox, int], Any]
+# What else a party does, beside what the job's shape asks of it.
+Extend = Callable[[Worker], list[PartyExtension]]
+
+
+class Standing(Protocol):
+    """Whoever keeps a session going until it is stopped, through any loss of a party."""
+
+    stop: threading.Event
+
+    def interrupted(self, reason: str) -> None: ...
 
 
 class Checkpoint(NamedTuple):
@@ -113,16 +126,45 @@ class Session:
 
         return self._run(Mode.EVALUATE, ask)
 
-    def predict(self, path: Path | None) -> int | None:
+    def importance(self) -> dict[str, float]:
+        """Of a table's columns, on some of the held-out rows."""
+        session, predictions = self.explaining(), Predictions()
+        size = self.config.train.evaluation_size
+
+        def ask(quorum: Quorum, _: Mailbox, step: int) -> None:
+            if quorum.evaluates:
+                Explanation.of(quorum).evaluate(quorum, step, size, is_sample=True)
+
+        session._run(Mode.EVALUATE, ask, predictions)
+        assert isinstance(predictions.metrics, TableMetrics)
+        return predictions.metrics.importance
+
+    def explaining(self) -> "Session":
+        """No audit has covered a row's variants, so a limit does not stand in for trust."""
+        if not self.config.is_explainable:
+            raise InputError("only the model of a table can be explained, and only without noise on its activations")
+        return replace(self, config=without_limit(self.config))
+
+    def predict(self, path: Path | None, reasons: int = 0) -> int | None:
         """For the rows of `data.eval`. Returns how many it has written to `path`, which a partner's site has not."""
         if self.choose and not path:
             raise InputError("add --to FILE.csv, where the predictions go")
         if path and not self.choose:
             raise InputError("only the labels' owner gets the scores; leave out --to")
+        if reasons and not self.choose:
+            raise InputError("only the labels' owner gets the reasons; leave out --reasons")
+        session = self.explaining() if reasons else self
         if path and task_of(self.config).name == CAUSAL_LM:
             return self._continue_prompts(path)
-        predictions, size = Predictions(), self.config.train.evaluation_size
-        self._run(Mode.PREDICT, lambda quorum, _, step: quorum.evaluate(step, size), predictions)
+        predictions, size = Predictions(reasons), self.config.train.evaluation_size
+
+        def ask(quorum: Quorum, _: Mailbox, step: int) -> None:
+            if reasons:
+                Explanation.of(quorum).evaluate(quorum, step, size, is_sample=False)
+            else:
+                quorum.evaluate(step, size)
+
+        session._run(Mode.PREDICT, ask, predictions)
         return predictions.write(path) if path else None
 
     def generate(self, requests: Sequence[pb.Generate], show: Callable[[str], object] | None = None) -> list[str]:
@@ -139,9 +181,20 @@ class Session:
         return self._run(Mode.SERVE, ask)
 
     def serve(self, batcher: Batcher) -> None:
-        """Generates for the batcher's askers until it is stopped. It waits for ever for a party that is lost."""
+        """Generates for the batcher's askers."""
+        self.stand(Mode.SERVE, lambda _, mailbox, step: batcher.serve(Generation(mailbox, step)), batcher)
+
+    def stand(
+        self,
+        mode: Mode,
+        ask: Ask,
+        standing: Standing,
+        predictions: Predictions | None = None,
+        extend: Extend | None = None,
+    ) -> None:
+        """Until it is stopped. It waits for ever for a party that is lost, and then asks again."""
         patient = replace(self, config=override(self.config, {"timeouts.wait": FOR_EVER}))
-        patient._run(Mode.SERVE, lambda _, mailbox, step: batcher.serve(Generation(mailbox, step)), batcher=batcher)
+        patient._run(mode, ask, predictions, standing, extend)
 
     def _continue_prompts(self, path: Path) -> int:
         """Each prompt's likeliest continuation, of at most `data.seq_length` tokens."""
@@ -159,24 +212,31 @@ class Session:
     def _head(self) -> str:
         return next(iter(self.topology.present_routes.values())).last
 
-    def _run(self, mode: Mode, ask: Ask, predictions: Predictions | None = None, batcher: Batcher | None = None) -> Any:
+    def _run(
+        self,
+        mode: Mode,
+        ask: Ask,
+        predictions: Predictions | None = None,
+        standing: Standing | None = None,
+        extend: Extend | None = None,
+    ) -> Any:
         """Returns what `ask` does. Every way to use a checkpoint comes here, so the gate precedes every link."""
         config, topology = self.config, topology_of(self.config)
 
         def take_part(mailbox: Mailbox, _: ExitStack) -> object:
             job, folder = resolve(config, mailbox.name, mode), self.folders[mailbox.name]
-            return read_only_party(job, self.run, folder, mailbox, Control(), gate, predictions=predictions).run()
+            return read_only_party(job, self.run, folder, mailbox, Control(), gate, None, predictions, extend).run()
 
         mains: dict[str, Main] = dict.fromkeys(self.folders, take_part)
         if self.choose:
-            mains = {SCHEDULER: lambda mailbox, _: self._schedule(mailbox, ask, batcher), **mains}
+            mains = {SCHEDULER: lambda mailbox, _: self._schedule(mailbox, ask, standing), **mains}
         folders = {name: self.folders.get(name, self.run / name) for name in topology.parties}
         gate = CheckpointGate(config, mains, "inference", folders)
         gate.begin(self.step)
 
         control = Control()
-        if batcher:
-            control.stop = batcher.stop
+        if standing:
+            control.stop = standing.stop
         with ExitStack() as stack:
             network = self._network(stack, control.stop)
             if self.folders:
@@ -184,12 +244,12 @@ class Session:
                 result = results.get(SCHEDULER)
             else:  # `Threads` would tell the live parties of any error here, and so end them.
                 endpoint = stack.enter_context(network(SCHEDULER, topology))
-                result = self._schedule(Mailbox(endpoint, config, topology), ask, batcher)
+                result = self._schedule(Mailbox(endpoint, config, topology), ask, standing)
         if isinstance(result, Refused):
             raise result.error
         return result
 
-    def _schedule(self, mailbox: Mailbox, ask: Ask, batcher: Batcher | None) -> Any:
+    def _schedule(self, mailbox: Mailbox, ask: Ask, standing: Standing | None) -> Any:
         own_extensions = extensions.for_scheduler(mailbox, self.config, only=self.owner)
         quorum = Quorum(mailbox, self.config, threading.Event(), own_extensions)
         while True:
@@ -201,9 +261,9 @@ class Session:
                 result = refusal
                 break
             except Interrupted as why:
-                if not batcher:
+                if not standing:
                     raise RunError(str(why)) from None
-                batcher.interrupted(str(why))
+                standing.interrupted(str(why))
         # Those that were started for this session end with it, and those of `splitfl serve` go on.
         if self.folders:
             hosted = self.topology.at_site(PROVIDER) if self.config.provider else ()
@@ -215,12 +275,23 @@ class Session:
         for _ in range(_ATTEMPTS):
             chosen = self.choose()
             try:
-                quorum.restore(chosen.run_id, chosen.commit, quorum.gather())
+                joins = quorum.gather()
+                self._check_partners(joins)
+                quorum.restore(chosen.run_id, chosen.commit, joins)
                 return chosen.commit.step
             except (InputError, Interrupted):
                 if self.choose() == chosen:
                     raise
         raise RunError("the run keeps releasing its checkpoint before it is loaded; raise train.keep_checkpoints")
+
+    def _check_partners(self, joins: Mapping[str, pb.Join]) -> None:
+        for name in self.topology.partners:
+            if joins[name].scores_requests != joins[self._head].scores_requests:
+                raise InputError(
+                    f"{self.topology.site_of(name)} runs another command than the labels' owner; run splitfl serve at"
+                    " both sites, or splitfl predict --live at both",
+                    public=True,
+                )
 
     def _network(self, stack: ExitStack, stop: threading.Event) -> Network:
         config, topology = self.config, self.topology
@@ -253,9 +324,10 @@ def read_only_party(
     folder: Path,
     mailbox: Mailbox,
     control: Control,
-    gate: Gate,
+    gate: CheckpointGate,
     world: World | None = None,
     predictions: Predictions | None = None,
+    extend: Extend | None = None,
 ) -> PartyLoop:
     """A head adds its scores to any `predictions`."""
     cache = None if job.mode is Mode.SERVE else run
@@ -263,4 +335,5 @@ def read_only_party(
     metrics = predictions.of(task) if predictions and job.party.reads == "labels" else None
     state = Checkpointer(task, folder, read_only=True)
     worker = Worker(task, lambda: ranks.stage_for(task, world), state, mailbox, control, metrics=metrics, gate=gate)
-    return PartyLoop(worker, extensions.for_party(worker, cache))
+    picked = extensions.for_party(worker, cache, gate.permit)
+    return PartyLoop(worker, [*picked, *extend(worker)] if extend else picked)

@@ -14,7 +14,7 @@ from splitfl.core.errors import InputError
 from splitfl.job import tabular, yaml_text
 from splitfl.job.keys import ANY_OWNER, KEYS, is_marked, is_off_by_default, is_section, listed_as
 from splitfl.job.names import owner_of
-from splitfl.job.schema import TABULAR, Config, Owner, Parties, Trait
+from splitfl.job.schema import Config, Owner, Parties, Trait
 
 # Dotted key to value. A list is one value.
 Settings = dict[str, Any]
@@ -45,10 +45,8 @@ def read_layers(files: Sequence[Path] | None, pairs: Sequence[str] | None) -> li
 def build(*layers: Settings) -> Config:
     tree: dict[str, Any] = {}
     pending: list[str] = []
-    family = next((layer["model.family"] for layer in reversed(layers) if "model.family" in layer), None)
-    if str(family).strip().lower() == TABULAR:
-        layers = (tabular.DEFAULTS, *layers)
-    for layer in layers:
+    given = {key: value for layer in layers for key, value in layer.items()}
+    for layer in ({**tabular.defaults(given)}, *layers):
         displaced = {rival: None for key, rival in _RIVALS.items() if layer.get(key) is not None and rival not in layer}
         for key, value in (displaced | layer).items():
             _assign(tree, key, value)

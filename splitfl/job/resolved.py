@@ -34,6 +34,11 @@ class ResolvedJob:
     def predicts(self) -> bool:
         return self.mode is Mode.PREDICT
 
+    @property
+    def scores_requests(self) -> bool:
+        """It predicts for no file, but for rows that it is given while it runs."""
+        return self.predicts and not self.data.eval
+
     def key(self, key: str) -> str:
         """What to call a key of `data` in a message: the key that the user has set, or else the one to set."""
         name = key.removeprefix("data.")

@@ -29,8 +29,9 @@ from splitfl.job.section import (
 # The `model.adapter_digest` of a run that began before splitfl read adapters. Its weights are the base's alone.
 IGNORED_ADAPTER = "ignored"
 DEFAULT_STEPS = 400
-TABULAR, TRANSFORMERS, CAUSAL_LM = "tabular", "transformers", "causal-lm"
-_FAMILIES = ("pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3", TABULAR, TRANSFORMERS)
+TABULAR, SCORECARD, TRANSFORMERS, CAUSAL_LM = "tabular", "scorecard", "transformers", "causal-lm"
+_FAMILIES = ("pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3", TABULAR, SCORECARD, TRANSFORMERS)
+SCORECARD_ROUNDS = 3
 MAX_BACKBONES, MAX_OWNERS = 64, 256
 
 
@@ -200,7 +201,12 @@ class Model(Section):
 
     @property
     def is_tabular(self) -> bool:
-        return self.family == TABULAR
+        """The network or the scorecard. Both read a table."""
+        return self.family in (TABULAR, SCORECARD)
+
+    @property
+    def is_scorecard(self) -> bool:
+        return self.family == SCORECARD
 
 
 class Lora(Section):
@@ -237,6 +243,10 @@ class Data(Section):
     unchecked: ColumnNames | None = None
     encoding: Encoding | None = None
     positive: ClassName | None = None
+    threshold: Annotated[Positive, Field(lt=1)] | None = None
+    weight: str | None = None
+    split_by: str | None = None
+    explain: bool | ColumnNames | None = None
     source_language: str | None = None
     target_language: str | None = None
     chat_template: str | None = None
@@ -259,6 +269,9 @@ class Owner(Section):
     date_order: DateOrder | None = None
     unchecked: ColumnNames | None = None
     encoding: Encoding | None = None
+    weight: str | None = None
+    split_by: str | None = None
+    explain: bool | ColumnNames | None = None
 
 
 class Federation(Section):
@@ -281,6 +294,7 @@ class Train(Section):
     keep_checkpoints: Adjustable[Count] = 3
     frozen: Annotated[Shared[PartyNames], Trait.MODEL] = []
     early_stopping: Annotated[Whole, Trait.SCHEDULE] = 0
+    validation_fraction: Shared[Annotated[Amount, Field(le=0.5)]] = 0.0
 
     @model_validator(mode="after")
     def _check(self) -> "Train":
@@ -291,6 +305,10 @@ class Train(Section):
                 f"train.micro_batches ({self.micro_batches}) cannot exceed train.batch_size ({self.batch_size})"
             )
         return self
+
+    @property
+    def has_length(self) -> bool:
+        return self.steps is not None or self.epochs is not None
 
     @property
     def evaluation_size(self) -> int:
@@ -553,6 +571,7 @@ class Config(Section):
         if self.owners and (self.federation.min_owners or 0) > len(self.owners):
             raise ValueError(f"federation.min_owners is more than the job's {len(self.owners)} owners")
         self._check_privacy()
+        self._check_table()
         if not self.model.backbones:
             self._check_no_provider()
         if self.by_columns:
@@ -581,6 +600,41 @@ class Config(Section):
             )
         if privacy.warmup_steps and len(self.owners or ()) > 1 and self.federation.ends != "private":
             raise ValueError("privacy.warmup_steps gives each owner other first weights; set federation.ends: private")
+
+    def _check_table(self) -> None:
+        sources = [self.data, *(self.owners or {}).values()]
+        given = [f"data.{key}" for key in ("weight", "split_by") if any(getattr(one, key) for one in sources)]
+        if self.train.validation_fraction:
+            given.append("train.validation_fraction")
+        if given and self.privacy.dp:
+            raise ValueError(f"with {given[0]}, a record would count for more than privacy.dp allows; remove one")
+        if self.data.threshold:
+            given.append("data.threshold")
+        if given and not self.model.is_tabular:
+            raise ValueError(f"{given[0]} is for model.family: tabular or scorecard")
+        if self.model.is_scorecard:
+            self._check_scorecard()
+
+    def _check_scorecard(self) -> None:
+        if not self.by_columns:
+            raise ValueError("model.family: scorecard needs owners, and federation.by: columns")
+        unused = {
+            "privacy.labels: false": not self.privacy.labels,
+            "privacy.narrow": self.privacy.narrow,
+            "privacy.activations": self.privacy.activations,
+            "privacy.gradients": self.privacy.gradients,
+            "privacy.embedding_dp": self.privacy.embedding_dp,
+            "model.backbones": self.model.backbones > 1,
+            "model.pretrained": self.model.pretrained,
+            "train.epochs": self.train.epochs,
+            "train.frozen": self.train.frozen,
+            "train.validation_fraction": self.train.validation_fraction,
+        }
+        for key, is_set in unused.items():
+            if is_set:
+                raise ValueError(f"{key} is for a network, and does not apply to a scorecard; remove it")
+        if (self.train.steps or 0) > SCORECARD_ROUNDS:
+            raise ValueError(f"a scorecard's train.steps are its rounds, of which it has at most {SCORECARD_ROUNDS}")
 
     def _check_no_provider(self) -> None:
         if self.by_columns:
@@ -618,7 +672,7 @@ class Config(Section):
         if self.federation != Federation(by="columns"):
             raise ValueError("federation.ends, average_every and min_owners are for federation.by: rows")
         if not (self.model.is_tabular or self.model.is_custom):
-            raise ValueError("federation.by: columns needs model.family: tabular, or a model of your own")
+            raise ValueError("federation.by: columns needs model.family: scorecard or tabular, or a model of your own")
 
     @property
     def by_columns(self) -> bool:
@@ -629,9 +683,19 @@ class Config(Section):
         """By columns, the one that has the labels."""
         return next((name for name, owner in (self.owners or {}).items() if owner.labels and self.by_columns), None)
 
+    @property
+    def keeps_other_weights(self) -> bool:
+        """Whether the model is not the last weights, but their moving average or the best ones."""
+        return bool(self.optimizer.ema_decay or self.train.validation_fraction)
+
+    @property
+    def is_explainable(self) -> bool:
+        """A row is explained by its variants. Each would be sent with noise of its own, to be averaged away."""
+        return self.model.is_tabular and not (self.privacy.activations or self.privacy.embedding_dp)
+
     def ends_differ(self, just_averaged: bool) -> bool:
         """Whether each owner has a model of its own."""
-        is_one = self.federation.ends == "shared" or (just_averaged and not self.optimizer.ema_decay)
+        is_one = self.federation.ends == "shared" or (just_averaged and not self.keeps_other_weights)
         return len(self.owners or ()) > 1 and not is_one
 
     def as_read_by(self, owner: str | None) -> "Config":

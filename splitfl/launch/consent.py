@@ -27,6 +27,16 @@ def require(config: Config, names: Collection[str], use: Use = "training") -> No
         raise InputError(_refusal(found, config))
 
 
+def require_measured(config: Config, names: Collection[str], exposure: Exposure) -> None:
+    """For an exposure that no job shows, and that a party has measured on its own rows."""
+    if exposure.is_trusted_in(config):
+        return
+    if _leaves(exposure, config, topology_of(config), names):
+        advice = f"{exposure.owner} sends no score without privacy.trust; its own output says why"
+        raise InputError(_refusal([exposure], config, "no score was sent"), public=advice)
+    log.warning("Privacy: %s. Between sites, this job is refused without privacy.trust.", exposure.describe())
+
+
 class CheckpointGate(Gate):
     """For processes that only read a checkpoint. A limit stands in for trust only if the gate has passed that one."""
 
@@ -45,6 +55,9 @@ class CheckpointGate(Gate):
             remedy = "run the training command again with that limit, which tests the last checkpoint, and use that one"
             found = [one._replace(how=f"{one.how}, and {untested}", remedies=(remedy,)) for one in found]
             raise InputError(_refusal(found, config))
+
+    def permit(self, exposure: Exposure) -> None:
+        require_measured(self._config, self._names, exposure)
 
     def _folder(self, name: str) -> Path:
         return self._folders / name if isinstance(self._folders, Path) else self._folders[name]
@@ -85,14 +98,14 @@ def _risks(found: Sequence[Exposure]) -> str:
     return "; ".join(risks)
 
 
-def _refusal(found: Sequence[Exposure], config: Config) -> str:
+def _refusal(found: Sequence[Exposure], config: Config, outcome: str = "nothing was sent") -> str:
     readers = list(dict.fromkeys(one.reader for one in found))
     flags = " ".join(f"--trust {reader}" for reader in readers)
     whom = site_name(readers[0]) if len(readers) == 1 else "those sites"
     ways = [f"if {whom} may read that, add {flags}, or privacy.trust: [{', '.join(readers)}] in the job"]
     ways += dict.fromkeys(remedy for one in found for remedy in one.remedies)
     listed = "\n  - or ".join(ways)
-    return f"nothing was sent, because {_risks(found)}.{_unknown_site(config)} To go on:\n  - {listed}"
+    return f"{outcome}, because {_risks(found)}.{_unknown_site(config)} To go on:\n  - {listed}"
 
 
 def _unknown_site(config: Config) -> str:

@@ -91,7 +91,7 @@ def _planned_steps(config: Config, rows: int) -> int:
     """As far as this owner can tell. The scheduler may choose more, which then need a test of their own."""
     if "train.steps" in config.origins.pending:
         return defaults.steps(rows, config.train.batch_size)
-    return total_steps(config, rows)
+    return total_steps(config, rows, bool(config.train.validation_fraction))
 
 
 def _pretrain(config: Config, run: Path, ends: tuple[str, str], folder: Path, train: Train) -> bool:

@@ -76,7 +76,9 @@ def leading(config: Config, name: str, control: Control) -> Iterator[World | Non
 def stage_for(task: Task, world: World | None) -> Stage:
     if world is None:
         return build_stage(task.spec)
-    engine = task.spec.local.engine
+    engine = task.spec.engine
+    if engine not in LAUNCHERS:
+        raise InputError("this model runs on one rank; start it without --ranks")
     if engine != launching_engine():
         raise InputError(f"this model runs on the {engine} engine; start its ranks with {LAUNCHERS[engine]}")
     world.order(None, "plan", fingerprint=_fingerprint(task.config, task.party.name))

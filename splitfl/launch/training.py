@@ -1,5 +1,6 @@
 """Trains in this process: one party or the scheduler over gRPC, or the whole job over links in memory."""
 
+import functools
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -95,7 +96,9 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         worker = Worker(
             task, build_stage, state, mailbox, control, advises, gate=gate.of(config, name, run, mailbox.poll)
         )
-        return PartyLoop(worker, extensions.for_party(worker, run)).run()
+        started = task.topology.nodes if chosen.simulated else chosen.neighbours or [name]
+        permit = functools.partial(consent.require_measured, chosen.wired or config, started)
+        return PartyLoop(worker, extensions.for_party(worker, run, permit)).run()
 
     return schedule if name == SCHEDULER else take_part
 

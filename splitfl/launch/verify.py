@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splitfl.core.errors import exits_as_errors
+from splitfl.core.errors import InputError, exits_as_errors
 from splitfl.core.tensors import Lazy
 from splitfl.job.load import override
 from splitfl.job.schema import Config, Privacy
@@ -55,10 +55,13 @@ def default_tolerance(config: Config) -> float:
 @exits_as_errors("the model")
 def compare(config: Config, steps: int, scratch: Path) -> Comparison:
     """On this machine, without dropout and defences, which are random, or a warm-up, in which little would move."""
+    if config.model.is_scorecard:
+        raise InputError("verify compares the steps of a network, and a scorecard has none")
     plain = {
         "mirror": None,
         "provider": None,
         "train.early_stopping": 0,
+        "train.validation_fraction": 0,
         **{f"parties.{name}.seed": config.party_seed(name) for name in topology_of(config).partners},
         "optimizer.ema_decay": 0,
         "model.dropout": 0,

@@ -63,7 +63,7 @@ def draft(layers: Sequence[Settings]) -> Config:
 def stated_in(layers: Sequence[Settings]) -> set[str]:
     """The keys that they set, with `privacy.narrow: 64` counting as `privacy.narrow.width`."""
     config = draft(layers)
-    beneath = {"train.batch_size", "privacy.labels", *tabular.DEFAULTS} - {key for layer in layers for key in layer}
+    beneath = {"train.batch_size", "privacy.labels", *tabular.KEYS} - {key for layer in layers for key in layer}
     stated = flatten(config.model_dump(mode="json", exclude_unset=True)).keys() - beneath
     if config.train.steps is None and config.train.epochs is None:
         return stated - set(defaults.LENGTH)
@@ -76,7 +76,8 @@ def engines(config: Config, stated: Collection[str]) -> Settings:
     # Only torch clips a table's rows together, which is many times as fast as one at a time.
     is_faster_on_torch = config.model.pretrained or (config.model.is_tabular and config.privacy.dp)
     for name in (*PARTY_ROLES, *config.parties.named):
-        if config.model.is_custom or f"parties.{name}.engine" in stated or f"parties.{role_of(name)}.engine" in stated:
+        has_no_choice = config.model.is_custom or config.model.is_scorecard
+        if has_no_choice or f"parties.{name}.engine" in stated or f"parties.{role_of(name)}.engine" in stated:
             continue
         device = config.party(name).device
         if name in PARTY_ROLES or device != config.party(str(role_of(name))).device:

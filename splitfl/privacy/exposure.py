@@ -16,6 +16,7 @@ Use = Literal["training", "inference", "serving"]
 MIN_OWNERS_IN_A_SUM = 3
 _NO_PROVIDER = "start a run without a provider, with model.backbones: 0, if the whole model fits at the owner"
 _NOISE = "start a run with differential privacy, as with privacy.dp: {epsilon: 8}"
+_SCORECARD = "start a run with model.family: scorecard, which sends only a few numbers for each row"
 _ATTESTED = "use a provider in a confidential VM, and list its measurement in privacy.attestation.measurements"
 
 
@@ -51,6 +52,13 @@ def untrusted(config: Config, use: Use = "training", sites: Collection[str] | No
     return [one for one in exposures(config, use, sites) if not one.is_trusted_in(config)]
 
 
+def through_scores(topology: Topology, partner: str, share: float) -> Exposure:
+    """Of a scorecard's partner that has measured that `share` of its columns' variance to be rebuilt from its scores."""
+    how = f"from its scores, which show {share:.0%} of their variance"
+    remedy = "start a run with more of its columns: a score of very few columns nearly is those columns"
+    return Exposure(partner, topology.scheduler_site, "columns", how, (remedy,))
+
+
 def words_in_sums(config: Config) -> str | None:
     """A sentence, if the job's own settings let a sum of three or more show most of its words, though in no order."""
     model = config.model
@@ -62,6 +70,8 @@ def words_in_sums(config: Config) -> str | None:
 
 def safeguard(config: Config) -> str:
     """What a job without any exposure lets other sites read, and why."""
+    if config.model.is_scorecard:
+        return "nothing: partners get only ciphertext, and each first measures what its own scores would show"
     if not config.model.backbones:
         return "nothing: there is no provider" + (", and other owners get only sums" if config.owners else "")
     if config.privacy.attestation:
@@ -135,7 +145,13 @@ def _between_owners(config: Config, topology: Topology, use: Use) -> list[Exposu
 
 def _between_partners(config: Config, topology: Topology, use: Use) -> list[Exposure]:
     holder, partners = topology.scheduler_site, [topology.site_of(name) for name in topology.partners]
-    found = [Exposure(partner, holder, "columns", "from the activations that it is sent") for partner in partners]
+    if config.model.is_scorecard:  # A partner's own rows decide: see `through_scores`.
+        return []
+    how, safer = (
+        "from the activations that it is sent",
+        (_SCORECARD,) if use == "training" and config.model.is_tabular else (),
+    )
+    found = [Exposure(partner, holder, "columns", how, safer) for partner in partners]
     if use == "training" and not config.privacy.labels:
         remedies = ("send partners no gradients, with privacy.labels: true",)
         found += [Exposure(holder, partner, "labels", "from the gradients", remedies) for partner in partners]

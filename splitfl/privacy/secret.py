@@ -22,6 +22,10 @@ class Secret:
         self._key = key or secrets.token_bytes(_BYTES)
 
     @classmethod
+    def of_seed(cls, seed: int) -> "Secret":
+        return cls(seeds.digest("secret", seed))
+
+    @classmethod
     def kept_in(cls, folder: Path, may_create: bool) -> "Secret":
         path = folder / FILE
         try:
@@ -46,9 +50,17 @@ class Secret:
 
     def uniform(self, shape: tuple[int, ...], *key: object) -> np.ndarray:
         """Strictly between 0 and 1, from AES-256 in counter mode under a key of its own."""
-        stream = Cipher(algorithms.AES(self._derive(*key)), modes.CTR(bytes(16))).encryptor()
-        words = np.frombuffer(stream.update(bytes(8 * math.prod(shape))), "<u8") >> np.uint64(12)
-        return ((words + 0.5) / 2.0**52).reshape(shape)
+        return ((self._words(shape, *key) >> np.uint64(12)) + 0.5) / 2.0**52
+
+    def integers(self, shape: tuple[int, ...], bound: int, *key: object) -> np.ndarray:
+        """From 0 up to `bound`, which must lie just under a power of two for them to be even."""
+        return (self._words(shape, *key) % np.uint64(bound)).astype(np.int64)
+
+    def uniform_by_row(self, rows: np.ndarray, *key: object) -> np.ndarray:
+        """From 0 to 1: one number for each row, which follows from its bytes alone."""
+        own = self._derive(*key)
+        digests = b"".join(hmac.digest(own, row.tobytes(), "sha256")[:8] for row in rows)
+        return np.frombuffer(digests, "<u8") / 2.0**64
 
     def normal(self, shape: tuple[int, ...], *key: object) -> np.ndarray:
         """By Box and Muller's method, a block at a time, so that a large table needs no more memory than itself."""
@@ -59,6 +71,10 @@ class Secret:
             radii, angles = np.sqrt(-2 * np.log(lengths)), (2 * np.pi * turns).astype(np.float32)
             block[:] = np.concatenate([radii * np.cos(angles), radii * np.sin(angles)])[: block.size]
         return values.reshape(shape)
+
+    def _words(self, shape: tuple[int, ...], *key: object) -> np.ndarray:
+        stream = Cipher(algorithms.AES(self._derive(*key)), modes.CTR(bytes(16))).encryptor()
+        return np.frombuffer(stream.update(bytes(8 * math.prod(shape))), "<u8").reshape(shape)
 
     def _derive(self, *key: object) -> bytes:
         return hmac.digest(self._key, seeds.digest(*key), hashlib.sha256)

@@ -67,19 +67,33 @@ def chart(
 
 def roc(curves: Mapping[str, Sequence[float]]) -> Chart | None:
     """Each curve has the true positive rates, at false positive rates in even steps from 0 to 1."""
+    series = {
+        name: [(0.0, 0.0), *((index / (len(rates) - 1 or 1), rate) for index, rate in enumerate(rates))]
+        for name, rates in curves.items()
+        if rates
+    }
+    return _square("ROC curve: the true positive rate, by the false positive rate", series, 1.0) if series else None
+
+
+def calibration(groups: Sequence[tuple[float, float]]) -> Chart | None:
+    """Each group of rows has its mean score, and its share of positives."""
+    if not groups:
+        return None
+    top = _ticks(0, max(0.01, *(share for group in groups for share in group)))[-1]
+    series = {"each tenth of the rows": groups, "a perfect model": [(0.0, 0.0), (top, top)]}
+    return _square("Calibration: the share of positives, by the score", series, top)
+
+
+def _square(title: str, series: Mapping[str, Sequence[tuple[float, float]]], top: float) -> Chart:
+    """Both axes run from 0 to `top`."""
 
     def place(x: float, y: float) -> tuple[float, float]:
-        return round(LEFT + (RIGHT - LEFT) * x, 1), round(BOTTOM - (BOTTOM - TOP) * y, 1)
+        return round(LEFT + (RIGHT - LEFT) * x / top, 1), round(BOTTOM - (BOTTOM - TOP) * y / top, 1)
 
-    if not all(curves.values()):
-        return None
-    lines = [
-        Line(name, [place(0, 0), *(place(index / (len(rates) - 1 or 1), rate) for index, rate in enumerate(rates))])
-        for name, rates in curves.items()
-    ]
-    ticks = [(place(part / 5, part / 5), f"{part / 5:g}") for part in range(6)]
+    lines = [Line(name, [place(*point) for point in points]) for name, points in series.items()]
+    ticks = [(place(top * part / 5, top * part / 5), f"{top * part / 5:.3g}") for part in range(6)]
     across, down = ([(point[axis], label) for point, label in ticks] for axis in (0, 1))
-    return Chart("ROC curve: the true positive rate, by the false positive rate", lines, across, down, [])
+    return Chart(title, lines, across, down, [])
 
 
 def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:

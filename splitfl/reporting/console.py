@@ -41,9 +41,13 @@ def _rounded_up(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 100) / 100:.2f}"
 
 
-def _metrics(figures: Mapping[str, Any]) -> dict[str, str]:
-    """By title, the main one first."""
-    return {title: format(figures[key], form) for key, (title, form) in METRICS.items() if figures.get(key) is not None}
+def _metrics(figures: Mapping[str, Any], followed_only: bool = False) -> dict[str, str]:
+    """By title, the main one first. Of a table's two classes, one may be so rare that the accuracy says little."""
+    keys = [key for key in METRICS if figures.get(key) is not None]
+    if "brier" in keys:
+        keys.sort(key=lambda key: key == "accuracy")
+        keys = keys[:1] if followed_only else keys
+    return {METRICS[key].title: format(figures[key], METRICS[key].format) for key in keys}
 
 
 def headline(record: EvalRecord) -> str:
@@ -54,8 +58,8 @@ def headline(record: EvalRecord) -> str:
     return next(map(" ".join, _metrics(vars(record)).items()), plain)
 
 
-def describe_evaluation(record: EvalRecord) -> str:
-    return _joint_evaluation(record) + (f" ({_owners_evaluations(record)})" if record.owners else "")
+def describe_evaluation(record: EvalRecord, is_progress: bool = False) -> str:
+    return _joint_evaluation(record, is_progress) + (f" ({_owners_evaluations(record)})" if record.owners else "")
 
 
 def _owners_evaluations(record: EvalRecord) -> str:
@@ -68,8 +72,8 @@ def _owners_evaluations(record: EvalRecord) -> str:
     return ", ".join(shown)
 
 
-def _joint_evaluation(record: EvalRecord) -> str:
-    shown = list(map(" ".join, _metrics(vars(record)).items()))
+def _joint_evaluation(record: EvalRecord, is_progress: bool) -> str:
+    shown = list(map(" ".join, _metrics(vars(record), is_progress).items()))
     if record.has_perplexity:
         shown.append(f"perplexity {figure(record.ppl, 2)}")
     if record.rmse is None:
@@ -99,10 +103,9 @@ def describe_summary(summary: Summary) -> str:
         path = ", ".join(f"{figure(point.ppl, 2)} at step {point.step}" for point in points)
         best = f"; best {figure(summary.best_ppl, 2)} at step {summary.best_step}"
         lines.append(f"  perplexity   {path}{best if summary.best_step not in (None, summary.step) else ''}")
-    if summary.last_eval and summary.last_eval.owners:
+    if summary.last_eval and summary.last_eval.owners and not summary.comparison:
         lines.append(f"  by owner     {_owners_evaluations(summary.last_eval)}")
-    if summary.comparison:
-        lines.append(f"  partners     {summary.comparison}")
+    lines += [f"  {label:12} {text}" for label, text in summary.comparison.items()]
     if summary.straggler:
         lines.append(f"  straggler    {summary.straggler}")
     if summary.bottleneck:
@@ -135,7 +138,7 @@ class Display:
 
     def add(self, record: StepRecord | EvalRecord) -> None:
         if isinstance(record, EvalRecord):
-            say(describe_evaluation(record))
+            say(describe_evaluation(record, is_progress=True))
             return
         if self._seen == 1:  # The first step's time is mostly compilation.
             self._recent.clear()

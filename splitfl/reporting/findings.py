@@ -16,6 +16,8 @@ GIVEN_THE_LAYERS = (
 LOWER_BOUND = "This is a lower bound: a provider with better attacks, more text or more time can recover more."
 LABELS_LOWER_BOUND = "This is a lower bound: a partner with better attacks or more known labels can learn more."
 SUMS_LOWER_BOUND = "This is a lower bound, and every further sum shows more. Only privacy.dp bounds what the sums show."
+COLUMNS_LOWER_BOUND = "These are lower bounds: better attacks can rebuild more."
+_COLUMNS_SHOWN = 20
 NO_PROVIDER = "This run has no provider, so no activations leave the site."
 
 
@@ -97,22 +99,38 @@ def _describe_sums(sums: dict[str, Any], step: int) -> str:
 
 
 def _describe_labels(findings: dict[str, Any]) -> str:
-    lines = [
-        f"AUC at which {findings['rows']:,} labels are read, up to step {findings['step']} (0.5 is a blind guess):"
-    ]
+    lines = []
+    if findings["attacks"]:
+        rows, step = findings["rows"], findings["step"]
+        lines.append(f"AUC at which {rows:,} labels are read, up to step {step} (0.5 is a blind guess):")
     lines += [f"  {auc:.3f}  from {attack}" for attack, auc in findings["attacks"].items()]
     for partner, own in findings["partners"].items():
-        for attack, auc in own["activations"].items():
+        for attack, auc in own.get("activations", {}).items():
             alone = f"its columns alone give {own['columns'][attack]:.3f}"
             lines.append(f"  {auc:.3f}  from {partner}'s activations, {attack}; {alone}")
-        if (share := own["columns_recovered"]) is not None:
-            lines.append(
-                f"Knowing {partner}'s columns for most rows, the labels' owner rebuilds {share:.1%} of the rest."
-            )
+        lines += _describe_columns(partner, own)
     if not findings["gradients_sent"]:
         return "\n".join([*lines, "A partner is sent no gradients, from which it could read the labels."])
+    if findings["label_leak_auc"] is None:
+        return "\n".join([*lines, "The gradients that a partner is sent can be audited at the labels' owner."])
     verdict = f"A partner can read the labels from the gradients at an AUC of {findings['label_leak_auc']:.3f}."
     return "\n".join([*lines, f"{verdict} privacy.labels: true ends that. {LABELS_LOWER_BOUND}"])
+
+
+def _describe_columns(partner: str, own: dict[str, Any]) -> list[str]:
+    lines = []
+    if "by_column" in own:
+        lines += [
+            f"Share of the variance of {partner}'s columns that the labels' owner rebuilds:",
+            "  known rows  none",
+        ]
+        worst = sorted(own["by_column"].items(), key=lambda pair: -max(pair[1]))
+        lines += [f"  {known:10.0%}  {none:4.0%}  {name:.80}" for name, (known, none) in worst[:_COLUMNS_SHOWN]]
+    if (share := own["columns_recovered"]) is not None:
+        lines.append(f"Knowing {partner}'s columns for most rows, the labels' owner rebuilds {share:.1%} of the rest.")
+    if "without_known_rows" in own:
+        lines.append(f"Knowing them for no row, it rebuilds {own['without_known_rows']:.1%}. {COLUMNS_LOWER_BOUND}")
+    return lines
 
 
 def _describe_data(findings: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from splitfl.core.stopwatch import KINDS
 from splitfl.job.topology import topology_of
 from splitfl.reporting import chart, comparison, findings, metrics, overview, recoveries, site
 from splitfl.reporting.console import figure, headline
+from splitfl.reporting.overview.words import listed
 from splitfl.reporting.records import METRICS, EvalRecord, StepRecord
 
 # The page of one run, and that of several.
@@ -27,6 +28,25 @@ def _is_page(path: Path) -> bool:
 
 
 KIND = outputs.Kind("a page that splitfl report wrote", _is_page, "choose another --out")
+
+
+class _Review:
+    """What the page tells first of a table's model."""
+
+    def __init__(self, found: comparison.Comparison, own: site.Site) -> None:
+        self.found, others = found, [name for name in topology_of(own.config).owners if name != found.owner]
+        if own.config.by_columns:
+            self.question = "Are the partners worth it?" if others[1:] else "Is the partner worth it?"
+            self.answer = found.verdict(f"the columns of {listed(others)}")
+        else:
+            self.question, self.answer = "Are the other owners worth it?", found.verdict("the other owners' rows")
+        self.owners = list(found.by_owner().values()) if found.alone and found.alone.owners else []
+        self.models = {"together" if others else "the model": found.joint}
+        if found.alone:
+            self.models["each alone" if self.owners else f"{found.owner} alone"] = found.alone
+        self.figures = {key: one for key, one in METRICS.items() if getattr(found.joint, key) is not None}
+        curves = dict(zip(self.models, (found.joint_roc, found.alone_roc), strict=False))
+        self.charts = list(filter(None, [chart.roc(curves), chart.calibration(found.calibration)]))
 
 
 class _Account:
@@ -48,9 +68,7 @@ class _Account:
         if self.has_dp:
             self.unit = "records"
         self.comparison = comparison.read(run, self.steps[-1].step) if self.steps else None
-        self.roc = self.comparison and chart.roc(
-            {"together": self.comparison.joint_roc, f"{self.comparison.owner} alone": self.comparison.alone_roc}
-        )
+        self.review = _Review(self.comparison, self.site) if self.comparison and self.site else None
         self.skips = [step for step in self.steps if step.skipped]
         self.recoveries = recoveries.read(run)
         self.seconds, self.tokens = sum(step.seconds for step in self.steps), sum(step.tokens for step in self.steps)
@@ -101,7 +119,12 @@ def render(runs: Sequence[Path], quote: bool = False, owner: str | None = None) 
             logarithmic=True,
         ),
         compared("Held-out loss", "evaluations", lambda line: None if line.has_perplexity else line.loss),
-        *(compared(f"Held-out {one.title}", "evaluations", attrgetter(key)) for key, one in METRICS.items()),
+        *(
+            compared(f"Held-out {one.title}", "evaluations", attrgetter(key))
+            for key, one in METRICS.items()
+            if one.is_followed
+        ),
+        compared("Validation loss", "steps", lambda step: step.validation_loss),
         chart.chart(
             "Held-out loss by owner",
             {

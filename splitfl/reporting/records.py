@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
@@ -15,6 +15,8 @@ from splitfl.transport.wire import splitfl_pb2 as pb
 class Figure(NamedTuple):
     title: str
     format: str
+    # Whether it is followed through the training, and not only given at the end.
+    is_followed: bool = True
 
 
 class Spent(NamedTuple):
@@ -41,8 +43,9 @@ def _together(scores: Collection[pb.Score]) -> pb.Score:
     if len(scores) == 1:
         return next(iter(scores))
     total = pb.Score(loss_sum=sum(one.loss_sum for one in scores), tokens=min(sum(one.tokens for one in scores), 2**63))
-    if total.tokens and all("accuracy" in one.metrics for one in scores):
-        total.metrics["accuracy"] = sum(one.metrics["accuracy"] * one.tokens for one in scores) / total.tokens
+    for mean in ("accuracy", "brier"):
+        if total.tokens and all(mean in one.metrics for one in scores):
+            total.metrics[mean] = sum(one.metrics[mean] * one.tokens for one in scores) / total.tokens
     if rows := sum(one.metrics.get("rows", 0) for one in scores):
         total.metrics["rows"] = rows
     if rows and all("exact_match" in one.metrics for one in scores):
@@ -86,6 +89,8 @@ class StepRecord:
     # Under `privacy.dp`: what the run has spent so far. A step then has no loss, and `tokens` is the expected records.
     epsilon: float | None = None
     delta: float | None = None
+    # On the training rows that are set aside, if this step was validated.
+    validation_loss: float | None = None
     # Those that took part.
     owners: ByOwner | None = None
 
@@ -154,6 +159,11 @@ class EvalRecord:
     rmse: Annotated[float | None, Figure("RMSE", ".4g")] = None
     accuracy: Annotated[float | None, Figure("accuracy", ".2%")] = None
     auc: Annotated[float | None, Figure("AUC", ".4f")] = None
+    ks: Annotated[float | None, Figure("KS", ".4f", False)] = None
+    pr_auc: Annotated[float | None, Figure("PR-AUC", ".4f", False)] = None
+    brier: Annotated[float | None, Figure("Brier score", ".4f", False)] = None
+    precision: Annotated[float | None, Figure("precision", ".1%", False)] = None
+    recall: Annotated[float | None, Figure("recall", ".1%", False)] = None
     exact_match: Annotated[float | None, Figure("exact match", ".2%")] = None
     owners: ByOwner | None = None
 
@@ -172,27 +182,27 @@ class EvalRecord:
     @classmethod
     def of(cls, step: int, topology: Topology, scores: Mapping[str, pb.Score], unit: str) -> "EvalRecord":
         """`scores` are by head."""
+        owners = _by_owner(topology, scores, lambda score: _figures(score, unit))
+        return cls(step=step, **_figures(_together(scores.values()), unit), owners=owners)
 
-        def figures(score: pb.Score) -> dict[str, Any]:
-            metrics = {name: _finite(score.metrics[name]) for name in METRICS if name in score.metrics}
-            rows, loss = score.metrics.get("rows", 0), _mean_loss(score)
-            if 0 < rows < 2**63:
-                metrics["rows"] = int(rows)
-            return {
-                "loss": loss,
-                "ppl": perplexity(loss),
-                "tokens": score.tokens,
-                unit: score.tokens,
-            } | metrics
+    @classmethod
+    def of_score(cls, step: int, score: pb.Score, unit: str) -> "EvalRecord":
+        return cls(step=step, **_figures(score, unit))
 
-        return cls(step=step, **figures(_together(scores.values())), owners=_by_owner(topology, scores, figures))
+
+def _figures(score: pb.Score, unit: str) -> dict[str, Any]:
+    metrics = {name: _finite(score.metrics[name]) for name in METRICS if name in score.metrics}
+    rows, loss = score.metrics.get("rows", 0), _mean_loss(score)
+    if 0 < rows < 2**63:
+        metrics["rows"] = int(rows)
+    return {"loss": loss, "ppl": perplexity(loss), "tokens": score.tokens, unit: score.tokens} | metrics
 
 
 METRICS: dict[str, Figure] = {
     name: kind.__metadata__[0] for name, kind in EvalRecord.__annotations__.items() if get_origin(kind) is Annotated
 }
 # These are left out of a line that has no value for them.
-OPTIONAL_KEYS = (*METRICS, "rows", "owners", "epsilon", "delta")
+OPTIONAL_KEYS = (*METRICS, "rows", "owners", "epsilon", "delta", "validation_loss")
 
 
 @dataclass
@@ -213,7 +223,8 @@ class Summary:
     best_ppl: float | None = None
     bottleneck: str | None = None
     straggler: str | None = None
-    comparison: str | None = None
+    # By label: what the others add.
+    comparison: dict[str, str] = field(default_factory=dict)
     # The owners end with models of their own.
     ends_differ: bool = False
     trace: Path | None = None

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from splitfl.core import files, outputs, prometheus
-from splitfl.core.errors import write_error
+from splitfl.core.errors import ProtocolError, write_error
 from splitfl.job.names import PROVIDER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology, topology_of
@@ -112,15 +114,24 @@ class Reporter:
             for outlet in self._outlets:
                 outlet.add(record)
 
-    def compared(self, step: int, topology: Topology, joint: Mapping[str, pb.Score], found: pb.Comparison) -> None:
-        if found.HasField("alone"):
-            both = (EvalRecord.of(step, topology, one, self.unit) for one in (joint, dict.fromkeys(joint, found.alone)))
-            curves = {"joint_roc": list(found.joint_roc), "alone_roc": list(found.alone_roc)}
-            with self._writing():
-                owner = topology.scheduler_site
-                comparison.write(
-                    self._run, Comparison(step=step, owner=owner, joint=next(both), alone=next(both), **curves)
-                )
+    def compared(
+        self, step: int, topology: Topology, joint: Mapping[str, pb.Score], answers: Mapping[str, pb.Comparison]
+    ) -> None:
+        """Both are by head. A head at another site tells only its figures."""
+        alone = {head: answer.alone for head, answer in answers.items() if answer.HasField("alone")}
+        (head, first), *_ = answers.items()
+        if first.review and not topology.remote_heads:
+            try:
+                found = Comparison.model_validate_json(first.review)
+            except ValidationError:
+                raise ProtocolError(head, "no review of the model") from None
+        elif alone and alone.keys() <= joint.keys():
+            together, apart = (EvalRecord.of(step, topology, one, self.unit) for one in (joint, alone))
+            found = Comparison(step=step, owner=topology.scheduler_site, joint=together, alone=apart)
+        else:
+            return
+        with self._writing():
+            comparison.write(self._run, found)
 
     def sync(self) -> None:
         """Before a commit: the steps that it covers are never run again, so their lines must not be lost."""
@@ -132,22 +143,26 @@ class Reporter:
     def ended(self, step: int, total: int, best: Commit | None, last: Commit | None, config: Config) -> Summary:
         self.close()
         summary = Summary(self._run, step, total, unit=self.unit, spent=self.spent)
-        if not config.privacy.dp:  # Its parties report no times.
+        if not (config.privacy.dp or config.model.is_scorecard):  # No times are reported, or no advice applies.
             # The first step's time is mostly compilation.
             summary.bottleneck = diagnose(list(self._recent)[1:], config)
             summary.straggler = straggler(list(self._recent)[1:], config)
         summary.ends_differ = bool(last and config.ends_differ(last.averaged))
         compared = comparison.read(self._run, step)
-        summary.comparison = compared.describe() if compared else None
+        summary.comparison = compared.by_owner() if compared else {}
+        if config.by_columns:
+            summary.comparison = {"partners": text for text in summary.comparison.values()}
         absent = [party for party in topology_of(config).parties.values() if not (self._run / party.name).exists()]
         is_hosted = config.provider and all(party.site == PROVIDER for party in absent)
         if absent and not (is_hosted and config.provider and config.provider.exports):
             summary.next_command = "serve" if is_hosted and self.unit == "tokens" else "report"
+        if config.by_columns:
+            summary.next_command = "report"
         summary.trace = self._run / TRACE_FILE if self._trace and self._recent else None
         for record in metrics.read(self._run):
             if isinstance(record, StepRecord) or record.step >= self.comparable_from:
                 summary.add(record)
-        if best:
+        if best and not config.train.validation_fraction:  # Such a run has chosen, on other rows than the held-out.
             summary.best_step, summary.best_ppl = best.step, perplexity(best.eval_loss)
         return summary
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from splitfl.data.tabular.scorecard import Leakage
 from splitfl.job import saved
 from splitfl.job.load import build, load
 from splitfl.job.names import COORDINATOR, PROVIDER, owner_of
@@ -32,6 +33,8 @@ class Site:
     # What `splitfl audit` last found.
     audit: Findings | None
     last_checkpoint: int
+    # By a scorecard's partner whose folder is here: what it has measured.
+    leakages: dict[str, Leakage]
 
     def tests(self, last_step: int) -> list[Findings]:
         """Of what has been sent. A test that failed only for a longer run, which then never came, is left out."""
@@ -85,7 +88,13 @@ def find(run: Path, owner: str | None = None) -> Site | None:
         gate=gate_record.read(folders[-1]) if folders else GateRecord(),
         audit=findings.read(places[0] / findings.FILE) if places else None,
         last_checkpoint=max((step for folder in folders for step in Store(folder).steps()), default=0),
+        leakages=_leakages(present, topology.partners) if config.model.is_scorecard else {},
     )
+
+
+def _leakages(folders: dict[str, Path], partners: list[str]) -> dict[str, Leakage]:
+    found = {name: Leakage.kept_in(Store(folders[name]).data_state()) for name in partners if name in folders}
+    return {str(owner_of(name)): leakage for name, leakage in found.items() if leakage}
 
 
 def _severity(found: Findings) -> tuple[float, int]:

@@ -4,6 +4,7 @@ import logging
 import time
 
 from splitfl.core.control import SITE_LOGGER
+from splitfl.reporting.comparison import Comparison
 from splitfl.reporting.console import describe_evaluation
 from splitfl.reporting.records import EvalRecord, StepRecord
 
@@ -30,7 +31,11 @@ class SiteLog:
 
     def recorded(self, record: StepRecord | EvalRecord) -> None:
         if isinstance(record, EvalRecord):
-            log.info("%s", describe_evaluation(record))
+            log.info("%s", describe_evaluation(record, is_progress=True))
+
+    def compared(self, review: Comparison) -> None:
+        for text in review.by_owner().values():
+            log.info("%s: %s.", self._name, text)
 
     def committed(self, step: int, kept: set[int]) -> None:
         if step in kept and step != self._checkpoint:

@@ -41,7 +41,7 @@ def fetch(job: Config, run: Path, name: str, part: Part, store: Store, frozen: b
     copy(store.path(part.step) / INDEX, part.digest, MAX_RECORD_BYTES)
     weights, optimizer, unchanging = store.listing(part.step)
     copy(*weights)
-    if job.optimizer.ema_decay:
+    if job.keeps_other_weights:
         copy(*optimizer)
     if frozen and unchanging[1]:
         with suppress(Damaged, InputError):

@@ -8,7 +8,6 @@ from splitfl.core.errors import InputError
 from splitfl.job import saved, yaml_text
 from splitfl.job.names import SCHEDULER
 from splitfl.job.schema import Config
-from splitfl.job.topology import topology_of
 from splitfl.models.export import ORIGIN
 from splitfl.reporting import comparison, history, links, metrics, recoveries
 from splitfl.runs.checkpoints import manifest
@@ -31,7 +30,7 @@ def guard_run(config: Config, run: Path, names: Collection[str]) -> None:
             _guard(folder / name / saved.FILE, _is_saved_job)
     for name in names:
         _guard_unused_folder(run / name)
-    if SCHEDULER in names and topology_of(config).by_columns:
+    if SCHEDULER in names and config.model.is_tabular:
         outputs.guard(run / comparison.FILE, comparison.KIND)
 
 

@@ -9,8 +9,9 @@ from splitfl.job import saved
 from splitfl.job.load import load
 from splitfl.job.names import BACKBONE, EMBEDDING, HEAD, SCHEDULER, role_of
 from splitfl.job.schema import Config
-from splitfl.runs.checkpoints import manifest
-from splitfl.runs.stored import records_folder
+from splitfl.runs.checkpoints import lineage, manifest
+from splitfl.runs.checkpoints.store import Store
+from splitfl.runs.stored import partners_folder, records_folder
 from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.security import host_and_port
 from splitfl.transport.wire import splitfl_pb2 as pb
@@ -56,6 +57,10 @@ def of_folder(run: Path) -> pb.Status:
                 status = GrpcNetwork(config).status(name, name, address)
                 if not (stored and status.run_id) or status.run_id == stored.run_id:
                     return _with_checkpoint(status, stored)
+    folder = partners_folder(run)
+    if folder:
+        steps = [step for step in Store(folder).steps() if step == lineage.read(folder).committed]
+        return pb.Status(activity=activity, step=max(steps, default=0), checkpoint=max(steps, default=None))
     if stored is None and activity == "not running":
         raise InputError(f"no process is running in {run}, and it has no {manifest.FILE}")
     return _with_checkpoint(pb.Status(activity=activity), stored)

@@ -16,7 +16,7 @@ from splitfl.job.topology import Party, Topology, topology_of
 from splitfl.models.export import Destination
 from splitfl.privacy import masking
 from splitfl.runs import fetch
-from splitfl.runs.checkpoints import manifest, migrations
+from splitfl.runs.checkpoints import lineage, manifest, migrations
 from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.manifest import Commit, Manifest
 from splitfl.runs.checkpoints.record import Damaged
@@ -36,7 +36,32 @@ def records_folder(run: Path, owner: str | None = None) -> Path:
 def open_manifest(run: Path, owner: str | None = None) -> Manifest:
     if found := manifest.read(records_folder(run, owner)):
         return found
+    if partners_folder(run):
+        raise InputError(f"{run} is a partner's part of a run, and only the labels' owner can run this command")
     raise InputError(f"{run} is not a run: it has no {manifest.FILE}")
+
+
+def partners_folder(run: Path) -> Path | None:
+    """If `run` is at the site of a partner by columns, which has no manifest."""
+    for path in () if (run / manifest.FILE).exists() else sorted(run.glob(f"*/{saved.FILE}")):
+        if path.parent.name in topology_of(build(migrations.saved_settings(path.parent))).partners:
+            return path.parent
+    return None
+
+
+def committed_step(run: Path, which: str) -> int:
+    """A partner knows only which of its checkpoints was committed last."""
+    folder = partners_folder(run)
+    if not folder:
+        return open_manifest(run).choose(which).step
+    last = lineage.read(folder).committed
+    steps = [step for step in Store(folder).steps() if step <= last]
+    step = last if which == "last" else int(which) if which.isdecimal() else None
+    if step not in steps:
+        raise InputError(
+            f"{folder} has no checkpoint for --step {which:.40}; it has {', '.join(map(str, steps)) or 'none'}"
+        )
+    return int(step)
 
 
 def reading(config: Config, folder: Path) -> Config:
@@ -152,7 +177,7 @@ class StoredRun:
 
     def weights(self, frozen: bool = True, averaged: bool = True, parties: Sequence[str] = ()) -> Lazy:
         """Of those `parties`, or of all. With `averaged`, moving averages take their place, if the run keeps those."""
-        found, averaged = Lazy.of({}), averaged and bool(self.job().optimizer.ema_decay)
+        found, averaged = Lazy.of({}), averaged and self.job().keeps_other_weights
         try:
             chosen = {name: self.folders[name] for name in parties}
             for name, folder in (chosen or self.as_one_model().folders | self._fetched(frozen)).items():
@@ -166,7 +191,8 @@ class StoredRun:
 
     def data_states(self) -> dict[str, DataState]:
         """By party: how it read its data."""
-        return {name: Store(folder).data_state() or {} for name, folder in self.folders.items()}
+        steps = {name: self.commit.parts[name].step for name in self.folders}
+        return {name: Store(self.folders[name]).progress(step).data_terms for name, step in steps.items()}
 
     def export(self, folder: Path, adapter: bool = False) -> Path:
         """Returns the file that holds the weights."""

@@ -10,6 +10,7 @@ import numpy as np
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LOSSES, ROWS, Lazy, Tensors
 from splitfl.data.batches import batches_in, micro_batches
+from splitfl.data.tabular.local_pool import in_one_process
 from splitfl.engines import custom
 from splitfl.engines.stage import MicroBatch, Update, build_stage, tied_rows
 from splitfl.job.load import override
@@ -21,6 +22,7 @@ from splitfl.runtime.scheduler.decisions import decide
 from splitfl.tasks.custom import CustomTask
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.registry import load_task
+from splitfl.tasks.tabular import TabularTask
 from splitfl.tasks.task import Batch, Task
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -43,9 +45,20 @@ def load_tasks(
     aligned = {name: task for name, task in tasks.items() if isinstance(task, CustomTask) and task.ids}
     if aligned:
         ids = {name: task.ids for name, task in aligned.items()}
-        for name, rows in (dict.fromkeys(ids, shared) if shared else _intersected(ids)).items():
-            aligned[name].keep_rows(rows)
+        found = dict.fromkeys(ids, shared) if shared else _intersected(ids)
+        head = topology_of(config).routes[0].last
+        held_out = aligned[head].chosen_hold_out(found[head])
+        for name, rows in found.items():
+            aligned[name].keep_rows(rows | held_out)
+    _fit_together([task for task in tasks.values() if isinstance(task, TabularTask) and task.is_pooled])
     return tasks
+
+
+def _fit_together(tasks: Sequence[TabularTask]) -> None:
+    """Each owner's end takes a thread, as it would a process."""
+    for reads in ("inputs", "labels"):
+        ends = [task for task in tasks if task.party.reads == reads]
+        in_one_process(ends, lambda task, pool: task.agree(pool, None))
 
 
 def _intersected(ids_by_party: Mapping[str, Mapping[str, Sequence[str]]]) -> dict[str, Shared]:
@@ -94,12 +107,12 @@ class Unsplit:
         self.stage.discard()
         return loss, norm
 
-    def evaluate(self, metrics: Metrics) -> tuple[float, int]:
-        """The mean loss on the first route's held-out rows, and how many losses it counts."""
+    def evaluate(self, metrics: Metrics, latest: bool = False) -> tuple[float, int]:
+        """The mean loss on the first route's held-out rows, and how many losses it counts. See `Stage` for `latest`."""
         route, size, total, count = self._routes[0], self._train.evaluation_size, 0.0, 0
         dataset = self._tasks[route.last].dataset
         assert dataset
-        self.stage.swap_averages()
+        self.stage.swap_averages(latest)
         for index in range(batches_in(dataset.rows("data.eval"), size)):
             inputs = {
                 name: self._tasks[name].inputs(self._batch(name, index, size), {}, self.stage) for name in route.firsts
@@ -111,7 +124,7 @@ class Unsplit:
             metrics.observe(outputs, targets)
             total += float(outputs[LOSSES].sum(dtype=np.float64, where=batch.counted))
             count += int(batch.counted.sum())
-        self.stage.swap_averages()
+        self.stage.swap_averages(latest)
         return total / max(1, count), count
 
     def _accumulate(self, route: Route, batch: Batch, step: int, share: float) -> float:

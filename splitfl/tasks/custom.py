@@ -10,6 +10,7 @@ import numpy as np
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import LABEL_PREFIX, Lazy, Tensors
+from splitfl.data.dataset import HELD_OUT
 from splitfl.data.examples import Examples
 from splitfl.data.tabular.dataset import Tabular
 from splitfl.engines.stage import CustomStageSpec, StageSpec, build_module
@@ -49,6 +50,11 @@ class CustomTask(Task):
     @property
     def ids(self) -> Mapping[str, Sequence[str]]:
         return self.dataset.ids if self.dataset and self.config.by_columns else {}
+
+    def chosen_hold_out(self, shared: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """At the head: what every owner must add to `shared`, if the rows are not held out by their places."""
+        chosen = self.dataset.chosen_hold_out(shared) if self.dataset else None
+        return {} if chosen is None else {HELD_OUT: chosen}
 
     def keep_rows(self, shared: dict[str, np.ndarray] | None) -> None:
         config, party, parties = self.config, self.party, self.topology.parties.values()

@@ -16,7 +16,6 @@ from splitfl.data.text.labelled import Texts
 
 # Every score is kept until the evaluation ends, so past this many classes there is no AUC.
 MAX_AUC_CLASSES = 100
-_ROC_POINTS = 101
 POSITIVE = "data.positive"
 
 # For each row, a text, or else one or several numbers.
@@ -89,6 +88,10 @@ class Metrics:
         return found
 
     @property
+    def positive_class(self) -> str:
+        return self.labels.classes[self._positive]
+
+    @property
     def _positive(self) -> int:
         """Unless the job chooses a class, the one that sorts last."""
         return self._last if self._chosen is None else self._chosen
@@ -96,20 +99,6 @@ class Metrics:
     @property
     def _last(self) -> int:
         return 1
-
-    def roc(self) -> list[float]:
-        """With two classes: the true positive rate, at false positive rates in even steps from 0 to 1."""
-        scores, classes = map(np.concatenate, zip(*self._kept, strict=True)) if self._kept else (np.empty((0, 0)),) * 2
-        is_positive = classes == self._positive
-        if scores.shape[1] != 2 or not 0 < is_positive.mean() < 1:
-            return []
-        order = np.argsort(-scores[:, self._positive], kind="stable")
-        # Rows with one score are passed together, so the curve crosses them in a straight line.
-        ends = np.append(np.diff(scores[order, self._positive]) != 0, True)
-        false, true = (
-            np.append(0, np.cumsum(side)[ends] / side.sum()) for side in (~is_positive[order], is_positive[order])
-        )
-        return np.interp(np.linspace(0, 1, _ROC_POINTS), false, true).round(5).tolist()
 
     def figures(self) -> dict[str, float]:
         """The AUC is each class's against the rest, averaged over the classes that occur."""

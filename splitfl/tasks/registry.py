@@ -10,7 +10,7 @@ from splitfl.core.errors import InputError
 from splitfl.data.problem_type import SINGLE_LABEL
 from splitfl.engines.torch import LOCK
 from splitfl.job.resolved import ResolvedJob, resolve
-from splitfl.job.schema import CAUSAL_LM, TABULAR, TRANSFORMERS, Config
+from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.models import auto
 from splitfl.models.auto import AutoModel
 from splitfl.runs.checkpoints.data_state import DataState
@@ -40,7 +40,7 @@ def task_of(config: Config) -> TaskSpec:
         raise InputError(f"model.task should be one of {', '.join(auto_models())}", public=True)
     if model.is_custom:
         return tasks()[CUSTOM]
-    task = tasks()[TABULAR if model.is_tabular else model.task or CAUSAL_LM]
+    task = tasks()[str(model.family) if model.is_tabular else model.task or CAUSAL_LM]
     return _sibling(task, model.problem_type) if model.problem_type else task
 
 

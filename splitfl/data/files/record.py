@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TextIO
 from splitfl.core.errors import InputError
 
 MAX_RECORD_CHARACTERS = 1 << 26
+# What a message calls the source of records that came over HTTP.
+REQUEST = Path("the request")
 
 
 class Record(NamedTuple):

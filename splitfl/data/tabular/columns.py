@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from splitfl.data.tabular import codes, numbers
+from splitfl.data.tabular import codes, numbers, whole_codes
 from splitfl.data.tabular.dates import Dates
 
 # A column is one of numbers, or of dates, if at most this share of its filled cells hold anything else.
@@ -126,6 +126,11 @@ class Column:
 
     def holds_codes(self, counts: np.ndarray) -> bool:
         return codes.are_codes(self._occurring(counts), counts[~self.is_blank].sum())
+
+    def holds_whole_codes(self, counts: np.ndarray) -> bool:
+        occurs = (counts > 0) & np.isfinite(self.numbers)
+        values, places = np.unique(self.numbers[occurs], return_inverse=True)
+        return whole_codes.are_codes(self.name, values, np.bincount(places, counts[occurs]))
 
     def is_spelled_as_codes(self, counts: np.ndarray) -> bool:
         return any(map(codes.are_spelled_as_codes, self._occurring(counts)))

@@ -3,33 +3,55 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from splitfl.core import seeds
 from splitfl.core.errors import InputError
-from splitfl.data import ids
+from splitfl.core.tensors import BINS, CATEGORIES, FEATURES, LABELS, ROW_KEYS, ROW_WEIGHTS, Tensors
+from splitfl.data import held_out, ids, sampler
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.examples import ExampleBatch
 from splitfl.data.files.discovery import EVAL, TABLES, TRAIN, File, FileKind
-from splitfl.data.files.schema import Field, Schema, unused_note
+from splitfl.data.files.record import REQUEST, Record
+from splitfl.data.files.schema import Field, Row, Schema, unused_note
 from splitfl.data.files.tables import column_name
 from splitfl.data.files.unpacking import TextEncoding
 from splitfl.data.labels import Labels
-from splitfl.data.sampler import LastBatch
-from splitfl.data.tabular import earlier, identities, inputs, preprocessing, public, targets
+from splitfl.data.sampler import LastBatch, Sampler
+from splitfl.data.tabular import (
+    earlier,
+    fitting,
+    identities,
+    inputs,
+    pooled,
+    preprocessing,
+    public,
+    special_columns,
+    targets,
+)
 from splitfl.data.tabular.columns import Column
 from splitfl.data.tabular.places import Places
 from splitfl.data.tabular.preprocessing import Preprocessing
 from splitfl.data.tabular.table import Request, Table
 from splitfl.data.tabular.targets import NoLabels
+from splitfl.data.tabular.view import Blocks, Variants
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.privacy.dp import refusals
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import ROW_IDS, DataState, values_id
 
-FEATURES, LABELS = "features", "labels"
+# With fewer training rows, those that were set aside would be too few to judge by.
+_LEAST_ROWS_TO_VALIDATE = 500
+
+
+class Asked(NamedTuple):
+    """A row that is to be scored."""
+
+    id: str
+    places: np.ndarray
 
 
 class Tabular(RowDataset[Table, ExampleBatch]):
@@ -47,8 +69,15 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         self._features = None if data.features is None else set(map(column_name, data.features))
         self._has_labels = config.labels_owner in (None, job.party.owner)
         self._reads_features = job.party.reads == "inputs"
+        special = {"data.weight": data.weight, "data.split_by": data.split_by} if self._has_labels else {}
+        self._special = {key: column_name(name) for key, name in special.items() if name}
+        if "data.split_by" in self._special and job.trains and not data.eval_fraction:
+            raise InputError(f"{job.key('data.split_by')} holds out the latest data.eval_fraction; set that too")
+        # Owners with one model of their rows fit their preprocessing together.
+        self.is_pooled = bool(job.topology.row_owners[1:]) and job.topology.ends_are_common and not config.privacy.dp
+        self.is_validating, self.variants, self._owner_weight = False, Variants(), 1.0
         # Training fits them anew, and is refused if that gives other inputs than its checkpoint was trained on.
-        keeps = not job.trains or migrations.began_earlier(data_state)
+        keeps = not job.trains or self.is_pooled or migrations.began_earlier(data_state)
         self._stored = self.kept_in(data_state) if data_state and keeps else None
         self._no_labels = NoLabels.kept_in(data_state) if self._stored else None
         super().__init__(job, run, data_state, fits=not self._stored)
@@ -59,17 +88,129 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         if self.job.trains and isinstance(self._stored, Preprocessing):
             self._check_settings(self._stored)
         self._values = {key: self._values_of(key) for key in self.kept}
+        is_weighted = "data.weight" in self._special and not (self._reads_features or self.job.predicts)
+        self._weights = {key: self._weights_of(key) for key in self.kept if is_weighted}
+        self._asked_ids: list[str] | None = None
+        self._set_aside_validation()
         self._data_state = {ROW_IDS[EVAL]: "none"}
         for key, rows in self.kept.items():
             values = self._values[key]
             self._data_state[ROW_IDS[key]] = digest(["\n".join(self.normalised_ids(key, rows)) or rows.data])
             buffers = values.buffers() if isinstance(values, Places) else [values]
+            buffers = [*buffers, self._weights[key]] if is_weighted else buffers
             self._data_state[values_id(key, self.job.party.reads)] = digest(buffers)
 
     @property
     def labels(self) -> Labels:
         assert isinstance(self._fitted, Labels)
         return self._fitted
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        assert isinstance(self._fitted, Preprocessing)
+        return self._fitted
+
+    @property
+    def is_agreed(self) -> bool:
+        """Whether a table that `is_pooled` has the preprocessing of all the owners, and no longer its own."""
+        return self._stored is not None
+
+    def fit_together(self, pool: pooled.Pool) -> None:
+        job, table, rows = self.job, self.contents[TRAIN], self.kept[TRAIN]
+        if isinstance(self._fitted, Labels):
+            self._stored = pooled.labels(table.column(self._label), rows, self._fitted, job.key("data.labels"), pool)
+        else:
+            self._stored = pooled.features(job, table, list(self._fitted.features), rows, self._types, pool)
+
+    def adopt(self, data_state: DataState) -> None:
+        """Takes another owner's preprocessing, which all have agreed on. This one's files may be written otherwise."""
+        theirs, own = self.kept_in(data_state), self._fitted
+        if isinstance(theirs, Preprocessing) and isinstance(own, Preprocessing):
+            self._stored = pooled.as_written_here(theirs, own)
+        elif isinstance(theirs, Labels) and isinstance(own, Labels):
+            self._stored = theirs.model_copy(update={"header": own.header})
+
+    def weigh_against_owners(self, pool: pooled.Pool) -> None:
+        """Every owner gives a step as many rows. So that each row counts alike, a small owner's must weigh less."""
+        is_weighted = "data.weight" in self._special
+        rows = self.kept[TRAIN][self._trained]
+        own = special_columns.weights(self.job, self.contents[TRAIN], rows).sum() if is_weighted else len(rows)
+        owners, total = pool.total(np.array([1, own]))
+        self._owner_weight = float(own * owners / total)
+
+    def chosen_hold_out(self, shared: dict[str, np.ndarray] | None) -> np.ndarray | None:
+        if "data.split_by" not in self._special or TRAIN not in self._usable or self.job.data.eval:
+            return super().chosen_hold_out(shared)
+        rows = self._usable[TRAIN][shared[TRAIN]] if shared else self._usable[TRAIN]
+        return special_columns.latest(self.job, self.contents[TRAIN], rows)
+
+    @property
+    def validation_rows(self) -> int:
+        return len(self._validation)
+
+    def rows(self, key: str) -> int:
+        """Of "data.eval", it counts what the next evaluation goes through."""
+        if key == TRAIN:
+            return super().rows(key)
+        return self.validation_rows if self.is_validating else super().rows(key) * (1 + self.variants.count)
+
+    def training_batch(self, step: int) -> ExampleBatch:
+        return self.encode(TRAIN, self._trained[self._sampler.rows_of_step(step)], step)
+
+    def evaluation_batch(self, index: int, size: int) -> ExampleBatch:
+        positions = sampler.rows_in_order(index, size, self.rows(EVAL))
+        if self.is_validating:
+            return self.encode(TRAIN, self._validation[positions], None)
+        is_blank = None
+        if self._reads_features and self.variants.count:
+            is_blank = self.variants.blank_blocks(positions)[:, None] == self.blocks().of_places
+        return self.encode(EVAL, positions // (1 + self.variants.count), None, is_blank)
+
+    def blocks(self) -> Blocks:
+        """Each column is one. Those that a partner does not show are one together, which has its name."""
+        job, fitted = self.job, self.preprocessing
+        owner, shown = job.party.owner, list(fitted.used)
+        if not self._has_labels and job.data.explain is not True:
+            shown = list(map(column_name, job.data.explain or ()))
+            if unknown := [name for name in shown if name not in fitted.features]:
+                raise InputError(f"{job.key('data.explain')} names {unknown[0]:.80}, which is no feature of the model")
+            shown = [name for name in fitted.used if name in shown]
+        names = [fitted.used[name].name if self._has_labels else f"{owner}: {fitted.used[name].name}" for name in shown]
+        hides = len(shown) < len(fitted.used)
+        if hides:
+            names.append(f"{owner}: other columns" if shown else str(owner))
+        numbers = {name: number for number, name in enumerate(shown)}
+        return Blocks(names, np.array([numbers.get(name, len(shown)) for name, _ in fitted.encoded], int), hides)
+
+    def parse(self, records: Sequence[Record]) -> list[Asked]:
+        """The rows of a request. A key that is left out is more likely mistyped than empty, so it is refused."""
+        request = self._request(EVAL)
+        if not self.job.config.by_columns:
+            fields = {name: field for name, field in request.schema.fields.items() if name not in self._id}
+            request.id, request.schema = [], request.schema._replace(fields=fields)
+        for record in records:
+            Row(request.schema, record.value, record.place(REQUEST)).require(request.schema.fields)
+        table, rows = Table([(REQUEST, iter(records))], request), np.arange(len(records))
+        cells = [{column_name(name): cell for name, cell in record.value.items()} for record in records]
+        written = table.ids or ["\t".join(str(own[name]) for name in self._id if name in own) for own in cells]
+        if not self._reads_features:
+            return [Asked(id_, np.empty(0)) for id_ in written]
+        found = inputs.Inputs(self.job, EVAL, table, self.preprocessing)
+        found.check(self.began_earlier)
+        return list(map(Asked, written, found.places(rows, True, lambda _: None)[rows]))
+
+    def asked(self, rows: Sequence[int]) -> list[Asked]:
+        """The held-out rows at those places."""
+        written, numbers = self.contents[EVAL].ids, self.kept[EVAL][list(rows)]
+        return list(map(Asked, (written[number] for number in numbers), self._values[EVAL][np.array(rows, int)]))
+
+    def use(self, rows: Sequence[Asked]) -> None:
+        """They take the place of the held-out rows."""
+        self.kept[EVAL], self._asked_ids = np.arange(len(rows)), [row.id for row in rows]
+        if isinstance(self._fitted, Labels):
+            self._values[EVAL] = np.zeros(len(rows), self._fitted.layout[LABELS][0])
+        else:
+            self._values[EVAL] = np.array([row.places for row in rows], np.float32)
 
     @property
     def width(self) -> int:
@@ -87,14 +228,14 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         return Preprocessing.kept_in(data_state) or Labels.kept_in(data_state)
 
     def common_fingerprint(self) -> Fingerprint:
-        return {"preprocessing": digest([self._fitted.model_dump_json()])}
+        return {"preprocessing": digest([pooled.common_form(self._fitted)])}
 
     def columns(self) -> list[str]:
         """A line on each that this party reads, and on each that nothing reads."""
         if isinstance(self._fitted, Labels):
             lines = [(self.job.data.labels[0], targets.describe(self._fitted))]
         else:
-            lines = [(feature.name, feature.describe()) for feature in self._fitted.features.values()]
+            lines = [(feature.name, self._fitted.describe(name)) for name, feature in self._fitted.features.items()]
         if TRAIN in self.contents:
             lines += [(name, f"not used: {reason}") for name, reason in self._unused(self.contents[TRAIN]).items()]
         return preprocessing.aligned(lines)
@@ -105,31 +246,52 @@ class Tabular(RowDataset[Table, ExampleBatch]):
             figures["columns"] = self.columns()
         return shown
 
-    def sample(self, count: int) -> np.ndarray:
-        """The embedding's inputs for up to that many training rows."""
-        rows = self.rows(TRAIN)
-        return self.encode(TRAIN, np.arange(0, rows, math.ceil(rows / count)), None).arrays[FEATURES]
+    def sample(self, count: int | None = None) -> Tensors:
+        """What this party takes of up to that many training rows, or of all."""
+        stride = math.ceil(len(self._trained) / count) if count else 1
+        return self.encode(TRAIN, self._trained[::stride], None).arrays
 
     def file_kind(self) -> FileKind:
         return TABLES._replace(reads_twice_if_named_twice=False)
 
     def read(self, files: list[File], key: str) -> Table:
-        table = Table((file.path for file in files), self._request(key))
+        request = self._request(key)
+        table = Table(((file.path, request.schema.records(file.path, self.note)) for file in files), request)
         if table.has_other_spellings:
             self.corrected.add(key)
         return table
 
-    def encode(self, key: str, places: np.ndarray, step: int | None) -> ExampleBatch:
-        values = self._values[key][places]
-        if isinstance(self._fitted, Preprocessing):
-            return ExampleBatch({FEATURES: self._fitted.encode(values)}, np.ones(len(values), bool))
-        return ExampleBatch({LABELS: values}, np.ones(len(values), bool))
+    def encode(
+        self, key: str, places: np.ndarray, step: int | None, is_blank: np.ndarray | None = None
+    ) -> ExampleBatch:
+        """`is_blank` is by row and by feature."""
+        values, fitted, counted = self._values[key][places], self._fitted, np.ones(len(places), bool)
+        if isinstance(fitted, Labels):
+            arrays, scale = {LABELS: values}, self._owner_weight if step else 1.0
+            if key in self._weights or scale != 1:
+                own = self._weights[key][places] if key in self._weights else counted
+                arrays[ROW_WEIGHTS] = (own * scale).astype(np.float32)
+            return ExampleBatch(arrays, counted)
+        is_blank = np.zeros(values.shape, bool) if is_blank is None else is_blank
+        if self.job.config.model.is_scorecard:
+            arrays = {BINS: fitted.bins(values, is_blank)}
+            if not self._has_labels:
+                digests = b"".join(seeds.digest(id_)[:8] for id_ in self.normalised_ids(key, self.kept[key][places]))
+                arrays[ROW_KEYS] = np.frombuffer(digests, np.int64)
+            return ExampleBatch(arrays, counted)
+        arrays = {FEATURES: fitted.encode(values, is_blank)}
+        if fitted.embedded:
+            arrays[CATEGORIES] = fitted.table_rows(values, is_blank)
+        return ExampleBatch(arrays, counted)
 
     def written_ids(self, key: str) -> list[str]:
-        return [id_.replace("\t", "|") for id_ in self.contents[key].ids]
+        return [id_.replace("\t", "|") for id_ in self._ids_of(key)]
+
+    def _ids_of(self, key: str) -> list[str]:
+        return self.contents[key].ids if key in self.contents else self._asked_ids or []
 
     def normalised_ids(self, key: str, rows: np.ndarray) -> list[str]:
-        written = self.contents[key].ids
+        written = self._ids_of(key)
         return [ids.normalised(written[row].split("\t")) for row in rows.tolist()] if self._id else []
 
     def identities(self, key: str, rows: np.ndarray) -> Sequence[Hashable]:
@@ -192,6 +354,7 @@ class Tabular(RowDataset[Table, ExampleBatch]):
                 return self._reads_features and self._features is None and name != self._label
             return self._reads_features and not self._reason_to_leave_out(name)
 
+        required = (*self._id, self._label, *self._special.values())
         not_numbers = [name for name, kind in self._types.items() if kind != "number"]
         not_numbers += [name for name, feature in trained.items() if feature.as_typed or feature.is_date]
         return Request(
@@ -203,7 +366,7 @@ class Tabular(RowDataset[Table, ExampleBatch]):
             on_note=self.note,
             earlier_marks={name: one.decimal for name, one in marked.items()},
             not_numbers=() if self.began_earlier else not_numbers,
-            optional=[name for name in needed if name not in (*self._id, self._label)] if key == EVAL else (),
+            optional=[name for name in needed if name not in required] if key == EVAL else (),
             label=self._label if self._has_labels and not (self.began_earlier or job.predicts) else None,
             wants_identities=self._compares_cells,
             column_type=earlier.EarlierColumn if self.began_earlier else Column,
@@ -218,6 +381,9 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         needed = named(self._id, "data.id")
         if self._has_labels and not job.predicts:
             needed |= named([self._label], "data.labels")
+            for special, name in self._special.items():
+                if key == TRAIN or special == "data.weight":
+                    needed |= named([name], special)
         if isinstance(self._stored, Preprocessing):
             return needed | {name: Field((name,), "the model was trained on it") for name in self._stored.used}
         if self._reads_features:
@@ -232,6 +398,9 @@ class Tabular(RowDataset[Table, ExampleBatch]):
             return "it is the id"
         if name == self._label and (self._has_labels or self._features is None):
             return "it is named as the labels are"
+        for special, own in self._special.items():
+            if name == own and name not in (self._features or ()):
+                return f"it is {self.job.key(special)}"
         if self._types.get(name) == "ignore":
             return f"{self.job.key('data.types')} says to ignore it"
         if self._features is not None and name not in self._features:
@@ -259,12 +428,13 @@ class Tabular(RowDataset[Table, ExampleBatch]):
                 )
             if job.config.privacy.dp:
                 return public.features(job, table, names, self._types)
-            return inputs.fit(job, table, names, rows, self._types)
+            return fitting.fit(job, table, names, rows, self._types)
         column, kind = table.column(self._label), self._types.get(self._label)
         if job.config.privacy.dp:
             labels = public.labels(job, table, column, rows, kind)
         else:
-            labels = targets.fit(column, rows, kind, table.class_names, job.key("data.labels"))
+            fewest = 1 if self.is_pooled else 2
+            labels = targets.fit(column, rows, kind, table.class_names, job.key("data.labels"), fewest)
         return labels.model_copy(update={"header": () if self._id else tuple(sorted(table.names))})
 
     def _check_settings(self, stored: Preprocessing) -> None:
@@ -280,6 +450,20 @@ class Tabular(RowDataset[Table, ExampleBatch]):
                 f"this run was started with another use of the column {changed[0]:.80}; restore"
                 f" {self.job.key('data.features')} and {self.job.key('data.types')}, or choose another --out"
             )
+
+    def _set_aside_validation(self) -> None:
+        """Both ends and all owners choose the same places among the training rows."""
+        rows, fraction = self.kept.get(TRAIN, np.empty(0, int)), self.job.config.train.validation_fraction
+        is_aside = np.zeros(len(rows), bool)
+        if fraction and len(rows) >= _LEAST_ROWS_TO_VALIDATE and not self.began_earlier:
+            is_aside = held_out.share_of(self.identities(TRAIN, rows), fraction)
+        self._trained, self._validation = np.flatnonzero(~is_aside), np.flatnonzero(is_aside)
+        if is_aside.any():
+            self._sampler = Sampler.of(self.job, len(self._trained), self.last_batch)
+
+    def _weights_of(self, key: str) -> np.ndarray:
+        found = special_columns.weights(self.job, self.contents[key], self.kept[key])
+        return (found / found.mean()).astype(np.float32)
 
     def _values_of(self, key: str) -> np.ndarray | Places:
         job, table, rows, fitted = self.job, self.contents[key], self.kept[key], self._fitted
@@ -312,8 +496,12 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         cells = f"{self.job.key(key)}: {len(odd):,} cells of {column.name:.80}, such as {example},"
         if labels.is_regression:
             raise InputError(f"{cells} hold no number; empty or correct them")
+        if key == TRAIN and self.is_pooled:
+            raise InputError(f"{cells} hold none of the classes that the owners began this run with")
         if key == TRAIN:
             raise InputError(f"{cells} hold none of the classes; list them all in privacy.dp.categories")
+        if self.is_pooled and not self.is_agreed:  # Another owner may have those classes.
+            return found
         if self._is_checked(key) and not self.began_earlier:
             if len(odd) > 1 and 2 * len(odd) > len(rows):
                 classes = ", ".join(labels.classes)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from splitfl.core.errors import InputError
 from splitfl.data.tabular.dates import Order
 from splitfl.data.tabular.table import Table
+from splitfl.job.resolved import ResolvedJob
 
 _FIRST: dict[Order, str] = {"dmy": "day", "mdy": "month"}
 
@@ -15,6 +16,10 @@ class DateOrder(NamedTuple):
 
     stated: Order | None
     key: str
+
+    @classmethod
+    def of_job(cls, job: ResolvedJob) -> "DateOrder":
+        return cls(job.data.date_order, job.key("data.date_order"))
 
     def of(self, table: Table, names: Collection[str], trained: Mapping[str, Order | None]) -> dict[str, Order | None]:
         """For those columns. One that does not show its order follows training, or else the others."""

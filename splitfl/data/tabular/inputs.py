@@ -1,13 +1,13 @@
-"""The embedding's side of a table: it fits the features, and reads each set of rows as they say."""
+"""The embedding's side of a table: it reads each set of rows as the fitted features say."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.data.files.discovery import TRAIN
 from splitfl.data.files.record import column_name
-from splitfl.data.tabular import preprocessing, scoring
+from splitfl.data.tabular import scoring
 from splitfl.data.tabular.columns import Column
 from splitfl.data.tabular.date_order import DateOrder
 from splitfl.data.tabular.dates import Order
@@ -20,39 +20,22 @@ from splitfl.job.resolved import ResolvedJob
 _STILL_KNOWN = 0.7
 
 
-def fit(
-    job: ResolvedJob, table: Table, names: Iterable[str], rows: np.ndarray, types: Mapping[str, str]
-) -> Preprocessing:
-    kinds = {name: preprocessing.kind_of(table.column(name), rows, types.get(name)) for name in sorted(names)}
-    dated = [name for name, kind in kinds.items() if kind == "date"]
-    for column in map(table.column, dated):
-        if not column.holds_dates(column.counts(rows)):
-            odd = rows[(~column.dates.are_dates & ~column.is_blank)[column.codes[rows]]]
-            if len(odd):
-                raise InputError(
-                    f"{job.key('data.types')} says that {column.name:.80} holds dates, but"
-                    f" {table.cell(column, odd.min())} is none; write it as 2026-12-31"
-                )
-    orders = _date_order(job).of(table, dated, {})
-    return Preprocessing(
-        features={name: Feature.fit(table.column(name), rows, kind, orders.get(name)) for name, kind in kinds.items()}
-    )
-
-
 class Inputs:
     """The features in the files of one key."""
 
     def __init__(self, job: ResolvedJob, key: str, table: Table, fitted: Preprocessing) -> None:
         self._job, self._key, self._table, self._features = job, key, table, fitted.used
+        self._encoded = fitted.encoded
         trained = {name: feature.date_order for name, feature in self._features.items() if feature.is_date}
-        self._orders: Mapping[str, Order | None] = _date_order(job).of(table, trained, trained)
+        self._orders: Mapping[str, Order | None] = DateOrder.of_job(job).of(table, trained, trained)
 
     def places(self, rows: np.ndarray, is_dense: bool, on_note: Callable[[str], None]) -> Places:
         def each() -> Iterator[tuple[np.ndarray, float]]:
-            for name, feature in self._features.items():
+            for name, feature in self._encoded:
                 column = self._table.column(name)
                 by_code = feature.places(column, self._orders.get(name))
-                self._warn(feature, column, rows, np.isnan(by_code), on_note)
+                if not feature.part:
+                    self._warn(feature, column, rows, np.isnan(by_code), on_note)
                 yield by_code[column.codes[rows]], by_code[0]
 
         return Places(each(), len(rows), is_dense)
@@ -96,7 +79,3 @@ class Inputs:
         if self._key != TRAIN and unknown > len(rows) * (1 - _STILL_KNOWN * known_in_training):
             share = f"{unknown / len(rows):.0%} of {feature.name:.80}"
             note(f"{key}: {share} is empty or new to the model, far more than in training")
-
-
-def _date_order(job: ResolvedJob) -> DateOrder:
-    return DateOrder(job.data.date_order, job.key("data.date_order"))

@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from splitfl.core.errors import InputError
 from splitfl.data.files import tables, unpacking
+from splitfl.data.files.record import REQUEST, Record
 from splitfl.data.files.schema import Row, Schema
 from splitfl.data.tabular import identities, numbers
 from splitfl.data.tabular.cells import MAX_COLUMNS, FileCells
@@ -61,11 +62,11 @@ class TableFile(NamedTuple):
 
     @property
     def has_header(self) -> bool:
-        return unpacking.format_suffix(self.path) not in _JSON_SUFFIXES
+        return self.path != REQUEST and unpacking.format_suffix(self.path) not in _JSON_SUFFIXES
 
 
 class Table:
-    def __init__(self, paths: Iterable[Path], request: Request) -> None:
+    def __init__(self, sources: Iterable[tuple[Path, Iterator[Record]]], request: Request) -> None:
         self.files: list[TableFile] = []
         # From the name of each column, read or not, to its spelling.
         self.names: dict[str, str] = {}
@@ -77,8 +78,8 @@ class Table:
         self._request = request
         self._parts: dict[str, list[tuple[int, Column]]] = defaultdict(list)
         self._identities = [np.empty(0, np.uint64)]
-        for path in paths:
-            self._add_file(path)
+        for path, records in sources:
+            self._add_file(path, records)
         self._check_columns()
         self.by_name = {name: request.column_type.joined(self._parts.pop(name), len(self)) for name in [*self._parts]}
         # A digest of each row's cells, but for its id.
@@ -102,9 +103,8 @@ class Table:
         empty = self._request.column_type(name, len(self), (b"",), np.array([np.nan]), none, none)
         return self.by_name.get(name, empty)
 
-    def _add_file(self, path: Path) -> None:
+    def _add_file(self, path: Path, records: Iterator[Record]) -> None:
         request = self._request
-        records = request.schema.records(path, request.on_note)
         found = FileCells(path, records, lambda name: self._keeps(name) or request.wants_identities, request.id)
         if not found.length:
             return

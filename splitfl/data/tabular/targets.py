@@ -71,20 +71,21 @@ def refuse_stray(table: Table, column: Column, rows: np.ndarray, trained: Sequen
         raise InputError(f"the label {table.cell(column, row)} seems to stand for {found[1]!r:.60}; {remedy}")
 
 
-def fit(column: Column, rows: np.ndarray, kind: str | None, class_names: Sequence[str], key: str) -> Labels:
+def fit(
+    column: Column, rows: np.ndarray, kind: str | None, class_names: Sequence[str], key: str, fewest: int = 2
+) -> Labels:
     """`class_names` are those that the files give, whose order the classes keep."""
     counts, values = column.counts(rows), column.numbers[column.codes[rows]]
     known = values[~np.isnan(values)]
     if kind == "number" or (kind is None and not class_names and _are_measured(column, counts, known)):
-        mean, deviation = (float(f"{figure:.9g}") for figure in ((known.mean(), known.std()) if len(known) else (0, 0)))
-        return Labels(is_regression=True, mean=mean, deviation=deviation or 1.0, layout={"labels": ("float32", ())})
+        return regression(known.mean(), known.std()) if len(known) else regression(0, 0)
     if kind != "category" and np.count_nonzero(counts) > _MAX_NUMBERED_CLASSES and column.holds_dates(counts):
         raise InputError(f"the labels in {column.name:.80} are dates; predict a number of days, or check {key}")
     as_typed = _is_typed(column, counts)
     texts, keys = column.texts, _keys(column, as_typed)
     # A class is spelled as most of its rows spell it.
     spelled = {keys[code]: code for code in np.argsort(counts, kind="stable") if counts[code]}
-    if not 2 <= len(spelled) <= MAX_CLASSES:
+    if not fewest <= len(spelled) <= MAX_CLASSES:
         raise InputError(
             f"the labels in {column.name:.80} have {len(spelled):,} different values in the training rows, where"
             f" classes need from 2 to {MAX_CLASSES:,}; check {key}"
@@ -97,6 +98,20 @@ def fit(column: Column, rows: np.ndarray, kind: str | None, class_names: Sequenc
         order.sort(key=lambda one: stated.get(one, len(stated)))
     are_numbers = {one for one in order if not (as_typed or math.isnan(column.numbers[spelled[one]]))}
     return Labels(classes=tuple(one if one in are_numbers else texts[spelled[one]] for one in order))
+
+
+def regression(mean: float, deviation: float) -> Labels:
+    mean, deviation = (float(f"{figure:.9g}") for figure in (mean, deviation))
+    return Labels(is_regression=True, mean=mean, deviation=deviation or 1.0, layout={"labels": ("float32", ())})
+
+
+def merged(spellings: Sequence[str]) -> tuple[str, ...]:
+    """Several owners' classes, each once, and in the order that `fit` gives."""
+    as_typed = codes.are_spelled_as_codes(spellings)
+    by_key = {_class_key(name, as_typed): name for name in spellings}
+    classes = [by_key[key] for key in sorted(by_key)]
+    values = {name: numbers.parse(name.lower(), ".") for name in classes}
+    return tuple(classes if np.isnan(list(values.values())).any() else sorted(classes, key=values.__getitem__))
 
 
 def encode(labels: Labels, column: Column, rows: np.ndarray) -> np.ndarray:

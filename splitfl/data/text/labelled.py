@@ -14,6 +14,8 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, IDS, LABELS, NO_LABEL, SEGMENTS, Tensors
 from splitfl.data.classes import is_empty
 from splitfl.data.dataset import digest
+from splitfl.data.files.discovery import EVAL
+from splitfl.data.files.record import Record
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled import Example, Labelled
 from splitfl.data.text import truncation
@@ -40,6 +42,14 @@ class Encoded(NamedTuple):
     is_cut: bool
     # The characters that the tokenizer has no token for.
     lost: frozenset[str]
+
+
+class Asked(NamedTuple):
+    """A row of a request."""
+
+    id: str | None
+    example: Example
+    encoded: Encoded
 
 
 class Texts(Labelled):
@@ -109,6 +119,15 @@ class Texts(Labelled):
 
     def targets(self, key: str, places: list[int], step: int | None) -> Tensors:
         return self.inputs(key, places, step) | {LABELS: self.encode_labels(key, places)}
+
+    def parse(self, records: Sequence[Record]) -> list[Asked]:
+        examples = super().parse(records)
+        encoded = self._encode_all(EVAL, examples)
+        return [Asked(example.id, example, one) for example, one in zip(examples, encoded, strict=True)]
+
+    def use(self, rows: Sequence[Asked]) -> None:
+        super().use([row.example for row in rows])
+        self.encoded[EVAL] = [row.encoded for row in rows]
 
     def save(self, folder: Path) -> None:
         try:

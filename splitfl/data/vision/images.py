@@ -1,11 +1,13 @@
 """Image files, read as a viewer shows them."""
 
+import base64
+import io
 import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence
@@ -77,6 +79,30 @@ class Images:
     def tobytes(self) -> bytes:
         """Stands for the content, without reading it."""
         return repr([self.shape, [path.stat().st_size for path in self.paths]]).encode()
+
+
+class _Upload(NamedTuple):
+    """It has as much of a `Path` as this module needs."""
+
+    data: bytes
+    place: str
+
+    def open(self, mode: str) -> io.BytesIO:
+        return io.BytesIO(self.data)
+
+    def __str__(self) -> str:
+        return f"in {self.place}"
+
+
+def uploaded(text: str, place: str) -> Path:
+    """An image's file in base64, alone or as a data URL. It is read at once, to refuse one that is damaged."""
+    try:
+        found = cast(Path, _Upload(base64.b64decode(text.rpartition(",")[2], validate=True), place))
+    except ValueError:
+        raise InputError(f"{place} should have an image's file in base64") from None
+    header_of(found)
+    upright(found)
+    return found
 
 
 def is_image(path: Path) -> bool:

@@ -15,6 +15,7 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import EXTENTS, LABELS, PIXELS, Tensors
 from splitfl.data.files import tables
 from splitfl.data.files.discovery import File, FileKind, Listing
+from splitfl.data.files.record import REQUEST
 from splitfl.data.files.schema import Row
 from splitfl.data.labelled import Example, Labelled
 from splitfl.data.vision import copies, images
@@ -166,6 +167,8 @@ class Pictures(Labelled):
         name = row["image"]
         if not isinstance(name, str):
             raise InputError(f"{row.place} should name an image's file, not {name!r:.60}")
+        if path == REQUEST:  # A request must never name a file of this machine.
+            return Example(Picture(images.uploaded(name, row.place)), None, row.place)
         return Example(Picture(path.parent / relative_path(name.strip())), None, row.place, name)
 
     def _identity(self, example: Example) -> Any:

@@ -56,8 +56,11 @@ class DataParallelStage:
     def apply(self, update: Update) -> None:
         self._order("apply", **update._asdict())
 
-    def swap_averages(self) -> None:
-        self._order("swap")
+    def swap_averages(self, latest: bool = False) -> None:
+        self._order("swap", latest=latest)
+
+    def keep_best(self) -> None:
+        self._order("keep")
 
     def discard(self) -> None:
         self._order("discard")

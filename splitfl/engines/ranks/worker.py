@@ -43,7 +43,9 @@ class Worker:
             case "apply":
                 stage.apply(Update(**fields))
             case "swap":
-                stage.swap_averages()
+                stage.swap_averages(fields["latest"])
+            case "keep":
+                stage.keep_best()
             case "discard":
                 stage.discard()
             case "read":

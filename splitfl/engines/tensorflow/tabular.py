@@ -21,11 +21,16 @@ class Dense(keras.layers.Layer):
 
 
 class Embedding(keras.layers.Layer):
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], table: tuple[int, int] | None = None) -> None:
         super().__init__()
         self.dense = Dense(sizes[0], sizes[1])
+        if table:
+            self.table = self.add_weight(shape=table, initializer="zeros", name="table")
 
-    def call(self, features: Any) -> Any:
+    def call(self, features: Any, categories: Any = None) -> Any:
+        if categories is not None:
+            embedded = tf.reshape(tf.gather(tf.convert_to_tensor(self.table), categories), (features.shape[0], -1))
+            features = tf.concat([features, tf.cast(embedded, features.dtype)], 1)
         return tf.tanh(self.dense(features))
 
 
@@ -47,9 +52,11 @@ class Head(keras.layers.Layer):
         super().__init__(autocast=False)
         self.dense = Dense(sizes[0], sizes[1])
 
-    def call(self, hidden: Any, labels: Any) -> dict[str, Any]:
+    def call(self, hidden: Any, labels: Any, weights: Any = None) -> dict[str, Any]:
         scores = tf.cast(self.dense(hidden), "float32")
         if labels.dtype.is_floating:
-            return {"loss": tf.square(scores[:, 0] - labels), "scores": scores}
-        is_right = tf.one_hot(tf.cast(labels, "int32"), scores.shape[1])
-        return {"loss": -tf.reduce_sum(tf.nn.log_softmax(scores) * is_right, 1), "scores": scores}
+            loss = tf.square(scores[:, 0] - labels)
+        else:
+            is_right = tf.one_hot(tf.cast(labels, "int32"), scores.shape[1])
+            loss = -tf.reduce_sum(tf.nn.log_softmax(scores) * is_right, 1)
+        return {"loss": loss if weights is None else loss * weights, "scores": scores}

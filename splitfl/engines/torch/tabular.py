@@ -8,11 +8,15 @@ from torch import Tensor, nn
 
 
 class Embedding(nn.Module):
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], table: tuple[int, int] | None = None) -> None:
         super().__init__()
         self.dense = nn.Linear(sizes[0], sizes[1])
+        if table:
+            self.table = nn.Parameter(torch.zeros(table))
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, categories: Tensor | None = None) -> Tensor:
+        if categories is not None:
+            features = torch.cat([features, nn.functional.embedding(categories, self.table).flatten(1)], 1)
         return torch.tanh(self.dense(features))
 
 
@@ -33,9 +37,11 @@ class Head(nn.Module):
         super().__init__()
         self.dense = nn.Linear(sizes[0], sizes[1])
 
-    def forward(self, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor | None = None) -> dict[str, Tensor]:
         scores = self.dense(hidden).float()
         if labels.is_floating_point():
-            return {"loss": (scores[:, 0] - labels).square(), "scores": scores}
-        is_right = labels[:, None] == torch.arange(scores.shape[1], device=labels.device)
-        return {"loss": -(scores.log_softmax(1) * is_right).sum(1), "scores": scores}
+            loss = (scores[:, 0] - labels).square()
+        else:
+            is_right = labels[:, None] == torch.arange(scores.shape[1], device=labels.device)
+            loss = -(scores.log_softmax(1) * is_right).sum(1)
+        return {"loss": loss if weights is None else loss * weights, "scores": scores}

@@ -15,6 +15,7 @@ from splitfl.federation.horizontal.secure_group import SecureGroup
 from splitfl.federation.vertical.equality import first_holders
 from splitfl.job.fingerprint import Fingerprint, first_difference
 from splitfl.job.names import SCHEDULER
+from splitfl.models.spec import Parameter
 from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.worker import Gradients, Worker
 from splitfl.transport.mailbox import Interrupted
@@ -28,7 +29,7 @@ _WORDING = {
     "model.added_tokens": "the added tokens that they train; list the same ids in model.added_tokens, at every owner",
     "classes": "their classes; list all of them in model.classes, at every owner",
     "image_classes": "the classes of their images; give each the same subfolders",
-    "preprocessing": "the preprocessing that each has fitted to its own rows; set federation.ends: private",
+    "preprocessing": "their preprocessing; give every owner the same columns, and the same settings for them",
 }
 
 
@@ -38,14 +39,21 @@ class Replica(PartyExtension):
         self._worker, self._task, self._mailbox = worker, task, worker.mailbox
         self.commands = {"average": self._take_average}
         self._signer = Signer(task.config, task.party.name)
-        self._parameters = task.spec.parameters
-        self._trained = [name for name, parameter in self._parameters.items() if parameter.trained]
         self.adds_gradients = task.config.federation.ends == "shared"
 
     @property
     def _stage(self) -> Replicable:
         assert isinstance(self._worker.stage, Replicable)
         return self._worker.stage
+
+    @property
+    def _parameters(self) -> dict[str, Parameter]:
+        """A table's are settled only once the owners have agreed on their preprocessing."""
+        return self._task.spec.parameters
+
+    @functools.cached_property
+    def _trained(self) -> list[str]:
+        return [name for name, parameter in self._parameters.items() if parameter.trained]
 
     @functools.cached_property
     def averaged(self) -> list[str]:

@@ -72,6 +72,10 @@ class SecureGroup:
             return {}
         return {name: views[name] for name, holders in zip(shapes, opening, strict=False) if holders}
 
+    def add_words(self, words: np.ndarray) -> np.ndarray:
+        """Modulo 2^32."""
+        return _whole(self._sums, words)
+
     def all_gather(self, note: bytes) -> list[bytes]:
         return self._all_gather(self._sums, note)
 

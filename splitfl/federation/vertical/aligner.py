@@ -5,10 +5,12 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from splitfl.core.errors import InputError, ProtocolError
-from splitfl.data.files.discovery import cache_folder
+from splitfl.data.dataset import HELD_OUT
+from splitfl.data.files.discovery import TRAIN, cache_folder
 from splitfl.federation.vertical import intersection, overlap
 from splitfl.federation.vertical.cache import Cached
 from splitfl.federation.vertical.intersection import Channel
@@ -44,11 +46,26 @@ class Aligner(PartyExtension):
 
     def before_load(self) -> None:
         """The model's shape follows from the shared rows, so it is built again if they have changed."""
-        shared = self._align(RelayedChannel(self._worker.mailbox))
-        if any(key not in self.shared or (rows != self.shared[key]).any() for key, rows in shared.items()):
+        channel = RelayedChannel(self._worker.mailbox)
+        shared = self._align(channel)
+        shared |= self._hold_out(channel, shared)
+        if any(not np.array_equal(rows, self.shared.get(key, ())) for key, rows in shared.items()):
             self._task.keep_rows(shared)
             self._worker.build()
             self.shared = shared
+
+    def _hold_out(self, channel: Channel, shared: Shared) -> Shared:
+        """The head tells the others which rows are held out, if it has chosen them by their dates."""
+        if self._name != self._leader:
+            if not channel.receive(self._leader):
+                return {}
+            return {HELD_OUT: intersection.receive_flags(channel, self._leader, int(np.sum(shared.get(TRAIN, 0))))}
+        chosen = self._task.chosen_hold_out(shared)
+        for peer in [*self._partners, *filter(None, [self._twin])]:
+            channel.send(peer, b"flags follow" if chosen else b"")
+            if chosen:
+                intersection.send_flags(channel, peer, chosen[HELD_OUT])
+        return chosen
 
     def _align(self, channel: Channel) -> Shared:
         if self._name == self._leader:

@@ -41,6 +41,8 @@ class Blinder:
 
 def _on_all_cores(work: Callable[[Any], bytes], items: Sequence[Any]) -> bytes:
     """libsodium runs without Python's lock."""
+    if len(items) <= _IDS_A_TASK:
+        return b"".join(map(work, items))
     parts = (items[start : start + _IDS_A_TASK] for start in range(0, len(items), _IDS_A_TASK))
     with ThreadPoolExecutor(
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -14,7 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import EXTENTS, HIDDEN, IDS, LABELS, PIXELS, ROWS, Lazy, Tensors, floating
+from splitfl.core.tensors import (
+    CATEGORIES,
+    EXTENTS,
+    FEATURES,
+    HIDDEN,
+    IDS,
+    LABELS,
+    PIXELS,
+    ROWS,
+    Lazy,
+    Tensors,
+    floating,
+)
 from splitfl.data.batches import batches_in, micro_batches
 from splitfl.engines.stage import MicroBatch, build_stage
 from splitfl.job.load import override
@@ -31,7 +43,7 @@ from splitfl.privacy.audit.trained import Tokens, TrainedInverter
 from splitfl.tasks.registry import load_task, task_of
 
 _KNOWN_ROWS, _ATTACKED_ROWS, _KNOWN_IMAGES, _LEAST_ROWS, _LESSONS = 8192, 1024, 128, 8, 100
-_THUMBNAIL, _MAX_EXTRA_TOKENS = 16, 8
+_THUMBNAIL, _MAX_EXTRA_TOKENS, _CATEGORY_SLOTS = 16, 8, 8
 
 
 class Row(NamedTuple):
@@ -206,6 +218,9 @@ def _numbers(ours: list[Row], known: list[Row]) -> dict[str, Any]:
 
 
 def _columns(row: Row) -> tuple[np.ndarray, np.ndarray]:
+    if row.inputs.keys() == {FEATURES, CATEGORIES}:  # A table's embedded category is attacked by its last bits.
+        slots = row.inputs[CATEGORIES][:, None] % _CATEGORY_SLOTS == np.arange(_CATEGORY_SLOTS)
+        row = row._replace(inputs=row.inputs | {CATEGORIES: slots.astype(np.float32)})
     if not (row.sent and row.inputs.keys() == floating(row.inputs).keys()):
         raise NoAttack("a model of your own that reads whole numbers or images")
     sent, inputs = (

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from splitfl.core import outputs
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import Lazy, Tensors, floating
+from splitfl.core.tensors import CATEGORIES, Lazy, Tensors, floating
 from splitfl.data.batches import batches_in
 from splitfl.engines.stage import MicroBatch, Stage, build_stage
 from splitfl.job.fingerprint import first_difference
@@ -20,7 +19,7 @@ from splitfl.job.load import override
 from splitfl.job.resolved import Mode
 from splitfl.privacy.audit.decoder import MAX_WIDTH, Decoder, explained
 from splitfl.privacy.defences import Defences
-from splitfl.reporting.findings import FILE, KIND, LABELS_LOWER_BOUND, write
+from splitfl.reporting.findings import LABELS_LOWER_BOUND
 from splitfl.runs.checkpoints.data_state import wording_of
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.unsplit import load_tasks
@@ -36,11 +35,8 @@ Views = dict[str, dict[str, np.ndarray]]
 
 
 def audit(stored: StoredRun) -> dict[str, Any]:
-    """Replays some training batches, with the first weights and with the checkpoint's. Writes the findings."""
+    """Replays some training batches, with the first weights and with the checkpoint's. It needs every owner's data."""
     config = override(stored.job(), {"mirror": None, "model.pretrained": None})
-    if not stored.topology.partners:
-        raise InputError("this run has no partner that could read the labels")
-    outputs.guard(stored.run / FILE, KIND)
     data_states = stored.data_states()
     tasks = load_tasks(config, stored.run, data_states, mode=Mode.TRAIN)
     for name, task in tasks.items():
@@ -54,11 +50,11 @@ def audit(stored: StoredRun) -> dict[str, Any]:
         for name, task in tasks.items():
             stages[name].load(weights.only(task.spec.parameters) if is_trained else task.first_weights(), Lazy.of({}))
         views, labels = _replay(tasks, stages)
-        classes = _classes(labels, tasks[stored.topology.routes[0].last].metrics().labels.is_regression)
+        classes = classes_of(labels, tasks[stored.topology.routes[0].last].metrics().labels.is_regression)
         for seen in views.values():
-            for attack, auc in _from_gradients(seen["gradients"], classes):
+            for attack, auc in from_gradients(seen["gradients"], classes):
                 leaks[attack] = max(leaks[attack], auc)
-    findings = {
+    return {
         "step": stored.commit.step,
         "rows": len(labels),
         "label_leak_auc": max(leaks.values()),
@@ -74,8 +70,6 @@ def audit(stored: StoredRun) -> dict[str, Any]:
         },
         "note": LABELS_LOWER_BOUND,
     }
-    write(stored.run / FILE, findings)
-    return findings
 
 
 def _replay(tasks: Mapping[str, Task], stages: Mapping[str, Stage]) -> tuple[Views, np.ndarray]:
@@ -96,7 +90,7 @@ def _replay(tasks: Mapping[str, Task], stages: Mapping[str, Stage]) -> tuple[Vie
                 given |= batch.targets(rows, 1 / size) if name == route.last else batch.read(rows)
             sent[name] = stages[name].forward(micro, given)
             if name in topology.partners:
-                seen[name, "inputs"].append(_flat(given, size))
+                seen[name, "inputs"].append(_flat({k: a for k, a in given.items() if k != CATEGORIES}, size))
                 seen[name, "activations"].append(_flat(floating(sent[name]), size))
                 sent[name] = defences.activations(sent[name], step)
         labels.append(given[head.metrics().key])
@@ -130,7 +124,7 @@ def _flat(tensors: Tensors, rows: int) -> np.ndarray:
     return np.nan_to_num(np.concatenate([np.empty((rows, 0), np.float32), *parts], 1, dtype=np.float32))
 
 
-def _classes(labels: np.ndarray, is_regression: bool) -> list[np.ndarray]:
+def classes_of(labels: np.ndarray, is_regression: bool) -> list[np.ndarray]:
     """For each class that is attacked, which rows have it. Of two classes, that is the rarer."""
     labels = labels.reshape(len(labels), -1)
     labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
@@ -143,7 +137,7 @@ def _classes(labels: np.ndarray, is_regression: bool) -> list[np.ndarray]:
     return [labels == value for value in (common[1:] if len(common) == 2 else common[:_MAX_CLASSES])]
 
 
-def _from_gradients(gradients: np.ndarray, classes: list[np.ndarray]) -> Iterator[tuple[str, float]]:
+def from_gradients(gradients: np.ndarray, classes: list[np.ndarray]) -> Iterator[tuple[str, float]]:
     norms = np.linalg.norm(gradients.astype(np.float64), axis=1)
     directions = gradients / np.maximum(norms, 1e-30)[:, None]
     yield "the gradient's norm", _mean_auc([norms] * len(classes), classes)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from splitfl.privacy.columns import MAX_REBUILT
+from splitfl.privacy.exposure import through_scores
 from splitfl.reporting.overview.site_page import BAD, MIXED, SitePage
 from splitfl.reporting.overview.words import listed, sentence
 from splitfl.reporting.site import Site
@@ -16,6 +18,11 @@ class ByColumnsPage(SitePage):
         self._holder = self._topology.scheduler_site
         self._has_labels = site.name == self._holder
         self._all = [one for one in site.history.exposures if site.name in (one.owner, one.reader)]
+        self._is_scorecard = self._config.model.is_scorecard
+        self._measured = {name: own for name, own in site.leakages.items() if site.name in (self._holder, name)}
+        for partner, leakage in self._measured.items():
+            if leakage.share > MAX_REBUILT:
+                self._all.append(through_scores(self._topology, partner, leakage.share))
 
     def answers(self) -> dict[str, Iterable[str]]:
         return {
@@ -55,34 +62,49 @@ class ByColumnsPage(SitePage):
 
     def _what_left(self) -> Iterator[str]:
         yield f"The records{' and the outcomes' if self._has_labels else ''} were not sent as such."
-        if not self._has_labels:
+        if self._is_scorecard and self._has_labels:
+            yield "Numbers computed from the outcomes went to the partners, encrypted under a key that stayed here."
+        elif self._is_scorecard:
+            yield f"A few scores for each shared customer went to {self._holder}."
+        elif not self._has_labels:
             yield f"Numbers computed from each shared customer's record went to {self._holder}."
         yield from self._bytes_sent()
         yield "The other side learnt which customers it shares with this site, and how many this site has."
         yield from self._backups()
 
     def _recovered(self) -> Iterator[str]:
+        reader = self._called(self._holder)
+        for partner, leakage in self._measured.items():
+            yield (
+                f"In a rehearsal before anything was sent, {reader} rebuilt {leakage.share:.0%} of"
+                f" {self._called(partner)}'s columns from its {leakage.rounds} rounds and some known customers."
+            )
         if "label_leak_auc" not in self._audit:
-            yield "Nobody has measured it."
+            if not self._measured:
+                yield "Nobody has measured it here."
             return
         for partner, own in self._audit["partners"].items():
-            share = own.get("columns_recovered")
+            share, whose = own.get("columns_recovered"), self._called(partner)
             if share is not None and self._site.name in (self._holder, partner):
-                reader, whose = self._called(self._holder), self._called(partner)
                 yield f"From some known customers, {reader} can learn to read {share:.0%} of {whose}'s columns."
-        yield (
-            "Shown one customer with an outcome and one without, a partner picks the right one from what it was sent"
-            f" {self._audit['label_leak_auc']:.0%} of the time. A coin would get 50%."
-        )
+            if "without_known_rows" in own and self._site.name in (self._holder, partner):
+                yield f"Knowing no customer, {reader} can read {own['without_known_rows']:.0%} of them."
+        if self._audit["label_leak_auc"] is not None:
+            yield (
+                "Shown one customer with an outcome and one without, a partner picks the right one from what it was"
+                f" sent {self._audit['label_leak_auc']:.0%} of the time. A coin would get 50%."
+            )
         yield from self._when_tested()
 
     def _label_defence(self) -> Iterator[str]:
-        if self._privacy.labels:
+        if self._is_scorecard:
+            yield "Partners were sent only ciphertext that depends on the outcomes, and have no key for it."
+        elif self._privacy.labels:
             yield "Partners were sent nothing that depends on the outcomes."
 
     def _changes(self) -> Iterator[str]:
         if not self._audit or self._is_stale:
-            yield "Test the last step: splitfl audit, which needs both sides' folders and data."
+            yield "Test the last step: splitfl audit, at each site."
         yield from self._general_changes()
         for owner in self._owners_of("columns"):
             yield f"Leave out any of {self._called(owner)}'s columns that {self._called(self._holder)} may not know."

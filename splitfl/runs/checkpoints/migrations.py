@@ -95,6 +95,7 @@ _DEFAULTS: Settings = {
     "train.keep_checkpoints": 3,
     "train.frozen": [],
     "train.early_stopping": 0,
+    "train.validation_fraction": 0.0,
     "optimizer.type": "adamw",
     "optimizer.lr": 0.003,
     "optimizer.end_lr": 0.0,
@@ -148,7 +149,7 @@ def manifest(record: dict[str, Any]) -> dict[str, Any]:
 
 def with_later_keys(job: Mapping[str, str]) -> dict[str, str]:
     """A stored job's fingerprint, with the keys that its release did not have. Such a run did without them."""
-    return {"privacy.dp": "null"} | dict(job)
+    return {"privacy.dp": "null", "train.validation_fraction": "0.0"} | dict(job)
 
 
 def provider_job(record: dict[str, Any]) -> dict[str, Any]:
@@ -167,6 +168,7 @@ def saved_settings(folder: Path) -> Settings:
     settings = read_file(folder / saved.FILE)
     if settings.get("model.pretrained"):
         settings.setdefault("model.adapter_digest", IGNORED_ADAPTER)
+    settings.setdefault("train.validation_fraction", 0.0)
     if settings.get("origins.given") is not None:
         return settings
     is_tabular = settings.get("model.family") == "tabular"

@@ -13,7 +13,7 @@ from pydantic import Field
 from splitfl.core import files
 from splitfl.core.errors import RunError, reason
 from splitfl.core.tensor_file import read_tensors, write_tensors
-from splitfl.core.tensors import AVERAGE, Lazy
+from splitfl.core.tensors import AVERAGE, BEST, Lazy
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.record import Damaged, Digest, Record, Step, Versioned, read_record
@@ -116,8 +116,9 @@ class Store:
         self.optimizer(step)
 
     def averages(self, step: int) -> Lazy:
-        """The moving averages in the optimizer's state, under their weights' names."""
-        state, prefix = self.optimizer(step), f"{AVERAGE}."
+        """The best weights in the optimizer's state, or else the moving averages, under their weights' names."""
+        state = self.optimizer(step)
+        prefix = f"{BEST}." if any(key.startswith(f"{BEST}.") for key in state) else f"{AVERAGE}."
         layout = {key.removeprefix(prefix): kind for key, kind in state.layout.items() if key.startswith(prefix)}
         return Lazy(layout, lambda name: state[prefix + name])
 

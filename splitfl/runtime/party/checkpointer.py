@@ -73,6 +73,7 @@ class Checkpointer:
         self._stage.load(self._sharing(self._task.first_weights(self.secret)), Lazy.of({}))
         self.cell, self.step, self.updates = LossScaleCell(self._task.spec.local), 0, 0
         self._frozen_digest = self._stored = None
+        self._task.resume({})
 
     def restore(self, step: int) -> None:
         store = self._store
@@ -86,7 +87,7 @@ class Checkpointer:
             if not (self.read_only and progress == self._stored):
                 weights = self._frozen_weights(progress) | store.weights(step)
                 self._check_fit(weights)
-                if self.read_only and self._task.config.optimizer.ema_decay:
+                if self.read_only and self._task.config.keeps_other_weights:
                     weights |= store.averages(step)
                 self._stage.load(self._sharing(weights), Lazy.of({}) if self.read_only else store.optimizer(step))
             pin.release()
@@ -97,6 +98,7 @@ class Checkpointer:
         self.cell = LossScaleCell(self._task.spec.local, progress.loss_scale, progress.good_steps)
         self.step, self.updates = step, progress.updates
         self._frozen_digest, self._stored = progress.frozen, progress
+        self._task.resume(progress.data_terms)
 
     def save(self) -> str:
         """Returns the checkpoint's digest."""
@@ -107,7 +109,7 @@ class Checkpointer:
         if task.party.reads == "labels" and not (self._stored and (folder / BASE).exists()):
             with writing(folder / BASE):
                 task.save_base(folder)
-        data_state = task.dataset.data_state() | task.data_state if task.dataset else {}
+        data_state = (task.dataset.data_state() if task.dataset else {}) | task.data_state
         if task.dataset and task.config.privacy.dp:
             data_state[DP_BUDGET] = self.dp_budget
         progress = Progress(

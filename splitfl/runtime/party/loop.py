@@ -46,20 +46,28 @@ class PartyLoop:
     def _obey(self, frame: pb.Frame) -> None:
         worker = self._worker
         match frames.kind(frame), worker.state.read_only:
+            case command, False if command in self._commands:
+                self._commands[command](frame)
             case "train", False:
                 vote, gradients = worker.forward_and_backward(frame.step, frame.train)
                 for extension in self._extensions:
                     gradients = extension.after_backward(gradients)
                 worker.vote_and_update(frame.step, frame.train, vote, gradients)
             case "evaluate", _:
-                worker.evaluate(frame.evaluate)
+                self._evaluate(frame.evaluate)
             case "save", False:
                 worker.save()
             case "release", False:
                 worker.release(frame.release)
             case "generate", True:
                 worker.generate()
-            case command, False if command in self._commands:
-                self._commands[command](frame)
             case command, _:
                 raise ProtocolError(SCHEDULER, f"{command}, which this {worker.mailbox.name} was not started for")
+
+    def _evaluate(self, command: pb.Evaluate) -> None:
+        for extension in self._extensions:
+            extension.before_evaluation(command)
+        score = self._worker.evaluate(command)
+        for extension in self._extensions:
+            extension.after_evaluation(score)
+        self._worker.answer(score=score)

@@ -96,9 +96,9 @@ class Worker:
         mailbox.quorum_id, mailbox.invitation = mailbox.invitation, 0
         held = [pb.Held(**part._asdict()) for part in state.held()]
         fingerprint = job_fingerprint(self.task.config, resolved=True)
-        mailbox.send(
-            SCHEDULER, join=pb.Join(fingerprint=fingerprint, checkpoints=held, lineage=_lineage_of(state.folder))
-        )
+        join = pb.Join(fingerprint=fingerprint, checkpoints=held, lineage=_lineage_of(state.folder))
+        join.scores_requests = self.task.job.scores_requests
+        mailbox.send(SCHEDULER, join=join)
 
         frame = mailbox.next_frame(SCHEDULER)
         begin = frames.expect(frame, SCHEDULER, "begin", frame.step if frame.begin.restore else 0).begin
@@ -193,7 +193,7 @@ class Worker:
             mailbox.status.total_steps = command.total_steps
         self.log.stepped(step, command.total_steps)
 
-    def evaluate(self, command: pb.Evaluate) -> None:
+    def evaluate(self, command: pb.Evaluate) -> pb.Score:
         task, step, first = self.task, self.state.step, command.first
         routes = self.mailbox.topology.routes_through(task.party.name)
         batches = {number: range(first, first + command.counts.get(number, 0)) for number in routes}
@@ -206,17 +206,17 @@ class Worker:
         if not first:
             self.metrics.clear()
         # An interruption leaves them exchanged, but is always followed by a load.
-        self.stage.swap_averages()
+        self.stage.swap_averages(latest=command.validation)
         score = self._flow.evaluate(step, self._scaled(), batches, self.metrics)
         # Read before the stage's last call. When a rank dies, torchrun signals the rest, and that call then fails.
         score.stop = self.control.stop.is_set()
-        self.stage.swap_averages()
+        self.stage.swap_averages(latest=command.validation)
         score.wants_checkpoint = self._gate.wants_checkpoint(step)
         score.metrics.update(self.metrics.figures() if longest and longest.stop == available else {})
-        self._answer(score=score)
+        return score
 
     def save(self) -> None:
-        self._answer(saved=pb.Saved(digest=self.state.save()))
+        self.answer(saved=pb.Saved(digest=self.state.save()))
         return_freed_memory()
 
     def release(self, command: pb.Release) -> None:
@@ -230,7 +230,7 @@ class Worker:
         self.log.committed(self.state.step, keep)
         if command.last:
             self._gate.end(self.state.step)
-        self._answer(released=released)
+        self.answer(released=released)
 
     def generate(self) -> None:
         step, base = self.state.step, self.state.folder / BASE
@@ -248,7 +248,7 @@ class Worker:
             vote.loss_weight = min(1.0, draw.expected_records / draw.divisor)
         return vote, draw.bound
 
-    def _answer(self, **body: Any) -> None:
+    def answer(self, **body: Any) -> None:
         self.mailbox.send(SCHEDULER, step=self.state.step, **body)
         # The next vote accounts for the time and the bytes of its own step, and of what followed the last.
         self.mailbox.stopwatch.take()

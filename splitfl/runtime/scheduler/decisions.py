@@ -100,8 +100,17 @@ def unrecoverable_overflows(votes: Mapping[str, pb.Vote]) -> list[str]:
     return [name for name, vote in votes.items() if not math.isfinite(sum(vote.squared_norms.values()))] or list(votes)
 
 
-def total_steps(config: Config, rows: int) -> int:
-    train, default = config.train, tabular.default_steps(rows) if config.model.is_tabular else DEFAULT_STEPS
+def has_converged(validation_losses: Sequence[float | None]) -> bool:
+    return is_out_of_patience(validation_losses, tabular.patience(len(validation_losses)))
+
+
+def is_best(loss: float, earlier: Iterable[float]) -> bool:
+    return loss < min(earlier, default=math.inf)
+
+
+def total_steps(config: Config, rows: int, validates: bool = False) -> int:
+    train = config.train
+    default = tabular.default_steps(config, rows, validates) if config.model.is_tabular else DEFAULT_STEPS
     if train.epochs is not None:
         return math.ceil(round(train.epochs * batches_in(rows, train.batch_size), 6))
     return default if train.steps is None else train.steps

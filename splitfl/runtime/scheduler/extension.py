@@ -34,6 +34,9 @@ class SchedulerExtension:
     def before_begin(self, manager: "Manager", start: Commit | None, begins: dict[str, pb.Begin]) -> None:
         """`begins` are by party, and may be added to."""
 
+    def after_begin(self, manager: "Manager") -> None:
+        """Every party is ready, and the run's metrics end with the step that they are at."""
+
     def before_step(self, manager: "Manager", step: int, command: pb.Train) -> None:
         """It may change `command`."""
 
@@ -43,6 +46,10 @@ class SchedulerExtension:
 
     def after_decision(self, manager: "Manager", step: int) -> None:
         """The parties have been told to apply or to skip the step."""
+
+    def before_record(self, manager: "Manager", record: StepRecord) -> StepRecord:
+        """The step is over. Returns what to record of it."""
+        return record
 
     def after_record(self, manager: "Manager", record: StepRecord | EvalRecord) -> None:
         """It is in the run's metrics."""

@@ -61,6 +61,9 @@ def _take_step(manager: Manager, step: int) -> None:
         extension.after_decision(manager, step)
     manager.step, manager.updates = step, manager.updates + decision.apply
     seconds = time.perf_counter() - began
-    manager.record(StepRecord.of(step, topology, votes, decision, norm, seconds, manager.reporter.spent))
+    record = StepRecord.of(step, topology, votes, decision, norm, seconds, manager.reporter.spent)
+    for extension in manager.extensions:
+        record = extension.before_record(manager, record)
+    manager.record(record)
     manager.reporter.trace(step, votes)
     manager.watch_overflows(votes, decision)

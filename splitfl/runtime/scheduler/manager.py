@@ -89,7 +89,7 @@ class Manager:
         rows = max([quorum.train_rows, *(commits.manifest.rows.get(site, 0) for site in quorum.topology.absent)])
         if self.config.origins.pending:
             job = self._settle(joins, rows)
-        self.total = total_steps(self.config, rows)
+        self.total = total_steps(self.config, rows, quorum.validates)
         self._status.total_steps, self._unrecoverable = min(self.total, 2**63), 0
 
         rows_by_site = {site: quorum.ready[head].train_rows for head, site in quorum.topology.remote_heads.items()}
@@ -103,6 +103,8 @@ class Manager:
             log.warning("%s", warning)
         if self.config.train.early_stopping and not (quorum.evaluates and self.config.train.eval_every):
             log.warning("train.early_stopping has no effect without held-out data and train.eval_every.")
+        for extension in self.extensions:
+            extension.after_begin(self)
         self._release()
 
     def evaluate_if_due(self) -> EvalRecord | None:

@@ -37,6 +37,8 @@ class Quorum:
         self.ready: dict[str, pb.Ready] = {}
         # Whether a party has asked for a checkpoint of the current step.
         self.wants_checkpoint = False
+        # What each party said to the first range of the last evaluation.
+        self.first_scores: dict[str, pb.Score] = {}
 
     @property
     def topology(self) -> Topology:
@@ -55,6 +57,10 @@ class Quorum:
     @property
     def evaluates(self) -> bool:
         return any(self.ready[head].eval_rows for head in self.heads)
+
+    @property
+    def validates(self) -> bool:
+        return any(self.ready[head].validation_rows for head in self.heads)
 
     def gather(self, holders: Collection[str] = ()) -> dict[str, pb.Join]:
         """Opens a quorum. Its id is random, so a restarted scheduler needs no memory of the last."""
@@ -108,18 +114,32 @@ class Quorum:
                 own.clip_factors.update(dict.fromkeys(decision.clip_factors, 1.0))
             self._mailbox.send(name, step=step, decision=own)
 
-    def evaluate(self, step: int, size: int) -> dict[str, pb.Score] | None:
-        """By head. In micro-batches of `size` rows, a few at a time, so that a stop need not wait. None if one came."""
-        routes = self.topology.present_routes
-        lengths = {number: batches_in(self.ready[route.last].eval_rows, size) for number, route in routes.items()}
+    def evaluate(
+        self,
+        step: int,
+        size: int,
+        rows: Mapping[str, int] | None = None,
+        details: Mapping[str, pb.Evaluate] | None = None,
+        may_stop: bool = True,
+    ) -> dict[str, pb.Score] | None:
+        """By head. In micro-batches of `size` rows, a few at a time, so that a stop need not wait. None if one came.
+
+        `rows` are by head, if they are not its held-out ones. `details` are by party, and are added to its commands.
+        """
+        routes, rows = self.topology.present_routes, rows or {head: self.ready[head].eval_rows for head in self.heads}
+        lengths = {number: batches_in(rows[route.last], size) for number, route in routes.items()}
         totals = {route.last: pb.Score() for number, route in routes.items() if lengths[number]}
         for first in range(0, max(lengths.values()), MAX_EVAL_BATCHES):
-            if self._stop.is_set():
+            if may_stop and self._stop.is_set():
                 return None
             counts = {
                 number: min(MAX_EVAL_BATCHES, length - first) for number, length in lengths.items() if length > first
             }
-            scores = self._ask(step, "score", evaluate=pb.Evaluate(first=first, counts=counts))
+            commands = {name: pb.Evaluate(first=first, counts=counts) for name in self.topology.present}
+            for name, own in (details or {}).items():
+                commands[name].MergeFrom(own)
+            scores = self.ask_each(step, "score", "evaluate", commands)
+            self.first_scores = self.first_scores if first else scores
             self._heed(scores)
             for head, total in totals.items():
                 total.metrics.update(scores[head].metrics)

@@ -81,7 +81,7 @@ class Jobs(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., models: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("quorum_id", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "generate", "average", "owner_update", "compare", "ask_budget", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "text", "waiting", "averaged", "presence", "share", "relayed_chunk", "comparison", "budget", "data_state", "activations", "gradients", "rows", "row_gradients", "chunk", "extend", "route_state", "draw", "record_norms", "record_factors")
+    __slots__ = ("quorum_id", "step", "micro_batch", "hello", "abort", "ping", "pong", "invite", "begin", "train", "decision", "evaluate", "save", "release", "finish", "generate", "average", "owner_update", "compare", "ask_budget", "calibrate", "keep_best", "join", "ready", "vote", "score", "saved", "released", "bye", "broken", "text", "waiting", "averaged", "presence", "share", "relayed_chunk", "comparison", "budget", "data_state", "activations", "gradients", "rows", "row_gradients", "chunk", "extend", "route_state", "draw", "record_norms", "record_factors", "scorecard")
     QUORUM_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,8 @@ class Frame(_message.Message):
     OWNER_UPDATE_FIELD_NUMBER: _ClassVar[int]
     COMPARE_FIELD_NUMBER: _ClassVar[int]
     ASK_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_BEST_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     VOTE_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +131,7 @@ class Frame(_message.Message):
     DRAW_FIELD_NUMBER: _ClassVar[int]
     RECORD_NORMS_FIELD_NUMBER: _ClassVar[int]
     RECORD_FACTORS_FIELD_NUMBER: _ClassVar[int]
+    SCORECARD_FIELD_NUMBER: _ClassVar[int]
     quorum_id: int
     step: int
     micro_batch: int
@@ -149,6 +152,8 @@ class Frame(_message.Message):
     owner_update: OwnerUpdate
     compare: Empty
     ask_budget: Train
+    calibrate: Empty
+    keep_best: Empty
     join: Join
     ready: Ready
     vote: Vote
@@ -176,7 +181,8 @@ class Frame(_message.Message):
     draw: Draw
     record_norms: Tensors
     record_factors: Tensors
-    def __init__(self, quorum_id: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Invite, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., average: _Optional[float] = ..., owner_update: _Optional[_Union[OwnerUpdate, _Mapping]] = ..., compare: _Optional[_Union[Empty, _Mapping]] = ..., ask_budget: _Optional[_Union[Train, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., averaged: _Optional[_Union[Empty, _Mapping]] = ..., presence: _Optional[bool] = ..., share: _Optional[bytes] = ..., relayed_chunk: _Optional[_Union[Chunk, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., data_state: _Optional[_Union[DataState, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., route_state: _Optional[_Union[RouteState, _Mapping]] = ..., draw: _Optional[_Union[Draw, _Mapping]] = ..., record_norms: _Optional[_Union[Tensors, _Mapping]] = ..., record_factors: _Optional[_Union[Tensors, _Mapping]] = ...) -> None: ...
+    scorecard: Tensors
+    def __init__(self, quorum_id: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., ping: _Optional[_Union[Empty, _Mapping]] = ..., pong: _Optional[_Union[Empty, _Mapping]] = ..., invite: _Optional[_Union[Invite, _Mapping]] = ..., begin: _Optional[_Union[Begin, _Mapping]] = ..., train: _Optional[_Union[Train, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., evaluate: _Optional[_Union[Evaluate, _Mapping]] = ..., save: _Optional[_Union[Empty, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., average: _Optional[float] = ..., owner_update: _Optional[_Union[OwnerUpdate, _Mapping]] = ..., compare: _Optional[_Union[Empty, _Mapping]] = ..., ask_budget: _Optional[_Union[Train, _Mapping]] = ..., calibrate: _Optional[_Union[Empty, _Mapping]] = ..., keep_best: _Optional[_Union[Empty, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., saved: _Optional[_Union[Saved, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., bye: _Optional[_Union[Empty, _Mapping]] = ..., broken: _Optional[_Union[Broken, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., averaged: _Optional[_Union[Empty, _Mapping]] = ..., presence: _Optional[bool] = ..., share: _Optional[bytes] = ..., relayed_chunk: _Optional[_Union[Chunk, _Mapping]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., data_state: _Optional[_Union[DataState, _Mapping]] = ..., activations: _Optional[_Union[Tensors, _Mapping]] = ..., gradients: _Optional[_Union[Tensors, _Mapping]] = ..., rows: _Optional[_Union[Tensors, _Mapping]] = ..., row_gradients: _Optional[_Union[Tensors, _Mapping]] = ..., chunk: _Optional[bytes] = ..., extend: _Optional[_Union[Extend, _Mapping]] = ..., route_state: _Optional[_Union[RouteState, _Mapping]] = ..., draw: _Optional[_Union[Draw, _Mapping]] = ..., record_norms: _Optional[_Union[Tensors, _Mapping]] = ..., record_factors: _Optional[_Union[Tensors, _Mapping]] = ..., scorecard: _Optional[_Union[Tensors, _Mapping]] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -237,7 +243,7 @@ class Held(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., step: _Optional[int] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("fingerprint", "checkpoints", "lineage")
+    __slots__ = ("fingerprint", "checkpoints", "lineage", "scores_requests")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -248,10 +254,12 @@ class Join(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    SCORES_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.ScalarMap[str, str]
     checkpoints: _containers.RepeatedCompositeFieldContainer[Held]
     lineage: Lineage
-    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., checkpoints: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
+    scores_requests: bool
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., checkpoints: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., scores_requests: _Optional[bool] = ...) -> None: ...
 
 class Lineage(_message.Message):
     __slots__ = ("branch", "committed", "restored", "fetched", "copied")
@@ -344,30 +352,44 @@ class IdForm(_message.Message):
     def __init__(self, columns: _Optional[int] = ..., shape: _Optional[str] = ..., traits: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Comparison(_message.Message):
-    __slots__ = ("alone", "alone_roc", "joint_roc")
+    __slots__ = ("alone", "review")
     ALONE_FIELD_NUMBER: _ClassVar[int]
-    ALONE_ROC_FIELD_NUMBER: _ClassVar[int]
-    JOINT_ROC_FIELD_NUMBER: _ClassVar[int]
+    REVIEW_FIELD_NUMBER: _ClassVar[int]
     alone: Score
-    alone_roc: _containers.RepeatedScalarFieldContainer[float]
-    joint_roc: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, alone: _Optional[_Union[Score, _Mapping]] = ..., alone_roc: _Optional[_Iterable[float]] = ..., joint_roc: _Optional[_Iterable[float]] = ...) -> None: ...
+    review: str
+    def __init__(self, alone: _Optional[_Union[Score, _Mapping]] = ..., review: _Optional[str] = ...) -> None: ...
+
+class Ciphertexts(_message.Message):
+    __slots__ = ("length", "tile_width", "parts")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    TILE_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    tile_width: int
+    parts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, length: _Optional[int] = ..., tile_width: _Optional[int] = ..., parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("parameters", "train_rows", "eval_rows", "trained", "averages", "has_new_eval_rows")
+    __slots__ = ("parameters", "train_rows", "eval_rows", "trained", "averages", "has_new_eval_rows", "validation_rows", "blocks", "lacks_own_model")
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     TRAIN_ROWS_FIELD_NUMBER: _ClassVar[int]
     EVAL_ROWS_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FIELD_NUMBER: _ClassVar[int]
     AVERAGES_FIELD_NUMBER: _ClassVar[int]
     HAS_NEW_EVAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_ROWS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LACKS_OWN_MODEL_FIELD_NUMBER: _ClassVar[int]
     parameters: int
     train_rows: int
     eval_rows: int
     trained: int
     averages: bool
     has_new_eval_rows: bool
-    def __init__(self, parameters: _Optional[int] = ..., train_rows: _Optional[int] = ..., eval_rows: _Optional[int] = ..., trained: _Optional[int] = ..., averages: _Optional[bool] = ..., has_new_eval_rows: _Optional[bool] = ...) -> None: ...
+    validation_rows: int
+    blocks: _containers.RepeatedScalarFieldContainer[str]
+    lacks_own_model: bool
+    def __init__(self, parameters: _Optional[int] = ..., train_rows: _Optional[int] = ..., eval_rows: _Optional[int] = ..., trained: _Optional[int] = ..., averages: _Optional[bool] = ..., has_new_eval_rows: _Optional[bool] = ..., validation_rows: _Optional[int] = ..., blocks: _Optional[_Iterable[str]] = ..., lacks_own_model: _Optional[bool] = ...) -> None: ...
 
 class Train(_message.Message):
     __slots__ = ("trace", "total_steps", "batch")
@@ -502,7 +524,7 @@ class Decision(_message.Message):
     def __init__(self, apply: _Optional[bool] = ..., update: _Optional[int] = ..., lr: _Optional[float] = ..., clip_factors: _Optional[_Mapping[str, float]] = ..., rescale: _Optional[float] = ...) -> None: ...
 
 class Evaluate(_message.Message):
-    __slots__ = ("first", "counts")
+    __slots__ = ("first", "counts", "validation", "variants", "lookup")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -512,12 +534,50 @@ class Evaluate(_message.Message):
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     FIRST_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    VARIANTS_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
     first: int
     counts: _containers.ScalarMap[int, int]
-    def __init__(self, first: _Optional[int] = ..., counts: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    validation: bool
+    variants: Variants
+    lookup: Lookup
+    def __init__(self, first: _Optional[int] = ..., counts: _Optional[_Mapping[int, int]] = ..., validation: _Optional[bool] = ..., variants: _Optional[_Union[Variants, _Mapping]] = ..., lookup: _Optional[_Union[Lookup, _Mapping]] = ...) -> None: ...
+
+class Variants(_message.Message):
+    __slots__ = ("count", "first", "names")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    first: int
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, count: _Optional[int] = ..., first: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Lookup(_message.Message):
+    __slots__ = ("key", "ids", "tags", "room")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    ids: bytes
+    tags: bytes
+    room: int
+    def __init__(self, key: _Optional[str] = ..., ids: _Optional[bytes] = ..., tags: _Optional[bytes] = ..., room: _Optional[int] = ...) -> None: ...
+
+class Found(_message.Message):
+    __slots__ = ("unknown", "is_limited", "offer")
+    UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    IS_LIMITED_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    unknown: _containers.RepeatedScalarFieldContainer[int]
+    is_limited: bool
+    offer: bytes
+    def __init__(self, unknown: _Optional[_Iterable[int]] = ..., is_limited: _Optional[bool] = ..., offer: _Optional[bytes] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("loss_sum", "tokens", "stop", "metrics", "wants_checkpoint")
+    __slots__ = ("loss_sum", "tokens", "stop", "metrics", "wants_checkpoint", "found")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -530,12 +590,14 @@ class Score(_message.Message):
     STOP_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     WANTS_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
     loss_sum: float
     tokens: int
     stop: bool
     metrics: _containers.ScalarMap[str, float]
     wants_checkpoint: bool
-    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ..., metrics: _Optional[_Mapping[str, float]] = ..., wants_checkpoint: _Optional[bool] = ...) -> None: ...
+    found: Found
+    def __init__(self, loss_sum: _Optional[float] = ..., tokens: _Optional[int] = ..., stop: _Optional[bool] = ..., metrics: _Optional[_Mapping[str, float]] = ..., wants_checkpoint: _Optional[bool] = ..., found: _Optional[_Union[Found, _Mapping]] = ...) -> None: ...
 
 class Saved(_message.Message):
     __slots__ = ("digest",)
