@@ -1,4 +1,4 @@
-"""Were the others worth it? When a table's run ends, each head reviews the model, and compares it with its owner's own."""
+"""Were the others worth it? When a table's run ends, each head compares the model with its owner's own."""
 
 import logging
 import math

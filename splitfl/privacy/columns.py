@@ -16,7 +16,7 @@ _MAX_COMPONENTS, _ICA_STEPS = 16, 100
 
 
 def from_known_rows(numbers: np.ndarray, bins: np.ndarray, are_ordered: Sequence[bool]) -> np.ndarray:
-    """By column. The attacker knows three rows in four, and gives any other the values of those with the nearest numbers."""
+    """By column. The attacker knows three rows in four, and gives any other the values of its nearest neighbours."""
     from scipy.spatial import KDTree
 
     numbers, bins = _sampled(numbers), _sampled(bins)

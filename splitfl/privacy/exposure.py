@@ -53,7 +53,7 @@ def untrusted(config: Config, use: Use = "training", sites: Collection[str] | No
 
 
 def through_scores(topology: Topology, partner: str, share: float) -> Exposure:
-    """Of a scorecard's partner that has measured that `share` of its columns' variance to be rebuilt from its scores."""
+    """Of a scorecard's partner, which has measured that its scores show that `share` of its columns' variance."""
     how = f"from its scores, which show {share:.0%} of their variance"
     remedy = "start a run with more of its columns: a score of very few columns nearly is those columns"
     return Exposure(partner, topology.scheduler_site, "columns", how, (remedy,))

@@ -150,8 +150,8 @@ class Reporter:
         summary.ends_differ = bool(last and config.ends_differ(last.averaged))
         compared = comparison.read(self._run, step)
         summary.comparison = compared.by_owner() if compared else {}
-        if config.by_columns:
-            summary.comparison = {"partners": text for text in summary.comparison.values()}
+        if config.by_columns and summary.comparison:
+            summary.comparison = {"partners": summary.comparison[str(config.labels_owner)]}
         absent = [party for party in topology_of(config).parties.values() if not (self._run / party.name).exists()]
         is_hosted = config.provider and all(party.site == PROVIDER for party in absent)
         if absent and not (is_hosted and config.provider and config.provider.exports):

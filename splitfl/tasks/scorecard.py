@@ -1,4 +1,4 @@
-"""`model.family: scorecard`: points for each bin of each owner's columns. `splitfl.engines.scorecard` has its stages."""
+"""`model.family: scorecard`: points for each bin of each owner's columns. Its stages are in `engines.scorecard`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

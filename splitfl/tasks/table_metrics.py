@@ -27,10 +27,10 @@ class TableMetrics(Metrics):
         self._batches: list[Scored] = []
         self.loss_sum, self.count, self._weight, self._right_weight = 0.0, 0, 0.0, 0.0
         self._unfinished = np.empty((0, self._dataset.width), np.float32)
-        self._effects, self._explained = np.zeros(self._dataset.variants.count), 0
+        self._effects, self._explained = np.zeros(self._dataset.variants.copies), 0
 
     def observe(self, outputs: Tensors, targets: Tensors) -> None:
-        if self._dataset.variants.count:
+        if self._dataset.variants.copies:
             self._explain(outputs[SCORES])
             return
         labels = targets[self.key]
@@ -79,7 +79,7 @@ class TableMetrics(Metrics):
         return rankings[0].roc() if self.has_two_classes and rankings else []
 
     def calibration(self) -> list[tuple[float, float]]:
-        """For each group of rows, in the order of their scores: their mean probability, and their share of positives."""
+        """For each group of rows, in the order of their scores: its mean probability, and its share of positives."""
         if not self.has_two_classes:
             return []
         probabilities, is_positive, weights = self._outcomes()
@@ -102,7 +102,7 @@ class TableMetrics(Metrics):
 
     def predictions(self, outputs: Tensors, targets: Tensors) -> Mapping[str, Column]:
         scores, effects = outputs[SCORES], None
-        if self._dataset.variants.count:
+        if self._dataset.variants.copies:
             scores, effects = self._explain(scores)
         if not len(scores):
             return {}
@@ -144,8 +144,8 @@ class TableMetrics(Metrics):
         An effect is what the block adds to the log-odds of the positive or the predicted class, or to the number.
         """
         variants, waiting = self._dataset.variants, np.concatenate([self._unfinished, scores])
-        whole = len(waiting) - len(waiting) % (1 + variants.count)
-        groups = waiting[:whole].reshape(-1, 1 + variants.count, waiting.shape[1]).astype(np.float64)
+        whole = len(waiting) - len(waiting) % (1 + variants.copies)
+        groups = waiting[:whole].reshape(-1, 1 + variants.copies, waiting.shape[1]).astype(np.float64)
         self._unfinished = waiting[whole:]
         if self.labels.is_regression:
             outcomes = groups[:, :, 0] * self.labels.deviation

@@ -146,6 +146,7 @@ class Task(ABC):
 
     def resume(self, data_state: DataState) -> None:
         """The stage has been loaded from the checkpoint with that data state. It is empty for the first weights."""
+        return
 
     def inputs(self, batch: Any, tied: Tensors, stage: Stage) -> Lookup:
         """`tied` are the rows of a tied table that the head has sent for this batch."""

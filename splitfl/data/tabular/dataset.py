@@ -152,7 +152,7 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         """Of "data.eval", it counts what the next evaluation goes through."""
         if key == TRAIN:
             return super().rows(key)
-        return self.validation_rows if self.is_validating else super().rows(key) * (1 + self.variants.count)
+        return self.validation_rows if self.is_validating else super().rows(key) * (1 + self.variants.copies)
 
     def training_batch(self, step: int) -> ExampleBatch:
         return self.encode(TRAIN, self._trained[self._sampler.rows_of_step(step)], step)
@@ -162,9 +162,9 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         if self.is_validating:
             return self.encode(TRAIN, self._validation[positions], None)
         is_blank = None
-        if self._reads_features and self.variants.count:
+        if self._reads_features and self.variants.copies:
             is_blank = self.variants.blank_blocks(positions)[:, None] == self.blocks().of_places
-        return self.encode(EVAL, positions // (1 + self.variants.count), None, is_blank)
+        return self.encode(EVAL, positions // (1 + self.variants.copies), None, is_blank)
 
     def blocks(self) -> Blocks:
         """Each column is one. Those that a partner does not show are one together, which has its name."""

@@ -169,7 +169,7 @@ def _ranges(keys: list[np.ndarray], enough: list[float], owners: int, pool: Pool
         size = 1 << bit
         halves = [(column, start) for column, first in crowded for start in (first, first + size)]
         own = np.array([_count(keys[column], first, first + size - 1) for column, first in halves])
-        counts = pool.total(own + draws.integers(-_BLUR, _BLUR + 1, len(own))) if halves else []
+        counts = pool.total(own + draws.integers(-_BLUR, _BLUR + 1, len(own))) if halves else own
         crowded = []
         for (column, first), count in zip(halves, counts, strict=True):
             if bit and count > max(2 * fewest, enough[column]):

@@ -23,7 +23,7 @@ class Leakage(Fitted, frozen=True):
 
 class ColumnPoints(Fitted, frozen=True):
     name: str
-    # What each bin is called, and what it adds to the score: to the last class's log-odds, or to the standardised label.
+    # What each bin is called, and what it adds to the last class's log-odds, or to the standardised label.
     bins: tuple[str, ...]
     points: tuple[float, ...] = ()
 

@@ -6,9 +6,9 @@ import numpy as np
 
 
 class Variants(NamedTuple):
-    """A row is followed by `count` copies. In each, one block of some owner's columns is blank."""
+    """A row is followed by that many `copies`. In each, one block of some owner's columns is blank."""
 
-    count: int = 0
+    copies: int = 0
     # The number, among the copies, of the one in which this party's first block is blank.
     first: int = 0
     # At the head: what each block is called.
@@ -16,7 +16,7 @@ class Variants(NamedTuple):
 
     def blank_blocks(self, positions: np.ndarray) -> np.ndarray:
         """For each position in an evaluation: which of this party's blocks, if there is one of that number."""
-        return positions % (1 + self.count) - 1 - self.first
+        return positions % (1 + self.copies) - 1 - self.first
 
 
 class Blocks(NamedTuple):

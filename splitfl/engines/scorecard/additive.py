@@ -1,6 +1,6 @@
 """A scorecard's statistics, in the clear: a penalised additive model, and a partner's share in fitting it.
 
-In a round, the labels' owner has targets for the rows, and a partner smooths them over its own bins by ridge regression.
+In a round, the labels' owner has targets for the rows, and a partner smooths them over its bins by ridge regression.
 The owner then refits its own points together with an amount of each round's numbers.
 """
 

@@ -54,7 +54,7 @@ class SecurePool:
             for text in left:
                 table[int.from_bytes(_check(b"%d %s" % (attempt, text))) % cells] += _as_cell(text, width)
             sums = self._group.add_words(table.ravel()).reshape(table.shape)
-            found |= {text for cell in sums[sums[:, 0] > 0] if (text := _text_in(cell)) is not None}
+            found |= {one for one in map(_text_in, sums[sums[:, 0] > 0]) if one is not None}
         raise ProtocolError(SCHEDULER, "sums that cannot be right")
 
 

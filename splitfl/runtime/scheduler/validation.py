@@ -1,4 +1,4 @@
-"""The scheduler's part in validation: it has the best weights kept, and ends a run whose model has stopped improving."""
+"""The scheduler's part in validation: it has the best weights kept, and ends a run that has stopped improving."""
 
 import itertools
 import logging
