@@ -79,7 +79,7 @@ def _bundled() -> Iterator[tuple[str, Split]]:
 def quality(_: Path | None) -> str:
     rows = []
     with running.scratch() as folder:
-        for name, split in [("credit default", credit()), *_bundled()]:
+        for name, split in _bundled():
             job, key = split.write(folder / name), "rmse" if split.is_regression else "auc"
             plain, defended = (
                 splitfl.train(job, {"privacy.labels": on}, out=folder / f"{name} {on}") for on in (False, True)

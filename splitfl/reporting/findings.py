@@ -126,6 +126,8 @@ def _describe_columns(partner: str, own: dict[str, Any]) -> list[str]:
         ]
         worst = sorted(own["by_column"].items(), key=lambda pair: -max(pair[1]))
         lines += [f"  {known:10.0%}  {none:4.0%}  {name:.80}" for name, (known, none) in worst[:_COLUMNS_SHOWN]]
+    if own.get("is_rehearsal"):
+        lines.append("That is with made-up labels. With the real ones, the columns that predict them best show most.")
     if (share := own["columns_recovered"]) is not None:
         lines.append(f"Knowing {partner}'s columns for most rows, the labels' owner rebuilds {share:.1%} of the rest.")
     if "without_known_rows" in own:

@@ -203,7 +203,7 @@ def test_a_table_keeps_the_tabular_defaults_when_those_change(tmp_path, monkeypa
     (tmp_path / "rows.csv").write_text("x,labels\n" + "".join(f"{n / 7},{n % 2}\n" for n in range(20)))
     job = on("torch") | {"model.family": "tabular", "data.train": tmp_path / "rows.csv", "train.batch_size": 4}
     splitfl.train(job | {"train.steps": 1, "privacy.narrow": 4}, out=tmp_path / "run")
-    monkeypatch.setattr(tabular, "DEFAULTS", tabular.DEFAULTS | {"optimizer.lr": 1.0, "model.hidden_size": 8})
+    monkeypatch.setattr(tabular, "_NETWORK", tabular._NETWORK | {"optimizer.lr": 1.0, "model.hidden_size": 8})
     assert len(splitfl.train(job | {"train.steps": 2, "privacy.narrow": 4}, out=tmp_path / "run").steps) == 2
     assert (saved(tmp_path / "run").optimizer.lr, saved(tmp_path / "run").model.hidden_size) == (7e-3, 64)
 

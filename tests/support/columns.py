@@ -1,6 +1,7 @@
 """Small jobs by columns. Each owner knows most of the people, in an order of its own."""
 
 import csv
+import shutil
 
 import numpy as np
 
@@ -11,6 +12,7 @@ COUNT = 400
 BANK, INSURER = customers.tables(COUNT)
 # Long enough not to occur in random bytes by chance.
 IDS = BANK["customer"] = INSURER["ID"] = np.char.add("cust-", BANK["customer"])
+WIDE_INSURER = INSURER | customers.further_columns(COUNT)
 TABLES = {"bank": BANK, "insurer": INSURER, "shop": {"id": IDS, "visits": np.arange(COUNT) % 7}}
 
 
@@ -45,3 +47,19 @@ def unseeded(settings):
 def read_csv(path):
     with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def scorecard(folder, owners=("bank", "insurer")):
+    """The insurer has columns enough for its scores to need no trust."""
+    job = by_columns(folder, owners)
+    customers.write(folder / "insurer.csv", WIDE_INSURER, known_to("insurer"))
+    kept = {key: value for key, value in job.items() if key.startswith(("owners.", "data.")) or key.endswith(".seed")}
+    return kept | {"model.family": "scorecard", "federation.by": "columns", "timeouts.wait": 60}
+
+
+def split_into_sites(run, folder, partner="insurer"):
+    """Each owner's folders, under its name."""
+    shutil.copytree(run, folder / "bank")
+    (folder / partner).mkdir()
+    shutil.move(folder / "bank" / f"{partner}-embedding", folder / partner)
+    return folder / "bank", folder / partner

@@ -110,6 +110,7 @@ def _of_the_columns(run: Path, name: str, step: int) -> dict[str, Any]:
     return {
         "columns_recovered": float(shares[:, 0].mean()) if count else None,
         "without_known_rows": float(shares[:, 1].mean()) if count else 0.0,
+        "is_rehearsal": isinstance(task, ScorecardTask),
         "by_column": dict(zip((one.name for one in fitted.used.values()), shares.tolist(), strict=True)),
     }
 

@@ -100,7 +100,7 @@ class ByColumnsPage(SitePage):
         if self._is_scorecard:
             yield "Partners were sent only ciphertext that depends on the outcomes, and have no key for it."
         elif self._privacy.labels:
-            yield "Partners were sent nothing that depends on the outcomes."
+            yield "Partners were sent no gradients, from which they could read the outcomes."
 
     def _changes(self) -> Iterator[str]:
         if not self._audit or self._is_stale:

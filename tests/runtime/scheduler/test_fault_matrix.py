@@ -7,7 +7,7 @@ import os
 import pytest
 
 from splitfl.federation.vertical import intersection
-from tests.support.columns import by_columns
+from tests.support.columns import by_columns, scorecard
 from tests.support.faults import Fault
 from tests.support.hub import on
 from tests.support.jobs import PARTIES, assert_same_run, train
@@ -239,6 +239,39 @@ def test_owners_of_columns_survive_the_same(three_tables, tmp_path, monkeypatch,
     monkeypatch.setattr(intersection, "IDS_A_ROUND", 100)
     Probe(monkeypatch, OVERFLOWS)
     fault = Fault(monkeypatch, victim, BY_COLUMNS[phase])
+    run = fault.train(job, tmp_path)
+    assert fault.fired and [name for name, count in fault.starts.items() if count > 1] == [victim]
+    assert_same_run(run, undisturbed)
+    assert (run.path / "comparison.json").read_text() == (undisturbed.path / "comparison.json").read_text()
+
+
+# A round's messages between the backbone and a partner are numbered within their step.
+OF_A_SCORECARD = {
+    "keys": ("backbone", "shop-embedding", "scorecard", 0, 1),
+    "first round": ("insurer-embedding", "backbone", "scorecard", 1, 1),
+    "numbers": ("insurer-embedding", "backbone", "scorecard", 2, 2),
+    "amounts sent to some": ("backbone", "shop-embedding", "scorecard", 2, 3),
+    "vote": ("bank-head", "scheduler", "vote", 2, 1),
+    "between checkpoint writes": ("scheduler", "backbone", "save", 2, 1),
+    "before the manifest": ("scheduler", "disk", "manifest", 2, 1),
+    "evaluation": ("backbone", "bank-head", "activations", 3, 1),
+    "comparison": ("bank-head", "scheduler", "comparison", 3, 1),
+    "finish": ("scheduler", "insurer-embedding", "finish", 3, 1),
+}
+
+
+@pytest.fixture(scope="module")
+def three_owners_scorecard(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scorecard")
+    job = scorecard(folder, ("bank", "insurer", "shop")) | {"timeouts.wait": 10}
+    return job, train(job, folder / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("phase", "victim"), staggered(OF_A_SCORECARD, COLUMN_VICTIMS, 5))
+def test_a_scorecard_survives_the_same(three_owners_scorecard, tmp_path, monkeypatch, phase, victim):
+    job, undisturbed = three_owners_scorecard
+    fault = Fault(monkeypatch, victim, OF_A_SCORECARD[phase])
     run = fault.train(job, tmp_path)
     assert fault.fired and [name for name, count in fault.starts.items() if count > 1] == [victim]
     assert_same_run(run, undisturbed)
