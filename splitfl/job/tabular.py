@@ -25,8 +25,8 @@ _VALIDATED_NETWORK = _NETWORK | {
     "model.num_layers": 2,
     "train.validation_fraction": 0.1,
     "train.batch_size": 512,
-    "optimizer.ema_decay": 0.95,
-    "optimizer.weight_decay": 1.0,
+    "optimizer.ema_decay": 0.99,
+    "optimizer.weight_decay": 0.5,
 }
 # A scorecard's batch is the rows that are scored at once.
 _SCORECARD = {"train.batch_size": 4096, "train.checkpoint_every": 1, "optimizer.warmup_steps": 0}

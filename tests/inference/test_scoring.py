@@ -214,7 +214,7 @@ def test_a_labelled_task_answers_as_predict_does(task, tmp_path):
         data = min(held_out.rglob("*.png"))
         rows = [{"image": "data:image/png;base64," + base64.b64encode(data.read_bytes()).decode()}]
     else:
-        data = next(held_out.glob("*.jsonl"))
+        data = held_out
         rows = list(map(json.loads, data.read_text().splitlines()))
     expected = [
         {key: row[key] for key in row if key != "id"} for row in tasks.predicted(run, data, tmp_path / "out.csv")

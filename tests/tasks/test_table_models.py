@@ -148,7 +148,7 @@ def test_a_row_of_weight_two_counts_as_two_rows(tmp_path):
 
 
 def test_a_weight_that_is_none_is_refused_with_its_line(job, tmp_path):
-    customers.write(tmp_path / "odd.csv", TABLE | {"weight": np.where(TABLE["id"] == 7, -1, 1)}, np.arange(50))
+    customers.write(tmp_path / "odd.csv", TABLE | {"weight": np.where(TABLE["id"] == 7, -1, 1)}, np.arange(400))
     with pytest.raises(splitfl.InputError, match=r"data.weight: '-1' in .*odd.csv, line 9 is no weight"):
         train(job | {"data.train": str(tmp_path / "odd.csv")}, tmp_path / "run")
 

@@ -12,6 +12,9 @@ from splitfl.engines.scorecard.encrypted import KeyHolder, signed
 from splitfl.engines.scorecard.stage import ScorecardStage, ciphertexts_in, cut_name
 from splitfl.engines.stage import MicroBatch
 
+# Three such amounts times the masked points still fit in 63 bits.
+_MAX_AMOUNT = 4
+
 
 class PointsStage(ScorecardStage):
     @functools.cached_property
@@ -41,13 +44,14 @@ class PointsStage(ScorecardStage):
             self.history[name] = np.vstack([*self.history.get(name, ()), row])
 
     def refit(self, design: Design, outcomes: Outcomes) -> None:
-        """A partner's amounts are rounded to whole multiples of a share of the largest."""
+        """A partner's amounts are scaled so that its score, and so its noise, is that of a single round's targets."""
         rounds = {partner: self.rounds_with(partner, len(outcomes.labels)) for partner in self.spec.partners}
         found = additive.fit(design, outcomes, list(rounds.values()))
         self.values |= {POINTS: found.points, INTERCEPT: np.array([found.intercept])}
         for partner, amounts in zip(rounds, found.amounts, strict=True):
             if len(amounts):
-                step = max(np.abs(amounts).max(), 1e-12) * AMOUNT_UNIT
+                size = (amounts @ rounds[partner].targets).std()
+                step = max(size, np.abs(amounts).max() / _MAX_AMOUNT, 1e-12) * AMOUNT_UNIT
                 self.history[f"amounts.{partner}"] = np.rint(amounts / step).astype(np.int64)
                 self.values[unit_name(partner)] = np.array([step * TARGET_UNIT * MATRIX_UNIT])
 
