@@ -224,7 +224,7 @@ def online(_: Path | None) -> str:
 def _online(rows: Rows, folder: Path, family: str) -> list[str]:
     job = rows.by_columns(folder, family) | {"privacy.trust": ["bank"] if family == "tabular" else []}
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
-    quiet = {"cwd": folder, "stderr": subprocess.DEVNULL}
+    quiet: dict[str, Any] = {"cwd": folder, "stderr": subprocess.DEVNULL}
     with ExitStack() as stack:
         backbone, scheduler, address = (reserve_port(stack) for _ in range(3))
 

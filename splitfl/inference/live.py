@@ -92,7 +92,7 @@ def to_predict(run: Path, which: str, data: Sequence[str], files: Sequence[Path]
     job = _saved_job(min(folders, default=run), files, pairs)
     settings, named = prediction.data_settings(job, data)
     if len(named) > 1:
-        raise InputError("with --live, each owner gives its own files alone, at its own site")
+        raise InputError("each owner gives its own files alone, at its own site")
     site = named[0] if named else OWNER
     topology = topology_of(job)
     own = [run / name for name in topology.at_site(site) if run / name in folders]

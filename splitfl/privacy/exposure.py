@@ -71,7 +71,10 @@ def words_in_sums(config: Config) -> str | None:
 def safeguard(config: Config) -> str:
     """What a job without any exposure lets other sites read, and why."""
     if config.model.is_scorecard:
-        return "nothing: partners get only ciphertext, and each first measures what its own scores would show"
+        return (
+            "partners read nothing. The labels' owner learns part of a partner's columns from its scores: the partner"
+            " measures how much before it sends any, and needs trust if that is over 40%"
+        )
     if not config.model.backbones:
         return "nothing: there is no provider" + (", and other owners get only sums" if config.owners else "")
     if config.privacy.attestation:

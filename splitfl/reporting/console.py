@@ -69,7 +69,9 @@ def _owners_evaluations(record: EvalRecord) -> str:
     shown = [f"{owner} {main_figure(own)}" for owner, own in (record.owners or {}).items()]
     if len(shown) > _MAX_OWNERS_SHOWN:
         shown = [*shown[:_MAX_OWNERS_SHOWN], "..."]
-    return ", ".join(shown)
+    # Owners have no AUC together, so theirs is not the figure that the line begins with.
+    titles = [next(iter(_metrics(figures)), "") for figures in (vars(record), *(record.owners or {}).values())]
+    return ", ".join(shown) if titles[0] == titles[-1] else f"{titles[-1]}: {', '.join(shown)}"
 
 
 def _joint_evaluation(record: EvalRecord, is_progress: bool) -> str:

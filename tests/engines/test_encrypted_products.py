@@ -37,7 +37,7 @@ def test_neither_the_terms_of_a_sum_nor_the_noise_show_the_matrix(keys):
         slots = np.array(encrypted._encoder().decode_uint64(plain)) / MODULUS
         assert np.histogram(slots, 4, (0, 1))[0] == pytest.approx([2048] * 4, rel=0.15)
         budgets.append(keys._decryptor.invariant_noise_budget(product))
-    assert 0 < min(budgets) and max(budgets) - min(budgets) <= 1
+    assert min(budgets) > 0 and max(budgets) - min(budgets) <= 1
 
 
 def test_what_is_no_vector_of_the_right_size_is_the_peers_fault(keys):

@@ -120,8 +120,9 @@ def test_the_own_model_is_that_of_the_comparison_and_a_partner_limits_its_rate(t
     run, _ = trained
     held_out = Session.of(StoredRun(run)).evaluate().rows
     with serving(run, [f"insurer={run.parent}/insurer.csv"], 5.0) as address:
-        found = scored(address, list(map(customer, SHARED)))
-        assert scored(address, [customer(SHARED[0])])[0]["model"] == "joint"
+        found = scored(address, list(map(customer, [*SHARED[:5], *SHARED])))
+        until(lambda: scored(address, [customer(SHARED[0])])[0]["model"] == "joint")
+    assert [found.pop(0)["model"] for _ in range(5)] == ["joint"] * 5
     assert {(one["model"], one["why"]) for one in found} == {("own", "rate_limit")}
     is_held = share_of(range(len(SHARED)), 0.25)
     errors = np.square([one["score"] for one in found] - (BANK["default"][SHARED] == "yes").astype(float))[is_held]
@@ -151,6 +152,9 @@ def test_a_bad_request_is_refused_by_name_and_harms_no_other(trained):
     refusals = {
         "has no column age": {"rows": [{key: row[key] for key in row if key != "age"}]},
         "the column age lies far": {"rows": [row | {"age": 45_000}] * 3},
+        "age holds no number: 'abc' in the request, row 2": {"rows": [row, row | {"age": "abc"}]},
+        "housing should be a text or a number": {"rows": [row | {"housing": ["owner"]}]},
+        "customer should be a text or a number, not null": {"rows": [row | {"customer": None}]},
         "rows: List should have at most 1000": {"rows": [row] * 1001},
         "rows.0: Input should be a valid dict": {"rows": [[1]]},
         "a JSON object in UTF-8": '{"rows": [{"customer": "\\ud800"}]}',
@@ -211,13 +215,14 @@ def test_a_labelled_task_answers_as_predict_does(task, tmp_path):
     job = tasks.make_job(tmp_path, task) | {"train.steps": 1}
     run, held_out = train(job, tmp_path / "run").path, Path(job["data.eval"])
     if task in ("image-classification", "detection"):
-        data = min(held_out.rglob("*.png"))
+        data = min((held_out if held_out.is_dir() else held_out.parent).rglob("*.png"))
         rows = [{"image": "data:image/png;base64," + base64.b64encode(data.read_bytes()).decode()}]
     else:
         data = held_out
         rows = list(map(json.loads, data.read_text().splitlines()))
     expected = [
-        {key: row[key] for key in row if key != "id"} for row in tasks.predicted(run, data, tmp_path / "out.csv")
+        {key: row[key] for key in row if key != "id" or "id" in rows[0]}
+        for row in tasks.predicted(run, data, tmp_path / "out.csv")
     ]
     with serving(run) as address:
         assert list(map(as_written, scored(address, rows))) == expected

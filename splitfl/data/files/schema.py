@@ -82,7 +82,7 @@ class Row(dict[str, Any]):
 
     def __missing__(self, field: str) -> Any:
         names, remedy = self._schema.fields[field]
-        columns = ", ".join(map(column_name, self._record))
+        columns = ", ".join(map(column_name, self._record)) or "an empty record"
         raise NoSuchColumns(f"{self.place} has no column {names[0]:.80}, only {columns:.400}; {remedy}")
 
     def require(self, fields: Iterable[str]) -> None:

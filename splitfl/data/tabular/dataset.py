@@ -1,5 +1,6 @@
 """One party's view of its owner's table: the embedding reads the features, and the head the labels."""
 
+import json
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
@@ -81,6 +82,7 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         self._stored = self.kept_in(data_state) if data_state and keeps else None
         self._no_labels = NoLabels.kept_in(data_state) if self._stored else None
         super().__init__(job, run, data_state, fits=not self._stored)
+        self._warnings_on_reading = len(self.warnings)
 
     def keep(self, shared: dict[str, np.ndarray] | None = None) -> None:
         super().keep(shared)
@@ -117,10 +119,12 @@ class Tabular(RowDataset[Table, ExampleBatch]):
 
     def fit_together(self, pool: pooled.Pool) -> None:
         job, table, rows = self.job, self.contents[TRAIN], self.kept[TRAIN]
+        del self.warnings[self._warnings_on_reading :]  # The others were about this owner's own preprocessing.
         if isinstance(self._fitted, Labels):
-            self._stored = pooled.labels(table.column(self._label), rows, self._fitted, job.key("data.labels"), pool)
+            column, kind = table.column(self._label), self._types.get(self._label)
+            self._stored = pooled.labels(job, column, rows, self._fitted, kind, pool)
         else:
-            self._stored = pooled.features(job, table, list(self._fitted.features), rows, self._types, pool)
+            self._stored = pooled.features(job, table, list(self._fitted.features), rows, self._types, pool, self.note)
 
     def adopt(self, data_state: DataState) -> None:
         """Takes another owner's preprocessing, which all have agreed on. This one's files may be written otherwise."""
@@ -189,7 +193,14 @@ class Tabular(RowDataset[Table, ExampleBatch]):
             fields = {name: field for name, field in request.schema.fields.items() if name not in self._id}
             request.id, request.schema = [], request.schema._replace(fields=fields)
         for record in records:
-            Row(request.schema, record.value, record.place(REQUEST)).require(request.schema.fields)
+            row = Row(request.schema, record.value, record.place(REQUEST))
+            row.require(request.schema.fields)
+            for name, cell in row.items():
+                is_empty_id = name in request.id and (cell is None or not str(cell).strip())
+                if is_empty_id or isinstance(cell, list | dict):
+                    raise InputError(
+                        f"{row.place}: {name:.80} should be a text or a number, not {json.dumps(cell):.40}"
+                    )
         table, rows = Table([(REQUEST, iter(records))], request), np.arange(len(records))
         cells = [{column_name(name): cell for name, cell in record.value.items()} for record in records]
         written = table.ids or ["\t".join(str(own[name]) for name in self._id if name in own) for own in cells]
@@ -197,6 +208,7 @@ class Tabular(RowDataset[Table, ExampleBatch]):
             return [Asked(id_, np.empty(0)) for id_ in written]
         found = inputs.Inputs(self.job, EVAL, table, self.preprocessing)
         found.check(self.began_earlier)
+        found.refuse_unreadable()
         return list(map(Asked, written, found.places(rows, True, lambda _: None)[rows]))
 
     def asked(self, rows: Sequence[int]) -> list[Asked]:
@@ -235,7 +247,10 @@ class Tabular(RowDataset[Table, ExampleBatch]):
         if isinstance(self._fitted, Labels):
             lines = [(self.job.data.labels[0], targets.describe(self._fitted))]
         else:
-            lines = [(feature.name, self._fitted.describe(name)) for name, feature in self._fitted.features.items()]
+            lines = [
+                (feature.name, self._fitted.describe(name, self.is_pooled and self.is_agreed))
+                for name, feature in self._fitted.features.items()
+            ]
         if TRAIN in self.contents:
             lines += [(name, f"not used: {reason}") for name, reason in self._unused(self.contents[TRAIN]).items()]
         return preprocessing.aligned(lines)

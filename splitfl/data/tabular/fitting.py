@@ -38,6 +38,8 @@ def fit(
         feature = feature.fit(column, rows, resolution)
         fitted[name] = feature.centred(feature.totals(column, rows))
         if own := feature.parts(has_times(feature, column, rows)):
+            if job.config.model.is_scorecard:  # Points for 31 days would mostly fit noise.
+                own.pop("day", None)
             parts[name] = {key: part.centred(part.totals(column, rows)) for key, part in own.items()}
     return Preprocessing(features=fitted, date_parts=parts)
 

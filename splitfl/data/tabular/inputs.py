@@ -57,6 +57,16 @@ class Inputs:
                     remedy = f"If those values are meant, list it in {self._job.key('data.unchecked')}"
                     raise self._refusal(f"{file.path}: the column {feature.name:.80} {fault}. {remedy}")
 
+    def refuse_unreadable(self) -> None:
+        """Among a file's rows, such a cell counts as empty under a warning. Nobody would see that of a request."""
+        for name, feature in self._features.items():
+            column = self._table.column(name)
+            if feature.is_number:
+                is_odd = (np.isnan(feature.values(column, self._orders.get(name))) & ~column.is_blank)[column.codes]
+                if is_odd.any():
+                    cell, kind = self._table.cell(column, int(is_odd.argmax())), "date" if feature.is_date else "number"
+                    raise InputError(f"{feature.name:.80} holds no {kind}: {cell}; correct it, or give null")
+
     def _refusal(self, message: str) -> InputError:
         party = self._job.party.name
         return InputError(

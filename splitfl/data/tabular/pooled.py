@@ -5,7 +5,7 @@ category is named only by an owner that has it often, and a range of numbers is 
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.data.dataset import digest
+from splitfl.data.files.record import column_name
 from splitfl.data.labels import Labels
 from splitfl.data.tabular import fitting, preprocessing, targets
 from splitfl.data.tabular.columns import Column
@@ -28,7 +29,7 @@ _KINDS = ("number", "date", "category")
 _RANGES_A_BIN = 4
 # Unnamed categories share hashed slots, with at least this many rows in each on average.
 _ROWS_A_SLOT, _FEWEST_SLOTS, _MOST_SLOTS = 2, 64, 8192
-_SIGN = np.uint64(1 << 63)
+_SIGN, _KEYS_OF_TWO_DOUBLINGS = np.uint64(1 << 63), 1 << 53
 # How an owner's own files write a column. The owners need not agree on that.
 _LOCAL_FIELDS = {"name", "decimal", "is_percent", "negates_debits", "date_order", "first_year"}
 
@@ -42,12 +43,19 @@ class Pool(Protocol):
 
 
 def features(
-    job: ResolvedJob, table: Table, names: list[str], rows: np.ndarray, types: Mapping[str, str], pool: Pool
+    job: ResolvedJob,
+    table: Table,
+    names: list[str],
+    rows: np.ndarray,
+    types: Mapping[str, str],
+    pool: Pool,
+    on_note: Callable[[str], None],
 ) -> Preprocessing:
     _check_columns(names, pool)
     names = sorted(names)
     columns = {name: table.column(name) for name in names}
     found = fitting.unfitted(job, table, _kinds(columns, rows, types, pool), rows)
+    _check_per_cents(job, found, pool)
     all_rows = int(pool.total(np.array([len(rows)]))[0])
     resolution = fitting.resolution_of(job.config, found.values(), all_rows, [])
     found |= _with_edges({n: one for n, one in found.items() if one.is_number}, columns, rows, resolution.bins, pool)
@@ -55,6 +63,10 @@ def features(
     for name, column in columns.items():
         if not found[name].is_number:
             found[name] = _with_categories(found[name], column, rows, resolution.embeds, pool)
+            if _stands_apart(found[name].categories, _common(column, rows, found[name].as_typed), pool):
+                on_note(
+                    f"No other owner has {job.party.owner}'s common values of {column.name:.80}; check their spelling"
+                )
         feature = found[name] = found[name].centred(pool.total(found[name].totals(column, rows)))
         has_times = feature.is_date and pool.total(np.array([fitting.has_times(feature, column, rows)]))[0] > 0
         if own := feature.parts(has_times):
@@ -62,13 +74,22 @@ def features(
     return Preprocessing(features=found, date_parts=parts)
 
 
-def labels(column: Column, rows: np.ndarray, own: Labels, key: str, pool: Pool) -> Labels:
+def labels(job: ResolvedJob, column: Column, rows: np.ndarray, own: Labels, kind: str | None, pool: Pool) -> Labels:
     """`own` were fitted to this owner's rows. A small owner's numbers may be few enough to look like classes."""
     if not pool.total(np.array([own.is_regression]))[0]:
         classes = targets.merged(pool.union(own.classes))
         if not 2 <= len(classes) <= targets.MAX_CLASSES:
+            key = job.key("data.labels")
             raise InputError(f"the owners' labels have {len(classes):,} different values; check {key}", public=True)
-        return own.model_copy(update={"classes": classes})
+        agreed = own.model_copy(update={"classes": classes})
+        numbers = {str(number) for number in targets.encode(agreed, column, rows).tolist()}
+        if _stands_apart(list(map(str, range(len(classes)))), numbers, pool) and kind != "category":
+            raise InputError(
+                f"no other owner has any of {job.party.owner}'s classes ({', '.join(own.classes):.200}); spell them"
+                f" as the others do, or if they do differ, give {column.name:.80} the type category",
+                public=f"no other owner has any of {job.party.owner}'s classes; all must spell them alike",
+            )
+        return agreed
     values = column.numbers[column.codes[rows]]
     values = values[~np.isnan(values)]
     count, total = pool.total(np.array([len(values), values.sum()]))
@@ -110,6 +131,26 @@ def _check_columns(names: list[str], pool: Pool) -> None:
             )
 
 
+def _check_per_cents(job: ResolvedJob, features: Mapping[str, Feature], pool: Pool) -> None:
+    """85% is 0.85, and an owner that writes 85 means the same."""
+    owners, *counts = pool.total(np.array([1, *(feature.is_percent for feature in features.values())]))
+    unchecked = set(map(column_name, job.data.unchecked or ()))
+    for name, count in zip(features, counts, strict=True):
+        if 0 < count < owners and name not in unchecked:
+            raise InputError(
+                f"only some owners write {name:.80} with a per cent sign; write it alike, or if the others have"
+                " fractions, list it in data.unchecked",
+                public=True,
+            )
+
+
+def _stands_apart(agreed: Sequence[str], own: Collection[str], pool: Pool) -> bool:
+    """Whether this owner has several of the `agreed` values, and no other owner has any of those."""
+    has = np.array([bool(value) and value in own for value in agreed], bool)
+    holders = pool.total(has)
+    return bool(1 < has.sum() < np.count_nonzero(holders) and (holders[has] == 1).all())
+
+
 def _kinds(columns: Mapping[str, Column], rows: np.ndarray, types: Mapping[str, str], pool: Pool) -> dict[str, str]:
     """What most of a column's filled cells are taken for, by their owners."""
     votes = np.zeros((len(columns), len(_KINDS)))
@@ -119,10 +160,14 @@ def _kinds(columns: Mapping[str, Column], rows: np.ndarray, types: Mapping[str, 
     return {name: _KINDS[own.argmax()] for name, own in zip(columns, pool.total(votes), strict=True)}
 
 
+def _common(column: Column, rows: np.ndarray, as_typed: bool) -> set[str]:
+    return {key for key, count in column.counts_by_key(rows, as_typed).items() if count >= COMMON_ROWS}
+
+
 def _with_categories(feature: Feature, column: Column, rows: np.ndarray, embeds: bool, pool: Pool) -> Feature:
     feature = feature.model_copy(update={"as_typed": bool(pool.total(np.array([feature.as_typed]))[0])})
     counts = column.counts_by_key(rows, feature.as_typed)
-    named = pool.union([key for key, count in counts.items() if count >= COMMON_ROWS])
+    named = pool.union(_common(column, rows, feature.as_typed))
     unnamed = counts.keys() - set(named)
     own = [len(rows), counts[""], sum(counts[key] for key in unnamed), sum(counts[key] > 1 for key in unnamed)]
     all_rows, empty, rare_rows, repeated = pool.total(np.array(own))
@@ -175,7 +220,8 @@ def _ranges(keys: list[np.ndarray], enough: list[float], owners: int, pool: Pool
             if bit and count > max(2 * fewest, enough[column]):
                 crowded.append((column, first))
             elif count >= fewest:
-                found[column].append((_nearest_zero(first, first + size - 1), count))
+                ends = _ends(first, size)
+                found[column] += [(end, count / len(ends)) for end in ends]
     return found
 
 
@@ -189,8 +235,9 @@ def _ordered_bits(values: np.ndarray) -> np.ndarray:
     return np.where(bits >= _SIGN, ~bits, bits | _SIGN)
 
 
-def _nearest_zero(first: int, last: int) -> float:
-    """Of a range's two ends. The other may be absurdly large."""
-    bits = first ^ int(_SIGN) if first >= int(_SIGN) else ~last % (1 << 64)
-    value = float(np.array(bits, np.uint64).view(np.float64))
-    return value + 0.0 if abs(value) > 1e-30 else 0.0
+def _ends(first: int, size: int) -> list[float]:
+    """Of a range of keys. The end that is further from 0 is left out where it may be absurdly far."""
+    sign = 1 if first >= int(_SIGN) else -1
+    near = first - int(_SIGN) if sign > 0 else int(_SIGN) - first - size
+    ends = np.array([near, near + size] if 1 < size <= _KEYS_OF_TWO_DOUBLINGS else [near], np.uint64).view(np.float64)
+    return [sign * end if end > 1e-30 else 0.0 for end in ends.tolist() if math.isfinite(end)]

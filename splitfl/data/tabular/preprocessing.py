@@ -271,7 +271,9 @@ class Preprocessing(Fitted, frozen=True):
     def bin_counts(self) -> np.ndarray:
         return np.array([feature.bin_count for _, feature in self.encoded], np.int32)
 
-    def describe(self, name: str) -> str:
+    def describe(self, name: str, is_agreed: bool) -> str:
+        if is_agreed and not self.features[name].is_used:
+            return "not used: too few rows differ for the owners to agree on its values"
         parts = self.date_parts.get(name)
         return self.features[name].describe() + (f", and its {', '.join(parts)}" if parts else "")
 

@@ -7,8 +7,9 @@ from splitfl.privacy.columns import MAX_REBUILT
 class Leakage(Fitted, frozen=True):
     """What a scorecard's partner has measured of its own rows."""
 
-    # The share that can be rebuilt, after each round.
+    # The share that can be rebuilt, after each round, of the features that are `hidden`.
     shares: tuple[float, ...]
+    hidden: tuple[bool, ...]
     # How many it answers.
     rounds: int = 0
 

@@ -15,12 +15,15 @@ from splitfl.core.tensors import BLANK
 from splitfl.engines.scorecard import Layout
 
 # The penalties, in rows' worth: on a category's points, on the step between two ranges, and on a range's points.
-_ON_CATEGORIES, _ON_STEPS, _ON_RANGES = 10.0, 100.0, 1.0
+_ON_CATEGORIES, _ON_STEPS, _ON_RANGES = 20.0, 200.0, 1.0
 # A partner adds even noise of up to this size to each number. The targets have a standard deviation of 1.
 NOISE = 0.025
 MAX_TARGET = 32.0
 # Fixed-point numbers have these units. Their product leaves room for a score of 128.
 TARGET_UNIT, MATRIX_UNIT, AMOUNT_UNIT = 2.0**-10, 2.0**-23, 2.0**-9
+# A part that the penalty has held back too much, as it does on few rows, is scaled up by at most this.
+_MAX_FACTOR = 2
+_OPTIONS = {"maxiter": 1000, "ftol": 1e-11, "gtol": 1e-4}
 
 
 def one_hot(layout: Layout, bins: np.ndarray) -> sparse.csr_array:
@@ -51,6 +54,22 @@ class Design:
         on_steps = differences.T @ sparse.diags_array(np.concatenate(steps)) @ differences
         return (sparse.diags_array(np.concatenate(own)) + on_steps).tocsr()
 
+    def freedoms(self) -> np.ndarray:
+        """For each column by itself: the degrees of freedom that its penalty leaves it."""
+        counts, found = self.shares * self.matrix.shape[0], []
+        for first, size, is_ordered in zip(self.layout.firsts, *self.layout, strict=True):
+            own = slice(first, first + size)
+            if is_ordered:
+                inverse = np.linalg.inv(np.diag(counts[own]) + self.penalty[own, own].toarray()).diagonal()
+            else:
+                inverse = 1 / (counts[own] + _ON_CATEGORIES)
+            found.append(max(0.0, inverse @ counts[own] - 1))
+        return np.array(found)
+
+    def parts(self, points: np.ndarray) -> np.ndarray:
+        """(rows, columns): what each column adds. No training row has a blank."""
+        return points[self.matrix.indices].reshape(self.matrix.shape[0], -1)
+
     def centred(self, points: np.ndarray) -> np.ndarray:
         """So that each column adds 0 to the average row. A bin without training rows adds 0 too."""
         if not len(points):
@@ -66,8 +85,10 @@ class Smoother:
     def __init__(self, design: Design) -> None:
         matrix, shares = design.matrix, design.shares
         gram = (matrix.T @ matrix + design.penalty).toarray() - matrix.shape[0] * np.outer(shares, shares)
-        self._design = design
-        self._inverse = design.centred(linalg.cho_solve(linalg.cho_factor(gram), np.eye(len(gram))))
+        inverse = linalg.cho_solve(linalg.cho_factor(gram), np.eye(len(gram)))
+        self._design, self._inverse = design, design.centred(inverse)
+        # The trace of its hat matrix.
+        self.freedom = max(0.0, len(gram) - float(design.penalty.multiply(inverse).sum()))
 
     def rows(self, bins: slice) -> np.ndarray:
         """Those rows of the matrix that turns the targets into the points."""
@@ -157,7 +178,32 @@ def fit(design: Design, outcomes: Outcomes, partners: Sequence[Rounds]) -> Fit:
         slopes = (on_points - design.matrix.T @ residuals) * scales, (on_amounts - numbers @ residuals) @ basis
         return loss, np.concatenate(slopes)
 
-    start, options = np.zeros(size + len(numbers)), {"maxiter": 1000, "ftol": 1e-11, "gtol": 1e-4}
-    points, amounts = unpacked(optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x)
+    start = np.zeros(size + len(numbers))
+    points, amounts = unpacked(optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=_OPTIONS).x)
     by_partner = np.split(amounts, np.cumsum([1, *(len(one.numbers) for one in partners)]))[1:-1]
     return Fit(float(amounts[0] + design.shares @ points), design.centred(points), by_partner)
+
+
+def shrunk(
+    found: Fit, design: Design, outcomes: Outcomes, partners: Sequence[Rounds], freedoms: Sequence[float]
+) -> Fit:
+    """Scales each own column, and each partner, to what it would be worth on new rows.
+
+    On its training rows, a part's loss looks better by its degrees of freedom. Charging those back is Breiman's
+    non-negative garrote under Mallows' Cp. It gives no points to a column that has only fitted noise.
+    """
+    theirs = [amounts @ rounds.numbers for amounts, rounds in zip(found.amounts, partners, strict=True)]
+    parts = np.column_stack([np.ones(len(outcomes.labels)), design.parts(found.points), *theirs])
+    start = np.array([found.intercept, *np.ones(parts.shape[1] - 1)])
+    dispersion = np.square(outcomes.residuals(parts @ start)).mean() / outcomes.curvature
+    charges = dispersion * np.concatenate([[0], design.freedoms(), freedoms])
+
+    def objective(factors: np.ndarray) -> tuple[float, np.ndarray]:
+        scores = parts @ factors
+        return outcomes.loss(scores) + charges @ factors, charges - outcomes.residuals(scores) @ parts
+
+    bounds = [(None, None), *[(0, _MAX_FACTOR)] * (len(start) - 1)]
+    factors = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_OPTIONS).x
+    own, by_partner = np.split(factors[1:], [len(design.layout.counts)])
+    amounts = [one * factor for one, factor in zip(found.amounts, by_partner, strict=True)]
+    return Fit(float(factors[0]), found.points * np.repeat(own, design.layout.counts), amounts)

@@ -1,6 +1,7 @@
 """The labels' owner's part of a scorecard: its embedding gives bins, its backbone points, and its head the loss."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -43,10 +44,14 @@ class PointsStage(ScorecardStage):
             name = f"{kind}.{partner}"
             self.history[name] = np.vstack([*self.history.get(name, ()), row])
 
-    def refit(self, design: Design, outcomes: Outcomes) -> None:
-        """A partner's amounts are scaled so that its score, and so its noise, is that of a single round's targets."""
+    def refit(self, design: Design, outcomes: Outcomes, freedoms: Sequence[float] = ()) -> None:
+        """`freedoms` are the partners' degrees of freedom.
+
+        A partner's amounts are scaled so that its score, and so its noise, is that of a single round's targets.
+        """
         rounds = {partner: self.rounds_with(partner, len(outcomes.labels)) for partner in self.spec.partners}
-        found = additive.fit(design, outcomes, list(rounds.values()))
+        partners = list(rounds.values())
+        found = additive.shrunk(additive.fit(design, outcomes, partners), design, outcomes, partners, freedoms)
         self.values |= {POINTS: found.points, INTERCEPT: np.array([found.intercept])}
         for partner, amounts in zip(rounds, found.amounts, strict=True):
             if len(amounts):

@@ -101,12 +101,12 @@ class Directory:
     def answer(self, lookup: pb.Lookup) -> tuple[list[Asked], pb.Found]:
         """A row that it cannot give is empty."""
         table, count = self.table, len(lookup.ids) // POINT_BYTES
-        found = pb.Found(is_limited=not self._allows(count), offer=self._enrol(lookup, table))
+        found = pb.Found(looked_up=self._allowed(count), offer=self._enrol(lookup, table))
         try:
-            tags = _split(self._blinder.tags(lookup.ids[: count * POINT_BYTES]))
+            tags = _split(self._blinder.tags(lookup.ids[: found.looked_up * POINT_BYTES]))
         except ValueError:
             raise ProtocolError(SCHEDULER, "a blinded id that is no point of the group") from None
-        places = [None if found.is_limited else table.places.get(self._ids.get(tag, "")) for tag in tags]
+        places = [table.places.get(self._ids.get(tag, "")) for tag in tags] + [None] * (count - len(tags))
         found.unknown.extend(row for row, place in enumerate(places) if place is None)
         known = iter(table.dataset.asked([place for place in places if place is not None]))
         nobody = Asked("", np.full(len(table.dataset.preprocessing.encoded), np.nan))
@@ -125,15 +125,14 @@ class Directory:
         self._offered = [self._waiting.pop() for _ in range(min(lookup.room, MAX_OFFER, len(self._waiting)))]
         return self._blinder.blind(self._offered)
 
-    def _allows(self, rows: int) -> bool:
-        """It saves up for one second."""
+    def _allowed(self, rows: int) -> int:
+        """How many of them. It saves up for one second."""
         now = time.monotonic()
         self._allowance = min(max(1.0, self._rate), self._allowance + self._rate * (now - self._allowed_at))
         self._allowed_at = now
-        if rows > self._allowance:
-            return False
+        rows = min(rows, int(self._allowance))
         self._allowance -= rows
-        return True
+        return rows
 
     def _stamps(self) -> list[tuple[Path, int, int]]:
         try:

@@ -16,10 +16,9 @@ from splitfl.engines.scorecard.additive import TARGET_UNIT, Design, Smoother
 from splitfl.engines.scorecard.encrypted import MODULUS, EncryptedVector, PublicKey, signed
 from splitfl.engines.scorecard.owner import PointsStage, logits, outcomes_in
 from splitfl.engines.scorecard.partner import PartnerStage
-from splitfl.engines.scorecard.rehearsal import rehearsals
+from splitfl.engines.scorecard.rehearsal import rebuilt_shares
 from splitfl.engines.scorecard.stage import as_tensor, ciphertexts_in
 from splitfl.job.schema import SCORECARD_ROUNDS
-from splitfl.privacy import columns
 from splitfl.privacy.exposure import Exposure, through_scores
 from splitfl.runtime.party.extension import PartyExtension
 from splitfl.runtime.party.worker import Gradients, Worker
@@ -43,6 +42,8 @@ class _Offer(BaseModel):
     # A partner's: how many rounds it answers, and whether it waits for requests.
     rounds: Annotated[int, Field(ge=0, le=SCORECARD_ROUNDS)] = 0
     scores_requests: bool = False
+    # The degrees of freedom of its ridge regression.
+    freedom: Annotated[int, Field(ge=0, le=MAX_PARTNER_BINS)] = 0
     shown: dict[Annotated[int, Field(ge=0)], ColumnPoints] = {}
 
 
@@ -129,8 +130,11 @@ class Partner(_Participant):
         super().before_load()
         task = self._task
         offer = _Offer(size=task.spec.layout.size, scores_requests=task.job.scores_requests)
-        if not self._worker.state.read_only:
+        if self._worker.state.read_only:
+            self._check_shown()
+        else:
             self._measure()
+            offer.freedom = round(self._smoother.freedom)
             offer.rounds, offer.shown = self._rounds, task.shown_columns()
         self._send_bytes(self._backbone, offer.model_dump_json().encode())
 
@@ -139,23 +143,24 @@ class Partner(_Participant):
         self._key = PublicKey(self._receive_bytes(self._backbone), self._backbone)
         self._stage.points = self._receive_vector(self._task.spec.layout.size)
 
+    def _check_shown(self) -> None:
+        """To show more columns than were shown in training is to show more of the rest, by an unknown share."""
+        task, hidden = self._task, self._task.spec.hidden
+        measured = task.leakage.hidden if task.leakage else hidden
+        if any(hidden) and any(was and not is_now for was, is_now in zip(measured, hidden, strict=True)):
+            how = f"that it hides, now that {task.job.key('data.explain')} shows more of the others"
+            remedy = "show the columns that were shown in training, or run the training command with the new list"
+            self._permit(self._exposure(1.0)._replace(how=how, remedies=(remedy,)))
+
     def _measure(self) -> None:
         """Decides how many rounds to answer, before any is."""
         task = self._task
         assert task.dataset
         if self._measured != task.dataset.data_state():
-            self._measured, self._rows, layout = task.dataset.data_state(), task.dataset.sample(), task.spec.layout
-            design = Design(layout, self._rows[BINS])
-            self._smoother = Smoother(design)
-            trials = rehearsals(design, self._smoother, self._rows[BINS])
-            shares = [
-                max(
-                    columns.from_known_rows(one[:, :rounds], self._rows[BINS], layout.are_ordered).mean()
-                    for one in trials
-                )
-                for rounds in range(1, SCORECARD_ROUNDS + 1)
-            ]
-            measured = Leakage(shares=tuple(np.round(shares, 3).tolist()))
+            self._measured, self._rows, spec = task.dataset.data_state(), task.dataset.sample(), task.spec
+            self._smoother = Smoother(Design(spec.layout, self._rows[BINS]))
+            shares = rebuilt_shares(spec.layout, self._rows[BINS], spec.hidden)
+            measured = Leakage(shares=tuple(round(share, 3) for share in shares), hidden=spec.hidden)
             self._rounds = self._allowed_rounds(measured)
             answered_before = task.leakage.rounds if task.leakage else 0
             task.leakage = measured.model_copy(update={"rounds": max(self._rounds, answered_before)})
@@ -169,7 +174,7 @@ class Partner(_Participant):
             self._permit(exposure)
             return SCORECARD_ROUNDS
         log.info(
-            "%s answers %d of %d rounds. From them, %s could rebuild about %.0f%% of its columns' variance.",
+            "%s answers %d of %d rounds. From them, %s could rebuild about %.0f%% of its hidden columns.",
             *(exposure.owner, rounds, SCORECARD_ROUNDS, exposure.reader, 100 * leakage.shares[rounds - 1]),
         )
         return rounds
@@ -241,8 +246,9 @@ class Leader(_Participant):
         outcomes = outcomes_in(self._receive(self._route.last))
         rows = len(outcomes.labels)
         design = Design(stage.spec.layout, self._receive(self._own)[BINS] if self._own else np.empty((rows, 0), int))
+        freedoms = [offer.freedom for offer in self._offers.values()]
         if step == 1:
-            stage.refit(design, outcomes)
+            stage.refit(design, outcomes, freedoms)
         scores, parts = stage.training_parts(design)
         asked = [one for one, offer in self._offers.items() if len(stage.rounds_with(one, rows).numbers) < offer.rounds]
         targets = {partner: outcomes.targets(scores, parts[partner]) for partner in asked}
@@ -252,7 +258,7 @@ class Leader(_Participant):
         for partner in asked:
             stage.add_round(partner, targets[partner], masked[partner], numbers[partner])
         with self._mailbox.stopwatch.span("compute", "fit"):
-            stage.refit(design, outcomes)
+            stage.refit(design, outcomes, freedoms)
         self._combine()
         self._send(self._route.last, {HIDDEN: stage.training_parts(design)[0].astype(np.float32)})
         return pb.Score()

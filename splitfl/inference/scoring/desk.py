@@ -140,7 +140,7 @@ class Desk:
             found = scores[name].found
             asker.heard(found)
             for row in (row for row in found.unknown if row < len(rows)):
-                outcomes[row] = RATE_LIMIT if found.is_limited else UNKNOWN_ID
+                outcomes[row] = UNKNOWN_ID if row < found.looked_up else RATE_LIMIT
         return outcomes
 
 

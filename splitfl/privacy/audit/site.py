@@ -7,7 +7,7 @@ import numpy as np
 
 from splitfl.core import outputs
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import BINS, HIDDEN, LABELS, Lazy
+from splitfl.core.tensors import HIDDEN, LABELS, Lazy
 from splitfl.data.examples import ExampleBatch
 from splitfl.data.tabular.dataset import Tabular
 from splitfl.engines.custom import cut_name
@@ -93,11 +93,10 @@ def _of_the_columns(run: Path, name: str, step: int) -> dict[str, Any]:
     bins = fitted.bins(places, np.zeros(places.shape, bool))
     are_ordered = [feature.is_number for _, feature in fitted.encoded]
     if isinstance(task, ScorecardTask):
-        from splitfl.engines.scorecard.additive import Design, Smoother
         from splitfl.engines.scorecard.rehearsal import rehearsals
 
-        design, rounds = Design(task.spec.layout, inputs[BINS]), task.leakage.rounds if task.leakage else None
-        trials = [numbers[:, :rounds] for numbers in rehearsals(design, Smoother(design), bins)]
+        rounds = task.leakage.rounds if task.leakage else None
+        trials = [numbers[:, :rounds] for numbers in rehearsals(task.spec.layout, bins)]
         known = max((columns.from_known_rows(numbers, bins, are_ordered) for numbers in trials), key=np.mean)
     else:
         clean = _stage(task, run, step).forward(MicroBatch(step, 0, range(len(bins)), False), inputs)

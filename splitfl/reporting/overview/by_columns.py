@@ -77,7 +77,7 @@ class ByColumnsPage(SitePage):
         for partner, leakage in self._measured.items():
             yield (
                 f"In a rehearsal before anything was sent, {reader} rebuilt {leakage.share:.0%} of"
-                f" {self._called(partner)}'s columns from its {leakage.rounds} rounds and some known customers."
+                f" {self._called(partner)}'s hidden columns from its {leakage.rounds} rounds and some known customers."
             )
         if "label_leak_auc" not in self._audit:
             if not self._measured:

@@ -567,14 +567,14 @@ class Lookup(_message.Message):
     def __init__(self, key: _Optional[str] = ..., ids: _Optional[bytes] = ..., tags: _Optional[bytes] = ..., room: _Optional[int] = ...) -> None: ...
 
 class Found(_message.Message):
-    __slots__ = ("unknown", "is_limited", "offer")
+    __slots__ = ("unknown", "looked_up", "offer")
     UNKNOWN_FIELD_NUMBER: _ClassVar[int]
-    IS_LIMITED_FIELD_NUMBER: _ClassVar[int]
+    LOOKED_UP_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     unknown: _containers.RepeatedScalarFieldContainer[int]
-    is_limited: bool
+    looked_up: int
     offer: bytes
-    def __init__(self, unknown: _Optional[_Iterable[int]] = ..., is_limited: _Optional[bool] = ..., offer: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, unknown: _Optional[_Iterable[int]] = ..., looked_up: _Optional[int] = ..., offer: _Optional[bytes] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("loss_sum", "tokens", "stop", "metrics", "wants_checkpoint", "found")

@@ -43,6 +43,7 @@ def hospitals(folder, owners=SHARES):
     return job | {
         "train.batch_size": 64,
         "train.steps": 60,
+        "optimizer.ema_decay": 0.9,
         "train.validation_fraction": 0.1,
         "train.checkpoint_every": 25,
     }
@@ -133,3 +134,24 @@ def test_secure_totals_are_exact_and_a_union_has_every_text():
     assert pool.total(numbers) == pytest.approx(2 * numbers, rel=1e-15, abs=1e-12)
     texts = ["", "ü" * 100, "a\0", *map(str, range(500))]
     assert pool.union(texts) == sorted(texts)
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "message"),
+    [
+        ("default", (TABLE["default"] == "yes").astype(int), r"no other owner has any of north's classes \(0, 1\)"),
+        ("age", np.char.add(TABLE["age"].astype(str), "%"), "only some owners write age with a per cent sign"),
+    ],
+)
+def test_an_owner_that_writes_a_column_otherwise_is_refused(tmp_path, column, cells, message):
+    job = hospitals(tmp_path) | {"data.eval": None}
+    customers.write(tmp_path / "north.csv", TABLE | {column: cells}, np.array(SHARES["north"]))
+    with pytest.raises(splitfl.InputError, match=message):
+        train(job, tmp_path / "run")
+
+
+def test_an_owner_is_told_that_nobody_shares_its_categories(tmp_path, caplog):
+    job = hospitals(tmp_path) | {"data.eval": None, "train.steps": 1}
+    customers.write(tmp_path / "north.csv", TABLE | {"policy": TABLE["policy"].astype("U1")}, np.array(SHARES["north"]))
+    train(job, tmp_path / "run")
+    assert caplog.text.count("No other owner has") == caplog.text.count("north's common values of policy") == 1

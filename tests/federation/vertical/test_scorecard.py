@@ -181,7 +181,7 @@ def test_each_site_has_its_own_status_audit_and_report(run, job, tmp_path):
 
 def test_a_partner_with_very_few_columns_sends_nothing_until_it_trusts(job, tmp_path, monkeypatch):
     monkeypatch.setattr(consent, "protection_of", lambda *_: "tls")
-    job = job | {"owners.insurer.features": ["premium"]}
+    job = job | {"owners.insurer.features": ["premium"], "owners.insurer.explain": None}
     refused = Sites(dict.fromkeys(("bank", "insurer"), job), tmp_path)
     assert "could read insurer's columns from its scores" in refused.errors["insurer"]
     assert "insurer sends no score without privacy.trust" in refused.errors["bank"]
@@ -224,5 +224,29 @@ def test_a_job_that_is_no_scorecards_says_why(job, change, message):
 
 
 def test_more_than_two_classes_are_refused(job, tmp_path):
-    with pytest.raises(splitfl.InputError, match="for more classes use model.family: tabular"):
+    with pytest.raises(splitfl.InputError, match=r"for more classes use model\.family: tabular"):
         train(job | {"owners.bank.labels": "housing"}, tmp_path)
+
+
+def test_with_rare_positives_columns_of_noise_get_next_to_no_points():
+    rng, layout = np.random.default_rng(0), Layout((17, 151, 13), (True, False, False))
+    bins = rng.integers(0, [16, 150, 12], (13_000, 3))
+    labels = (rng.logistic(size=13_000) < 0.2 * bins[:, 0] - 5.7).astype(int)
+    design, outcomes = additive.Design(layout, bins[:3000]), additive.Outcomes(labels[:3000], np.ones(3000))
+    found = additive.shrunk(additive.fit(design, outcomes, []), design, outcomes, [], [])
+    new = additive.Outcomes(labels[3000:], np.ones(10_000))
+    scores = found.intercept + additive.one_hot(layout, bins[3000:]) @ found.points
+    assert new.loss(scores) < 0.96 * new.loss(np.full(10_000, logit(labels.mean())))
+    assert 5 * found.points[17:].std() < found.points[:16].std()
+
+
+def test_a_partner_that_shows_all_columns_but_one_must_trust(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(consent, "protection_of", lambda *_: "tls")
+    shown = [name for name in WIDE_INSURER if name not in ("ID", "premium")]
+    refused = Sites(dict.fromkeys(("bank", "insurer"), job | {"owners.insurer.explain": shown}), tmp_path)
+    assert "could read insurer's columns from its scores" in refused.errors["insurer"]
+
+
+def test_showing_more_columns_than_in_training_is_not_taken_as_measured(run, job, tmp_path, caplog):
+    predictions(run, job, tmp_path / "scores.csv", "--set=owners.insurer.explain=[premium, claims]")
+    assert "columns that it hides, now that owners.insurer.explain shows more" in caplog.text
