@@ -143,13 +143,19 @@ def network(_: Path | None) -> str:
     return running.table(header, found)
 
 
-def _rebuilt(rows: Rows, run: Path) -> float:
-    """By trees on the bank's columns and on all that it has decrypted, which know three training rows in four."""
+def _rebuilt(rows: Rows, run: Path) -> str:
+    """By trees on the bank's columns and on all that it has decrypted, and in brackets on its columns alone."""
     history = load_file(max(run.glob("backbone/step-*")) / "optimizer.safetensors")
     order = np.flatnonzero(~rows.is_held_out)[np.argsort(np.char.lower(rows.ids[~rows.is_held_out]))]
-    known, shares = np.column_stack([rows.values(rows.table.own)[order], history["numbers.insurer"].T]), []
-    is_attacked = np.random.default_rng(0).random(len(order)) < 0.25
-    for column in rows.values(rows.partners)[order].T:
+    own, hidden = rows.values(rows.table.own)[order], rows.values(rows.partners)[order]
+    known = np.column_stack([own, history["numbers.insurer"].T])
+    return f"{_explained(known, hidden):.2f} ({_explained(own, hidden):.2f})"
+
+
+def _explained(known: np.ndarray, hidden: np.ndarray) -> float:
+    """The mean R² of trees that are given the hidden columns of three rows in four."""
+    is_attacked, shares = np.random.default_rng(0).random(len(known)) < 0.25, []
+    for column in hidden.T:
         trees = HistGradientBoostingRegressor(random_state=0).fit(known[~is_attacked], column[~is_attacked])
         shares.append(max(0.0, trees.score(known[is_attacked], column[is_attacked])))
     return statistics.mean(shares)
@@ -167,10 +173,10 @@ def scorecard(_: Path | None) -> str:
             leakage = json.loads(state["progress"]["data_terms"]["leakage"])
             rounds = f"{leakage['rounds']}" + (", needs trust" if leakage["shares"][0] > 0.4 else "")
             figures = [_shown(rows, one) for one in (alone, pooled, ours)]
-            leaks = f"{leakage['shares'][leakage['rounds'] - 1]:.2f}", f"{_rebuilt(rows, run):.2f}"
+            leaks = f"{leakage['shares'][leakage['rounds'] - 1]:.2f}", _rebuilt(rows, run)
             found.append([name, *figures, f"{(ours - alone) / (pooled - alone):.0%}", rounds, *leaks, f"{seconds:.0f}"])
     header = "table", "trees, alone", "trees, pooled", "scorecard", "gain kept", "rounds", "rebuilt, rehearsal"
-    return running.table((*header, "rebuilt, trees", "seconds"), found)
+    return running.table((*header, "rebuilt, trees (without the scores)", "seconds"), found)
 
 
 def scorecard_growth(_: Path | None) -> str:
