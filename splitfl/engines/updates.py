@@ -29,6 +29,13 @@ class SgdStep(NamedTuple):
     factor: float
 
 
+def average_decay(settings: Optimizer, update: Update) -> float:
+    """With bias correction, the weights after each update so far have shares that add up to 1."""
+    if not settings.ema_bias_correction:
+        return settings.ema_decay
+    return 1 - (1 - settings.ema_decay) / (1 - settings.ema_decay**update.number)
+
+
 def step_of(settings: Optimizer, update: Update, parameter: Parameter) -> AdamStep | SgdStep:
     lr, factor = update.lr * parameter.lr_factor, update.factors[parameter.group]
     decay = settings.decay if parameter.decay else 0.0

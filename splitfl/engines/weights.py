@@ -10,7 +10,7 @@ import numpy as np
 
 from splitfl.core.tensors import AVERAGE, BEST, Lazy, Tensors, TensorType
 from splitfl.engines.stage import StageSpec, Update
-from splitfl.engines.updates import AdamStep, SgdStep, step_of
+from splitfl.engines.updates import AdamStep, SgdStep, average_decay, step_of
 
 # A framework's tensor.
 T = TypeVar("T")
@@ -111,8 +111,9 @@ class Weights(Generic[T]):
         with self._arithmetic.scope():
             for step, names in batches.items():
                 self._arithmetic.update(step, (self._slot(name, gradients.pop(name), step) for name in names))
+            decay = average_decay(settings, update)
             for weight, moments in self._averaged():
-                moments[AVERAGE] = self._arithmetic.moved_average(moments[AVERAGE], weight, settings.ema_decay)
+                moments[AVERAGE] = self._arithmetic.moved_average(moments[AVERAGE], weight, decay)
             self._keep_buffers()
 
     def swap_averages(self, latest: bool = False) -> None:

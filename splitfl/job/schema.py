@@ -330,6 +330,7 @@ class Optimizer(Section):
     momentum: Shared[Fraction] = 0.9
     nesterov: Shared[bool] = False
     ema_decay: Shared[Fraction] = 0.0
+    ema_bias_correction: Shared[bool] = False
     betas: Shared[tuple[Fraction, Fraction]] = (0.9, 0.95)
     eps: Shared[Positive] = 1e-8
     weight_decay: Shared[Amount | None] = None

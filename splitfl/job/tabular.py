@@ -26,6 +26,8 @@ _VALIDATED_NETWORK = _NETWORK | {
     "train.validation_fraction": 0.1,
     "train.batch_size": 512,
     "optimizer.ema_decay": 0.99,
+    # A small table is learnt before so slow an average has forgotten the initial weights.
+    "optimizer.ema_bias_correction": True,
     "optimizer.weight_decay": 0.5,
 }
 # A scorecard's batch is the rows that are scored at once.

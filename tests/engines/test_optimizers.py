@@ -46,6 +46,14 @@ def test_sgd_and_the_moving_average_are_torchs(job, engine, tmp_path, momentum, 
     assert run.lines("eval")[-1]["loss"] == pytest.approx(held_out, abs=1e-5)
 
 
+def test_a_corrected_average_has_no_part_of_the_initial_weights(job, tmp_path):
+    settings = job | on("torch") | {"optimizer.ema_decay": 0.5, "optimizer.ema_bias_correction": True}
+    settings |= {"optimizer.warmup_steps": 0}
+    first, second = (train(settings | {"train.steps": steps}, tmp_path / str(steps)) for steps in (1, 2))
+    one, two = first.weights(), second.weights()
+    assert_close(splitfl.Run(second.path).weights(), {name: (one[name] + 2 * two[name]) / 3 for name in one})
+
+
 @pytest.mark.parametrize(
     ("settings", "make"),
     [

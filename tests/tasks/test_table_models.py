@@ -77,6 +77,14 @@ def test_it_stops_by_itself_and_keeps_its_best_weights(run, job, tmp_path):
     assert len(train(job, run.path).losses) == max(losses)
 
 
+def test_a_table_too_small_to_validate_is_still_learnt(tmp_path):
+    x = np.random.default_rng(0).normal(size=(2, 400))
+    customers.write(tmp_path / "small.csv", {"a": x[0], "b": x[1], "y": x[0] - x[1]}, np.arange(400))
+    job = {"model.family": "tabular", "data.train": str(tmp_path / "small.csv"), "data.labels": "y"}
+    first, last = train(job | on("torch") | {"data.eval_fraction": 0.2}, tmp_path / "run").lines("eval")
+    assert last["rmse"] < first["rmse"] / 2
+
+
 def test_its_figures_are_scikit_learns_with_the_rows_weights(run, job, tmp_path):
     found, last = predicted(run, job, tmp_path / "scores.csv"), run.lines("eval")[-1]
     scores, flagged = (np.array([float(row[key]) for row in found]) for key in ("score", "prediction"))

@@ -149,7 +149,8 @@ def manifest(record: dict[str, Any]) -> dict[str, Any]:
 
 def with_later_keys(job: Mapping[str, str]) -> dict[str, str]:
     """A stored job's fingerprint, with the keys that its release did not have. Such a run did without them."""
-    return {"privacy.dp": "null", "train.validation_fraction": "0.0"} | dict(job)
+    absent = {"privacy.dp": "null", "train.validation_fraction": "0.0", "optimizer.ema_bias_correction": "false"}
+    return absent | dict(job)
 
 
 def provider_job(record: dict[str, Any]) -> dict[str, Any]:
