@@ -158,7 +158,7 @@ def provider_job(record: dict[str, Any]) -> dict[str, Any]:
     if record["format_version"] != 1:
         return record
     submission = pb.Submission.FromString(bytes.fromhex(record["submission"]))
-    fingerprint = _job_fingerprint(submission.fingerprint)
+    fingerprint = with_later_keys(_job_fingerprint(submission.fingerprint))
     submission.fingerprint.clear()
     submission.fingerprint.update(fingerprint)
     return record | {"format_version": 2, "submission": submission.SerializeToString(deterministic=True).hex()}
