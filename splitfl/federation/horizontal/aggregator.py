@@ -1,12 +1,15 @@
 """The scheduler's part in keeping the owners' replicas in step: it adds up their shares, and calls for averages."""
 
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 from splitfl.federation.horizontal import relay
 from splitfl.federation.horizontal.attendance import Attendance
 from splitfl.federation.horizontal.sums import SumLog
-from splitfl.job.names import owner_of
+from splitfl.job.names import SCHEDULER, owner_of
 from splitfl.privacy.exposure import has_small_sums
+from splitfl.reporting.records import StepRecord
 from splitfl.runs.checkpoints.manifest import Commit
 from splitfl.runtime.scheduler.commits import CommitLog
 from splitfl.runtime.scheduler.decisions import shares
@@ -48,10 +51,19 @@ class Aggregator(SchedulerExtension):
 
     def after_decision(self, manager: Manager, step: int) -> None:
         federation, quorum = manager.config.federation, manager.quorum
+        self._averaged_bytes: dict[str, int] = {}
         if federation.ends == "shared" or federation.averages_at(step):
             weights = self._shares(quorum.topology.present_owners)
             replicas = [name for name, ready in quorum.ready.items() if ready.averages and owner_of(name)]
-            quorum.ask_each(step, "averaged", "average", {name: weights[str(owner_of(name))] for name in replicas})
+            own_weights = {name: weights[str(owner_of(name))] for name in replicas}
+            self._averaged_bytes = quorum.ask_each(step, "averaged", "average", own_weights)
+
+    def before_record(self, manager: Manager, record: StepRecord) -> StepRecord:
+        """An average comes after the votes, which count the step's other bytes."""
+        links = Counter(record.bytes)
+        for name, count in self._averaged_bytes.items():
+            links.update({f"{name}>{SCHEDULER}": count, f"{SCHEDULER}>{name}": count})
+        return replace(record, bytes=dict(links))
 
     def before_commit(self, manager: Manager, commit: Commit) -> Commit:
         stored = manager.stored

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from splitfl.core import prometheus
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.core.tensors import Lazy, Tensors, TensorType
 from splitfl.engines.stage import Replicable
@@ -106,7 +107,9 @@ class Replica(PartyExtension):
 
     def _take_average(self, frame: pb.Frame) -> None:
         self.average(frame.average)
-        self._mailbox.send(SCHEDULER, step=frame.step, averaged=pb.Empty())
+        received = self._mailbox.received_bytes.pop(SCHEDULER, 0)
+        prometheus.RECEIVED_BYTES.labels(self._mailbox.name, SCHEDULER).inc(received)
+        self._mailbox.send(SCHEDULER, step=frame.step, averaged=received)
 
     def _compare_fingerprints(self, current: Sequence[str]) -> None:
         """Where the run can go on without some owners, only those fail that differ from most of the `current` ones."""

@@ -252,8 +252,7 @@ class Worker:
         self.mailbox.send(SCHEDULER, step=self.state.step, **body)
         # The next vote accounts for the time and the bytes of its own step, and of what followed the last.
         self.mailbox.stopwatch.take()
-        for peer in self.mailbox.received_bytes.keys() - {SCHEDULER}:  # An average's bytes belong to the training.
-            del self.mailbox.received_bytes[peer]
+        self.mailbox.received_bytes.clear()
 
     def _source(self, step: int, begin: pb.Begin) -> int | None:
         """The checkpoint to load. None stands for the first weights."""
