@@ -68,7 +68,7 @@ def test_it_can_have_copies_but_neither_decodes_nor_has_tied_rows(name):
 
 @every_engine
 def test_the_moving_average_starts_at_the_first_weights_and_can_be_swapped_in_and_out(name):
-    stage = stage_of(name, **{"optimizer.ema_decay": 0.75})
+    stage = stage_of(name, **{"optimizer.ema_decay": 0.75, "optimizer.ema_bias_correction": False})
     first = updated(stage, [])
     after = updated(stage, [0])
     stage.swap_averages()

@@ -101,6 +101,7 @@ def test_a_job_survives_kills_and_gives_the_ordinary_result_while_the_provider_c
     assert key.stat().st_mode & 0o777 == copy.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.extended
 def test_owners_who_share_the_key_train_one_job_and_each_checks_the_provider(machine, tmp_path, ports, monkeypatch):
     job = only(federation(tmp_path), "north", "south") | on("torch") | {"train.steps": 3}
     provider = AttestedProvider(machine, tmp_path, ports, tenants=("north", "south"))
