@@ -19,7 +19,7 @@ def from_known_rows(numbers: np.ndarray, bins: np.ndarray, are_ordered: Sequence
     """By column. The attacker knows three rows in four, and gives any other the values of its nearest neighbours."""
     from scipy.spatial import KDTree
 
-    numbers, bins = _sampled(numbers), _sampled(bins)
+    numbers, bins = sampled(numbers), sampled(bins)
     found, is_attacked = np.zeros(bins.shape[1]), np.arange(len(bins)) % 4 == 0
     if len(bins) < _LEAST_ROWS:
         return found + 1
@@ -37,7 +37,7 @@ def without_known_rows(numbers: np.ndarray, bins: np.ndarray) -> np.ndarray:
 
     It is taken to know which of them is which column, and how that column is distributed.
     """
-    numbers, bins = _sampled(numbers), _sampled(bins)
+    numbers, bins = sampled(numbers), sampled(bins)
     if len(bins) < _LEAST_ROWS:
         return np.ones(bins.shape[1])
     principal = _whitened(numbers)
@@ -51,7 +51,7 @@ def without_known_rows(numbers: np.ndarray, bins: np.ndarray) -> np.ndarray:
     return found
 
 
-def _sampled(array: np.ndarray) -> np.ndarray:
+def sampled(array: np.ndarray) -> np.ndarray:
     """The same rows of any array of its length, in a random order."""
     return array[np.random.default_rng(0).permutation(len(array))[:MAX_ROWS]]
 

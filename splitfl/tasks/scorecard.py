@@ -11,7 +11,16 @@ from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.data.tabular.scorecard import ColumnPoints, Leakage, Points
 from splitfl.engines import scorecard
-from splitfl.engines.scorecard import INTERCEPT, POINTS, Layout, ScorecardStageSpec, share_name, unit_name
+from splitfl.engines.scorecard import (
+    INTERCEPT,
+    POINTS,
+    Layout,
+    ScorecardStageSpec,
+    mask_name,
+    rounds_name,
+    share_name,
+    unit_name,
+)
 from splitfl.engines.stage import StageSpec
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import SCORECARD, Config
@@ -115,7 +124,7 @@ class ScorecardTask(tabular.TabularTask):
                 f" {MAX_PARTNER_BINS:,} of a partner; check {self.job.key('data.features')}"
             )
         hidden = (blocks.of_places == len(blocks.names) - 1) & blocks.hides_last
-        tensors = {f"{module}.mask": np.zeros(layout.size, np.int64), f"{module}.rounds": np.zeros(1, np.int64)}
+        tensors = {mask_name(module): np.zeros(layout.size, np.int64), rounds_name(module): np.zeros(1, np.int64)}
         self._describe("partner", tensors, layout=layout, hidden=tuple(hidden.tolist()))
         self.data_state |= migrations.SECRET_START
 
@@ -141,7 +150,7 @@ def _export(
         owner = name.rpartition("-")[0]
         if share_name(owner) in weights:
             points[f"{name}.points"] = (
-                signed(weights[share_name(owner)] - weights[f"{name}.mask"]) * weights[unit_name(owner)]
+                signed(weights[share_name(owner)] - weights[mask_name(name)]) * weights[unit_name(owner)]
             )
         else:
             points[f"{name}.points"] = weights[POINTS]

@@ -24,7 +24,7 @@ from splitfl.models.custom import refuse_other_keys
 from splitfl.models.export import Destination, as_json, write_weights
 from splitfl.privacy.secret import Secret
 from splitfl.runs.checkpoints.data_state import DataState
-from splitfl.tasks.calibration import Calibration, Threshold, Total
+from splitfl.tasks.calibration import Calibration, Scored, Threshold, Total
 from splitfl.tasks.custom import CustomTask, open_dataset
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.spec import TaskSpec
@@ -86,11 +86,7 @@ class TabularTask(CustomTask):
             return validated.loss_sum
         rows = validated.rows()
         self._calibration = Calibration.fit(rows, total)
-        return (
-            float(rows._replace(scores=self._calibration.applied(rows.scores)).losses().sum())
-            if validated.count
-            else 0.0
-        )
+        return float(self._calibrated(rows).losses().sum()) if validated.count else 0.0
 
     def keep_best(self, stage: Stage, validated: Metrics, total: Total) -> None:
         """The weights that were just validated become the model's. The calibration goes into the head's."""
@@ -105,8 +101,10 @@ class TabularTask(CustomTask):
             stage.assign({weight: best[weight] * scale, bias: self._calibration.applied(best[bias])})
             stage.swap_averages()
         if validated.has_two_classes:
-            rows = validated.rows()
-            self._set_threshold(Threshold.fit(rows._replace(scores=self._calibration.applied(rows.scores)), total))
+            self._set_threshold(Threshold.fit(self._calibrated(validated.rows()), total))
+
+    def _calibrated(self, rows: Scored) -> Scored:
+        return rows._replace(scores=self._calibration.applied(rows.scores))
 
     @property
     def _trains_head(self) -> bool:

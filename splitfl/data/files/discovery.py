@@ -120,11 +120,6 @@ def split_of(names: Iterable[str], key: str) -> str | None:
     return next((lowered[one] for one in _SPLITS[key] if one in lowered), None)
 
 
-def others_in(folder: Path, read: list[Path]) -> list[Path]:
-    """The files in it and in its subfolders that are neither `read` nor hidden."""
-    return sorted({path for path in folder.rglob("[!.]*") if path.is_file()} - set(read))
-
-
 def _matching(pattern: str, kind: FileKind, key: str, name: str) -> Found:
     files, unread = list[File](), list[Path]()
     for path in matches(pattern):

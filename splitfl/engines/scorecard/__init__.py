@@ -22,6 +22,16 @@ def unit_name(partner: str) -> str:
     return f"scorecard.{partner}.unit"
 
 
+def mask_name(module: str) -> str:
+    """At a partner: what it takes off its share, to leave its points."""
+    return f"{module}.mask"
+
+
+def rounds_name(module: str) -> str:
+    """At a partner: how many rounds it has answered."""
+    return f"{module}.rounds"
+
+
 class Layout(NamedTuple):
     """One owner's bins. They are numbered through all its columns, and each column's last is for the unknown."""
 

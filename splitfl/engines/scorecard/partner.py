@@ -6,7 +6,7 @@ Its points are never in the clear at either site. The labels' owner has them plu
 import numpy as np
 
 from splitfl.core.tensors import BINS, BLANK, ROW_KEYS, Tensors
-from splitfl.engines.scorecard import ScorecardStageSpec
+from splitfl.engines.scorecard import ScorecardStageSpec, mask_name, rounds_name
 from splitfl.engines.scorecard.additive import AMOUNT_UNIT, MATRIX_UNIT, NOISE, TARGET_UNIT, Smoother, one_hot
 from splitfl.engines.scorecard.encrypted import MODULUS, EncryptedVector
 from splitfl.engines.scorecard.stage import ScorecardStage, as_tensor, cut_name
@@ -22,7 +22,7 @@ class PartnerStage(ScorecardStage):
 
     def __init__(self, spec: ScorecardStageSpec) -> None:
         super().__init__(spec)
-        self._mask, self._rounds = f"{spec.party.module}.mask", f"{spec.party.module}.rounds"
+        self._mask, self._rounds = mask_name(spec.party.module), rounds_name(spec.party.module)
 
     @property
     def rounds(self) -> int:

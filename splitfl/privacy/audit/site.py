@@ -75,7 +75,7 @@ def _batch(task: Task) -> ExampleBatch:
 
 
 def _places(dataset: Tabular) -> np.ndarray:
-    return np.random.default_rng(0).permutation(dataset.rows("data.eval"))[: columns.MAX_ROWS]
+    return columns.sampled(np.arange(dataset.rows("data.eval")))
 
 
 def _stage(task: Task, run: Path, step: int) -> Stage:

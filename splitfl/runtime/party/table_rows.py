@@ -45,9 +45,8 @@ class Validator(PartyExtension):
         task = worker.task
         assert isinstance(task, TabularTask)
         self._worker, self._task, self._total = worker, task, total
-        self.commands = {"keep_best": self._keep_best}
-        if task.party.reads == "labels":
-            self.commands = {"keep_best": self._keep_best, "calibrate": self._calibrate}
+        of_a_head = {"calibrate": self._calibrate} if task.party.reads == "labels" else {}
+        self.commands = {"keep_best": self._keep_best, **of_a_head}
 
     def _calibrate(self, _: pb.Frame) -> None:
         validated = self._worker.metrics
