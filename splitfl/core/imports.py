@@ -1,18 +1,35 @@
-"""Imports libraries without their side effects: chatter, files in the working directory, other frameworks."""
+"""Imports the user's functions, and libraries without their side effects, such as chatter or stray files."""
 
 import functools
+import importlib
 import os
 import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from splitfl.core.errors import InputError
 
 _lock = threading.Lock()
+
+
+def function_named(name: str, key: str) -> Callable[..., Any]:
+    """`name` is the `package.module:function` that the job has under `key`."""
+    path, _, function = name.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = getattr(importlib.import_module(path), function, None)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{key}: {error}; install it, or start in the folder that holds it") from None
+    if not callable(found):
+        raise InputError(f"{key}: the module {path} has no function {function}")
+    return found
 
 
 @contextmanager

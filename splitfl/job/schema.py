@@ -31,6 +31,10 @@ IGNORED_ADAPTER = "ignored"
 DEFAULT_STEPS = 400
 TABULAR, SCORECARD, TRANSFORMERS, CAUSAL_LM = "tabular", "scorecard", "transformers", "causal-lm"
 _FAMILIES = ("pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3", TABULAR, SCORECARD, TRANSFORMERS)
+OBJECTIVES = SFT, DPO, KTO, GRPO = "sft", "dpo", "kto", "grpo"
+# What other sites are told in place of the name of the user's own loss.
+OWN_LOSS = "custom"
+_FUNCTION = r"\w+(\.\w+)*:\w+"
 SCORECARD_ROUNDS = 3
 MAX_BACKBONES, MAX_OWNERS = 64, 256
 
@@ -57,8 +61,22 @@ def _address(value: str) -> str:
 def _family(value: str) -> str:
     if value.strip().lower() in _FAMILIES:
         return value.strip().lower()
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+", value):
+    if not re.fullmatch(_FUNCTION, value):
         raise ValueError(f"should be {', '.join(_FAMILIES)}, or package.module:factory")
+    return value
+
+
+def _function(value: str) -> str:
+    if not re.fullmatch(_FUNCTION, value):
+        raise ValueError("should be package.module:function")
+    return value
+
+
+def _objective(value: str) -> str:
+    if lower(value) in (*OBJECTIVES, OWN_LOSS):
+        return lower(value)
+    if not re.fullmatch(_FUNCTION, value):
+        raise ValueError(f"should be {', '.join(OBJECTIVES)}, or package.module:function")
     return value
 
 
@@ -212,6 +230,7 @@ class Model(Section):
 class Lora(Section):
     rank: Shared[Whole] = 0
     alpha: Shared[Positive | None] = None
+    dropout: Shared[Fraction] = 0.0
     targets: Shared[Paths | None] = None
     parties: Shared[PartyNames] = ["backbone", "embedding", "head"]
 
@@ -295,6 +314,12 @@ class Train(Section):
     frozen: Annotated[Shared[PartyNames], Trait.MODEL] = []
     early_stopping: Annotated[Whole, Trait.SCHEDULE] = 0
     validation_fraction: Shared[Annotated[Amount, Field(le=0.5)]] = 0.0
+    objective: Annotated[Shared[Annotated[str, AfterValidator(_objective)] | None], Trait.KEPT] = None
+    beta: Shared[Amount | None] = None
+    rewards: Annotated[list[Annotated[str, AfterValidator(_function)]], BeforeValidator(listed)] = []
+    group_size: Shared[Annotated[Count, Field(ge=2, le=256)]] = 8
+    max_new_tokens: Shared[Count] = 128
+    report_to: Annotated[list[Annotated[Literal["mlflow", "wandb"], AnyCase]], BeforeValidator(listed)] = []
 
     @model_validator(mode="after")
     def _check(self) -> "Train":

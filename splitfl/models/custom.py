@@ -1,14 +1,12 @@
 """A model of the user's own: `model.family: package.module:factory`."""
 
 import functools
-import importlib
 import inspect
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from splitfl.core.errors import InputError
+from splitfl.core.imports import function_named
 from splitfl.job.schema import Config, Model
 from splitfl.job.topology import Party
 
@@ -34,15 +32,8 @@ def factory_for(config: Config, party: Party) -> Callable[[], Any]:
         raise InputError(
             "privacy.secret_init does not apply to a model of your own; set its parties' seed", public=True
         )
-    path, _, name = str(config.model.family).partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        factory = getattr(importlib.import_module(path), name, None)
-    except ModuleNotFoundError as error:
-        raise InputError(f"model.family: {error}; install it, or start in the folder that holds it") from None
-    if not callable(factory):
-        raise InputError(f"model.family: the module {path} has no function {name}")
+    factory = function_named(str(config.model.family), "model.family")
+    name = str(config.model.family).partition(":")[2]
     options = config.model.options or {}
     if party.module != party.role:
         if "party" not in inspect.signature(factory).parameters or "party" in options:
