@@ -30,6 +30,7 @@ from splitfl.inference.scoring import partner
 from splitfl.inference.session import Session
 from splitfl.job.load import trusting
 from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER
+from splitfl.models.export import Dtype
 from splitfl.reporting import explanation, metrics
 from splitfl.reporting.console import describe_evaluation, say
 from splitfl.runs.stored import StoredRun, open_manifest
@@ -75,6 +76,7 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     which: Which = "last",
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA weights alone, for peft.")] = False,
+    dtype: Annotated[Dtype, typer.Option(help="The weights' type. bf16 and fp16 take half the space.")] = "fp32",
     embedding: Elsewhere = None,
     backbone: Elsewhere = None,
     head: Elsewhere = None,
@@ -82,7 +84,7 @@ def export(
 ) -> None:
     """Merge the parties' weights into DIR/model.safetensors, in a folder that transformers loads."""
     stored = _open(run, which, owner, embedding, backbone, head)
-    say(f"Wrote the weights of step {stored.commit.step} to {stored.export(folder, adapter)}")
+    say(f"Wrote the weights of step {stored.commit.step} to {stored.export(folder, adapter, dtype=dtype)}")
 
 
 @app.command()

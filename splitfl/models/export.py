@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from splitfl.core import files, outputs
 from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import write_tensors
-from splitfl.core.tensors import Lazy, TensorType
+from splitfl.core.tensors import BFLOAT16, Lazy, TensorType
 from splitfl.job.schema import Config
 from splitfl.models import adapter, config_json
 from splitfl.models.adapter import Adapter
@@ -21,8 +21,12 @@ from splitfl.models.model_files import WEIGHTS
 from splitfl.models.partition import LORA_A, LORA_B, is_adapter
 from splitfl.models.spec import Architecture, ModelSpec
 
-# It marks a folder as an export, which a later export of the same model may replace.
-_RECEIPT = "splitfl.json"
+Format = Literal["safetensors", "gguf"]
+Dtype = Literal["fp32", "bf16", "fp16"]
+DTYPES = {"fp32": np.dtype("float32"), "bf16": BFLOAT16, "fp16": np.dtype("float16")}
+
+# A receipt marks a folder's files as an export, which a later export of the same model may replace.
+_RECEIPTS = {"safetensors": "splitfl.json", "gguf": "splitfl-gguf.json"}
 # Beside the tokenizer in the head's folder. A continued run may name another model, but keeps its first one's weights.
 ORIGIN = "origin.json"
 _RESTATED = ("rope_parameters", "torch_dtype", "transformers_version", "_name_or_path", "auto_map")
@@ -36,6 +40,8 @@ class Destination(NamedTuple):
     receipt: dict[str, Any]
     # The branches of the run that were given up for the receipt's.
     replaces: Collection[str]
+    format: Format
+    dtype: Dtype
 
 
 def origin(config: Config) -> dict[str, Any]:
@@ -72,8 +78,30 @@ def merged(model: ModelSpec, weights: Lazy, scale: float) -> Lazy:
     return Lazy(layout, read)
 
 
+def narrowed(weights: Lazy, dtype: Dtype) -> Lazy:
+    """With its floating tensors rounded to a 16-bit `dtype`. FP32 leaves every tensor as it is."""
+    if dtype == "fp32":
+        return weights
+
+    def read(name: str) -> np.ndarray:
+        weight = weights[name]
+        if "float" not in layout[name].dtype:
+            return weight
+        with np.errstate(over="ignore"):
+            rounded = weight.astype(DTYPES[dtype])
+        if np.isfinite(rounded).sum() < np.isfinite(weight).sum():
+            raise InputError(f"{name} holds a value that is too large for {dtype}; export with another --dtype")
+        return rounded
+
+    layout = {
+        name: TensorType(DTYPES[dtype].name if "float" in stored else stored, shape)
+        for name, (stored, shape) in weights.layout.items()
+    }
+    return Lazy(layout, read)
+
+
 def write_weights(destination: Destination, weights: Lazy, texts: dict[str, str] | None = None) -> Path:
-    return _write(destination, texts or {}, WEIGHTS, weights)
+    return _write_safetensors(destination, texts or {}, WEIGHTS, weights)
 
 
 def built_in_settings(base: Path, config: Config, model: Architecture) -> dict[str, Any]:
@@ -81,7 +109,7 @@ def built_in_settings(base: Path, config: Config, model: Architecture) -> dict[s
     original = base / config_json.FILE
     settings = read_json(original) if original.exists() else {"bos_token_id": None, "eos_token_id": config.data.eod_id}
     settings = {key: value for key, value in settings.items() if key not in _RESTATED}
-    return settings | config_json.write(model) | {"dtype": "float32", "eod_id": config.data.eod_id}
+    return settings | config_json.write(model) | {"eod_id": config.data.eod_id}
 
 
 def write_adapter(
@@ -123,7 +151,7 @@ def write_adapter(
         settings, trained = joined(first, path_of, Contents(settings, trained))
     layout = {adapter.PREFIX + name: type_ for name, type_ in trained.layout.items()}
     tensors = Lazy(layout, lambda name: trained[name.removeprefix(adapter.PREFIX)])
-    return _write(destination, texts | {adapter.SETTINGS: as_json(settings)}, adapter.WEIGHTS, tensors)
+    return _write_safetensors(destination, texts | {adapter.SETTINGS: as_json(settings)}, adapter.WEIGHTS, tensors)
 
 
 def _first_adapter(start: dict[str, Any] | None, base: str) -> Adapter | None:
@@ -149,47 +177,53 @@ def as_json(record: dict[str, Any]) -> str:
     return json.dumps(record, indent=2) + "\n"
 
 
-def _write(destination: Destination, texts: dict[str, str], name: str, tensors: Lazy) -> Path:
+def _write_safetensors(destination: Destination, texts: dict[str, str], name: str, tensors: Lazy) -> Path:
     """`texts` are files by name. The other files of the base are copied."""
-    folder, base, receipt, _ = destination
-    texts = texts | {_RECEIPT: as_json(receipt)}
-    copies = {str(path.relative_to(base)) for path in base.rglob("[!.]*") if path.is_file()} - {
-        config_json.FILE,
-        ORIGIN,
-        *texts,
-    }
-    names = [name, *sorted({*texts, *copies} - {_RECEIPT}), _RECEIPT]
+    base = destination.base
+    copies = {str(path.relative_to(base)): path for path in base.rglob("[!.]*") if path.is_file()}
+    contents = {file: path.read_bytes() for file, path in copies.items() if file not in (config_json.FILE, ORIGIN)}
+    contents |= {file: text.encode() for file, text in texts.items()}
+    tensors = narrowed(tensors, destination.dtype)
+    return write_files(destination, name, lambda path: write_tensors(path, tensors), contents)
+
+
+def write_files(
+    destination: Destination, name: str, write: Callable[[Path], object], contents: dict[str, bytes]
+) -> Path:
+    """`write` makes the weights' file, which is called `name`. `contents` are the other files, by name."""
+    folder, receipt = destination.folder, _RECEIPTS[destination.format]
+    contents = contents | {receipt: as_json(destination.receipt).encode()}
+    names = [name, *sorted(contents.keys() - {receipt}), receipt]
     _guard(destination, names)
     for file in names:
         files.make_folder((folder / file).parent)
     # No file is replaced until all are on disk. The receipt goes first, so the same command can finish a part.
     with ExitStack() as stack:
         drafts = {file: stack.enter_context(files.replacing(folder / file)) for file in names}
-        write_tensors(drafts[name], tensors)
-        for file, text in texts.items():
-            drafts[file].write_text(text, encoding="utf-8")
-        for file in copies:
-            drafts[file].write_bytes((base / file).read_bytes())
+        write(drafts[name])
+        for file, content in contents.items():
+            drafts[file].write_bytes(content)
         for draft in filter(Path.is_file, drafts.values()):
             files.sync(draft)
     return folder / name
 
 
 def _guard(destination: Destination, names: Collection[str]) -> None:
-    """Other weights beside the new ones would be loaded in their place."""
+    """transformers would load other safetensors files in place of the new ones. A GGUF file is opened by name."""
     folder, is_same_model = destination.folder, _holds_same_model(destination)
     kind = outputs.Kind(
         "a part of this model's own export",
         lambda path: is_same_model and str(path.relative_to(folder)) in names,
         "choose an empty folder, since this one already holds another model",
     )
-    for path in [*(folder / name for name in names), *sorted(folder.glob("*.safetensors"))]:
+    rivals = sorted(folder.glob("*.safetensors")) if destination.format == "safetensors" else []
+    for path in [*(folder / name for name in names), *rivals]:
         outputs.guard(path, kind)
 
 
 def _holds_same_model(destination: Destination) -> bool:
     """At any step. A receipt that names no owner fits every owner. A copy that went its own way is another model."""
-    path, receipt = destination.folder / _RECEIPT, destination.receipt
+    path, receipt = destination.folder / _RECEIPTS[destination.format], destination.receipt
     try:
         earlier = dict(read_json(path)) if path.is_file() else {}
     except (ValueError, TypeError):

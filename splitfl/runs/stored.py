@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 from splitfl.core.errors import InputError, RunError, write_error
 from splitfl.core.files import Pin, sha256
@@ -13,7 +14,7 @@ from splitfl.job.load import Settings, build, load, load_over, override, setting
 from splitfl.job.names import HEAD, PROVIDER, owner_of
 from splitfl.job.schema import Config, Trait
 from splitfl.job.topology import Party, Topology, topology_of
-from splitfl.models.export import Destination
+from splitfl.models.export import Destination, Dtype, Format
 from splitfl.privacy import masking
 from splitfl.runs import fetch
 from splitfl.runs.checkpoints import lineage, manifest, migrations
@@ -194,15 +195,20 @@ class StoredRun:
         steps = {name: self.commit.parts[name].step for name in self.folders}
         return {name: Store(self.folders[name]).progress(step).data_terms for name, step in steps.items()}
 
-    def export(self, folder: Path, adapter: bool = False) -> Path:
+    def export(
+        self, folder: Path, adapter: bool = False, *, format: Format = "safetensors", dtype: Dtype = "fp32"
+    ) -> Path:
         """Returns the file that holds the weights."""
+        for key, value, known in (("format", format, get_args(Format)), ("dtype", dtype, get_args(Dtype))):
+            if value not in known:
+                raise InputError(f"an export's {key} cannot be {value!r:.40}; choose one of {', '.join(known)}")
         job, branch = self.as_one_model().job(), self.manifest.branch
         receipt = {"run_id": self.manifest.run_id, "branch": branch.id, "step": self.commit.step}
         if self.manifest.topology.row_owners[1:] and job.federation.ends != "shared":
             receipt["owner"] = self.topology.row_owners[0]
         if job.model.pretrained and Path(job.model.pretrained).resolve() == folder.resolve():
             raise InputError(f"{folder} is this run's model.pretrained; choose an empty folder")
-        destination = Destination(folder, self.head_folder / BASE, receipt, branch.replaces)
+        destination = Destination(folder, self.head_folder / BASE, receipt, branch.replaces, format, dtype)
         try:
             return task_of(job).export(destination, job, self.weights(frozen=not adapter), adapter, self.data_states())
         except OSError as error:

@@ -10,7 +10,7 @@ from splitfl.core.tensors import Lazy
 from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.models import built_in, config_json
 from splitfl.models.adapter import HEAD_SETTINGS
-from splitfl.models.export import Destination, as_json, built_in_settings, merged, write_adapter, write_weights
+from splitfl.models.export import DTYPES, Destination, as_json, built_in_settings, merged, write_adapter, write_weights
 from splitfl.models.export_text import text_files
 from splitfl.models.spec import ModelSpec
 from splitfl.runs.checkpoints.data_state import DataState
@@ -38,6 +38,7 @@ def export(destination: Destination, config: Config, weights: Lazy, adapter: boo
         from splitfl.engines.torch.splitter.checkpoints import as_stored
 
         settings, weights = _transformers_settings(config, model), as_stored(analysis_of(config).recipe, weights)
+    settings |= {"dtype": DTYPES[destination.dtype].name}
     return write_weights(destination, weights, texts | {config_json.FILE: as_json(settings)})
 
 
@@ -60,10 +61,7 @@ def _export_adapter(
 
 def _transformers_settings(config: Config, model: ModelSpec) -> dict[str, Any]:
     analysis, classes = analysis_of(config), config.model.classes
-    settings: dict[str, Any] = config.model.transformers_settings | {
-        "architectures": [analysis.class_name],
-        "dtype": "float32",
-    }
+    settings: dict[str, Any] = config.model.transformers_settings | {"architectures": [analysis.class_name]}
     if classes:
         settings |= {"id2label": dict(enumerate(classes)), "label2id": {name: n for n, name in enumerate(classes)}}
     if analysis.recipe.auto_model.problem_type:
