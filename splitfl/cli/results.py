@@ -30,7 +30,7 @@ from splitfl.inference.scoring import partner
 from splitfl.inference.session import Session
 from splitfl.job.load import trusting
 from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER
-from splitfl.models.export import Dtype
+from splitfl.models.export import Dtype, Format
 from splitfl.reporting import explanation, metrics
 from splitfl.reporting.console import describe_evaluation, say
 from splitfl.runs.stored import StoredRun, open_manifest
@@ -76,15 +76,17 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR")],
     which: Which = "last",
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA weights alone, for peft.")] = False,
+    format_: Annotated[Format, typer.Option("--format", help="gguf is for llama.cpp and Ollama.")] = "safetensors",
     dtype: Annotated[Dtype, typer.Option(help="The weights' type. bf16 and fp16 take half the space.")] = "fp32",
     embedding: Elsewhere = None,
     backbone: Elsewhere = None,
     head: Elsewhere = None,
     owner: WhichOwner = None,
 ) -> None:
-    """Merge the parties' weights into DIR/model.safetensors, in a folder that transformers loads."""
+    """Merge the parties' weights into DIR/model.safetensors, for transformers, or into DIR/model.gguf."""
     stored = _open(run, which, owner, embedding, backbone, head)
-    say(f"Wrote the weights of step {stored.commit.step} to {stored.export(folder, adapter, dtype=dtype)}")
+    path = stored.export(folder, adapter, format=format_, dtype=dtype)
+    say(f"Wrote the weights of step {stored.commit.step} to {path}")
 
 
 @app.command()

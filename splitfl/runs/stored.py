@@ -12,8 +12,9 @@ from splitfl.job import fingerprint, saved
 from splitfl.job.keys import has
 from splitfl.job.load import Settings, build, load, load_over, override, settings_of, with_owners
 from splitfl.job.names import HEAD, PROVIDER, owner_of
-from splitfl.job.schema import Config, Trait
+from splitfl.job.schema import CAUSAL_LM, Config, Trait
 from splitfl.job.topology import Party, Topology, topology_of
+from splitfl.models import gguf
 from splitfl.models.export import Destination, Dtype, Format
 from splitfl.privacy import masking
 from splitfl.runs import fetch
@@ -80,6 +81,15 @@ def reading(config: Config, folder: Path) -> Config:
 def check_mask(saved_job: Config, changed: Config) -> None:
     if saved_job.privacy.mask and not changed.privacy.mask:
         raise InputError("this run was trained with privacy.mask, which cannot be turned off")
+
+
+def _check_gguf(job: Config, adapter: bool) -> None:
+    """Before any weights are fetched."""
+    if adapter:
+        raise InputError("a GGUF file holds the merged model; export without --adapter, or without --format gguf")
+    if task_of(job).name != CAUSAL_LM:
+        raise gguf.refusal(f"splitfl writes GGUF for language models, and this run's task is {task_of(job).name}")
+    gguf.require()
 
 
 class StoredRun:
@@ -203,6 +213,8 @@ class StoredRun:
             if value not in known:
                 raise InputError(f"an export's {key} cannot be {value!r:.40}; choose one of {', '.join(known)}")
         job, branch = self.as_one_model().job(), self.manifest.branch
+        if format == "gguf":
+            _check_gguf(job, adapter)
         receipt = {"run_id": self.manifest.run_id, "branch": branch.id, "step": self.commit.step}
         if self.manifest.topology.row_owners[1:] and job.federation.ends != "shared":
             receipt["owner"] = self.topology.row_owners[0]

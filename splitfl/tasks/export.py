@@ -1,4 +1,4 @@
-"""Exports a model that has a `ModelSpec`, as a folder that transformers loads: merged, or as a peft adapter."""
+"""Exports a model that has a `ModelSpec`, for transformers, merged or as a peft adapter, or as a GGUF file."""
 
 import logging
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import Lazy
 from splitfl.job.schema import CAUSAL_LM, Config
-from splitfl.models import built_in, config_json
+from splitfl.models import built_in, config_json, gguf
 from splitfl.models.adapter import HEAD_SETTINGS
 from splitfl.models.export import DTYPES, Destination, as_json, built_in_settings, merged, write_adapter, write_weights
 from splitfl.models.export_text import text_files
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, DataState]) -> Path:
+    if destination.format == "gguf":
+        return _export_gguf(destination, config, weights)
     if config.privacy.narrow:
         if adapter:
             raise InputError("peft cannot load a model with privacy.narrow; export without --adapter")
@@ -40,6 +42,22 @@ def export(destination: Destination, config: Config, weights: Lazy, adapter: boo
         settings, weights = _transformers_settings(config, model), as_stored(analysis_of(config).recipe, weights)
     settings |= {"dtype": DTYPES[destination.dtype].name}
     return write_weights(destination, weights, texts | {config_json.FILE: as_json(settings)})
+
+
+def _export_gguf(destination: Destination, config: Config, weights: Lazy) -> Path:
+    if config.privacy.narrow:
+        raise gguf.refusal("llama.cpp has no model with privacy.narrow")
+    from splitfl.models.gguf import file
+
+    model = describe(config)
+    if shape := model.architecture:
+        rope = {"rope_type": "default", "rope_theta": shape.rope_theta, **shape.rope_scaling}
+        settings = config_json.write(shape) | {"rope_parameters": rope}
+    else:
+        from splitfl.engines.torch.splitter.skeleton import computed_settings
+
+        settings = computed_settings(analysis_of(config).recipe)
+    return file.write(destination, config, settings, merged(model, weights, config.lora.scale))
 
 
 def _export_adapter(

@@ -175,10 +175,14 @@ class SubwordTokenizer:
         """Special tokens are left out, unless `special`."""
         return self._inner.decode(list(ids), skip_special_tokens=not special)
 
+    def description(self) -> dict[str, Any]:
+        """As tokenizer.json has it today, with the tokens that only the settings list."""
+        return dict(json.loads(self._inner.to_str()))
+
     @property
     def is_qwen2s(self) -> bool:
         """Whether it normalises and splits text as the tokenizers of that family do."""
-        rules = json.loads(self._inner.to_str())
+        rules = self.description()
         return rules["normalizer"] == {"type": "NFC"} and r"\\p{L}+|\\p{N}| ?" in json.dumps(rules["pre_tokenizer"])
 
     def token(self, id_: int) -> str | None:

@@ -13,6 +13,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from splitfl.core.errors import InputError
+from splitfl.engines.torch import LOCK
 from splitfl.models import config_json
 from splitfl.models.auto import Recipe
 
@@ -68,6 +69,16 @@ def config_of(recipe: Recipe) -> Any:
             if re.search("dropout|pdrop|layerdrop|drop_path", key) and isinstance(value, float):
                 setattr(part, key, recipe.dropout if re.search("dropout|pdrop", key) else 0.0)
     return config
+
+
+def computed_settings(recipe: Recipe) -> dict[str, Any]:
+    """The config with its defaults, as the built model goes by it."""
+    with LOCK:
+        config = build(recipe).config
+    settings = dict(config.to_dict())
+    if config._attn_implementation == "sdpa":  # That kernel leaves out a cap of attention's scores.
+        settings["attn_logit_softcapping"] = None
+    return settings
 
 
 def parts_of(config: Any) -> Iterator[Any]:
