@@ -45,6 +45,7 @@ class LanguageStageSpec(StageSpec):
     model: Architecture
     part: Part
     lora_scale: float
+    lora_dropout: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,7 @@ class TransformersStageSpec(StageSpec):
     abilities: Any
     part: Part
     lora_scale: float
+    lora_dropout: float
     # At a head that writes texts in place of scoring them: the arguments of transformers' `generate`.
     generation: dict[str, Any] | None = None
     # Under `privacy.narrow`: the width of the first cut, and the block that follows it.

@@ -65,6 +65,7 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
         **{f"parties.{name}.seed": config.party_seed(name) for name in topology_of(config).partners},
         "optimizer.ema_decay": 0,
         "model.dropout": 0,
+        "lora.dropout": 0,
         "optimizer.warmup_steps": 0,
         "train.steps": steps,
         "train.checkpoint_every": 0,

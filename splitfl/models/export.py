@@ -143,6 +143,7 @@ def write_adapter(
         **base,
         "r": config.lora.rank,
         "lora_alpha": config.lora.scale * config.lora.rank,
+        "lora_dropout": config.lora.dropout,
         "target_modules": sorted(name.removesuffix(LORA_A) for name in trained if name.endswith(LORA_A)),
         "fan_in_fan_out": any(matrix.is_transposed for matrix in model.matrices.values()),
         "modules_to_save": sorted(modules) or None,

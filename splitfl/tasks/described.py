@@ -78,7 +78,8 @@ class DescribedTask(Task):
         fields = self._spec_fields([party for party in parties if any(one.trained for one in held[party].values())])
         fields["input_gradients"] |= self._trains_rows
         parts = {party: partition.part_of(model, party, config) for party in parties}
-        fields |= {"parameters": held[self.party], "part": parts[self.party], "lora_scale": config.lora.scale}
+        fields |= {"parameters": held[self.party], "part": parts[self.party]}
+        fields |= {"lora_scale": config.lora.scale, "lora_dropout": config.lora.dropout}
         if model.architecture:
             self.spec = LanguageStageSpec(**fields, model=model.architecture)
             self._use_own_kernels()

@@ -16,11 +16,13 @@ from mindspore import Tensor, ops
 from splitfl.core import seeds
 from splitfl.core.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensors
 from splitfl.engines import sequence
+from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.mindspore import LOCK, autograd, cells, layers
 from splitfl.engines.mindspore.stage import MindSporeStage
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import LanguageStageSpec, MicroBatch, loss_chunks
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
+from splitfl.models.partition import LORA_A
 
 _MASKED = np.float32(-1e9)
 # Of a micro-batch of long rows. Segments that do not fit are computed again in the backward.
@@ -243,6 +245,10 @@ class LanguageStage(MindSporeStage):
                 frozen += [] if QUERY_TABLE in trained else ["asking"]
             if micro and micro.training and model.dropout:
                 given |= self._masks(prefix, names, places.positions.shape[1], micro)
+            scale = self._spec.lora_scale
+            if dropout := LoraDropout.of(self._spec, micro):
+                masks = self._lora_masks(names, x.shape[0], dropout)
+                given, frozen, scale = given | masks, [*frozen, *masks], scale / (1 - dropout.rate)
             form = cells.LayerForm(
                 tuple(given),
                 tuple(frozen),
@@ -250,7 +256,7 @@ class LanguageStage(MindSporeStage):
                 model.activation,
                 model.norm_eps,
                 self._family.transposed,
-                self._spec.lora_scale,
+                scale,
                 model.dropout if micro and micro.training else 0.0,
                 self._spec.local.precision,
             )
@@ -284,6 +290,14 @@ class LanguageStage(MindSporeStage):
             shapes |= dict.fromkeys(("keep.attention", "keep.ffn"), (length, self._model.hidden_size))
         shapes = {key: shape for key, shape in shapes.items() if f"norm{1 + (key == 'keep.ffn')}.weight" in names}
         return {name: Tensor.from_numpy(self._keep(shape, micro, f"{prefix}.{name}")) for name, shape in shapes.items()}
+
+    def _lora_masks(self, names: dict[str, str], tokens: int, dropout: LoraDropout) -> dict[str, Tensor]:
+        masks = {}
+        for short, name in names.items():
+            if name.endswith(LORA_A):
+                mask = dropout.keep_mask(name.removesuffix(LORA_A), (tokens, self._spec.parameters[name].shape[1]))
+                masks[f"{short.removesuffix(LORA_A)}.lora_keep"] = Tensor.from_numpy(mask)
+        return masks
 
     def _keep(self, shape: tuple[int, ...], micro: MicroBatch, place: str) -> np.ndarray:
         key = (self._spec.seed, "dropout", micro.step, place)

@@ -29,13 +29,13 @@ def project(x: Tensor, weight: Tensor, dtype: ms.Type) -> Tensor:
 
 
 def linear(x: Tensor, given: dict[str, Tensor], name: str, transposed: bool, scale: float, dtype: ms.Type) -> Tensor:
-    """With its bias and its adapter, if they are given. `scale` is the adapter's."""
+    """With its bias, its adapter and the adapter's dropout mask, if they are given. `scale` is the adapter's."""
     weight = given[name + ".weight"]
     y = _times(x.astype(dtype), weight.astype(dtype)).astype(ms.float32) if transposed else project(x, weight, dtype)
     if name + ".lora_A.weight" in given:
-        y = y + project(
-            project(x, given[name + ".lora_A.weight"], dtype) * scale, given[name + ".lora_B.weight"], dtype
-        )
+        kept = x * given[name + ".lora_keep"].astype(ms.float32) if name + ".lora_keep" in given else x
+        low = project(kept, given[name + ".lora_A.weight"], dtype)
+        y = y + project(low * scale, given[name + ".lora_B.weight"], dtype)
     return _bias_add(y, given[name + ".bias"]) if name + ".bias" in given else y
 
 

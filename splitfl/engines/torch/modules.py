@@ -20,7 +20,7 @@ def attach_slice(root: nn.Module, spec: LanguageStageSpec, deferred: WeightGradi
             if not hasattr(module, child):
                 path = ".".join(parents[:depth])
                 made = Norm(model.norm_eps) if path.endswith(norms) else nn.Module()
-                module.add_module(child, Layer(model, layers[path], project) if path in layers else made)
+                module.add_module(child, Layer(model, layers[path], path, project) if path in layers else made)
             module = getattr(module, child)
         # A frozen matrix needs no master copy.
         dtype = getattr(torch, frozen_type(spec.local, len(parameter.shape))) if parameter.frozen else torch.float32

@@ -84,6 +84,8 @@ class DpDraws(PartyExtension):
             *(config.wire.activations, config.wire.gradients, config.train.evaluation_size, config.data.seq_length),
             *(Path(config.model.pretrained or "").name, config.model.revision, config.data.augment),
             *(config.model.dropout, config.lora.scale, config.privacy.shared()),
+            # Left out at 0, so that a ledger from before this key still knows its steps.
+            *([config.lora.dropout] if config.lora.dropout else []),
         )
         data = sorted(task.dataset.data_state().items()) if task.dataset else []
         digest = hashlib.sha256(seeds.digest(settings, data))

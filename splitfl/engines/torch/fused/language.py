@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from splitfl.core.tensors import HIDDEN, LOSSES, STARTS, Tensors
 from splitfl.engines import sequence
+from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, LanguageStageSpec, MicroBatch
 from splitfl.engines.torch import loss, modules
@@ -63,6 +64,7 @@ class LanguageModel(nn.Module):
         model, part, family, device = self._spec.model, self._spec.part, self._family, self._device
         attend = Attention(positions, model, device, None if micro else self._index.visible)
         shared: dict[str, Any] = {"attend": attend} | ({} if micro else {"cache": self._cache})
+        shared["lora_dropout"] = LoraDropout.of(self._spec, micro)
 
         def seed(place: str) -> None:
             if micro and self.training and model.dropout:

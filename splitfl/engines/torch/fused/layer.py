@@ -1,11 +1,13 @@
 """The transformer layer of every built-in family. Its weights have the names that transformers and peft give them."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.torch.fused import kernels
 from splitfl.engines.torch.fused.attention import Attention
 from splitfl.engines.torch.matmul import Projector
@@ -41,20 +43,21 @@ class Norm(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, model: Architecture, index: int, project: Projector) -> None:
+    def __init__(self, model: Architecture, index: int, path: str, project: Projector) -> None:
         super().__init__()
         self._model, self._index, self._project, self._family = model, index, project, family_of(model)
+        self._path = path
 
-    def forward(self, x: Tensor, attend: Attention, cache: Cache | None = None, asking: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, attend: Attention, cache: Cache | None = None, asking: Tensor | None = None, lora_dropout: LoraDropout | None = None) -> Tensor:
         """With `asking`, this is PanGu's query layer."""
-        model, has = self._model, self._family.modules
+        model, has, through = self._model, self._family.modules, functools.partial(self._through, lora_dropout)
         rate, normed = model.dropout if self.training else 0.0, self._part("norm1")(x)
         if "qkv" in has:
-            parts = self._through(normed, "qkv")[0].chunk(3, -1)
+            parts = through(normed, "qkv")[0].chunk(3, -1)
         elif asking is None:
-            parts = self._through(normed, "query", "key", "value")
+            parts = through(normed, "query", "key", "value")
         else:
-            parts = *self._through(asking, "query"), *self._through(normed, "key", "value")
+            parts = *through(asking, "query"), *through(normed, "key", "value")
         query, key, value = (part.unflatten(-1, (-1, model.head_size)) for part in parts)
         if "query_norm" in has:
             query, key = self._part("query_norm")(query), self._part("key_norm")(key)
@@ -67,23 +70,24 @@ class Layer(nn.Module):
             cache[self._index] = key, value
         mixed = attend(query, key, value, rate, model.window(self._index)).transpose(1, 2).flatten(2)
         rate *= not self._family.rotary  # Those families drop attention weights alone.
-        x = x + F.dropout(self._through(mixed, "output")[0], rate)
-        return x + F.dropout(self._feed_forward(self._part("norm2")(x)), rate)
+        x = x + F.dropout(through(mixed, "output")[0], rate)
+        return x + F.dropout(self._feed_forward(self._part("norm2")(x), through), rate)
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
+    def _feed_forward(self, x: Tensor, through: Callable[..., tuple[Tensor, ...]]) -> Tensor:
         name = self._model.activation
         if "gate" in self._family.modules:
-            gate, up = self._through(x, "gate", "up")
+            gate, up = through(x, "gate", "up")
             if name == "fast_gelu":
-                return self._through(F.silu(gate * _FAST_GELU) * up, "down", factor=1 / _FAST_GELU)[0]
+                return through(F.silu(gate * _FAST_GELU) * up, "down", factor=1 / _FAST_GELU)[0]
             inner = kernels.swiglu(gate, up) if name == "silu" else _ACTIVATIONS[name](gate) * up
-            return self._through(inner, "down")[0]
+            return through(inner, "down")[0]
         factor = _FAST_GELU if name == "fast_gelu" else 1.0
-        inner = _ACTIVATIONS[name](self._through(x, "up", factor=factor, scales_bias=True)[0])
-        return self._through(inner, "down", factor=1 / factor)[0]
+        inner = _ACTIVATIONS[name](through(x, "up", factor=factor, scales_bias=True)[0])
+        return through(inner, "down", factor=1 / factor)[0]
 
     def _part(self, kind: str) -> nn.Module:
         return self.get_submodule(self._family.modules[kind])
 
-    def _through(self, x: Tensor, *kinds: str, factor: float = 1.0, scales_bias: bool = False) -> tuple[Tensor, ...]:
-        return self._project(x, [self._part(kind) for kind in kinds], factor, factor if scales_bias else 1.0)
+    def _through(self, dropout: LoraDropout | None, x: Tensor, *kinds: str, factor: float = 1.0, scales_bias: bool = False) -> tuple[Tensor, ...]:
+        modules = {f"{self._path}.{self._family.modules[kind]}": self._part(kind) for kind in kinds}
+        return self._project(x, modules, factor, factor if scales_bias else 1.0, dropout)

@@ -11,6 +11,8 @@ class Unpacking:
         flags[:, 0] = True
         firsts = np.flatnonzero(flags)
         lengths = np.diff(firsts, append=flags.size)
+        # Each document's row, and the column at which it starts.
+        self.origins = [divmod(int(first), flags.shape[1]) for first in firsts]
         columns = np.arange(lengths.max())
         # A short document repeats its last token, which no earlier one sees.
         self._spread = torch.from_numpy(firsts[:, None] + np.minimum(columns, lengths[:, None] - 1)).to(starts.device)

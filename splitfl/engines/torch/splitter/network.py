@@ -21,12 +21,13 @@ from splitfl.core.tensors import (
     WRITTEN,
     Tensors,
 )
+from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, MicroBatch, TransformersStageSpec
 from splitfl.engines.torch import loss
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.modules import plain_name
-from splitfl.engines.torch.splitter import frozen, skeleton
+from splitfl.engines.torch.splitter import frozen, lora_dropout, skeleton
 from splitfl.engines.torch.splitter.decoding import DECODERS
 from splitfl.engines.torch.splitter.documents import Unpacking
 from splitfl.engines.torch.splitter.logits import OutputLayer
@@ -112,15 +113,21 @@ class TransformersNetwork(nn.Module):
         return outputs
 
     def _run_documents(self, given: Given, micro: MicroBatch) -> Given:
+        dropout = LoraDropout.of(self._spec, micro)
         if STARTS not in given or self._spec.abilities.packs or not given[STARTS][:, 1:].any():
-            return self._run(given, micro)
+            with lora_dropout.applied(dropout):
+                return self._run(given, micro)
         unpacking = Unpacking(given[STARTS])
+        if dropout:  # A row's first document draws as it does in a micro-batch that is not unpacked.
+            places = [(dropout.rows[row], column) for row, column in unpacking.origins]
+            dropout = dropout._replace(rows=[(row, column) if column else row for row, column in places])
         came, go = (
             {name for name, port in ports.items() if not port.axes}
             for ports in (self._slice.inward, self._slice.onward)
         )
         given = {name: x if name in came else unpacking.spread(x) for name, x in given.items()}
-        outputs = self._run(given | {STARTS: torch.zeros_like(given[STARTS])}, micro)
+        with lora_dropout.applied(dropout):
+            outputs = self._run(given | {STARTS: torch.zeros_like(given[STARTS])}, micro)
         return {name: x if name in go else unpacking.pack(x) for name, x in outputs.items()}
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
@@ -190,6 +197,8 @@ def _add_adapters(model: nn.Module, spec: TransformersStageSpec) -> None:
             init_lora_weights=False,
         )
         inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
+        for path in ranks if spec.lora_dropout else ():
+            model.get_submodule(f"{path}.lora_dropout").add_module("default", lora_dropout.RowDropout(path))
 
 
 def _check_extents(inputs: Tensors, spec: TransformersStageSpec, spread: int) -> None:

@@ -1,5 +1,6 @@
 """One party's part of a model. It runs the model's own `forward`, from its cut to the next."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -163,7 +164,7 @@ def _count(layer: Any, tokens: int) -> None:
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    return checkpoint(contextvars.copy_context().run, forward, *args, use_reentrant=False, **kwargs)
 
 
 def _moved(tensor: Tensor, source: tuple[int, int] | None, target: tuple[int, int] | None) -> Tensor:
