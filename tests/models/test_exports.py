@@ -3,15 +3,21 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
 import splitfl
 from splitfl.core import hub
 from splitfl.core.errors import InputError
+from splitfl.core.tensors import Lazy
 from splitfl.job.load import build
 from splitfl.job.resolved import resolve
+from splitfl.models.export import narrowed
+from splitfl.runs.stored import StoredRun
 from splitfl.tasks.registry import load_task
 from tests.support.chats import CHAT, JOB, base_model, with_added_token
+from tests.support.hub import on
 from tests.support.jobs import train
 from tests.support.text import FIELD_INPUTS, TEMPLATES, VOCAB, dataset_of, write_records
 
@@ -36,6 +42,27 @@ def test_an_export_answers_what_it_learnt_and_stops_at_the_end_of_the_turn(tmp_p
     dataset = dataset_of(write_records(tmp_path / "a.jsonl", [text]), tmp_path, tokenizer=tmp_path / "base")
     ids = AutoTokenizer.from_pretrained(tmp_path / "export")(text)["input_ids"]
     assert dataset.training_batch(1).inputs[0, : len(ids) + 1].tolist() == [*ids, 1]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "name"), [("llama", "bf16", "bfloat16"), ("llama", "fp16", "float16"), ("gemma2", "bf16", "bfloat16")]
+)
+def test_transformers_loads_a_16_bit_export_in_that_type(pretrained, tmp_path, family, dtype, name):
+    from transformers import AutoModelForCausalLM
+
+    stored = StoredRun(train(pretrained(family) | on("torch") | {"train.steps": 1}, tmp_path / "run").path)
+    wide, narrow = stored.export(tmp_path / "wide"), stored.export(tmp_path / "narrow", dtype=dtype)
+    assert narrow.stat().st_size < 0.55 * wide.stat().st_size
+    assert json.loads((narrow.parent / "config.json").read_text())["dtype"] == name
+    exact, rounded = (AutoModelForCausalLM.from_pretrained(path.parent).state_dict() for path in (wide, narrow))
+    torch.testing.assert_close(rounded, {key: x.to(getattr(torch, name)) for key, x in exact.items()}, rtol=0, atol=0)
+
+
+def test_rounding_keeps_integers_and_refuses_an_overflow():
+    weights = narrowed(Lazy.of({"count": np.array(70_000), "scale": np.array([7e4], np.float32)}), "fp16")
+    assert weights["count"] == 70_000
+    with pytest.raises(InputError, match="scale holds a value that is too large for fp16"):
+        weights["scale"]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

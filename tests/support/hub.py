@@ -38,6 +38,8 @@ SHAPES = {
 # These have no fused kernels. The Gemma's cap and window are small enough to show in a short text.
 OTHER_SHAPES = {
     "gemma2": ROTARY | {"head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 2.0},
+    "gemma": ROTARY | {"head_dim": 8},
+    "gemma3_text": ROTARY | {"head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 5, "num_hidden_layers": 6},
     "cohere": ROTARY | {"logit_scale": 0.5},
     "phi": ROTARY,
     "phi3": ROTARY
