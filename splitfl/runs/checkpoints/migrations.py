@@ -140,6 +140,14 @@ _TABULAR_DEFAULTS: Settings = {
     "optimizer.weight_decay": 1.5,
     "optimizer.clip_norm": None,
 }
+# A provider admits a job only with every shared key. Its stored jobs may lack these, and then have these values.
+_NOT_YET_SUBMITTED = {
+    "lora.dropout": "0.0",
+    "train.objective": "null",
+    "train.beta": "null",
+    "train.group_size": "8",
+    "train.max_new_tokens": "128",
+}
 
 
 def manifest(record: dict[str, Any]) -> dict[str, Any]:
@@ -150,17 +158,20 @@ def manifest(record: dict[str, Any]) -> dict[str, Any]:
 def with_later_keys(job: Mapping[str, str]) -> dict[str, str]:
     """A stored job's fingerprint, with the keys that its release did not have. Such a run did without them."""
     absent = {"privacy.dp": "null", "train.validation_fraction": "0.0", "optimizer.ema_bias_correction": "false"}
-    return absent | dict(job)
+    return absent | {"lora.dropout": "0.0"} | dict(job)
 
 
 def provider_job(record: dict[str, Any]) -> dict[str, Any]:
     """The provider's `job.json`, whose formats are numbered by themselves."""
-    if record["format_version"] != 1:
+    if record["format_version"] not in (1, 2):
         return record
     submission = pb.Submission.FromString(bytes.fromhex(record["submission"]))
-    fingerprint = with_later_keys(_job_fingerprint(submission.fingerprint))
-    submission.fingerprint.clear()
-    submission.fingerprint.update(fingerprint)
+    fingerprint = dict(submission.fingerprint)
+    if record["format_version"] == 1:
+        fingerprint = with_later_keys(_job_fingerprint(fingerprint))
+    if submission.fingerprint:  # A deleted job has none.
+        submission.fingerprint.clear()
+        submission.fingerprint.update(_NOT_YET_SUBMITTED | fingerprint)
     return record | {"format_version": 2, "submission": submission.SerializeToString(deterministic=True).hex()}
 
 
