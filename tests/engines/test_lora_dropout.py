@@ -36,9 +36,8 @@ class KnownDropout(torch.nn.Module):
 @pytest.mark.parametrize(
     ("name", "family", "more"),
     [
-        ("torch", "llama", {}),
-        ("torch", "gpt2", RECOMPUTED | {"lora.targets": ["c_attn", "c_fc"]}),
-        ("torch", "qwen2", {"lora.targets": ["q_proj", "v_proj"]}),
+        ("torch", "llama", RECOMPUTED | {"lora.targets": ["q_proj", "v_proj", "down_proj"]}),
+        pytest.param("torch", "gpt2", {"lora.targets": ["c_attn", "c_fc"]}, marks=pytest.mark.extended),
         ("torch", "gemma2", RECOMPUTED),
         pytest.param("mindspore", "llama", {}, marks=pytest.mark.slow),
         pytest.param("mindspore", "gpt2", RECOMPUTED, marks=pytest.mark.extended),
@@ -47,7 +46,9 @@ class KnownDropout(torch.nn.Module):
 def test_split_micro_batches_train_as_peft_does_with_the_same_masks(pretrained, tmp_path, name, family, more):
     settings = pretrained(family) | on(name) | LORA | more | {"train.micro_batches": 2}
     run, start = train(settings, tmp_path / "run"), train(settings | {"train.steps": 0}, tmp_path / "start")
-    model = with_adapters(load_model(settings["model.pretrained"]), start.weights(), more.get("lora.targets", "all-linear"))
+    model = with_adapters(
+        load_model(settings["model.pretrained"]), start.weights(), more.get("lora.targets", "all-linear")
+    )
     for path, module in list(model.base_model.model.named_modules()):
         if hasattr(module, "lora_dropout"):
             module.lora_dropout["default"] = KnownDropout(path)
@@ -64,6 +65,7 @@ def test_documents_that_are_unpacked_draw_the_same_in_any_micro_batch(pretrained
     assert whole.column("grad_norm") == pytest.approx(parts.column("grad_norm"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_to_the_bit(pretrained, tmp_path):
     settings = pretrained("llama") | on("torch") | LORA | {"train.eval_every": 2}
     train(settings | {"train.steps": 2}, tmp_path / "resumed")

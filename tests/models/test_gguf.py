@@ -86,10 +86,15 @@ def test_llama_cpp_gives_the_runs_greedy_text(tmp_path, ports, caplog, family, t
         ]
     (choice,) = answer["choices"]
     assert choice["message"]["content"].strip() == run.generate(QUESTION[0]["content"], chat=True).strip()
-    assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("It left the depot this morning.", "stop")
+    assert (choice["message"]["content"].strip(), choice["finish_reason"]) == (
+        "It left the depot this morning.",
+        "stop",
+    )
     assert ids == own.encode(ODD_TEXT).ids
     if template:
-        chat = AutoTokenizer.from_pretrained(tmp_path / "export").apply_chat_template(QUESTION, add_generation_prompt=True)
+        chat = AutoTokenizer.from_pretrained(tmp_path / "export").apply_chat_template(
+            QUESTION, add_generation_prompt=True
+        )
         assert answer["usage"]["prompt_tokens"] == len(chat["input_ids"])
     with torch.no_grad():
         expected = load_model(tmp_path / "export")(torch.tensor([ids])).logits[0, -1].log_softmax(0)
@@ -114,7 +119,8 @@ def test_the_file_states_its_ends_and_its_chat_template(stored, tmp_path):
 
 def test_in_bf16_the_matrices_are_rounded_and_the_norms_are_not(stored, tmp_path):
     wide, narrow = (
-        gguf.GGUFReader(stored.export(tmp_path / dtype, format="gguf", dtype=dtype)).tensors for dtype in ("fp32", "bf16")
+        gguf.GGUFReader(stored.export(tmp_path / dtype, format="gguf", dtype=dtype)).tensors
+        for dtype in ("fp32", "bf16")
     )
     for exact, rounded in zip(wide, narrow, strict=True):
         expected = exact.data.astype(BFLOAT16) if exact.data.ndim == 2 else exact.data
@@ -175,7 +181,9 @@ def test_a_setting_that_llama_cpp_would_ignore_is_refused(family, settings, key)
         model_of(family, **settings)
 
 
-@pytest.mark.parametrize(("family", "name"), [("gemma2", "lm_head.weight"), ("qwen3", "model.layers.0.self_attn.o_proj.bias")])
+@pytest.mark.parametrize(
+    ("family", "name"), [("gemma2", "lm_head.weight"), ("qwen3", "model.layers.0.self_attn.o_proj.bias")]
+)
 def test_a_weight_that_llama_cpp_would_not_use_is_refused(family, name):
     with pytest.raises(InputError, match=f"no place for this model's {name}"):
         model_of(family).tensors(Lazy.of({name: np.zeros(4, np.float32)}))
@@ -228,7 +236,9 @@ def test_the_template_keeps_the_runs_values_of_what_llama_cpp_passes(tmp_path):
     from jinja2 import Template
 
     writer = gguf.GGUFWriter(None, "llama")
-    prompts_of(tmp_path, "{{ eos_token }} {{ enable_thinking }} {{ tone }}", enable_thinking=False, tone="dry").add_to(writer)
+    prompts_of(tmp_path, "{{ eos_token }} {{ enable_thinking }} {{ tone }}", enable_thinking=False, tone="dry").add_to(
+        writer
+    )
     template = Template(writer.kv_data[0]["tokenizer.chat_template"].value)
     assert template.render(eos_token="<|im_end|>", enable_thinking=True) == "</s> False dry"
 

@@ -26,7 +26,9 @@ def _byte_level(pre_tokenizer, normalizer=None, ignore_merges=False):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer, decoders.ByteLevel()
     tokenizer.normalizer = normalizer
     options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "special_tokens": SPECIALS}
-    tokenizer.train_from_iterator(_TEXTS, tokenizers.trainers.BpeTrainer(vocab_size=400, show_progress=False, **options))
+    tokenizer.train_from_iterator(
+        _TEXTS, tokenizers.trainers.BpeTrainer(vocab_size=400, show_progress=False, **options)
+    )
     return tokenizer
 
 

@@ -67,7 +67,12 @@ class Projector(NamedTuple):
     lora_scale: float
 
     def __call__(
-        self, x: Tensor, modules: Mapping[str, nn.Module], factor: float, bias_factor: float, dropout: LoraDropout | None
+        self,
+        x: Tensor,
+        modules: Mapping[str, nn.Module],
+        factor: float,
+        bias_factor: float,
+        dropout: LoraDropout | None,
     ) -> tuple[Tensor, ...]:
         """For each module, by its path: its matmul with `x` times `factor`, and its bias times `bias_factor`."""
         weights: list[Any] = []
@@ -91,7 +96,9 @@ class Projector(NamedTuple):
         """As (out, in). It is cast for each use, so that no micro-batch in flight keeps a copy."""
         return (weight.T if self.transposed else weight).to(dtype)
 
-    def _plainly(self, x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, down: Tensor | None, up: Tensor) -> Tensor:
+    def _plainly(
+        self, x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, down: Tensor | None, up: Tensor
+    ) -> Tensor:
         y = F.linear(x, self.matrix(weight, _compute_type(x)), bias)
         if down is None:
             return y
@@ -105,7 +112,9 @@ class _Matmuls(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, projector: Projector, factor: float, masks: list[Tensor], x: Tensor, *weights: Any) -> tuple[Tensor, ...]:
+    def forward(
+        context: Any, projector: Projector, factor: float, masks: list[Tensor], x: Tensor, *weights: Any
+    ) -> tuple[Tensor, ...]:
         dtype = _compute_type(x)
         x, outputs = x.to(dtype), []
         downs = [down for down in weights[2::4] if down is not None]

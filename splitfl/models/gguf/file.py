@@ -59,7 +59,9 @@ def write(destination: Destination, config: Config, settings: dict[str, Any], we
     if for_ollama := modelfile.text(FILE, prompts):
         contents[modelfile.FILE] = for_ollama.encode()
     else:
-        log.warning("The chat template has no simple form for Ollama, so there is no Modelfile. Write one with a TEMPLATE.")
+        log.warning(
+            "The chat template has no simple form for Ollama, so there is no Modelfile. Write one with a TEMPLATE."
+        )
     return write_files(destination, FILE, lambda path: _write(path, writer, tensors), contents)
 
 

@@ -41,7 +41,9 @@ class Prompts:
         self._lead = " " if lacks_space and not chat.startswith((" ", *tokenizer.added_tokens.values())) else ""
         opening = ("" if self._adds_bos else tokenizer.prefix_text) + (" " if lacks_space else "")
         if opening:
-            log.warning(f"In llama.cpp, start a plain prompt with {opening!r}, as this tokenizer does. A chat needs nothing.")
+            log.warning(
+                f"In llama.cpp, start a plain prompt with {opening!r}, as this tokenizer does. A chat needs nothing."
+            )
 
     @property
     def stops(self) -> list[str]:

@@ -129,7 +129,8 @@ def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     if step is None:
         return []
     if step["type"] == "Sequence":
-        return [one for part in step.get("normalizers", step.get("pretokenizers")) for one in _steps(part)]
+        parts = step["normalizers"] if "normalizers" in step else step["pretokenizers"]
+        return [one for part in parts for one in _steps(part)]
     return [{key: value for key, value in step.items() if key not in _IGNORED}]
 
 

@@ -48,7 +48,9 @@ class Model:
     def public(cls, config: Config) -> "Model":
         """As the provider can build it, from the public weights and the shared seed."""
         names = topology_of(config).routes[0].names
-        config = override(config, {"model.dropout": 0, "lora.dropout": 0} | {f"parties.{name}.seed": None for name in names})
+        config = override(
+            config, {"model.dropout": 0, "lora.dropout": 0} | {f"parties.{name}.seed": None for name in names}
+        )
         tasks, weights = [load_task(resolve(config, name, Mode.TRAIN), None) for name in names], Lazy.of({})
         for task in tasks:
             weights |= task.first_weights()

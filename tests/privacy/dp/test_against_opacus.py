@@ -12,7 +12,7 @@ from splitfl.job.load import build
 from splitfl.job.resolved import resolve
 from splitfl.privacy.dp import accounting
 from splitfl.tasks.registry import open_dataset
-from tests.privacy.dp.support import PLAIN, fixed_noise, gradients, table_job, tap_samples, write_lines
+from tests.privacy.dp.support import PLAIN, fixed_noise, gradients, table_job, tap_samples, with_secrets, write_lines
 from tests.support import hub
 from tests.support.jobs import train
 from tests.support.releases import RELEASE_2
@@ -164,6 +164,18 @@ def test_a_classifier_with_many_records_to_a_micro_batch(model_type, rank, tmp_p
         return F.cross_entropy(model(**inputs).logits, labels, reduction="none")
 
     assert_equal(ours, clipped_by_opacus(model, losses, 1.0, 8))
+
+
+def test_under_loras_dropout_many_records_at_once_give_what_one_at_a_time_does(tmp_path, monkeypatch):
+    job = classifier_job(tmp_path, "bert") | {"lora.rank": 4, "lora.dropout": 0.5}
+    fixed_noise(monkeypatch, 0)
+
+    def first_gradient(name):
+        return gradients(train(job | {"train.steps": 1}, with_secrets(tmp_path / name, "embedding", "head")))
+
+    together = first_gradient("together")
+    monkeypatch.setattr("splitfl.engines.torch.row_gradients.of", lambda *_: None)
+    assert_equal(together, first_gradient("apart"))
 
 
 @pytest.mark.parametrize(("epsilon", "records", "size", "steps"), [(8, 10_003, 400, 150), (1, 24_000, 4096, 160)])

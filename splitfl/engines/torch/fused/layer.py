@@ -48,7 +48,14 @@ class Layer(nn.Module):
         self._model, self._index, self._project, self._family = model, index, project, family_of(model)
         self._path = path
 
-    def forward(self, x: Tensor, attend: Attention, cache: Cache | None = None, asking: Tensor | None = None, lora_dropout: LoraDropout | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        attend: Attention,
+        cache: Cache | None = None,
+        asking: Tensor | None = None,
+        lora_dropout: LoraDropout | None = None,
+    ) -> Tensor:
         """With `asking`, this is PanGu's query layer."""
         model, has, through = self._model, self._family.modules, functools.partial(self._through, lora_dropout)
         rate, normed = model.dropout if self.training else 0.0, self._part("norm1")(x)
@@ -88,6 +95,8 @@ class Layer(nn.Module):
     def _part(self, kind: str) -> nn.Module:
         return self.get_submodule(self._family.modules[kind])
 
-    def _through(self, dropout: LoraDropout | None, x: Tensor, *kinds: str, factor: float = 1.0, scales_bias: bool = False) -> tuple[Tensor, ...]:
+    def _through(
+        self, dropout: LoraDropout | None, x: Tensor, *kinds: str, factor: float = 1.0, scales_bias: bool = False
+    ) -> tuple[Tensor, ...]:
         modules = {f"{self._path}.{self._family.modules[kind]}": self._part(kind) for kind in kinds}
         return self._project(x, modules, factor, factor if scales_bias else 1.0, dropout)

@@ -1,4 +1,4 @@
-"""LoRA's dropout in peft's layers. peft's own draws for a whole micro-batch, so it would depend on how a batch is cut."""
+"""LoRA's dropout in peft's layers. peft's own draws a micro-batch at once, so it depends on how a batch is cut."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
