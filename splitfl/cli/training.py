@@ -25,6 +25,7 @@ from splitfl.planning import starter
 from splitfl.planning.settling import draft, settle
 from splitfl.reporting.console import describe_summary, say
 from splitfl.reporting.records import Summary
+from splitfl.reporting.trackers.tracking import tracking
 from splitfl.transport.mailbox import Finished
 from splitfl.transport.slow_link import LinkSpec
 
@@ -50,7 +51,7 @@ def simulate(
     config = settle(read_layers(files, trusting(pairs, trust)), run)
     # With a provider, the scheduler's links are gRPC's, which serve its metrics.
     metrics = None if config.provider else config.parties.scheduler.metrics
-    with prometheus.serving(metrics, "parties.scheduler.metrics"):
+    with prometheus.serving(metrics, "parties.scheduler.metrics"), tracking(config, run):
         _conclude(training.simulate(config, run, stoppable(), training.Options(show=True, trace=trace)))
 
 
@@ -109,8 +110,9 @@ def launch(
     config = settle(layers, run, supervisor.names_at(draft(layers), sites or ()))
     control = stoppable()
     trial = functools.partial(supervisor.launch, control=control, link=spec)
-    chosen = tuning.tuned(config, run, trial) if tune else config
-    completed = chosen and supervisor.launch(chosen, run, control, max_restarts, spec, trace, sites or ())
+    with tracking(config, run, supervisor.names_at(config, sites or ())):
+        chosen = tuning.tuned(config, run, trial) if tune else config
+        completed = chosen and supervisor.launch(chosen, run, control, max_restarts, spec, trace, sites or ())
     if must_finish and not completed:
         raise RunError(_UNFINISHED)
 
@@ -194,7 +196,7 @@ def _run_node(
     control = stoppable()
     ranks.spread(config, name, rank_count, control)
     logging.getLogger(SITE_LOGGER).setLevel(logging.INFO)
-    with ranks.leading(config, name, control) as world:
+    with ranks.leading(config, name, control) as world, tracking(config, run, [name]):
         options = training.Options(show=True, trace=trace, world=world)
         result = training.run_node(name, config, config, run, control, options, failure.report)
         _conclude(result)

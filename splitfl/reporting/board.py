@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 from splitfl.core.imports import hiding
-from splitfl.reporting.records import METRICS, EvalRecord, StepRecord
+from splitfl.reporting import metrics
+from splitfl.reporting.records import EvalRecord, StepRecord
 
 # tensorboardX imports PyTorch wherever it is installed, for the sake of a type annotation.
 with hiding("torch"):
@@ -14,6 +15,8 @@ with hiding("torch"):
     from tensorboardX.record_writer import RecordWriter
 
 FOLDER = "tensorboard"
+# Some of these are drawn under other names.
+_NOT_DRAWN = ("ppl", "tokens", "rows", "seconds", "loss_scale", "bytes", "time", "owners", "delta")
 
 
 class Board:
@@ -27,16 +30,12 @@ class Board:
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, record: StepRecord | EvalRecord) -> None:
-        scalars: dict[str, float | None] = {f"{record.kind}/loss": record.loss}
+        line = {name: value for name, value in metrics.fields(record).items() if name not in _NOT_DRAWN}
+        scalars: dict[str, float | None] = {**metrics.numbers(line)}
         if isinstance(record, EvalRecord):
-            scalars |= {"eval/perplexity": record.ppl} | {f"eval/{name}": getattr(record, name) for name in METRICS}
+            scalars["eval/perplexity"] = record.ppl
         else:
-            scalars |= {
-                "train/lr": record.lr,
-                "train/grad_norm": record.grad_norm,
-                "train/skipped": float(record.skipped),
-                "train/tokens_per_second": record.tokens / max(record.seconds, 1e-6),
-            }
+            scalars["train/tokens_per_second"] = record.tokens / max(record.seconds, 1e-6)
             scalars |= {f"loss_scale/{name}": scale for name, scale in record.loss_scale.items()}
         scalars |= {f"{record.kind}_loss/{owner}": own.get("loss") for owner, own in (record.owners or {}).items()}
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items() if value is not None]

@@ -5,7 +5,7 @@ Users and later releases may add keys and lines to it. So it is rewritten as tex
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,19 @@ def fields(record: StepRecord | EvalRecord) -> dict[str, Any]:
 
 def line(record: StepRecord | EvalRecord) -> str:
     return json.dumps(fields(record))
+
+
+def numbers(line: Mapping[str, Any]) -> dict[str, float]:
+    """All of a line's but its step, under names such as `train/loss` and `train/time/head/compute`."""
+
+    def within(value: Any, name: str) -> Iterator[tuple[str, float]]:
+        if isinstance(value, Mapping):
+            for key, inner in value.items():
+                yield from within(inner, f"{name}/{key}")
+        elif isinstance(value, int | float):
+            yield name, float(value)
+
+    return dict(within({key: value for key, value in line.items() if key != "step"}, line["kind"]))
 
 
 def record_of(line: dict[str, Any]) -> StepRecord | EvalRecord:
