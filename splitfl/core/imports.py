@@ -7,20 +7,43 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from splitfl.core.errors import InputError
 
+# In a function's name, it stands for the module of one that has none, such as a lambda, a closure or a partial.
+GIVEN = "__given__"
+MAIN = "__main__"
+
 _lock = threading.Lock()
+_given: ContextVar[Mapping[str, Callable[..., Any]]] = ContextVar("given")
+
+
+@contextmanager
+def giving(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Within the context, these names stand for these functions. Another thread's run may have others."""
+    token = _given.set(functions)
+    try:
+        yield
+    finally:
+        _given.reset(token)
 
 
 def function_named(name: str, key: str) -> Callable[..., Any]:
     """`name` is the `package.module:function` that the job has under `key`."""
+    if name in _given.get({}):
+        return _given.get()[name]
     path, _, function = name.partition(":")
+    if path == GIVEN or (path == MAIN and not hasattr(sys.modules[MAIN], function)):
+        raise InputError(
+            f"{key}: {function} is a function of the script that trained this run; call splitfl.train with it again,"
+            " and use the Run that comes back"
+        )
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:

@@ -5,9 +5,9 @@ import functools
 import io
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,30 @@ _KIND = outputs.Kind(
 Cell = str | np.ndarray
 
 log = logging.getLogger(__name__)
+
+
+class Predicted(NamedTuple):
+    """What a model has predicted for some files."""
+
+    ids: Sequence[str] | None
+    columns: Mapping[str, Column]
+    # The rows, in the order of the files.
+    order: Sequence[int]
+
+    def write(self, path: Path) -> None:
+        columns, text = self._with_ids(), io.StringIO(newline="")
+        writer = csv.writer(text)
+        writer.writerow(columns)
+        writer.writerows([_written(cells[row]) for cells in columns.values()] for row in self.order)
+        outputs.write(path, _KIND, text.getvalue())
+
+    def as_json(self) -> list[dict[str, Any]]:
+        """For each row, with the digits that a file would have."""
+        columns = self._with_ids()
+        return [{name: _json_value(cells[row]) for name, cells in columns.items()} for row in self.order]
+
+    def _with_ids(self) -> Mapping[str, Column]:
+        return {"id": self.ids, **self.columns} if self.ids and any(self.ids) else self.columns
 
 
 class Predictions(Metrics):
@@ -75,26 +99,15 @@ class Predictions(Metrics):
     def figures(self) -> dict[str, float]:
         return {}
 
-    def write(self, path: Path) -> int:
-        """In the order of the head's own file. Returns the number of rows."""
+    def of_files(self) -> Predicted:
+        """In the order of the head's own files."""
         task = self._task
         assert isinstance(task.dataset, Examples | Tabular | Labelled)
         places, ids = task.dataset.examples()
-        write_csv(path, ids, self.columns(), np.argsort(places))
         left_out = len(task.ids["data.eval"]) - len(places) if task.ids else 0
         if left_out:
             log.warning("%s rows have no prediction, because another owner lacks their ids.", f"{left_out:,}")
-        return len(places)
-
-
-def write_csv(path: Path, ids: Sequence[str] | None, columns: Mapping[str, Column], order: Iterable[int]) -> None:
-    if ids and any(ids):
-        columns = {"id": ids, **columns}
-    text = io.StringIO(newline="")
-    writer = csv.writer(text)
-    writer.writerow(columns)
-    writer.writerows([_written(cells[row]) for cells in columns.values()] for row in order)
-    outputs.write(path, _KIND, text.getvalue())
+        return Predicted(ids, self.columns(), np.argsort(places).tolist())
 
 
 def data_settings(job: Config, given: Sequence[str]) -> tuple[Settings, list[str]]:

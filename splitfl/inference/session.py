@@ -16,7 +16,7 @@ from splitfl.federation import extensions
 from splitfl.inference import generation, prediction
 from splitfl.inference.batcher import Batcher
 from splitfl.inference.generation import Generation, Refused
-from splitfl.inference.prediction import Predictions
+from splitfl.inference.prediction import Predicted, Predictions
 from splitfl.job.load import Settings, override
 from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.resolved import Mode, ResolvedJob, resolve
@@ -153,9 +153,17 @@ class Session:
             raise InputError("only the labels' owner gets the scores; leave out --to")
         if reasons and not self.choose:
             raise InputError("only the labels' owner gets the reasons; leave out --reasons")
+        found = self.predicted(reasons)
+        if not (found and path):
+            return None
+        found.write(path)
+        return len(found.order)
+
+    def predicted(self, reasons: int = 0) -> Predicted | None:
+        """For the rows of `data.eval`. A partner's site takes part, and gets None."""
         session = self.explaining() if reasons else self
-        if path and task_of(self.config).name == CAUSAL_LM:
-            return self._continue_prompts(path)
+        if self.choose and task_of(self.config).name == CAUSAL_LM:
+            return self._continue_prompts()
         predictions, size = Predictions(reasons), self.config.train.evaluation_size
 
         def ask(quorum: Quorum, _: Mailbox, step: int) -> None:
@@ -165,7 +173,7 @@ class Session:
                 quorum.evaluate(step, size)
 
         session._run(Mode.PREDICT, ask, predictions)
-        return predictions.write(path) if path else None
+        return predictions.of_files() if self.choose else None
 
     def generate(self, requests: Sequence[pb.Generate], show: Callable[[str], object] | None = None) -> list[str]:
         """The text that the model adds to each prompt. `show` is given every piece as it comes."""
@@ -196,7 +204,7 @@ class Session:
         patient = replace(self, config=override(self.config, {"timeouts.wait": FOR_EVER}))
         patient._run(mode, ask, predictions, standing, extend)
 
-    def _continue_prompts(self, path: Path) -> int:
+    def _continue_prompts(self) -> Predicted:
         """Each prompt's likeliest continuation, of at most `data.seq_length` tokens."""
         data_state = Store(self.folders.get(self._head, self.run / self._head)).data_state()
         job = resolve(self.config, self._head, Mode.PREDICT)
@@ -205,8 +213,7 @@ class Session:
         for request, prompt in zip(requests, found, strict=True):
             request.messages.extend(pb.Message(role=role, content=content) for role, content in prompt.messages)
         ids = [prompt.id for prompt in found]
-        prediction.write_csv(path, ids, {"prediction": self.generate(requests)}, range(len(found)))
-        return len(found)
+        return Predicted(ids, {"prediction": self.generate(requests)}, range(len(found)))
 
     @property
     def _head(self) -> str:

@@ -63,7 +63,8 @@ class Child:
             )
         self._itself = psutil.Process(self._process.pid)
         self._family = {self._itself}
-        self._received = b""
+        self._unfinished = b""
+        self._reports: list[Report] = []
         self._ran_at = time.monotonic()
         self._is_stopping = False
 
@@ -81,9 +82,15 @@ class Child:
         """Those that have come so far."""
         with suppress(BlockingIOError, ConnectionError):
             while data := self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
-                self._received += data
-        *lines, _unfinished = self._received.split(b"\n")
-        return [report for report in map(Report.model_validate_json, lines) if report.event in events]
+                *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+                self._reports += map(Report.model_validate_json, lines)
+        return [report for report in self._reports if report.event in events]
+
+    def take(self, event: Event) -> list[Report]:
+        """Those that have come since the last call."""
+        found = self.reports(event)
+        self._reports = [report for report in self._reports if report.event != event]
+        return found
 
     def has_finished(self) -> bool:
         """It has seen the run end, and has exited."""

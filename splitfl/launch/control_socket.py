@@ -9,6 +9,7 @@ The socket is the child's standard input, because torchrun and msrun hand no oth
 import functools
 import os
 import socket
+import sys
 import threading
 from contextlib import suppress
 from enum import StrEnum, auto
@@ -43,6 +44,10 @@ class ChildConfig(BaseModel):
     wired_config: Config
     # All the processes that the parent starts.
     neighbours: tuple[str, ...]
+    # The parent wants the scheduler to report the run's progress.
+    is_watched: bool = False
+    # Where the parent imports from. A job may name a function in one of those folders.
+    import_paths: tuple[str, ...] = ()
 
 
 class Event(StrEnum):
@@ -53,6 +58,8 @@ class Event(StrEnum):
     # A rank has joined the others, or is about to exit in order.
     JOINED = auto()
     EXITING = auto()
+    # The scheduler has recorded a step or an evaluation.
+    PROGRESS = auto()
 
 
 class Report(BaseModel):
@@ -76,6 +83,7 @@ class ControlSocket:
             os.dup2(null.fileno(), 0)
         if kind is Kind.CONFIGURED:
             self.config = ChildConfig.model_validate_json(self._read_line())
+            sys.path += [path for path in self.config.import_paths if path not in sys.path]
         elif kind is Kind.SEALED:
             for one in VAULTS.validate_json(self._read_line()):
                 vault.mount(one)

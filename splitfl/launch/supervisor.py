@@ -1,5 +1,6 @@
 """`splitfl launch`: starts a job's processes, or one site's, on this machine, and starts again any that dies."""
 
+import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from splitfl.job.load import Settings, override, settings_of
 from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import Topology, topology_of
-from splitfl.launch import submission, training
+from splitfl.launch import submission, training, watching
 from splitfl.launch.child import MAX_RESTARTS, SPLITFL, Child, Restarts, sharing_cores
 from splitfl.launch.control_socket import ChildConfig, Event, Kind
 from splitfl.launch.ports import private_addresses
@@ -29,8 +30,9 @@ def launch(
     link: LinkSpec | None = None,
     trace: bool = False,
     sites: Collection[str] = (),
+    watcher: watching.Watcher | None = None,
 ) -> bool:
-    """Returns whether the run reached its last step."""
+    """Returns whether the run reached its last step. The scheduler does not wait for the `watcher`."""
     topology = topology_of(config)
     names = names_at(config, sites)
     if link and sites:
@@ -53,14 +55,25 @@ def launch(
             own = _without_others_seeds(config, name, topology)
             wired = override(own, ports | relays.get(topology.site_of(name), {}))
             child = Child(_command(name, topology, run, trace), sharing_cores(), Kind.CONFIGURED)
-            child.configure(ChildConfig(config=own, wired_config=wired, neighbours=names))
+            paths = tuple(map(str, sys.path))
+            child.configure(
+                ChildConfig(
+                    config=own, wired_config=wired, neighbours=names, is_watched=bool(watcher), import_paths=paths
+                )
+            )
             return child
 
         children: dict[str, Child] = {}
         for name in names:
             children[name] = start(name)
             stack.callback(lambda name: children[name].kill(), name)
-        _supervise(children, start, control, Restarts(max_restarts), config.timeouts.liveness)
+
+        def attend() -> None:
+            if watcher and SCHEDULER in children:
+                watching.pass_on(children[SCHEDULER], watcher)
+
+        stack.callback(attend)
+        _supervise(children, start, attend, control, Restarts(max_restarts), config.timeouts.liveness)
         return any(child.reports(Event.COMPLETED) for child in children.values())
 
 
@@ -82,13 +95,19 @@ def _command(name: str, topology: Topology, run: Path, trace: bool) -> list[str]
 
 
 def _supervise(
-    children: dict[str, Child], start: Callable[[str], Child], control: Control, restarts: Restarts, liveness: float
+    children: dict[str, Child],
+    start: Callable[[str], Child],
+    attend: Callable[[], None],
+    control: Control,
+    restarts: Restarts,
+    liveness: float,
 ) -> None:
     # The scheduler stops all and ends last. At a site without it, any party can ask for a stop and hears of the end.
     leaders = [SCHEDULER] if SCHEDULER in children else list(children)
     while not any(children[name].has_finished() for name in leaders):
         fates = {name: child.fate(liveness) for name, child in children.items()}
         _raise_reported(children, leaders)
+        attend()
         if control.stop.is_set():
             for name in leaders:
                 children[name].stop()

@@ -1,5 +1,6 @@
 """Runs parties and schedulers on threads of this process, and leaves the main thread free for signals."""
 
+import contextvars
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
@@ -107,5 +108,6 @@ class Threads:
                 opened.abort()
                 future.set_exception(error)
 
-        threading.Thread(target=work, name=name, daemon=True).start()
+        # The context has the functions that the caller gave in place of names.
+        threading.Thread(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True).start()
         return future

@@ -18,7 +18,7 @@ from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.launch import consent, cores, gate, preflight, ranks, submission
+from splitfl.launch import consent, cores, gate, preflight, ranks, submission, watching
 from splitfl.launch.ports import private_addresses
 from splitfl.launch.threads import Main, OnFailure, Threads
 from splitfl.reporting import links
@@ -57,7 +57,7 @@ class Options(NamedTuple):
     wired: Config | None = None
     # A backbone's other ranks.
     world: World | None = None
-    # Called after the job's own. Tests use them to act at an exact point of a run.
+    # Called after the job's own. Python's callbacks and the tests use them to act at an exact point of a run.
     extensions: Sequence[SchedulerExtension] = ()
 
 
@@ -139,7 +139,8 @@ def run_node(
     # Under `launch`, which names the neighbours, the launcher has seen to it.
     if not (options.neighbours or prepare(config, run, [name], control, options.show)):
         return None
-    main = _advertised(main_of(name, config, run, control, options._replace(wired=wired)), wired, run / name)
+    options = options._replace(wired=wired, extensions=[*options.extensions, *watching.for_parent()])
+    main = _advertised(main_of(name, config, run, control, options), wired, run / name)
     results = Threads(config, control, GrpcNetwork(wired, run=run), on_failure).run({name: main}, run)
     return results and results[name]
 

@@ -6,7 +6,7 @@ import pytest
 import splitfl
 from splitfl.data.labels import Labels
 from splitfl.engines.sequence import CacheIndex
-from splitfl.inference.prediction import write_csv
+from splitfl.inference.prediction import Predicted
 from splitfl.runtime.party import texts
 from splitfl.tasks.metrics import Metrics
 from tests.support.columns import read_csv
@@ -46,7 +46,7 @@ def test_prompts_share_one_tokenizer_and_go_round_in_whole_batches(pretrained, t
 )
 def test_a_regression_writes_plain_numbers(tmp_path, scores, written):
     columns = Metrics(labels=Labels(is_regression=True)).predictions({"scores": np.array([scores])}, {})
-    write_csv(tmp_path / "out.csv", None, columns, [0])
+    Predicted(None, columns, [0]).write(tmp_path / "out.csv")
     assert read_csv(tmp_path / "out.csv") == [{"prediction": written}]
 
 
@@ -55,5 +55,5 @@ def test_a_regression_writes_plain_numbers(tmp_path, scores, written):
     [("=1+1", "'=1+1"), (" @A1", "' @A1"), ("-1.5 2", "'-1.5 2"), ("-inf", "'-inf"), ("-1", "-1"), ("a-b", "a-b")],
 )
 def test_a_text_that_begins_like_a_formula_stays_text(tmp_path, text, written):
-    write_csv(tmp_path / "out.csv", [text], {"prediction": [text]}, [0])
+    Predicted([text], {"prediction": [text]}, [0]).write(tmp_path / "out.csv")
     assert read_csv(tmp_path / "out.csv") == [{"id": written, "prediction": written}]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from splitfl.core import downloads
 from splitfl.core.errors import InputError, NoFiles, reason
-from splitfl.data.files import tables
+from splitfl.data.files import copies, tables
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import Config
 
@@ -102,6 +102,7 @@ def keys_to_read(job: ResolvedJob, has_demo: bool) -> list[str]:
 def patterns(job: ResolvedJob, run: Path, key: str) -> list[str]:
     """Those of `data.train` or `data.eval`, as local paths."""
     given = getattr(job.data, key.removeprefix("data.")) or []
+    given = [copies.located(pattern, run) for pattern in given]
     return downloads.localise(given, cache_folder(job.config, run), job.key(key))
 
 

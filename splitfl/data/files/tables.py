@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 import ijson
 
 from splitfl.core.errors import InputError
-from splitfl.data.files import arrow, delimited, unpacking, workbook
+from splitfl.data.files import arrow, copies, delimited, unpacking, workbook
 from splitfl.data.files.header import Header
 from splitfl.data.files.record import MAX_RECORD_CHARACTERS, Record, lines_of
 from splitfl.data.files.record import NoSuchColumns as NoSuchColumns
@@ -106,7 +106,7 @@ def check(path: Path) -> None:
 
 def class_names(path: Path) -> dict[str, list[str]]:
     """By column, in lower case: the names that the file gives to the numbers of classes."""
-    return arrow.class_names(path) if path.suffix.lower() in ARROW_SUFFIXES else {}
+    return arrow.class_names(path) if path.suffix.lower() in ARROW_SUFFIXES else copies.class_names(path)
 
 
 class _Metered:

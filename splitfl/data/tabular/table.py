@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splitfl.core.errors import InputError
-from splitfl.data.files import tables, unpacking
+from splitfl.data.files import copies, tables, unpacking
 from splitfl.data.files.record import REQUEST, Record
 from splitfl.data.files.schema import Row, Schema
 from splitfl.data.tabular import identities, numbers
@@ -62,6 +62,8 @@ class TableFile(NamedTuple):
 
     @property
     def has_header(self) -> bool:
+        if copies.has_columns(self.path):
+            return True
         return self.path != REQUEST and unpacking.format_suffix(self.path) not in _JSON_SUFFIXES
 
 
