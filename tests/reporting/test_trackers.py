@@ -127,6 +127,13 @@ def test_a_missing_library_is_refused_at_the_owner_before_training(job, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+def test_mlflows_client_alone_is_refused_without_a_server(job, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sqlalchemy", None)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    with pytest.raises(splitfl.InputError, match="set MLFLOW_TRACKING_URI"):
+        splitfl.train(job, BOTH, out=tmp_path / "run")
+
+
 def test_a_provider_and_a_coordinator_start_no_sender(job, tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr(tracking.subprocess, "Popen", lambda *arguments, **_: started.append(arguments))

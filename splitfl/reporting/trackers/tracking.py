@@ -46,6 +46,13 @@ def _require(name: str) -> None:
     spec = importlib.util.find_spec(name)
     if not (spec and spec.origin):  # A folder of that name, such as wandb leaves, has no origin.
         raise InputError(f"train.report_to: {name} needs its library; run: pip install 'splitfl[{name}]'")
+    # The extra has MLflow's client alone, which cannot open the default store, a SQLite file.
+    uses_sqlite = name == "mlflow" and (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:").startswith("sqlite:")
+    if uses_sqlite and not importlib.util.find_spec("sqlalchemy"):
+        raise InputError(
+            "train.report_to: mlflow has no store; set MLFLOW_TRACKING_URI to a server's URL or, for a SQLite file on"
+            " this machine, run: pip install mlflow"
+        )
 
 
 @contextmanager
