@@ -24,6 +24,7 @@ from splitfl.core.errors import InputError, write_error
 from splitfl.data.files import copies
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_PLAIN = (str, int, type(None))
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 
 
@@ -32,7 +33,7 @@ def as_path(data: Any, key: str, parent: Path, as_arrays: bool) -> str:
     if isinstance(data, str | os.PathLike):
         return os.fspath(data)
     if not are_records(data):
-        raise InputError(f"{key} is a {type(data).__name__}; give a path, a Dataset, a DataFrame or a list of dicts")
+        raise InputError(f"{key} takes a path, a Dataset, a DataFrame or a list of dicts, not {type(data).__name__}")
     return str(_write(read(data, key), parent, as_arrays))
 
 
@@ -90,10 +91,10 @@ def _write_lines(records: Records, path: Path) -> None:
 
 def _as_json(value: Any, folder: Path) -> Any:
     """As a Parquet file's cell is read. An image is written to `folder`, and its file's name takes its place."""
-    if value is None or isinstance(value, str | int):
-        return value
     if isinstance(value, float):
         return None if math.isnan(value) else value
+    if isinstance(value, _PLAIN):
+        return value
     if isinstance(value, Mapping):
         if value.keys() == {"bytes", "path"}:  # An image of `datasets`.
             return _image_file(value["bytes"], folder) if value["bytes"] else str(Path(value["path"]).absolute())

@@ -21,6 +21,7 @@ from splitfl.planning.settling import draft
 Part = str | os.PathLike[str] | Mapping[str, Any]
 
 _DATA_KEYS = ("data.train", "data.eval", f"{ANY_OWNER}.train", f"{ANY_OWNER}.eval")
+_SETTINGS = (str, os.PathLike, int, float, type(None))
 _FUNCTION_KEYS = ("model.family", "train.objective", "train.rewards")
 
 
@@ -73,7 +74,7 @@ class Job:
 def _holds_objects(key: str, value: Any) -> bool:
     if key in _FUNCTION_KEYS:
         return any(map(callable, listed(value)))
-    return listed_as(key) in _DATA_KEYS and any(map(records.are_records, listed(value)))
+    return listed_as(key) in _DATA_KEYS and not all(isinstance(one, _SETTINGS) for one in listed(value))
 
 
 def _with_data_wrapped(tree: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,8 +65,9 @@ def _of_frame(frame: Any, key: str) -> Records:
         raise InputError(f"{key} has the column {twice!s:.80} twice; rename one of them")
 
     def rows() -> Iterator[dict[Any, Any]]:
+        columns = list(frame.columns)
         for cells in frame.itertuples(index=False, name=None):
-            yield dict(zip(frame.columns, map(_frame_cell, cells), strict=True))
+            yield dict(zip(columns, map(_frame_cell, cells), strict=True))
 
     return Records(key, rows(), {})
 

@@ -139,7 +139,7 @@ def _paths(data: Data, stored: StoredRun, scratch: Path) -> dict[str, list[str]]
     by_owner = {"": data}
     if isinstance(data, Mapping) and not records.are_records(data):
         if not stored.topology.owners:
-            raise InputError("data is a dict; give a path, a Dataset, a DataFrame or a list of dicts")
+            raise InputError("data takes a path, a Dataset, a DataFrame or a list of dicts; put one row in a list")
         by_owner = {stored.topology.owner_named(str(owner)): own for owner, own in data.items()}
     as_arrays = stored.job().model.is_custom
     paths = {

@@ -186,6 +186,7 @@ def test_by_columns_each_owners_records_stay_in_its_own_folder(tmp_path):
     [
         (datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["a"]})), r"as in dataset\['train'\]"),
         (datasets.Dataset.from_dict({"text": ["a"]}).to_iterable_dataset(), "give a part of it"),
+        (pd.Series(["a"]), "or a list of dicts, not Series"),
         (pd.DataFrame({"text": []}), "is empty"),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), "the column text twice"),
         ([{"text": "a"}, "b"], "record 2 is a str"),
@@ -199,7 +200,7 @@ def test_a_mistake_is_named_and_leaves_no_copy(data, remedy, tmp_path):
     assert list(tmp_path.glob("*/.data/*")) == []
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_list_needs_neither_pandas_nor_datasets(tmp_path):
     script = """import sys, splitfl
 splitfl.train({"data.train": [{"text": "a text " * 99}], "train.steps": 1, "model.num_layers": 2}, out=sys.argv[1])

@@ -144,6 +144,7 @@ def test_a_provider_needs_trust_and_then_gives_the_same_run(tiny, whole, tmp_pat
     assert not (run.path / "backbone").exists()
 
 
+@pytest.mark.slow
 def test_a_language_model_takes_messages_lists_of_prompts_and_records(tmp_path):
     job = JOB | base_model(tmp_path / "model", "llama") | {"data.train": CHAT, "train.steps": 1}
     run, asked = splitfl.train(job, out=tmp_path / "run"), [{"role": "user", "content": "Where is it?"}]
