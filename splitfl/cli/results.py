@@ -185,6 +185,9 @@ def serve(
         float, typer.Option(min=0.001, metavar="N", help="The most customers that a partner scores in a second.")
     ] = DEFAULT_RATE,
     api_key: Annotated[str | None, typer.Option(envvar="SPLITFL_API_KEY", help="What its clients must show.")] = None,
+    origins: Annotated[
+        list[str] | None, typer.Option("--cors", metavar="ORIGIN", help="Let web pages from there ask. Repeatable.")
+    ] = None,
     which: Which = "last",
     backbone: Elsewhere = None,
     owner: WhichOwner = None,
@@ -198,6 +201,8 @@ def serve(
         raise InputError("give --http HOST:PORT at the owner, --data OWNER=FILE at a partner, or --role for one party")
     if count and not role:
         raise InputError("--ranks is for --role backbone")
+    if origins and not address:
+        raise InputError("--cors is for --http")
     control = stoppable(quiet=True)
     if role:
         # Of several ranks, the one that has the links serves them.
@@ -217,4 +222,4 @@ def serve(
         return Session.of(stored, stored.config(files or (), pairs))
 
     with prometheus.serving(metrics, "--metrics"):
-        http.serve(open_session, address, api_key, control.stop, data or (), rate)
+        http.serve(open_session, address, api_key, control.stop, data or (), rate, origins or ())

@@ -1,5 +1,6 @@
 """What every engine derives from the places of tokens in their documents."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,13 @@ class Run(NamedTuple):
     text: int
     past: int
     count: int  # type: ignore[assignment]
+    # The head is to give the logits after each of these tokens. No other party is told.
+    scores_all: bool = False
+
+    @property
+    def scored(self) -> int:
+        """After how many of its last tokens the head gives logits."""
+        return self.count if self.scores_all else min(self.count, 1)
 
 
 class CacheIndex:
@@ -49,8 +57,9 @@ class CacheIndex:
         self._texts = np.concatenate([self._texts[stay], *texts])
         self.places = np.concatenate([self.places[stay], *places])
         self._new = sum(run.count for run in runs)
-        # The place of each run's last token among the new ones.
-        self.ends = np.cumsum([run.count for run in runs if run.count], dtype=np.int64) - 1
+        # The places, among the new tokens, of those whose logits the head gives.
+        stops = zip(runs, itertools.accumulate(run.count for run in runs), strict=True)
+        self.ends = np.array([place for run, stop in stops for place in range(stop - run.scored, stop)], np.int64)
         return None if stay.all() else np.flatnonzero(stay)
 
     @property

@@ -169,7 +169,7 @@ class Decoding(Protocol):
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
         """Continues some texts, whose earlier keys and values the stage has kept. With `fresh`, it first drops all.
 
-        Takes and gives (1, tokens, ...), with the runs' tokens in order. A head gives each run's last logits.
+        Takes and gives (1, tokens, ...), with the runs' tokens in order. A head gives each run's `scored` logits.
         """
 
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from splitfl.inference.generation import Generation
 from splitfl.runtime.party.generation import MAX_TEXTS
@@ -52,17 +52,18 @@ class Batcher:
         for listener in listeners.values():
             listener(None)
 
-    def start(self, request: pb.Generate, listener: Listener) -> int:
-        """On any thread. Returns the text's number."""
+    def start(self, requests: Sequence[pb.Generate], listener: Listener) -> list[int]:
+        """On any thread. The head takes or refuses each before it begins any. Returns the texts' numbers."""
         with self._lock:
             if not self._generation:
                 raise Unavailable
-            if len(self._listeners) >= MAX_TEXTS:
+            if len(self._listeners) + len(requests) > MAX_TEXTS:
                 raise Busy
-            request.text_id = next(self._numbers)
-            self._listeners[request.text_id] = listener
-            self._generation.ask(request)
-        return request.text_id
+            for request in requests:
+                request.text_id, request.more_follow = next(self._numbers), request is not requests[-1]
+                self._listeners[request.text_id] = listener
+                self._generation.ask(request)
+        return [request.text_id for request in requests]
 
     def cancel(self, number: int) -> None:
         """Every party then frees that text's cache. A text that has ended is left alone."""

@@ -1,6 +1,7 @@
 """`splitfl serve --http`: the owner's parties, and a web server in front of them."""
 
 import logging
+import re
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from starlette.applications import Starlette
 
 from splitfl.core.errors import InputError, SplitflError, reason
 from splitfl.federation.vertical.lookup import DEFAULT_RATE
-from splitfl.inference import openai_api
+from splitfl.inference import openai_api, web
 from splitfl.inference.batcher import Batcher
 from splitfl.inference.deadline import DeadlineProtocol
 from splitfl.inference.scoring import api, partner
@@ -33,7 +34,9 @@ class _Port:
         self._listener, self._notice, self._lock = listener, notice, threading.Lock()
         self._thread: threading.Thread | None = None
 
-    def prepare(self, application: Starlette) -> None:
+    def prepare(self, application: Starlette, origins: Sequence[str]) -> None:
+        if origins:
+            web.allow_origins(application, origins)
         limits: dict[str, Any] = {"http": DeadlineProtocol, "limit_concurrency": _MAX_CONNECTIONS}
         self._server = uvicorn.Server(uvicorn.Config(application, log_config=None, **limits))
 
@@ -63,8 +66,13 @@ def serve(
     stop: threading.Event,
     tables: Sequence[str] = (),
     rate: float = DEFAULT_RATE,
+    origins: Sequence[str] = (),
 ) -> None:
-    """Until `stop` is set. `tables` are the `OWNER=FILE` of partners that are to run in this process too."""
+    """Until `stop` is set. `tables` are the `OWNER=FILE` of partners that are to run in this process too.
+
+    Web pages from `origins` may ask from a browser.
+    """
+    _check_origins(origins, api_key)
     session = open_session()
     model, generates = session.run.resolve().name, task_of(session.config).name == CAUSAL_LM
     if session.config.model.is_custom:
@@ -75,9 +83,9 @@ def serve(
         port = _Port(listener, notice)
         batcher, desk = Batcher(stop, port.open), Desk(stop, port.open, here)
         if generates:
-            port.prepare(openai_api.application(batcher, model, api_key))
+            port.prepare(openai_api.application(batcher, model, api_key), origins)
         else:
-            port.prepare(api.application(partner.for_requests(session, here), desk, api_key))
+            port.prepare(api.application(partner.for_requests(session, here), desk, api_key), origins)
         has_remote_partners = bool(set(session.topology.partners) - here.keys())
         if has_remote_partners:  # The owner's own model answers for a partner that stays away.
             timer = threading.Timer(_SECONDS_FOR_PARTNERS, port.open)
@@ -98,6 +106,14 @@ def serve(
                     stop.wait(partner.PAUSE_SECONDS if has_remote_partners else 0)
         finally:
             port.close()
+
+
+def _check_origins(origins: Sequence[str], api_key: str | None) -> None:
+    for origin in origins:
+        if origin == "*" and not api_key:
+            raise InputError("--cors '*' lets every web page ask, so set an API key in SPLITFL_API_KEY")
+        if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\sA-Z]+", origin):
+            raise InputError(f"--cors {origin:.80} should be an origin with no path, such as http://localhost:3000")
 
 
 def _bound(address: str, api_key: str | None) -> socket.socket:

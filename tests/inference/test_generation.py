@@ -4,14 +4,17 @@ import torch
 
 from splitfl.core.errors import InputError
 from splitfl.data.text.tokenizer import open_tokenizer
+from splitfl.engines.torch.splitter.decoding import DECODERS
+from splitfl.inference.generation import Generation
 from splitfl.inference.session import Session
 from splitfl.job.load import override
+from splitfl.job.resolved import Mode
 from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party.texts import pick
 from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.columns import read_csv
 from tests.support.commands import command
-from tests.support.hub import load_model, on
+from tests.support.hub import job_for, load_model, make_model, on
 from tests.support.jobs import LENGTH, PARTIES, train, write_job
 from tests.support.processes import until
 
@@ -45,6 +48,40 @@ def test_greedy_text_is_that_of_transformers_from_the_export(pretrained, engine,
     pieces = generated(run, "HELLO !#", engine)
     assert "".join(pieces) == tokenizer.decode(ids[0, 8:], skip_special_tokens=True)
     assert len(set(pieces)) > 3
+
+
+@pytest.mark.parametrize("decoder", ["packed", "cached", "stepped", "uncached"])
+def test_every_decoder_scores_a_prompt_as_transformers_does(split_model, monkeypatch, decoder):
+    run, model = split_model
+    monkeypatch.setattr("splitfl.runtime.party.generation.MAX_RUN", 5)
+    monkeypatch.setitem(DECODERS, "packed", DECODERS[decoder])
+    assert_scores_prompts(run, model)
+
+
+def test_the_fused_kernels_score_a_prompt_as_transformers_does(run, engine, tmp_path):
+    StoredRun(run.path).export(tmp_path / "model")
+    assert_scores_prompts(run, load_model(tmp_path / "model"), engine)
+
+
+@pytest.fixture(scope="module")
+def split_model(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("split")
+    run = train(job_for(job, make_model(folder / "model", "phi")) | on("torch") | BYTES, folder / "run")
+    return run, load_model(folder / "model")
+
+
+def assert_scores_prompts(run, model, sites=None):
+    stored, prompts, found = StoredRun(run.path), [b"HELLO 12", b"BYE BYE"], [[], []]
+    requests = [pb.Generate(prompt_ids=list(prompt), top_p=1, echo=True, logprobs=0) for prompt in prompts]
+
+    def ask(_, mailbox, step):
+        for piece in Generation(mailbox, step).pieces(requests):
+            found[piece.text_id] += [token.logprob for token in piece.tokens]
+
+    Session.of(stored, override(stored.config(), sites or {}))._run(Mode.SERVE, ask)
+    for prompt, own in zip(prompts, found, strict=True):
+        logprobs = model(torch.tensor([list(prompt)])).logits[0].log_softmax(-1)
+        assert own[1:] == pytest.approx(logprobs[range(len(prompt) - 1), list(prompt[1:])].tolist(), abs=1e-4)
 
 
 def test_samples_follow_their_seed_and_text_goes_on_past_the_last_position(run):

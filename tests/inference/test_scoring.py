@@ -155,8 +155,8 @@ def test_a_bad_request_is_refused_by_name_and_harms_no_other(trained):
         "age holds no number: 'abc' in the request, row 2": {"rows": [row, row | {"age": "abc"}]},
         "housing should be a text or a number": {"rows": [row | {"housing": ["owner"]}]},
         "customer should be a text or a number, not null": {"rows": [row | {"customer": None}]},
-        "rows: List should have at most 1000": {"rows": [row] * 1001},
-        "rows.0: Input should be a valid dict": {"rows": [[1]]},
+        "rows: should have at most 1000": {"rows": [row] * 1001},
+        "rows.0: should be an object": {"rows": [[1]]},
         "a JSON object in UTF-8": '{"rows": [{"customer": "\\ud800"}]}',
     }
     with serving(run, [f"insurer={run.parent}/insurer.csv"]) as address:

@@ -40,6 +40,8 @@ MAX_ANSWERS_IN_A_ROW, MAX_REWRITTEN_MESSAGES = 1 << 10, 1 << 13
 # The text of this many of a chat's messages is looked for in what the template has made of it.
 _SOUGHT_MESSAGES = 50
 _USUAL_KEYS = {"role", "content", "tool_calls", "function_call", "tool_call_id", *REASONING_KEYS, *MESSAGE_FLAGS}
+_OF_TOOLS = {"tools", "tool calls", "text in the role tool"}
+TEMPLATE_REMEDY = "tune the model with a data.chat_template that has tools, such as Qwen2.5's"
 
 Span = tuple[int, int]
 
@@ -83,8 +85,21 @@ class ChatTemplate:
                 return next(id_ for id_, token in self._tokenizer.added_tokens.items() if token == match[1])
         return None
 
-    def prompt(self, messages: list[Message]) -> str:
-        return self._render(Chat(messages, 0, {}, "the prompt"), None, True)
+    def prompt(self, messages: list[Message], keywords: Mapping[str, Any] | None = None) -> str:
+        """Up to where the next answer starts. Tools, calls and results that the template leaves out are refused."""
+        chat = self.fitted(Chat(messages, 0, dict(keywords or {}), "the prompt"))
+        text = self._render(chat, None, True)
+        if lost := sorted(_left_out(chat, text, self._source_for(chat)) & _OF_TOOLS):
+            raise InputError(f"the model's chat template leaves out {lost[0]}; {TEMPLATE_REMEDY}")
+        return text
+
+    def answer(self, message: Message, keywords: Mapping[str, Any]) -> str | None:
+        """What follows the prompt in training, when that message answers a question. None if it is refused."""
+        chat = self.fitted(Chat([_exchange("")[0], message], 0, dict(keywords), ""))
+        with suppress(InputError):
+            text = self._render(chat, None, False)
+            return text[common_length(text, self._render(chat, 1, True)) :]
+        return None
 
     def fitted(self, chat: Chat) -> Chat:
         """With its tool calls and its empty contents in the form that the template wants."""

@@ -15,6 +15,7 @@ from splitfl.data.text.tokenizer import PART_CHARACTERS, Piece, Tokenizer, in_pa
 from splitfl.job.schema import Data
 
 if TYPE_CHECKING:
+    from splitfl.privacy.masking.detectors import Document
     from splitfl.privacy.masking.masker import Masker
 
 Example = Pair | Chat
@@ -80,15 +81,25 @@ class Encoder:
             found += self._pairs(batch, on_note, on_text) if kind is Pair else self._chats(batch, on_note, on_text)
         return found
 
-    def prompt(self, text: str) -> list[int]:
-        """What a model continues: the ids that the same prompt has in training."""
-        return list(
-            self._framed(self._ids([self.masker.mask_json(text) if self.masker else text])[0], opens=True, ends=False)
-        )
+    def prompt(self, text: str, document: "Document | None" = None) -> list[int]:
+        """What a model continues: the ids that the same prompt has in training. `document` notes what is masked."""
+        masked = self.masker.mask_json(text, document) if self.masker else text
+        return list(self._framed(self._ids([masked])[0], opens=True, ends=False))
 
-    def chat_prompt(self, messages: list[Message]) -> list[int]:
-        """Likewise, up to where the assistant's next answer starts."""
-        return self._ids([self.template.prompt(self.masker.mask_json(messages) if self.masker else messages)])[0]
+    def chat_prompt(
+        self, messages: list[Message], keywords: dict[str, Any] | None = None, document: "Document | None" = None
+    ) -> list[int]:
+        """Likewise, up to where the assistant's next answer starts. `keywords` are for the template."""
+        chat: dict[str, Any] = {"messages": messages, "keywords": keywords or {}}
+        return self._ids([self.template.prompt(**self.masker.mask_json(chat, document) if self.masker else chat)])[0]
+
+    def token_prompt(self, ids: list[int], document: "Document | None" = None) -> list[int]:
+        """The same ids, unless their text has identifiers to mask."""
+        if not self.masker:
+            return ids
+        text = self.tokenizer.decode(ids, special=True)
+        masked = self.masker.mask_json(text, document)
+        return ids if masked == text else self._ids([masked])[0]
 
     def _pairs(self, pairs: list[Pair], on_note: OnNote, on_text: OnText) -> list[Encoded]:
         found, pairs = [], list(map(self._needed_pair, pairs))

@@ -185,6 +185,10 @@ class SubwordTokenizer:
         rules = self.description()
         return rules["normalizer"] == {"type": "NFC"} and r"\\p{L}+|\\p{N}| ?" in json.dumps(rules["pre_tokenizer"])
 
+    def to_json(self) -> str:
+        """As a tokenizer.json, with the tokens that only its settings list."""
+        return self._inner.to_str()
+
     def token(self, id_: int) -> str | None:
         return self._inner.id_to_token(id_)
 

@@ -97,7 +97,8 @@ class Masker:
         # A tool's arguments may be JSON within a text, where escapes would hide a name.
         if "\\" in value and value.lstrip().startswith(("{", "[")):
             with suppress(ValueError, RecursionError):
-                inner = json.loads(value)
+                # An escape may stand for half of a surrogate pair, which no tokenizer takes.
+                inner = json.loads(json.dumps(json.loads(value), ensure_ascii=False).encode(errors="replace"))
                 masked = self.mask_json(inner, document)
                 return value if masked == inner else json.dumps(masked, ensure_ascii=False)
         return self.mask(value, document)

@@ -42,7 +42,7 @@ class Decoder:
         self.cached: dict[int, int] = {}
 
     def go_round(self, runs: Sequence[Run], ids: list[int]) -> np.ndarray:
-        """Returns the logits after each run that has tokens."""
+        """Returns the logits after each run that has tokens, or after each token of a run that `scores_all`."""
         self._send_runs(self._first, runs)
         if ids:
             wanted = np.array(ids, np.int32)

@@ -13,7 +13,7 @@ from splitfl.engines.stage import Stage
 from splitfl.job.names import SCHEDULER
 from splitfl.privacy.defences import Defences
 from splitfl.runtime.party.decoding import CACHE_BUDGET, MAX_RUN, Decoder
-from splitfl.runtime.party.texts import FAILED, Text, Vocabulary
+from splitfl.runtime.party.texts import FAILED, OVERFLOW, Overflow, Text, Vocabulary
 from splitfl.tasks.task import Task
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.wire import splitfl_pb2 as pb
@@ -66,7 +66,10 @@ class Generator:
         try:
             yield
         except InputError as error:  # The asker's mistake is no reason to stop serving.
-            self._tell(pb.Text(last=True, refusal=str(error), text_id=text_id))
+            finish = OVERFLOW if isinstance(error, Overflow) else ""
+            self._tell(pb.Text(last=True, refusal=str(error), finish=finish, text_id=text_id))
+        except RecursionError:
+            self._tell(pb.Text(last=True, refusal="some JSON is nested too deeply; flatten it", text_id=text_id))
         except RunError as error:  # Nor is a full disk.
             log.warning("A request has failed: %s.", error)
             refusal = "the server cannot write to its disk; try again later"
@@ -78,17 +81,14 @@ class Generator:
         runs, ids = [Run(number, 0, 0) for number in self._decoder.cached if number not in active], list[int]()
         for number, text in sorted(active.items(), key=lambda pair: len(pair[1].context) - pair[1].past > 1):
             if more := text.context[text.past : text.past + MAX_RUN - len(ids)]:
-                runs.append(Run(number, text.past, len(more)))
+                runs.append(Run(number, text.past, len(more), scores_all=bool(text.unscored)))
                 ids += more
-        logits_of_runs = self._decoder.go_round(runs, ids)
-        for run, logits in zip((run for run in runs if run.count), logits_of_runs, strict=True):
-            text = self._texts[run.text]
-            text.past += run.count
-            try:
-                if text.past == len(text.context):
-                    self._tell(text.advance(logits))
-            except InputError as error:
-                self._tell(pb.Text(last=True, refusal=str(error), text_id=run.text))
+        logits = self._decoder.go_round(runs, ids)
+        for run in (run for run in runs if run.count):
+            own, logits = logits[: run.scored], logits[run.scored :]
+            with self._refusing(run.text):
+                if piece := self._texts[run.text].take(run.count, own):
+                    self._tell(piece)
 
     def _within_budget(self) -> dict[int, Text]:
         """The oldest texts. The others wait, and have their keys and values worked out again later."""

@@ -1,29 +1,42 @@
 """One text that the head is writing: from its request to its prompt's ids, and from logits to its next piece."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.data.text.encoding import Encoder
+from splitfl.data.text.spellings import Spellings
 from splitfl.data.text.tokenizer import Tokenizer, open_tokenizer
 from splitfl.job.schema import Config
 from splitfl.models import config_json, export_text
 from splitfl.models.spec import ModelSpec
-from splitfl.privacy import masking
+from splitfl.runtime.party.answers import Answer
+from splitfl.runtime.party.grammars import Constraint
+from splitfl.runtime.party.logits import Penalties, scored
 from splitfl.transport.wire import splitfl_pb2 as pb
+
+if TYPE_CHECKING:
+    from splitfl.privacy.masking.detectors import Document
+    from splitfl.privacy.masking.structured import RequestMask
 
 MAX_PROMPT_BYTES = 1 << 19
 # The most tokens that a party keeps the keys and values of, in all its texts together.
 MAX_CACHED_TOKENS = 1 << 17
-# The `finish` of a refusal that is no fault of the request.
-FAILED = "failed"
+# The `finish` of a refusal that is no fault of the request, and of one for a prompt that is too long.
+FAILED, OVERFLOW = "failed", "overflow"
 # How much of a long prompt is tokenised first, and how many more tokens the cut through its last word may give.
 _START_CHARACTERS, _CUT_TOKENS = 1 << 15, 256
+
+
+class Overflow(InputError):
+    """A prompt is longer than the model's context."""
 
 
 def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
@@ -59,21 +72,44 @@ class Vocabulary:
         self.ends = export_text.end_ids(base, data.eod_id, self.encoder.template.end_of_turn)
         self.size, self.positions = model.vocab_size, min(model.positions or MAX_CACHED_TOKENS, MAX_CACHED_TOKENS)
         self.is_pretrained = (base / config_json.FILE).exists()
+        self.spellings = Spellings(tokenizer, self.size)
         self._unmasked = Encoder(self.encoder.tokenizer, data, data.eod_id)
 
-    def prompt(self, request: pb.Generate) -> list[int]:
-        """Its ids. A prompt that is refused leaves no stand-in in the table."""
-        self._check_start(request)
-        if not self.encoder.masker:
-            return self._checked(self._encoded(request, self.encoder), request)
-        # Masking is slow, and all the other texts wait for it. So the prompt must fit as it was written too.
-        self._check_length(self._encoded(request, self._unmasked), request)
-        with self.encoder.masker.table.transaction():
-            return self._checked(self._encoded(request, self.encoder), request)
+    def transaction(self) -> AbstractContextManager[None]:
+        """A request that is refused within it leaves no stand-in in the table."""
+        return self.encoder.masker.table.transaction() if self.encoder.masker else nullcontext()
 
-    def _encoded(self, request: pb.Generate, encoder: Encoder) -> list[int]:
+    def new_mask(self) -> "RequestMask | None":
+        if not self.encoder.masker:
+            return None
+        from splitfl.privacy.masking.structured import RequestMask
+
+        return RequestMask(self.encoder.masker)
+
+    def prompt(self, request: pb.Generate, document: "Document | None" = None) -> list[int]:
+        """Its ids. `document` notes what is masked."""
+        self._check_start(request)
+        written = self._encoded(request, self._unmasked)
+        if not self.encoder.masker:
+            return self._checked(written, request)
+        # Masking is slow, and all the other texts wait for it. So the prompt must fit as it was written too.
+        self._check_length(written, request)
+        with self.transaction():
+            masked = self._checked(self._encoded(request, self.encoder, document), request)
+            if _scores_prompt(request) and masked != written:
+                raise InputError(
+                    "privacy.mask replaces an identifier in the prompt, so the model does not score the prompt's own"
+                    " tokens; leave out echo or logprobs"
+                )
+            return masked
+
+    def _encoded(self, request: pb.Generate, encoder: Encoder, document: "Document | None" = None) -> list[int]:
+        if request.prompt_ids:
+            return encoder.token_prompt(self._checked(list(request.prompt_ids), request), document)
         messages = _messages(request)
-        return (encoder.chat_prompt(messages) if messages else encoder.prompt(request.prompt)) or self.ends[:1]
+        if messages:
+            return encoder.chat_prompt(messages, _keywords(request), document) or self.ends[:1]
+        return encoder.prompt(request.prompt, document) or self.ends[:1]
 
     def _checked(self, prompt: list[int], request: pb.Generate) -> list[int]:
         if not prompt or max(prompt) >= self.size:
@@ -84,7 +120,7 @@ class Vocabulary:
     def _check_length(self, prompt: list[int], request: pb.Generate) -> None:
         limit = self._limit(request)
         if limit and len(prompt) >= limit:
-            raise InputError(f"the prompt has {len(prompt):,} tokens, and the limit is {limit - 1:,}")
+            raise Overflow(f"the prompt has {len(prompt):,} tokens, and the limit is {limit - 1:,}")
 
     def _check_start(self, request: pb.Generate) -> None:
         """Even tokenising all of a huge prompt would keep the other texts waiting."""
@@ -92,84 +128,145 @@ class Vocabulary:
         if not limit or request.ByteSize() <= _START_CHARACTERS:
             return
         messages = _messages(request)
-        text = self._unmasked.template.prompt(messages) if messages else request.prompt
+        text = self._unmasked.template.prompt(messages, _keywords(request)) if messages else request.prompt
         if len(self._unmasked.prompt(text[:_START_CHARACTERS])) >= limit + _CUT_TOKENS:
-            raise InputError(f"the prompt has more than {limit:,} tokens, and the limit is {limit - 1:,}")
+            raise Overflow(f"the prompt has more than {limit:,} tokens, and the limit is {limit - 1:,}")
 
     def _limit(self, request: pb.Generate) -> int:
         """A model that was trained from nothing on short rows goes by the end of a prompt, as it does of a text."""
-        return min(request.max_context, self.positions) if self.is_pretrained else request.max_context
+        if self.is_pretrained or _scores_prompt(request):
+            return min(request.max_context, self.positions)
+        return request.max_context
 
 
 def _messages(request: pb.Generate) -> list[dict[str, Any]]:
-    messages = [{"role": message.role, "content": message.content} for message in request.messages]
+    messages = [
+        {"role": message.role, "content": message.content} | json.loads(message.others or "{}")
+        for message in request.messages
+    ]
+    for message in messages:
+        if message.get("tool_calls") and not message["content"]:
+            del message["content"]  # It then gets the form that the template wants, as in training.
     if request.chat:
         messages.append({"role": "user", "content": request.prompt})
     return messages
+
+
+def _keywords(request: pb.Generate) -> dict[str, Any]:
+    return json.loads(request.keywords or "{}")
+
+
+def _scores_prompt(request: pb.Generate) -> bool:
+    return request.echo and request.HasField("logprobs")
 
 
 class Text:
     def __init__(self, request: pb.Generate, vocabulary: Vocabulary) -> None:
         if not (0 <= request.temperature < math.inf and 0 < request.top_p <= 1):
             raise InputError("the temperature should be 0 or more, and top-p above 0 and at most 1")
-        self._request, self._vocabulary, encoder = request, vocabulary, vocabulary.encoder
-        prompt = vocabulary.prompt(request)
+        self._request, self._vocabulary, spellings = request, vocabulary, vocabulary.spellings
+        with vocabulary.transaction():
+            mask = vocabulary.new_mask()
+            prompt = vocabulary.prompt(request, mask.document if mask else None)
+            self._penalties = Penalties(request, prompt, vocabulary.size)
+            self._answer = Answer(request, vocabulary.encoder, vocabulary.ends, mask)
+            self._hidden = spellings.special - self._answer.markers
+            self._constraint: Constraint | None = None
+            if self._answer.grammars:
+                self._constraint = Constraint(self._answer.grammars, spellings, vocabulary.ends, self._hidden)
+            self._spellings = spellings.tokens if request.HasField("logprobs") else None
         self._max_tokens, self._prompt_tokens, self._added = request.max_tokens, len(prompt), 0
         if request.max_context:
             self._max_tokens = min(self._max_tokens, request.max_context - len(prompt))
-        self._stream, self._held = _Stream(encoder.tokenizer, prompt), ""
-        # Under a mask: the end of what the model has written and was passed on, and what is held back after it.
-        self._passed = self._unrestored = ""
+        self._stream = _Stream(vocabulary.encoder.tokenizer, prompt, self._hidden)
         # The tokens that the model goes by. It has kept the keys and values of the first `past`.
         self.context, self.past = prompt[-vocabulary.positions :], 0
+        # What the next piece starts with.
+        self._echo, self._tokens = self._echoed() if request.echo else "", list[pb.Token]()
+        # How many of the prompt's last tokens still need their log-probabilities.
+        self.unscored = 0
+        if self._spellings and request.echo:
+            self._tokens.append(pb.Token(spelling=self._spellings[prompt[0]], hidden=self._is_unwritten(prompt[0])))
+            self.unscored = len(prompt) - 1
 
-    def advance(self, logits: np.ndarray) -> pb.Text:
-        """`logits` follow the whole context."""
+    def take(self, count: int, logits: np.ndarray) -> pb.Text | None:
+        """The parties have kept `count` more tokens, and `logits` follow the last of these, a row for each."""
         if not np.isfinite(logits).all():
             raise InputError("the model's output is not finite; try fp32, or an earlier --step")
+        self.past += count
+        for place, row in enumerate(logits, self.past - len(logits) + 1):
+            if self.unscored and place == self._prompt_tokens - self.unscored:
+                self._score(self.context[place], row, self._is_unwritten(self.context[place]))
+                self.unscored -= 1
+        if self.past == len(self.context):
+            return self._advance(logits[-1])
+        return self._piece("", "") if self._tokens else None
+
+    def _advance(self, logits: np.ndarray) -> pb.Text:
+        """`logits` follow the whole context."""
         if not self._max_tokens:
             return self._piece("", "length")
-        if (token := pick(logits, self._request, self._added)) in self._vocabulary.ends:
+        adjusted = self._penalties.applied_to(logits)
+        token = pick(
+            self._constraint.applied_to(adjusted) if self._constraint else adjusted, self._request, self._added
+        )
+        is_end = token in self._vocabulary.ends
+        self._score(token, logits, is_end or token in self._hidden)
+        if is_end:
             return self._piece(self._stream.rest(), "stop")
         self.context.append(token)
+        self._penalties.add(token)
         self._added += 1
         if len(self.context) > (positions := self._vocabulary.positions):  # Start again from the later half.
             self.context, self.past = self.context[-max(1, positions // 2) :], 0
+        added = self._stream.add(token)
+        if self._constraint:
+            self._constraint.add(token)
+            if self._constraint.is_complete:
+                return self._piece(added + self._stream.rest(), "stop")
         if self._added < self._max_tokens:
-            return self._piece(self._stream.add(token), "")
-        return self._piece(self._stream.add(token) + self._stream.rest(), "length")
+            return self._piece(added, "")
+        return self._piece(added + self._stream.rest(), "length")
+
+    def _score(self, token: int, logits: np.ndarray, is_hidden: bool) -> None:
+        if self._spellings:
+            self._tokens.append(scored(token, logits, self._request.logprobs, self._spellings))
+            self._tokens[-1].hidden = is_hidden
+
+    def _echoed(self) -> str:
+        request = self._request
+        return self._vocabulary.encoder.tokenizer.decode(request.prompt_ids) if request.prompt_ids else request.prompt
+
+    def _is_unwritten(self, token: int) -> bool:
+        """Of the prompt's: whether its echo leaves it out, as it does the token that opens a document."""
+        added = self._vocabulary.encoder.tokenizer.added_tokens
+        return token in self._hidden and added[token] not in self._request.prompt
 
     def _piece(self, added: str, finish: str) -> pb.Text:
-        """What may be the start of a stand-in or of a stop string is held back."""
-        if masker := self._vocabulary.encoder.masker:
-            written = self._unrestored + added
-            added, self._unrestored = masker.restore_so_far(written, goes_on=not finish, before=self._passed)
-            self._passed = (self._passed + written.removesuffix(self._unrestored))[-masking.CONTEXT :]
-        text, stops = self._held + added, self._request.stop
-        if found := [text.index(stop) for stop in stops if stop in text]:
-            text, finish = text[: min(found)], "stop"
-        shown = len(text) if finish else _before_a_start(text, stops)
-        self._held = text[shown:]
-        usage: dict[str, Any] = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._added}
-        return pb.Text(text=text[:shown], last=bool(finish), finish=finish, text_id=self._request.text_id, **usage)
-
-
-def _before_a_start(text: str, stops: Sequence[str]) -> int:
-    return next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)), len(text))
+        piece = self._answer.add(added, finish)
+        piece.text, piece.text_id = self._echo + piece.text, self._request.text_id
+        piece.prompt_tokens, piece.completion_tokens = self._prompt_tokens, self._added
+        piece.tokens.extend(self._tokens)
+        self._echo, self._tokens = "", []
+        return piece
 
 
 class _Stream:
     """Ids to text. A token's text can depend on those before it, and a character can take several tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, context: list[int]) -> None:
-        self._tokenizer, self._shown, self._pending = tokenizer, context[-8:], list[int]()
+    def __init__(self, tokenizer: Tokenizer, context: list[int], hidden: Collection[int] = ()) -> None:
+        """The text leaves out the tokens `hidden`."""
+        self._tokenizer, self._shown, self._pending, self._hidden = tokenizer, context[-8:], list[int](), hidden
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        unfinished = len(self._pending) < 4 and self._tokenizer.decode(self._pending).endswith("\ufffd")
+        unfinished = len(self._pending) < 4 and self._decode(self._pending).endswith("\ufffd")
         return "" if unfinished else self.rest()
 
     def rest(self) -> str:
-        before, ids = self._tokenizer.decode(self._shown), self._shown + self._pending
+        before, ids = self._decode(self._shown), self._shown + self._pending
         self._shown, self._pending = ids[-8:], []
-        return self._tokenizer.decode(ids)[len(before) :]
+        return self._decode(ids)[len(before) :]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode([id_ for id_ in ids if id_ not in self._hidden], special=True)

@@ -652,7 +652,14 @@ class Waiting(_message.Message):
     def __init__(self, peers: _Optional[_Iterable[str]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Generate(_message.Message):
-    __slots__ = ("prompt", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "more_follow", "text_id", "cancel", "messages", "stop", "max_context")
+    __slots__ = ("prompt", "chat", "max_tokens", "temperature", "top_k", "top_p", "seed", "more_follow", "text_id", "cancel", "messages", "stop", "max_context", "prompt_ids", "keywords", "must_call", "tool_name", "single_call", "json_schema", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "logprobs", "echo")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -666,6 +673,18 @@ class Generate(_message.Message):
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
+    KEYWORDS_FIELD_NUMBER: _ClassVar[int]
+    MUST_CALL_FIELD_NUMBER: _ClassVar[int]
+    TOOL_NAME_FIELD_NUMBER: _ClassVar[int]
+    SINGLE_CALL_FIELD_NUMBER: _ClassVar[int]
+    JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     chat: bool
     max_tokens: int
@@ -679,18 +698,32 @@ class Generate(_message.Message):
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     stop: _containers.RepeatedScalarFieldContainer[str]
     max_context: int
-    def __init__(self, prompt: _Optional[str] = ..., chat: _Optional[bool] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., more_follow: _Optional[bool] = ..., text_id: _Optional[int] = ..., cancel: _Optional[bool] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., stop: _Optional[_Iterable[str]] = ..., max_context: _Optional[int] = ...) -> None: ...
+    prompt_ids: _containers.RepeatedScalarFieldContainer[int]
+    keywords: str
+    must_call: bool
+    tool_name: str
+    single_call: bool
+    json_schema: str
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    logprobs: int
+    echo: bool
+    def __init__(self, prompt: _Optional[str] = ..., chat: _Optional[bool] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., more_follow: _Optional[bool] = ..., text_id: _Optional[int] = ..., cancel: _Optional[bool] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., stop: _Optional[_Iterable[str]] = ..., max_context: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., keywords: _Optional[str] = ..., must_call: _Optional[bool] = ..., tool_name: _Optional[str] = ..., single_call: _Optional[bool] = ..., json_schema: _Optional[str] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ..., echo: _Optional[bool] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("role", "content")
+    __slots__ = ("role", "content", "others")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+    others: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., others: _Optional[str] = ...) -> None: ...
 
 class Text(_message.Message):
-    __slots__ = ("text", "last", "refusal", "text_id", "finish", "prompt_tokens", "completion_tokens")
+    __slots__ = ("text", "last", "refusal", "text_id", "finish", "prompt_tokens", "completion_tokens", "calls", "tokens")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
@@ -698,6 +731,8 @@ class Text(_message.Message):
     FINISH_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     text: str
     last: bool
     refusal: str
@@ -705,7 +740,29 @@ class Text(_message.Message):
     finish: str
     prompt_tokens: int
     completion_tokens: int
-    def __init__(self, text: _Optional[str] = ..., last: _Optional[bool] = ..., refusal: _Optional[str] = ..., text_id: _Optional[int] = ..., finish: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
+    calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, text: _Optional[str] = ..., last: _Optional[bool] = ..., refusal: _Optional[str] = ..., text_id: _Optional[int] = ..., finish: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+
+class ToolCall(_message.Message):
+    __slots__ = ("name", "arguments")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    arguments: str
+    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("spelling", "logprob", "likeliest", "hidden")
+    SPELLING_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    LIKELIEST_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    spelling: bytes
+    logprob: float
+    likeliest: _containers.RepeatedCompositeFieldContainer[Token]
+    hidden: bool
+    def __init__(self, spelling: _Optional[bytes] = ..., logprob: _Optional[float] = ..., likeliest: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., hidden: _Optional[bool] = ...) -> None: ...
 
 class Extend(_message.Message):
     __slots__ = ("runs",)

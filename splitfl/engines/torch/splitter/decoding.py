@@ -1,6 +1,6 @@
 """Generation through a slice. A decoder takes and gives tensors of (1, tokens, ...), with the runs' tokens in order.
 
-Its `extend` is as a stage's: the last part gives each run's last logits. If no run has tokens, it gives nothing.
+Its `extend` is as a stage's: the last part gives each run's `scored` logits. If no run has tokens, it gives nothing.
 What crosses a cut is the same for every kind of decoder.
 """
 
@@ -103,7 +103,7 @@ class _Cached:
         self._slice, self._cache = part, DynamicCache(config=part.model.config)
 
     def extend(self, given: Given, run: Run) -> Given:
-        return _run(self._slice, given, self._cache, None, attention_mask=_all_seen(given, run))
+        return _run(self._slice, given, self._cache, run.scored, attention_mask=_all_seen(given, run))
 
 
 class _Stepped(_Cached):
@@ -112,8 +112,8 @@ class _Stepped(_Cached):
     def extend(self, given: Given, run: Run) -> Given:
         if not run.past:
             return super().extend(given, run)
-        pieces = [_run(self._slice, _tokens(given, at, 1), self._cache, None) for at in range(run.count)]
-        return pieces[-1] if self._slice.part.scores else _joined(pieces, 1)
+        pieces = [_run(self._slice, _tokens(given, at, 1), self._cache, 1) for at in range(run.count)]
+        return _joined(pieces[-run.scored :], 0) if self._slice.part.scores else _joined(pieces, 1)
 
 
 class _Uncached:
@@ -124,7 +124,7 @@ class _Uncached:
 
     def extend(self, given: Given, run: Run) -> Given:
         self._history = _joined([self._history, given], 1) if run.past else given
-        result = _run(self._slice, self._history, None, None, attention_mask=_all_seen(given, run))
+        result = _run(self._slice, self._history, None, run.scored, attention_mask=_all_seen(given, run))
         return result if self._slice.part.scores else _tokens(result, run.past, run.count)
 
 
@@ -149,23 +149,23 @@ def _joined(pieces: Sequence[Given], axis: int) -> Given:
     return {name: torch.cat([one[name] for one in pieces], axis) for name in pieces[0]}
 
 
-def _run(part: Slice, given: Given, cache: DynamicCache | None, ends: Tensor | None, **arguments: Any) -> Given:
-    """The last part gives the logits at `ends`, or else the last token's."""
+def _run(part: Slice, given: Given, cache: DynamicCache | None, ends: Tensor | int, **arguments: Any) -> Given:
+    """The last part gives the logits at the places `ends`, or after that many of the last tokens."""
     keywords, first = inspect.signature(part.model.forward).parameters, next(iter(given.values()))
     arguments[IDS] = given[IDS].long() if IDS in given else Unknown(first.shape[:2], torch.long, first.device, IDS)
     arguments["use_cache"] = cache is not None
     if cache is not None:
         arguments[next(keyword for keyword in _CACHE_KEYWORDS if keyword in keywords)] = cache
     if "logits_to_keep" in keywords:
-        arguments["logits_to_keep"] = 1 if ends is None else ends
+        arguments["logits_to_keep"] = ends
     if part.balances:
         arguments["output_router_logits"] = False
     result = part.run(part.model, arguments, given)
     if not part.part.scores:
         return result
     logits = known(result.logits)[0]
-    if ends is None:
-        return {HIDDEN: logits[-1:]}
+    if isinstance(ends, int):
+        return {HIDDEN: logits[-ends:]}
     return {HIDDEN: logits if "logits_to_keep" in keywords else logits[ends]}
 
 
