@@ -47,6 +47,8 @@ def init(
     if is_piped:
         return
     rows = "images" if task_of(config).reads == "images" else f"rows of {config.data.seq_length} tokens"
+    if not config.train.is_supervised:
+        rows = f"examples, with train.objective {config.train.objective}"
     say(f"Wrote {out}: {config.train.steps} steps of {config.train.batch_size} {rows}.")
     say(f"  splitfl data -c {shlex.quote(str(out))}      # shows what will be trained on")
     provider = " --provider HOST:PORT" if config.privacy.attestation else ""

@@ -15,6 +15,8 @@ Tensors = dict[str, np.ndarray]
 # The names of the tensors that a language model's stages take and give.
 HIDDEN = "hidden"  # (rows, length, width): token embeddings into the embedding, and the activations at both cuts
 STARTS = "starts"  # (rows, length): 1 where a document starts
+# In its place: another ending of the document starts, which follows the tokens before that document's first ending.
+BRANCH = 2
 ROWS = "rows"  # (ids, width): rows of the embedding table, or their gradients
 LABELS = "labels"  # (rows, length), into the head
 WEIGHTS = "loss.weights"  # into the head: each loss's share in what is minimised, or 0
@@ -37,7 +39,7 @@ NO_LABEL = -100
 NARROWING = "narrow.weight"
 
 # In an optimizer's state, before a weight's name. The moments are "m" and "v".
-AVERAGE, BEST = "average", "best"
+AVERAGE, BEST, REFERENCE = "average", "best", "reference"
 
 
 class TensorType(NamedTuple):

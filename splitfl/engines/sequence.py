@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splitfl.core.tensors import BRANCH
 from splitfl.models.spec import Architecture
 
 # From this length on, attention's scores outweigh all else that a layer keeps, and are not kept.
@@ -13,17 +14,32 @@ LONG_ROW = 512
 
 
 def positions(starts: np.ndarray) -> np.ndarray:
-    """Each token's distance from the start of its document."""
-    columns = np.arange(starts.shape[1], dtype=np.int32)
-    return columns - np.maximum.accumulate(np.where(starts, columns, 0), axis=1)
+    """Each token's distance from the start of its document, without the branches that it does not follow."""
+    columns, is_branch = np.arange(starts.shape[1], dtype=np.int32), starts == BRANCH
+
+    def latest(marks: np.ndarray) -> np.ndarray:
+        return np.maximum.accumulate(np.where(marks, columns, 0), axis=1)
+
+    start, document = latest(starts), latest((starts != 0) & ~is_branch)
+    first_branch = latest(is_branch & (np.roll(start, 1, axis=1) == document))
+    return columns - start + np.where(start > document, first_branch - document, 0)
+
+
+def has_branches(places: np.ndarray) -> bool:
+    return bool(((np.diff(places) != 1) & (places[:, 1:] != 0)).any())
 
 
 def visible(places: np.ndarray, window: int = 0) -> np.ndarray:
-    """(rows, 1, query, key): whether the key is in the query's document and window, and not after it."""
+    """(rows, 1, query, key): whether the key is the query or comes before it in its text, within the window."""
     columns = np.arange(places.shape[1], dtype=np.int32)
     distances = columns[:, None] - columns
-    reach = np.minimum(places, window - 1) if window else places
-    return ((distances >= 0) & (distances <= reach[:, :, None]))[:, None]
+    if not has_branches(places):
+        reach = np.minimum(places, window - 1) if window else places
+        return ((distances >= 0) & (distances <= reach[:, :, None]))[:, None]
+    # A key is seen until a later token takes its place, or an earlier one.
+    depths = places[:, :, None] - places[:, None, :]
+    is_replaced = np.logical_or.accumulate((distances > 0) & (depths <= 0), axis=1)
+    return ((distances >= 0) & ~is_replaced & (depths < (window or np.inf)))[:, None]
 
 
 class Run(NamedTuple):

@@ -83,6 +83,22 @@ class Contents(NamedTuple):
     buffers: set[str]
 
 
+class AnswerLoss(NamedTuple):
+    """What a language model's head minimises in place of the cross-entropy."""
+
+    # Takes the log-probabilities of the tokens that have a weight, in order. Gives the head's losses, and the gradient.
+    function: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+    # It takes those tokens' logits instead.
+    takes_logits: bool = False
+
+    def weigh(self, cross_entropies: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The head's losses, and the weights under which the cross-entropy has their gradient."""
+        losses, gradient = self.function(-cross_entropies[weights != 0])
+        found = np.zeros_like(weights)
+        found[weights != 0] = -gradient
+        return losses, found
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     step: int
@@ -94,6 +110,7 @@ class MicroBatch:
     last: bool = True
     # An earlier party has asked for the inputs' gradients, whatever the spec says.
     input_gradients: bool = False
+    loss: AnswerLoss | None = None
 
     @property
     def noise_key(self) -> str:
@@ -193,6 +210,14 @@ class TiedRows(Protocol):
 
 
 @runtime_checkable
+class HasReference(Protocol):
+    """A stage whose optimizer's state may hold the first values of its trained weights, under `REFERENCE`."""
+
+    def swap_reference(self) -> None:
+        """Exchanges the weights and those."""
+
+
+@runtime_checkable
 class Replicable(Stage, Protocol):
     """A stage that can be kept in step with its copies at other owners. One on several ranks cannot."""
 
@@ -231,6 +256,13 @@ def frozen_type(local: PartyConfig, rank: int) -> str:
 
 def build_stage(spec: StageSpec) -> Stage:
     return importlib.import_module(f"splitfl.engines.{spec.engine}").build(spec)
+
+
+def differentiate(
+    engine: str, function: Callable[[Any, dict[str, Any]], Any], values: np.ndarray, constants: Tensors
+) -> tuple[np.ndarray, np.ndarray]:
+    """Calls `function` with the two as the engine's tensors. Returns its result, and the gradient of that one's sum."""
+    return importlib.import_module(f"splitfl.engines.{engine}.derivative").differentiate(function, values, constants)
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:

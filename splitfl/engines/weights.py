@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from splitfl.core.tensors import AVERAGE, BEST, Lazy, Tensors, TensorType
+from splitfl.core.tensors import AVERAGE, BEST, REFERENCE, Lazy, Tensors, TensorType
 from splitfl.engines.stage import StageSpec, Update
 from splitfl.engines.updates import AdamStep, SgdStep, average_decay, step_of
 
@@ -74,7 +74,7 @@ class Weights(Generic[T]):
     def __init__(self, spec: StageSpec, arithmetic: Arithmetic[T], values: dict[str, T]) -> None:
         self._spec, self._arithmetic, self.values = spec, arithmetic, values
         self.accumulated: dict[str, T] = {}
-        # By weight, and then by kind. The moving average is one of them, and so is the best value.
+        # By weight, and then by kind. The moving average, the best value and the reference are among them.
         self._moments: dict[str, dict[str, T]] = defaultdict(dict)
         # The buffers as they were after the last update.
         self._kept: dict[str, T] = {}
@@ -119,10 +119,12 @@ class Weights(Generic[T]):
     def swap_averages(self, latest: bool = False) -> None:
         with self._arithmetic.scope():
             for name, moments in self._moments.items():
-                kind = BEST if BEST in moments and not latest else AVERAGE
-                if kind in moments:
-                    other, moments[kind] = moments[kind], self._arithmetic.copy(self.values[name])
-                    self._arithmetic.assign(self.values[name], other)
+                self._swap(name, BEST if BEST in moments and not latest else AVERAGE)
+
+    def swap_reference(self) -> None:
+        with self._arithmetic.scope():
+            for name in self._moments:
+                self._swap(name, REFERENCE)
 
     def keep_best(self) -> None:
         with self._arithmetic.scope():
@@ -151,6 +153,11 @@ class Weights(Generic[T]):
                 kind, name = key.split(".", 1)
                 self._moments[name][kind] = self._arithmetic.like(self.values[name], optimizer[key])
             self._keep_buffers()
+
+    def _swap(self, name: str, kind: str) -> None:
+        if kind in (moments := self._moments[name]):
+            other, moments[kind] = moments[kind], self._arithmetic.copy(self.values[name])
+            self._arithmetic.assign(self.values[name], other)
 
     def _load_weight(self, name: str, target: T, array: np.ndarray) -> None:
         self._arithmetic.fill(target, array)

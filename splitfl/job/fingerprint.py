@@ -8,7 +8,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.job.keys import KEYS, has
 from splitfl.job.load import Settings, flatten, override
-from splitfl.job.schema import DEFAULT_STEPS, Config, Model, Trait
+from splitfl.job.schema import DEFAULT_STEPS, OWN_LOSS, SFT, Config, Model, Trait
 
 Fingerprint = dict[str, str]
 
@@ -32,6 +32,10 @@ def job_fingerprint(config: Config, resolved: bool = False) -> Fingerprint:
     else:
         settings["owners"] = config.owners and sorted(config.owners)
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
+    if config.train.has_own_loss:
+        settings["train.objective"] = OWN_LOSS
+    elif config.train.objective == SFT:
+        settings["train.objective"] = None
     if config.model.ignores_adapter:
         settings["model.adapter_digest"] = None
     settings["model.hub_config"] = architecture_in(config.model.hub_config)

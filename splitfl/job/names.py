@@ -35,6 +35,10 @@ def role_of(name: str) -> Role | None:
     return next((role for role, pattern in _NAMES.items() if re.fullmatch(pattern, name, re.ASCII)), None)
 
 
+# Before the name of a figure that a function of the user's has chosen.
+OWN_FIGURE = "own."
+
+
 def owner_of(name: str) -> str | None:
     """The owner that a process is named after, if any."""
     return (name.rpartition("-")[0] or None) if role_of(name) in (EMBEDDING, HEAD) else None

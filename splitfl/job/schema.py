@@ -314,7 +314,7 @@ class Train(Section):
     frozen: Annotated[Shared[PartyNames], Trait.MODEL] = []
     early_stopping: Annotated[Whole, Trait.SCHEDULE] = 0
     validation_fraction: Shared[Annotated[Amount, Field(le=0.5)]] = 0.0
-    objective: Annotated[Shared[Annotated[str, AfterValidator(_objective)] | None], Trait.KEPT] = None
+    objective: Annotated[Shared[Annotated[str, AfterValidator(_objective)] | None], Trait.KEPT, Trait.SHAPE] = None
     beta: Shared[Amount | None] = None
     rewards: Annotated[list[Annotated[str, AfterValidator(_function)]], BeforeValidator(listed)] = []
     group_size: Shared[Annotated[Count, Field(ge=2, le=256)]] = 8
@@ -325,11 +325,23 @@ class Train(Section):
     def _check(self) -> "Train":
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give train.steps or train.epochs, not both")
+        if self.rewards and self.objective not in (None, GRPO):
+            raise ValueError("train.rewards are for train.objective: grpo; remove one of them")
+        if self.beta == 0 and self.objective in (DPO, KTO):
+            raise ValueError(f"{self.objective} learns nothing at a train.beta of 0; raise it, or leave it unset")
         if self.micro_batches > self.batch_size:
             raise ValueError(
                 f"train.micro_batches ({self.micro_batches}) cannot exceed train.batch_size ({self.batch_size})"
             )
         return self
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.objective in (None, SFT)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.objective not in (None, *OBJECTIVES)
 
     @property
     def has_length(self) -> bool:
@@ -619,6 +631,8 @@ class Config(Section):
             raise ValueError(
                 "privacy.narrow is for classifiers and tables; your own model has the cut that you give it"
             )
+        if privacy.dp and not self.train.is_supervised:
+            raise ValueError("privacy.dp covers only train.objective: sft; set that, or remove privacy.dp")
         if self.by_columns and (privacy.warmup_steps or privacy.max_recovered):
             raise ValueError(
                 "privacy.warmup_steps and privacy.max_recovered run the whole job at one owner, and by columns no owner"

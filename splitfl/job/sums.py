@@ -12,6 +12,8 @@ from splitfl.job.schema import CAUSAL_LM, Config
 
 # In the other owners' shares of a language model's sum.
 MIN_TOKENS = 8192
+# An objective's batch counts examples, which may be far shorter than a row. Each is taken to have this many tokens.
+EXAMPLE_TOKENS = 64
 # Of any other text model, whose texts are too short for a batch to hide them.
 MIN_FROZEN_BLOCKS = 3
 LORA_RANK = 16
@@ -75,7 +77,8 @@ def frozen_start(config: Config, blocks: int) -> Settings:
 
 def _least_batch_size(config: Config) -> int:
     steps = config.federation.average_every if config.federation.ends == "averaged" else 1
-    return math.ceil(MIN_TOKENS / (max(1, owners_in_a_sum(config) - 1) * config.data.seq_length * steps))
+    tokens = config.data.seq_length if config.train.is_supervised else min(config.data.seq_length, EXAMPLE_TOKENS)
+    return math.ceil(MIN_TOKENS / (max(1, owners_in_a_sum(config) - 1) * tokens * steps))
 
 
 def _trains_table(config: Config) -> bool:

@@ -14,10 +14,11 @@ from splitfl.models import partition
 from splitfl.models.families import family_of
 from splitfl.models.resolve import open_pretrained, with_sizes
 from splitfl.models.spec import ModelSpec
+from splitfl.runtime.party.decoding import CACHE_BUDGET
 from splitfl.runtime.party.flow import MIN_IN_FLIGHT
-from splitfl.runtime.party.generation import CACHE_BUDGET
 from splitfl.tasks import registry
 from splitfl.tasks.description import describe
+from splitfl.tasks.objectives import objective_of
 from splitfl.transport.wire.chunks import Coding
 
 MAX_LAYERS = 1024
@@ -96,7 +97,8 @@ def estimate(config: Config) -> Estimate:
         source, target = slices[edge.source], slices[edge.target]
         forward, backward = source.cut_bytes(Coding(edge.activation_codec)), 0
         if not target.party.reads:  # A byte for each token says where documents start.
-            forward += config.train.batch_size * target.tokens
+            forward += config.train.batch_size * target.sequences * target.tokens
+        forward *= source.forwards
         if sends_gradients[edge.target]:
             backward = source.cut_bytes(Coding(edge.gradient_codec, True))
         for pair, count in (((edge.source, edge.target), forward), ((edge.target, edge.source), backward)):
@@ -125,6 +127,13 @@ class _Slice:
         # After a narrow cut, a text is one token long.
         is_one_token = config.privacy.narrow and model.embedding_table and not self._part.embeds
         self.tokens = 1 if is_one_token else model.tokens
+        objective = objective_of(config.train)
+        # The most rows of one example, and how often each goes forward in a step.
+        self.sequences, self.forwards = (objective.sequences, objective.forwards) if objective else (1, 1)
+        self._has_reference, self._samples = (
+            bool(objective and objective.beta),
+            bool(objective and objective.new_tokens),
+        )
 
     def cut_bytes(self, coding: Coding) -> int:
         """Of what it sends on for a batch, or of the gradients of that. Micro-batches have at most two sizes."""
@@ -134,7 +143,7 @@ class _Slice:
             vectors, width = 1, narrow.width
         size, larger = divmod(train.batch_size, train.micro_batches)
         for rows, count in ((size + 1, larger), (size, train.micro_batches - larger)):
-            total += count * coding.usual_bytes(TensorType("float32", (rows * vectors, width)))
+            total += count * coding.usual_bytes(TensorType("float32", (rows * self.sequences * vectors, width)))
         return total
 
     def estimate(self, sends_gradients: bool, routes: int) -> PartyEstimate:
@@ -142,31 +151,33 @@ class _Slice:
         sizes = {name: math.prod(one.shape) for name, one in self.parameters.items()}
         total = sum(sizes.values())
         frozen = sum(size * self._bytes_a_number(name) for name, size in sizes.items()) - 4 * trained
-        # The weights, the optimizer's moments and any moving average.
-        copies = (3 if optimizer.type == "adamw" else 2) + (1 if optimizer.ema_decay else 0)
+        # The weights, the optimizer's moments any moving average, and any reference.
+        copies = (3 if optimizer.type == "adamw" else 2) + bool(optimizer.ema_decay) + self._has_reference
         # Loading goes a tensor at a time, through two copies of it. On torch, no gradient takes room by then.
         loading = 2 * 4 * max(sizes.values(), default=0)
         loading_beyond_state = loading - 4 * trained if self._on_torch else loading
         light, heavy = _BASELINES[self._local.engine]
         is_heavy = not model.architecture if self._on_torch else self._layers or self._part.scores
         learns = sends_gradients or trained > 0
-        passes = 1
+        passes = self.forwards
         if learns:
             passes += 2 if self._local.recompute else 1
         if 2 * trained > total:  # The weights' gradients take as long again as a forward.
             passes += 1
         work = model.work(self._part) + self._layers * self.tokens * model.width
+        cache = 4 * CACHE_BUDGET * self._layers * model.cache_width
+        activations = round(4 * (self._activations(learns, routes) + self._loss()))
         return PartyEstimate(
             parameters=total,
             trained=trained,
             baseline=heavy if is_heavy else light,
             state=4 * trained * (copies + 1) + frozen,
-            activations=max(loading_beyond_state, round(4 * (self._activations(learns, routes) + self._loss()))),
+            activations=max(loading_beyond_state, activations, cache if self._samples else 0),
             frozen=frozen,
             checkpoint=4 * trained * copies,
             frozen_on_disk=4 * (total - trained),
-            serving_memory=heavy + 4 * total + loading + 4 * CACHE_BUDGET * self._layers * model.cache_width,
-            flops=2.0 * self._config.train.batch_size * self.tokens * routes * work * passes,
+            serving_memory=heavy + 4 * total + loading + cache,
+            flops=2.0 * self._config.train.batch_size * self.sequences * self.tokens * routes * work * passes,
         )
 
     def _bytes_a_number(self, name: str) -> int:
@@ -184,7 +195,7 @@ class _Slice:
             waiting = in_flight * (self._layers * (width if self._local.recompute else kept) + 2 * width)
         # A compiled layer takes much room to work in, which MindSpore's pool then gives to what is kept.
         total = waiting + 2 * kept if self._on_torch else max(6 * kept, waiting + kept)
-        return train.evaluation_size * self.tokens * total
+        return train.evaluation_size * self.sequences * self.tokens * total
 
     def _kept_by_a_layer(self) -> float:
         """For each token, with the holes that the allocator leaves between its tensors."""
@@ -209,7 +220,7 @@ class _Slice:
         model, table = self._model, self._model.output_table
         if not (self._part.scores and table):
             return 0
-        tokens = self._config.train.evaluation_size * self.tokens
+        tokens = self._config.train.evaluation_size * self.sequences * self.tokens
         if registry.task_of(self._config).name != CAUSAL_LM:
             return 3 * tokens * model.vocab_size
         logits = min(tokens, LOSS_TOKENS[self._local.device]) * model.vocab_size * (2 if self._on_torch else 4)

@@ -12,6 +12,7 @@ import numpy as np
 from splitfl.data.files import discovery
 from splitfl.data.labelled import Labelled
 from splitfl.data.text import preview, sources
+from splitfl.data.text.answers import Answers
 from splitfl.data.text.corpus import Corpus
 from splitfl.data.text.dataset import TextDataset
 from splitfl.data.text.labelled import Texts
@@ -27,6 +28,7 @@ from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.store import Store
 from splitfl.tasks import registry
 from splitfl.tasks.description import describe
+from splitfl.tasks.objectives import objective_of
 from splitfl.tasks.registry import open_dataset
 from splitfl.tasks.task import Dataset
 
@@ -60,6 +62,7 @@ class Fitting:
     def __init__(self, config: Config, stated: Collection[str], readers: Sequence[Party], run: Path | None) -> None:
         """`readers` has a party for each set of training data that is here. The `run` keeps what is downloaded."""
         self._config, self._stated, self._readers, self._run = config, stated, readers, run
+        self._objective = objective_of(config.train)
 
     @functools.cached_property
     def described(self) -> Config:
@@ -89,7 +92,8 @@ class Fitting:
         """What needs neither the model nor the data."""
         if self._config.privacy.dp:
             return self.unset({"optimizer.lr": dp_defaults.learning_rate(bool(self._config.lora.rank))})
-        return self.unset({"optimizer.lr": 3e-4 if self._config.lora.rank else 2e-5})
+        adapted, full = self._objective.learning_rates if self._objective else (3e-4, 2e-5)
+        return self.unset({"optimizer.lr": adapted if self._config.lora.rank else full})
 
     def hold_out(self) -> Settings:
         config = self._config
@@ -112,6 +116,8 @@ class Fitting:
             found["train.steps"] = dp_defaults.steps(self.training_rows(), size)
         if "train.micro_batches" not in self._stated:
             tokens = _IMAGE_TOKENS if reads_images else length
+            if self._objective:  # Its sequences are packed, and are mostly far shorter than the longest.
+                tokens = tokens * self._objective.sequences // 2
             found["train.micro_batches"] = defaults.micro_batches(size, tokens)
         return found
 
@@ -157,6 +163,9 @@ class Fitting:
             stored = Store(self._run / reader.name).data_state() if self._run else None
             marks = migrations.reader_marks(stored) if migrations.began_earlier(stored) else None
             dataset = open_dataset(resolve(override(config, probe), reader.name, Mode.TRAIN), Path(cache), marks)
+            if isinstance(dataset, Answers) and self._objective:
+                wanted = max(tally.longest_example for tally in dataset.tallies) + self._objective.new_tokens
+                length = length or min(longest, -(-wanted // _SHORTEST) * _SHORTEST)
             return _measured(dataset, length, packs=not config.privacy.dp)
 
     def _cut_length(self, config: Config, reader: Party, run: Path) -> int | None:

@@ -15,6 +15,7 @@ from splitfl.job.load import Settings, build, flatten, override, settings_of
 from splitfl.job.names import BACKBONE, PARTY_ROLES, PROVIDER, SCHEDULER, role_of
 from splitfl.job.schema import CAUSAL_LM, DEFAULT_STEPS, Config
 from splitfl.job.topology import Party, topology_of
+from splitfl.planning import objectives
 from splitfl.planning.fitting import Fitting
 from splitfl.runs import kept
 from splitfl.tasks.registry import task_of
@@ -33,14 +34,15 @@ def settle(
     config = override(config, _origins(config, layers, stated))
     earlier = kept.settings(config, run, names) if run else {}
     config = override(config, engines(config, stated) | earlier)
-    chosen: Settings = {}
-    pending = _hosted_engines(config, stated)
+    readers = _readers(config, run, names, needs_data)
+    chosen = {} if earlier else objectives.chosen(config, readers, run, names)
+    config, pending = override(config, chosen), _hosted_engines(config, stated)
     if _is_fitted(config):
-        fixed = stated | (earlier.keys() - set(defaults.SCHEDULE))
+        fixed = stated | chosen.keys() | (earlier.keys() - set(defaults.SCHEDULE))
         guarded, left = _against_sums(config, fixed, names)
         config, fixed = override(config, guarded), fixed | guarded.keys()
-        fitting = Fitting(config, fixed, _readers(config, run, names, needs_data), run)
-        chosen = guarded | fitted(config, fitting, names, earlier)
+        fitting = Fitting(config, fixed, readers, run)
+        chosen |= guarded | fitted(config, fitting, names, earlier)
         pending += _left_open(stated, fixed, chosen, names) + left
     config = override(override(config, chosen), {"origins.pending": pending})
     if not earlier:

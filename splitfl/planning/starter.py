@@ -12,7 +12,7 @@ from splitfl.job import defaults
 from splitfl.job.load import Settings, build
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.planning import settling
+from splitfl.planning import objectives, settling
 from splitfl.planning.fitting import Fitting
 from splitfl.privacy import exposure
 
@@ -25,6 +25,7 @@ _COMMENTS = {
     "lora.rank": "0 trains all the weights; then lower optimizer.lr to about 2e-5",
     "data.eval_fraction": "the share that is held out to measure on",
     "data.seq_length": "tokens a row; `splitfl data` shows what does not fit",
+    "train.objective": "sft, dpo, kto, grpo, or your own package.module:function",
     "train.batch_size": "rows a step",
     "train.micro_batches": "more of them need less memory, and give the same result",
     "train.early_stopping": "stop after this many evaluations in a row that are no better",
@@ -63,9 +64,11 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
         raise InputError("splitfl init writes a job that trains; add --set train.steps=0 when you run it")
     layers = with_lora(sources(model, train, held_out), given)
     config = settling.draft(layers)
-    stated = settling.stated_in(layers)
     topology = topology_of(config)
-    fitting = Fitting(config, stated, [topology.parties[topology.routes[0].last]], None)
+    readers = [topology.parties[topology.routes[0].last]]
+    layers.append(objectives.chosen(config, readers, None, topology.nodes))
+    config, stated = settling.draft(layers), settling.stated_in(layers)
+    fitting = Fitting(config, stated, readers, None)
     if not (config.data.eval or fitting.size.can_be_split):
         raise InputError(
             f"{', '.join(map(urls.shown, train))} is too little to hold any of it out; add more, or name held-out data"

@@ -78,7 +78,7 @@ def _joint_evaluation(record: EvalRecord, is_progress: bool) -> str:
     shown = list(map(" ".join, _metrics(vars(record), is_progress).items()))
     if record.has_perplexity:
         shown.append(f"perplexity {figure(record.ppl, 2)}")
-    if record.rmse is None:
+    if record.rmse is None and record.reward is None:
         shown.append(f"loss {figure(record.loss)}")
     return f"eval at step {record.step}: {', '.join(shown)} over {record.tokens:,} {record.unit}"
 
@@ -150,6 +150,8 @@ class Display:
         rate = sum(step.tokens for step in self._recent) / seconds
         left = timedelta(seconds=round(min(1e9, seconds / len(self._recent) * (self._total - record.step))))
         status = f"loss {figure(record.loss)}  {rate:,.0f} {self._unit}/s  {left} left"
+        if record.reward is not None:
+            status = f"reward {figure(record.reward)}  {rate:,.0f} {self._unit}/s  {left} left"
         if record.epsilon is not None:
             status = f"epsilon {_rounded_up(record.epsilon)}  {rate:,.0f} records/s  {left} left"
         if record.skipped:

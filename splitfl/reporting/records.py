@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 from splitfl.core.stopwatch import KINDS
-from splitfl.job.names import SCHEDULER, owner_of
+from splitfl.job.names import OWN_FIGURE, SCHEDULER, owner_of
 from splitfl.job.topology import Topology
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -30,6 +30,19 @@ class Spent(NamedTuple):
 ByOwner = dict[str, dict[str, int | float | None]]
 
 
+# The means that an objective reports, for a step and for an evaluation.
+_OF_OBJECTIVES = (
+    "accuracy",
+    "reward",
+    "reward_std",
+    "margin",
+    "chosen_reward",
+    "rejected_reward",
+    "kl",
+    "completion_length",
+)
+
+
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
@@ -43,9 +56,13 @@ def _together(scores: Collection[pb.Score]) -> pb.Score:
     if len(scores) == 1:
         return next(iter(scores))
     total = pb.Score(loss_sum=sum(one.loss_sum for one in scores), tokens=min(sum(one.tokens for one in scores), 2**63))
-    for mean in ("accuracy", "brier"):
+    for mean in ("brier", *_OF_OBJECTIVES):
         if total.tokens and all(mean in one.metrics for one in scores):
-            total.metrics[mean] = sum(one.metrics[mean] * one.tokens for one in scores) / total.tokens
+            # A step of GRPO counts tokens, and its figures are means over its examples.
+            weights = [one.metrics["rows"] if "reward" in one.metrics else one.tokens for one in scores]
+            total.metrics[mean] = sum(one.metrics[mean] * own for one, own in zip(scores, weights, strict=True)) / max(
+                1, sum(weights)
+            )
     if rows := sum(one.metrics.get("rows", 0) for one in scores):
         total.metrics["rows"] = rows
     if rows and all("exact_match" in one.metrics for one in scores):
@@ -91,6 +108,16 @@ class StepRecord:
     delta: float | None = None
     # On the training rows that are set aside, if this step was validated.
     validation_loss: float | None = None
+    # Under an objective: the means of its figures, and in `own` of those that the user's functions name.
+    accuracy: float | None = None
+    reward: float | None = None
+    reward_std: float | None = None
+    margin: float | None = None
+    chosen_reward: float | None = None
+    rejected_reward: float | None = None
+    kl: float | None = None
+    completion_length: float | None = None
+    own: dict[str, float | None] | None = None
     # Those that took part.
     owners: ByOwner | None = None
 
@@ -122,7 +149,12 @@ class StepRecord:
         links = {(sender, name): count for name, vote in votes.items() for sender, count in vote.received_bytes.items()}
         # A share is as large as the sum that comes back.
         links |= {(name, sender): count for (sender, name), count in links.items() if sender == SCHEDULER}
+        figures: dict[str, Any] = {
+            name: _finite(score.metrics[name]) for name in _OF_OBJECTIVES if name in score.metrics
+        }
         return cls(
+            **figures,
+            own=_own_figures(score),
             step=step,
             loss=_mean_loss(score),
             lr=decision.lr,
@@ -153,6 +185,7 @@ class EvalRecord:
     # Of a model that reads examples. Where its loss is a mean over rows, it is `tokens` again.
     rows: int | None = None
     # What a head may report of a model that gives scores. The model is judged by the first that it has.
+    reward: Annotated[float | None, Figure("reward", ".4f")] = None
     map: Annotated[float | None, Figure("mAP", ".4f")] = None
     f1: Annotated[float | None, Figure("F1", ".4f")] = None
     macro_f1: Annotated[float | None, Figure("macro F1", ".4f")] = None
@@ -165,6 +198,12 @@ class EvalRecord:
     precision: Annotated[float | None, Figure("precision", ".1%", False)] = None
     recall: Annotated[float | None, Figure("recall", ".1%", False)] = None
     exact_match: Annotated[float | None, Figure("exact match", ".2%")] = None
+    margin: Annotated[float | None, Figure("margin", ".4f")] = None
+    chosen_reward: Annotated[float | None, Figure("chosen reward", ".4f", False)] = None
+    rejected_reward: Annotated[float | None, Figure("rejected reward", ".4f", False)] = None
+    kl: Annotated[float | None, Figure("KL", ".4f", False)] = None
+    completion_length: Annotated[float | None, Figure("completion length", ".1f", False)] = None
+    own: dict[str, float | None] | None = None
     owners: ByOwner | None = None
 
     @property
@@ -190,11 +229,18 @@ class EvalRecord:
         return cls(step=step, **_figures(score, unit))
 
 
+def _own_figures(score: pb.Score) -> dict[str, float | None] | None:
+    names = sorted(name for name in score.metrics if name.startswith(OWN_FIGURE))
+    return {name.removeprefix(OWN_FIGURE): _finite(score.metrics[name]) for name in names} or None
+
+
 def _figures(score: pb.Score, unit: str) -> dict[str, Any]:
-    metrics = {name: _finite(score.metrics[name]) for name in METRICS if name in score.metrics}
+    metrics: dict[str, Any] = {name: _finite(score.metrics[name]) for name in METRICS if name in score.metrics}
     rows, loss = score.metrics.get("rows", 0), _mean_loss(score)
     if 0 < rows < 2**63:
         metrics["rows"] = int(rows)
+    if own := _own_figures(score):
+        metrics["own"] = own
     return {"loss": loss, "ppl": perplexity(loss), "tokens": score.tokens, unit: score.tokens} | metrics
 
 
@@ -202,7 +248,7 @@ METRICS: dict[str, Figure] = {
     name: kind.__metadata__[0] for name, kind in EvalRecord.__annotations__.items() if get_origin(kind) is Annotated
 }
 # These are left out of a line that has no value for them.
-OPTIONAL_KEYS = (*METRICS, "rows", "owners", "epsilon", "delta", "validation_loss")
+OPTIONAL_KEYS = (*METRICS, *_OF_OBJECTIVES, "own", "rows", "owners", "epsilon", "delta", "validation_loss")
 
 
 @dataclass

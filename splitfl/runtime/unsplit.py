@@ -19,8 +19,11 @@ from splitfl.job.schema import Config
 from splitfl.job.topology import Route, topology_of
 from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runtime.scheduler.decisions import decide
+from splitfl.runtime.whole_model import WholeModel
 from splitfl.tasks.custom import CustomTask
 from splitfl.tasks.metrics import Metrics
+from splitfl.tasks.objectives.batches import Judged
+from splitfl.tasks.objectives.task import ObjectiveTask
 from splitfl.tasks.registry import load_task
 from splitfl.tasks.tabular import TabularTask
 from splitfl.tasks.task import Batch, Task
@@ -89,14 +92,17 @@ class Unsplit:
         self.stage, weights = build_stage(tasks[host].unsplit(whole, specs)), Lazy.of({})
         for task in parts:
             weights |= task.first_weights()
-        self.stage.load(weights, Lazy.of({}))
+        first_state = Lazy.of({})
+        for task in parts:
+            first_state |= task.first_optimizer_state(weights)
+        self.stage.load(weights, first_state)
         self._host, self._updates = tasks[host], 0
 
     def train(self, step: int, skip: bool = False) -> tuple[float, float]:
         """Returns that step's loss and gradient norm. The owners' batches are one batch, with one count."""
         if self._host.config.privacy.dp:
             raise InputError("the unsplit model trains without clipping and noise; remove privacy.dp")
-        batches = [self._batch(route.last, step) for route in self._routes]
+        batches = [self._labelled(route, step) for route in self._routes]
         share = 1 / max(1, sum(int(batch.counted.sum()) for batch in batches))
         loss = sum(self._accumulate(*pair, step, share) for pair in zip(self._routes, batches, strict=True))
         vote = pb.Vote(squared_norms=self.stage.squared_norms(1.0))
@@ -127,12 +133,22 @@ class Unsplit:
         self.stage.swap_averages(latest)
         return total / max(1, count), count
 
+    def _labelled(self, route: Route, step: int) -> Batch:
+        """The head's batch for that step."""
+        head, batch = self._tasks[route.last], self._batch(route.last, step)
+        if not isinstance(head, ObjectiveTask):
+            return batch
+        examples, references = head.prepare(WholeModel(head, self.stage, step), batch)
+        return head.judged(examples, references, head.metrics(), training=True)
+
     def _accumulate(self, route: Route, batch: Batch, step: int, share: float) -> float:
-        stage, loss, given = self.stage, 0.0, {name: self._batch(name, step) for name in route.firsts}
+        stage, loss, head = self.stage, 0.0, self._tasks[route.last]
+        given = {name: batch if isinstance(batch, Judged) else self._batch(name, step) for name in route.firsts}
         inputs = {name: self._tasks[name].inputs(one, {}, stage) for name, one in given.items()}
         for rows in micro_batches(self._train.batch_size, self._train.micro_batches):
             tensors = self._joined({name: one.inputs(rows) for name, one in inputs.items()})
-            losses = stage.forward(MicroBatch(step, 0, rows, True), tensors | batch.targets(rows, share))[LOSSES]
+            micro = head.with_loss(head.micro_batch(MicroBatch(step, 0, rows, True), tensors), batch, rows, share)
+            losses = stage.forward(micro, tensors | batch.targets(rows, share))[LOSSES]
             loss += share * losses.sum(dtype=np.float64, where=batch.counted[rows])
             gradients = stage.backward(0, {})
             stage.backward_weights()

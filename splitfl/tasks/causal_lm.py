@@ -4,7 +4,9 @@ from pathlib import Path
 
 from splitfl.core.errors import InputError
 from splitfl.data.text import tokenizer
-from splitfl.data.text.dataset import Base, TextDataset
+from splitfl.data.text.answers import Answers
+from splitfl.data.text.dataset import TextDataset
+from splitfl.data.text.tokenised import Base, Tokenised
 from splitfl.job import sums
 from splitfl.job.resolved import ResolvedJob, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
@@ -16,6 +18,8 @@ from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.tasks.described import DescribedTask, checked
 from splitfl.tasks.description import describe
 from splitfl.tasks.export import export
+from splitfl.tasks.objectives import objective_of
+from splitfl.tasks.objectives.task import ObjectiveTask
 from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import open_masker
 
@@ -24,7 +28,7 @@ def load(job: ResolvedJob, run: Path | None, data_state: DataState | None) -> De
     job = checked(job, "added_tokens")
     config, reads = job.config, job.party.reads
     files = open_pretrained(config, tokenizer.FILES if reads else [], described=True)
-    dataset = open_text_dataset(job, run, files, data_state) if run and reads else None
+    dataset = _open(job, run, files, data_state) if run and reads else None
     if config.model.family != TRANSFORMERS:
         vocab_size = dataset.tokenizer.vocab_size if dataset else None
         job = resolve(with_sizes(config, files, vocab_size), job.party.name, job.mode)
@@ -33,7 +37,8 @@ def load(job: ResolvedJob, run: Path | None, data_state: DataState | None) -> De
     if dataset and files and config.model.added_tokens is None:
         job = job.with_settings({"model.added_tokens": _added_tokens(job.config, dataset, files, data_state) or None})
 
-    task = DescribedTask(TASK, job, files, dataset)
+    objective = objective_of(config.train)
+    task = ObjectiveTask(objective, job, files, dataset, run) if objective else DescribedTask(TASK, job, files, dataset)
     model, length = task.model, config.data.seq_length
     if 0 < model.positions < length:
         raise InputError(f"data.seq_length ({length}) exceeds the model's {model.positions} positions", public=True)
@@ -50,27 +55,36 @@ def load(job: ResolvedJob, run: Path | None, data_state: DataState | None) -> De
     return task
 
 
-def open_dataset(job: ResolvedJob, run: Path, data_state: DataState | None) -> TextDataset:
-    return open_text_dataset(job, run, open_pretrained(job.config, tokenizer.FILES, described=True), data_state)
+def open_dataset(job: ResolvedJob, run: Path, data_state: DataState | None) -> TextDataset | Answers:
+    return _open(job, run, open_pretrained(job.config, tokenizer.FILES, described=True), data_state)
 
 
 def open_text_dataset(
     job: ResolvedJob, run: Path, files: Pretrained | None, data_state: DataState | None
 ) -> TextDataset:
-    base = None
-    if files:
-        own = files.folder / tokenizer.FILE
-        base = Base(str(own) if own.exists() else None, files.eod_id, files.stated.get("vocab_size"))
-    return TextDataset(job, run, base, data_state, masker=open_masker(job, run, data_state))
+    return TextDataset(job, run, _base(files), data_state, masker=open_masker(job, run, data_state))
 
 
-def _added_tokens(config: Config, dataset: TextDataset, files: Pretrained, data_state: DataState | None) -> list[int]:
+def _open(job: ResolvedJob, run: Path, files: Pretrained | None, data_state: DataState | None) -> TextDataset | Answers:
+    if objective := objective_of(job.config.train):
+        return Answers(job, run, objective.reader, _base(files), data_state, open_masker(job, run, data_state))
+    return open_text_dataset(job, run, files, data_state)
+
+
+def _base(files: Pretrained | None) -> Base | None:
+    if not files:
+        return None
+    own = files.folder / tokenizer.FILE
+    return Base(str(own) if own.exists() else None, files.eod_id, files.stated.get("vocab_size"))
+
+
+def _added_tokens(config: Config, dataset: Tokenised, files: Pretrained, data_state: DataState | None) -> list[int]:
     rows = describe(config).vocab_size
     if config.model.family != TRANSFORMERS:
         return dataset.added_tokens(rows)
     # A model's own tokenizer may list a token that only its larger versions have, as Gemma 3's does for images.
     is_its_own = dataset.tokenizer_name == str(files.folder / tokenizer.FILE)
-    is_unused = all(corpus.contents.max_id < rows for corpus in dataset.corpora.values())
+    is_unused = dataset.max_id < rows
     if is_its_own and (is_unused or config.privacy.dp):  # There, no one record may decide which rows are trained.
         return []
     return [] if migrations.began_without_added_tokens(data_state) else dataset.added_tokens(rows)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import pkgutil
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from splitfl.core.errors import InputError
@@ -14,6 +15,7 @@ from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.models import auto
 from splitfl.models.auto import AutoModel
 from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.tasks.objectives import objective_of
 from splitfl.tasks.spec import TaskSpec
 from splitfl.tasks.task import PRETRAINED_ENDS, Dataset, Task
 
@@ -38,10 +40,12 @@ def task_of(config: Config) -> TaskSpec:
     model = config.model
     if model.task and model.task not in auto_models():
         raise InputError(f"model.task should be one of {', '.join(auto_models())}", public=True)
-    if model.is_custom:
-        return tasks()[CUSTOM]
-    task = tasks()[str(model.family) if model.is_tabular else model.task or CAUSAL_LM]
-    return _sibling(task, model.problem_type) if model.problem_type else task
+    task = tasks()[CUSTOM if model.is_custom else str(model.family) if model.is_tabular else model.task or CAUSAL_LM]
+    if objective := objective_of(config.train):
+        if task.name != CAUSAL_LM:
+            raise InputError("train.objective is for a language model that continues texts; remove it", public=True)
+        return replace(task, unit=objective.unit)
+    return _sibling(task, model.problem_type) if model.problem_type and not model.is_custom else task
 
 
 def _sibling(task: TaskSpec, problem_type: str) -> TaskSpec:

@@ -15,7 +15,7 @@ from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Layout, Lazy, Tensors, TensorType
 from splitfl.data import rare_classes
 from splitfl.data.labelled import Labelled
-from splitfl.engines.stage import Stage, StageSpec
+from splitfl.engines.stage import MicroBatch, Stage, StageSpec
 from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.job.schema import CAUSAL_LM
@@ -169,6 +169,17 @@ class Task(ABC):
         layout = {name: TensorType(self._dtype(name), one.shape) for name, one in self.spec.parameters.items()}
         weights = Lazy(layout, lambda name: self._initial(name, secret)) | self._pretrained
         return weights | read_tensors(self.pretrained_ends) if self.pretrained_ends else weights
+
+    def first_optimizer_state(self, first_weights: Lazy) -> Lazy:
+        return Lazy.of({})
+
+    def micro_batch(self, micro: MicroBatch, inputs: Tensors) -> MicroBatch:
+        """As the stage is to know it, once its inputs are there."""
+        return micro
+
+    def with_loss(self, micro: MicroBatch, batch: Any, rows: range, share: float) -> MicroBatch:
+        """At the head, whose stage otherwise takes its own loss."""
+        return micro
 
     def save_base(self, folder: Path) -> None:
         draft = folder / f".{BASE}"

@@ -1,9 +1,8 @@
 """The owner's text, as the embedding and the head each read it."""
 
 from collections.abc import Iterator, Mapping
-from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,30 +14,21 @@ from splitfl.data.text import preview, sources
 from splitfl.data.text.columns import Columns
 from splitfl.data.text.corpus import Corpus, open_corpus
 from splitfl.data.text.demo import DemoText
-from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.sources import CorpusFile, Source
-from splitfl.data.text.tokenizer import BYTES, FILE, TEMPLATE, TOOL_TEMPLATE, SubwordTokenizer, open_tokenizer
+from splitfl.data.text.tokenised import Base, Tokenised
+from splitfl.data.text.tokenizer import SubwordTokenizer
 from splitfl.data.text.writer import Contents
-from splitfl.job.fingerprint import Fingerprint
 from splitfl.job.resolved import ResolvedJob
 from splitfl.privacy import masking
 from splitfl.privacy.dp import refusals
 from splitfl.runs.checkpoints import migrations
-from splitfl.runs.checkpoints.data_state import CHAT_DATE, DataState
+from splitfl.runs.checkpoints.data_state import DataState
 
 if TYPE_CHECKING:
     from splitfl.privacy.masking.masker import Masker
 
 
-class Base(NamedTuple):
-    """What a pretrained model says about its text."""
-
-    tokenizer: str | None
-    eod_id: int | None
-    vocab_size: int | None = None
-
-
-class TextDataset:
+class TextDataset(Tokenised):
     def __init__(
         self,
         job: ResolvedJob,
@@ -50,30 +40,15 @@ class TextDataset:
     ) -> None:
         """`data_state` is what `data_state()` gave for the run's checkpoints, if it has any."""
         config, data = job.config, job.data
-        self._job, self._config, self._base, self.masker = job, config, base, masker
+        self._job = job
         self._columns = Columns.of(job, migrations.began_earlier(data_state))
-        self._lasting = migrations.lasting_state(data_state or {}) | migrations.reader_marks(data_state)
-        self._day = date.today()
-        if data_state and CHAT_DATE in data_state:
-            self._day = date.fromisoformat(data_state[CHAT_DATE])
         # What the user should know of what is not read, or is cut or dropped.
         self.warnings: list[str] = []
         # By key: the files that are read, and what else lies in their folders.
         self._files: dict[str, tuple[list[Path], list[Path]]] = {}
         found = {key: self._find(key, run, demo_name) for key in discovery.keys_to_read(job, not demo_name)}
         has_text = any(source.is_text for group in found.values() for source in group)
-        self.tokenizer_name = data.tokenizer or (base and base.tokenizer) or None
-        if has_text and base and not self.tokenizer_name:
-            raise InputError(f"{config.model.pretrained} has no {FILE}; set data.tokenizer to the one that it needs")
-        self.tokenizer = open_tokenizer(self.tokenizer_name or BYTES, data.chat_template, self._fixed_rows())
-        self.tokenizer_name = self.tokenizer_name or (BYTES if has_text else None)
-        candidates = (data.eod_id, self.tokenizer.eod_id if self.tokenizer_name else None, base and base.eod_id)
-        self.eod_id = next((id_ for id_ in candidates if isinstance(id_, int)), None)
-        if self.eod_id is None and has_text:
-            self.warnings.append(
-                "The tokenizer has no end-of-document token, so documents run together. Set data.eod_id."
-            )
-        self.encoder = Encoder(self.tokenizer, data, self.eod_id, self._day, masker, not self._columns.began_earlier)
+        super().__init__(job, base, data_state, masker, has_text)
         self.corpora: dict[str, Corpus] = {}
         cache = discovery.cache_folder(config, run)
         for key, group in found.items():
@@ -85,40 +60,11 @@ class TextDataset:
             for name, corpus in zip((key, "data.eval"), parts, strict=False):
                 self._add(name, corpus, group[0].name, "data.eval_fraction" if fraction else None)
         self._sampler = Sampler.of(job, self.rows("data.train"), LastBatch.SHORT)
-        if self.has_chats and self.encoder.template.end_of_turn is None:
-            self.warnings.append(
-                "The chat template ends an answer with no token of its own, so generation will not stop there."
-                " End each answer with {{ eos_token }} in data.chat_template, or add its marker to the tokenizer."
-            )
+        self.warnings += self.tokenizer_warnings()
 
-    def check_vocabulary(self, size: int) -> None:
-        if self.eod_id is not None and self.eod_id >= size:
-            raise InputError(f"data.eod_id {self.eod_id} is outside the vocabulary (model.vocab_size is {size})")
-        for corpus in self.corpora.values():
-            if corpus.contents.max_id >= size:
-                raise InputError(
-                    f"{corpus.contents.max_id_source} holds the id {corpus.contents.max_id}, which is outside the"
-                    f" vocabulary (model.vocab_size is {size}); check data.tokenizer, or raise model.vocab_size"
-                )
-
-    def added_tokens(self, rows: int) -> list[int]:
-        """The ids of the tokenizer's added tokens that a pretrained model, whose table has `rows`, has not learnt."""
-        if migrations.NO_ADDED_TOKENS in self._lasting or not self.tokenizer_name:
-            return []
-        theirs = self._base and self._base.tokenizer
-        own = SubwordTokenizer(Path(theirs)) if theirs and theirs != self.tokenizer_name else None
-        return [
-            id_
-            for id_, text in sorted(self.tokenizer.added_tokens.items())
-            if id_ >= rows or (own and not own.token(id_))
-        ]
-
-    def save_tokenizer(self, folder: Path) -> None:
-        """With the chat template that training used."""
-        self.tokenizer.save(folder)
-        if self._config.data.chat_template or (self.has_chats and not self.tokenizer.chat_templates):
-            (folder / TOOL_TEMPLATE).unlink(missing_ok=True)
-            (folder / TEMPLATE).write_text(self.encoder.template.source, encoding="utf-8")
+    @property
+    def tallies(self) -> list[Contents]:
+        return [corpus.contents for corpus in self.corpora.values()]
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         tokenizer = self.tokenizer if self.tokenizer_name else None
@@ -128,16 +74,10 @@ class TextDataset:
             for key, corpus in self.corpora.items()
         }
 
-    @property
-    def has_chats(self) -> bool:
-        return any(corpus.contents.chats for corpus in self.corpora.values())
-
     def data_state(self) -> DataState:
         """What the two readers of the data must agree on. It stays on the owner's side."""
         digests = {key: corpus.contents.digest for key, corpus in self.corpora.items()}
-        day = {CHAT_DATE: self._day.isoformat()} if self.has_chats and self.encoder.template.uses_the_date else {}
-        mask = self.masker.data_state() if self.masker else {}
-        return mask | {"data.eod_id": str(self.eod_id), "data.eval": "none"} | digests | self._lasting | day
+        return self.tokenizer_state() | {"data.eval": "none"} | digests
 
     def readings(self) -> dict[str, migrations.Reading]:
         """By key: what its rows were made from."""
@@ -159,9 +99,6 @@ class TextDataset:
             for key, corpus in self.corpora.items()
         }
 
-    def common_fingerprint(self) -> Fingerprint:
-        return {"data.tokenizer": self.tokenizer.identity, "data.eod_id": str(self.eod_id)}
-
     def rows(self, key: str) -> int:
         return self.corpora[key].contents.rows if key in self.corpora else 0
 
@@ -176,12 +113,6 @@ class TextDataset:
 
     def batch(self, key: str, indices: list[int], size: int) -> Batch:
         return Batch.from_rows(self.corpora[key].read(indices, size), self._config.data.eod_reset)
-
-    def _fixed_rows(self) -> int | None:
-        """Of an embedding table that cannot grow for added tokens. Zero if it has only those of tokenizer.json."""
-        if migrations.NO_ADDED_TOKENS not in self._lasting:
-            return None
-        return self._config.model.vocab_size or (self._base and self._base.vocab_size) or 0
 
     def _find(self, key: str, run: Path, demo_name: str | None) -> list[Source]:
         if not getattr(self._job.data, key.removeprefix("data.")):

@@ -101,6 +101,19 @@ class Encoder:
         masked = self.masker.mask_json(text, document)
         return ids if masked == text else self._ids([masked])[0]
 
+    def prompts(self, asked: Sequence[Example], on_text: OnText) -> list[Encoded]:
+        """Of examples that are masked and have no answer. No token counts."""
+        found = []
+        for one in asked:
+            text = self._needed(
+                one.prompt if isinstance(one, Pair) else self.template.prompt(one.messages, one.keywords)
+            )
+            (ids,) = self._ids([text])
+            on_text(text, ids, one.place)
+            framed = self._framed(ids, opens=isinstance(one, Pair), ends=False)
+            found.append((np.array(framed, np.int64), np.zeros(len(framed), bool)))
+        return found
+
     def _pairs(self, pairs: list[Pair], on_note: OnNote, on_text: OnText) -> list[Encoded]:
         found, pairs = [], list(map(self._needed_pair, pairs))
         prompts = self._ids([pair.prompt for pair in pairs])

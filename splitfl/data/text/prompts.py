@@ -60,7 +60,7 @@ def _in_table(path: Path, columns: Columns, on_note: Callable[[str], None]) -> I
         place, own = record.place(path), _for_record(columns, record.value)
         cells = own.cells(record.value, place)
         fields = own.fields(cells, place)
-        asked = _asked(fields, own)
+        asked = asked_in(fields, own.key)
         left = {key: cell for key, cell in cells.items() if key not in fields.used | _ANSWER_FIELDS | {"id"}}
         filled = {key: cell for key, cell in left.items() if cell not in ("", [], {})}
         own.check(filled, asked, place, has_answer=False)
@@ -80,7 +80,7 @@ def _for_record(columns: Columns, value: Any) -> Columns:
     return columns._replace(schema=columns.schema._replace(fields=fields))
 
 
-def _asked(fields: Fields, columns: Columns) -> str | Pair | Chat:
+def asked_in(fields: Fields, columns_key: str) -> str | Pair | Chat:
     """With no answer. A plain text is continued as it stands."""
     if not fields.has("prompt") and records.shape_of(fields) == "text":
         return fields.text("text")
@@ -93,7 +93,7 @@ def _asked(fields: Fields, columns: Columns) -> str | Pair | Chat:
     if asked is None:
         raise InputError(
             f"{fields.place} should have a prompt, a text, an instruction or messages,"
-            f" but it has {', '.join(fields) or 'nothing':.200}; name the prompts' column in {columns.key}"
+            f" but it has {', '.join(fields) or 'nothing':.200}; name the prompts' column in {columns_key}"
         )
     if isinstance(asked, str):
         return Pair(asked, "", fields.place)

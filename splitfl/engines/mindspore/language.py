@@ -20,7 +20,7 @@ from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.mindspore import LOCK, autograd, cells, layers
 from splitfl.engines.mindspore.stage import MindSporeStage
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import LanguageStageSpec, MicroBatch, loss_chunks
+from splitfl.engines.stage import AnswerLoss, LanguageStageSpec, MicroBatch, loss_chunks
 from splitfl.models.families import QUERY_LAYER, QUERY_TABLE, family_of, output_table
 from splitfl.models.partition import LORA_A
 
@@ -128,8 +128,16 @@ class LanguageStage(MindSporeStage):
                 x, room = ops.stop_gradient(output), room - segment.kept_bytes
         if not self._spec.part.scores:
             return {HIDDEN: x.asnumpy().reshape(shape).copy()}, Trace(taken, shape, None, wanted)
-        losses, seed = self._score(x, inputs[LABELS].reshape(-1), inputs[WEIGHTS].reshape(-1), micro.training)
-        return {LOSSES: losses.reshape(shape[:2])}, Trace(taken, shape, seed, wanted)
+        labels, weights = inputs[LABELS].reshape(-1), inputs[WEIGHTS].reshape(-1)
+        if not micro.loss:
+            losses, seed = self._score(x, labels, weights, micro.training)
+            losses = losses.reshape(shape[:2])
+        elif micro.loss.takes_logits:
+            losses, seed = self._score_logits(x, weights != 0, micro.loss, micro.training)
+        else:
+            losses, weights = micro.loss.weigh(self._score(x, labels, weights, False)[0], weights)
+            seed = self._score(x, labels, weights, True)[1] if micro.training else None
+        return {LOSSES: losses}, Trace(taken, shape, seed, wanted)
 
     def _backward(self, kept: Trace, gradients: Tensors) -> Tensors:
         gradient = Tensor(gradients[HIDDEN].reshape(-1, kept.shape[-1])) if gradients else kept.seed
@@ -185,6 +193,20 @@ class LanguageStage(MindSporeStage):
             if gradients[1:]:
                 self._accumulate(name, gradients[1])
         return np.concatenate(losses), ops.cat(onward) if training else None
+
+    def _score_logits(
+        self, x: Tensor, counted: np.ndarray, loss: AnswerLoss, training: bool
+    ) -> tuple[np.ndarray, Tensor | None]:
+        name = output_table(self._model)
+        logits = ops.matmul(x, self.values[name].T).asnumpy()
+        losses, of_counted = loss.function(logits[counted])
+        if not training:
+            return losses, None
+        gradient = np.zeros_like(logits)
+        gradient[counted] = of_counted
+        if self._spec.parameters[name].trained:
+            self._accumulate(name, ops.matmul(Tensor(gradient).T, x))
+        return losses, ops.matmul(Tensor(gradient), self.values[name])
 
     def _segments(self, places: _Places, micro: MicroBatch | None) -> Iterator[Segment]:
         """Without a micro-batch, the layers use their cache."""

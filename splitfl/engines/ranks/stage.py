@@ -59,6 +59,9 @@ class DataParallelStage:
     def swap_averages(self, latest: bool = False) -> None:
         self._order("swap", latest=latest)
 
+    def swap_reference(self) -> None:
+        self._order("reference")
+
     def keep_best(self) -> None:
         self._order("keep")
 

@@ -10,7 +10,7 @@ from splitfl.engines.group import Group
 from splitfl.engines.messages import Message, deal, tell
 from splitfl.engines.ranks.rows import Shares
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Decoding, MicroBatch, Stage, StageSpec, Update, build_stage
+from splitfl.engines.stage import Decoding, HasReference, MicroBatch, Stage, StageSpec, Update, build_stage
 
 
 class Worker:
@@ -44,6 +44,9 @@ class Worker:
                 stage.apply(Update(**fields))
             case "swap":
                 stage.swap_averages(fields["latest"])
+            case "reference":
+                assert isinstance(stage, HasReference)
+                stage.swap_reference()
             case "keep":
                 stage.keep_best()
             case "discard":

@@ -4,17 +4,56 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from splitfl.core.tensors import LABELS, WEIGHTS, Tensors
-from splitfl.engines.stage import StageSpec, loss_chunks
-from splitfl.engines.torch.device import Device
+from splitfl.engines.stage import AnswerLoss, StageSpec, loss_chunks
+from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.matmul import linear
 
 # What a model does to some tokens' products with its table to make them logits, such as adding a bias or capping them.
 Finish = Callable[[Tensor], Tensor]
 # Autograd keeps several copies of what a `Finish` is given. Of this part of a chunk, they are less than one chunk.
 _FINISHED_PARTS = 32
+
+
+def head_loss(
+    loss: AnswerLoss | None,
+    hidden: Tensor,
+    table: Tensor,
+    inputs: Tensors,
+    device: Device,
+    spec: StageSpec,
+    finish: Finish | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `cross_entropy`, or with that loss in its place."""
+    if not loss:
+        return cross_entropy(hidden, table, inputs, device, spec, finish)
+    if loss.takes_logits:
+        return _of_logits(loss, hidden, table, device.tensor(inputs[WEIGHTS] != 0), device, finish)
+    # A token's gradient is in proportion to its weight. So unless a weight's gradient sums them, one pass is enough.
+    training, sums_tokens = torch.is_grad_enabled(), table.requires_grad or finish is not None
+    with torch.set_grad_enabled(training and not sums_tokens):
+        cross_entropies, onward = cross_entropy(hidden, table, inputs, device, spec, finish)
+    losses, weights = loss.weigh(to_array(cross_entropies), inputs[WEIGHTS])
+    if training and sums_tokens:
+        _, onward = cross_entropy(hidden, table, inputs | {WEIGHTS: weights}, device, spec, finish)
+    elif training:
+        onward = onward * device.tensor(weights)[..., None]
+    return device.tensor(losses), onward
+
+
+def _of_logits(
+    loss: AnswerLoss, hidden: Tensor, table: Tensor, counted: Tensor, device: Device, finish: Finish | None
+) -> tuple[Tensor, Tensor]:
+    leaf = hidden.detach().requires_grad_()
+    products = F.linear(leaf[counted].to(device.dtype), table.to(device.dtype)).float()
+    logits = finish(products) if finish else products
+    losses, gradient = loss.function(to_array(logits))
+    if logits.requires_grad:
+        logits.backward(device.tensor(gradient).to(logits.dtype))
+    return device.tensor(losses), torch.zeros_like(hidden) if leaf.grad is None else leaf.grad
 
 
 def cross_entropy(

@@ -79,6 +79,8 @@ def _of_the_sums(stored: StoredRun, effort: Effort, owners: int) -> dict[str, An
     public = job.model.pretrained if stored.remote else None
     config = override(reading(job, stored.head_folder), {"model.pretrained": public, "privacy.warmup_steps": 0})
     try:
+        if not config.train.is_supervised:
+            raise NoAttack("the sums of an objective's gradients")
         return attack(
             Subject(config, stored.run, weights, Store(stored.head_folder).data_state(), step, step), effort, owners
         )
@@ -121,7 +123,7 @@ def _attack(subject: Subject, effort: Effort) -> dict[str, Any]:
     if _is_language_model(subject.config):
         attack, note = language.attack, LOWER_BOUND
     try:
-        found = attack(subject, effort)
+        found = attack(subject.supervised(), effort)
     except NoAttack as what:
         return {"step": subject.step, "recovered": None, "note": f"splitfl has no attack on {what}."}
     return {"step": subject.step, **found, "delta": budget.DELTA, "note": note}

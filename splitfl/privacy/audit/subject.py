@@ -7,9 +7,10 @@ from typing import NamedTuple
 from splitfl.core.tensors import Lazy
 from splitfl.data.batches import batches_in
 from splitfl.job.load import Settings, override
-from splitfl.job.schema import Config, Federation
+from splitfl.job.schema import DPO, KTO, SFT, Config, Federation
 from splitfl.job.topology import topology_of
 from splitfl.runs.checkpoints.data_state import DataState
+from splitfl.tasks.objectives import objective_of
 
 
 class NoAttack(Exception):
@@ -37,10 +38,24 @@ class Subject(NamedTuple):
     # How many steps the provider has watched, and the fewest times that it has seen a row.
     steps_sent: int
     sendings: int = 1
+    # How often a step sends each of its rows.
+    copies: int = 1
+
+    def supervised(self) -> "Subject":
+        """Preferences are attacked as their prompts with the good answers. A step sends each several times."""
+        objective = objective_of(self.config.train)
+        if not objective:
+            return self
+        if self.config.train.objective not in (DPO, KTO):
+            raise NoAttack("sampled answers, or on the gradients of your own loss")
+        config = override(self.config, {"train.objective": SFT, "train.beta": None})
+        return self._replace(config=config, copies=objective.sequences * objective.forwards)
 
     def epochs(self, rows: int) -> int:
         """How often the provider sees each of that many training rows."""
-        return max(self.sendings, math.ceil(self.steps_sent / batches_in(rows, self.config.train.batch_size)))
+        return self.copies * max(
+            self.sendings, math.ceil(self.steps_sent / batches_in(rows, self.config.train.batch_size))
+        )
 
 
 def on_this_cpu(config: Config, **local: object) -> Config:

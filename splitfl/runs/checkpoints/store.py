@@ -13,7 +13,7 @@ from pydantic import Field
 from splitfl.core import files
 from splitfl.core.errors import RunError, reason
 from splitfl.core.tensor_file import read_tensors, write_tensors
-from splitfl.core.tensors import AVERAGE, BEST, Lazy
+from splitfl.core.tensors import AVERAGE, BEST, REFERENCE, Lazy
 from splitfl.runs.checkpoints import migrations
 from splitfl.runs.checkpoints.data_state import DataState
 from splitfl.runs.checkpoints.record import Damaged, Digest, Record, Step, Versioned, read_record
@@ -121,6 +121,11 @@ class Store:
         prefix = f"{BEST}." if any(key.startswith(f"{BEST}.") for key in state) else f"{AVERAGE}."
         layout = {key.removeprefix(prefix): kind for key, kind in state.layout.items() if key.startswith(prefix)}
         return Lazy(layout, lambda name: state[prefix + name])
+
+    def reference(self, step: int) -> Lazy:
+        """The part of the optimizer's state that holds an objective's reference model."""
+        state = self.optimizer(step)
+        return state.only(key for key in state if key.startswith(f"{REFERENCE}."))
 
     def frozen(self, step: int) -> Lazy:
         digest = self.progress(step).frozen

@@ -12,6 +12,7 @@ from splitfl.job import saved
 from splitfl.job.fingerprint import first_difference
 from splitfl.job.load import override
 from splitfl.job.names import PROVIDER
+from splitfl.job.resolved import Mode
 from splitfl.privacy.secret import Secret
 from splitfl.reporting import history, links
 from splitfl.runs.checkpoints import lineage, migrations, shared_weights
@@ -70,7 +71,8 @@ class Checkpointer:
         return any(id_.startswith("data.eval") for id_ in self._corrections or {})
 
     def start(self) -> None:
-        self._stage.load(self._sharing(self._task.first_weights(self.secret)), Lazy.of({}))
+        weights = self._task.first_weights(self.secret)
+        self._stage.load(self._sharing(weights), self._task.first_optimizer_state(weights))
         self.cell, self.step, self.updates = LossScaleCell(self._task.spec.local), 0, 0
         self._frozen_digest = self._stored = None
         self._task.resume({})
@@ -89,7 +91,7 @@ class Checkpointer:
                 self._check_fit(weights)
                 if self.read_only and self._task.config.keeps_other_weights:
                     weights |= store.averages(step)
-                self._stage.load(self._sharing(weights), Lazy.of({}) if self.read_only else store.optimizer(step))
+                self._stage.load(self._sharing(weights), self._optimizer_state(step))
             pin.release()
         except Damaged as damage:
             log.warning("%s", damage)
@@ -141,6 +143,12 @@ class Checkpointer:
             return pb.Released()
         self._mirror.update(keep, self.run_id)
         return pb.Released(mirrors=True, pending=keep - self._mirror.copied)
+
+    def _optimizer_state(self, step: int) -> Lazy:
+        if not self.read_only:
+            return self._store.optimizer(step)
+        is_needed = self._task.job.mode is Mode.EVALUATE and not self._task.config.train.is_supervised
+        return self._store.reference(step) if is_needed else Lazy.of({})
 
     def _check_dp(self, progress: Progress) -> None:
         """An owner does not rely on the scheduler to refuse this."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -41,10 +41,13 @@ class Flow:
 
     def train(self, step: int, batch: int, stage: ScaledStage) -> pb.Vote:
         """The vote has what a head knows of the loss."""
+        dataset = self._task.dataset
+        return self.train_on(step, dataset.training_batch(batch) if dataset else None, stage)
+
+    def train_on(self, step: int, rows: Any, stage: ScaledStage) -> pb.Vote:
         task, began = self._task, time.monotonic()
         count = task.config.train.micro_batches
         order = schedule.training(self._mailbox.topology, task.party.name, count, self._in_flight(), self._returns_rows)
-        rows = task.dataset.training_batch(batch) if task.dataset else None
         work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, batch=rows)
         score = work.run(order)
         self._step_seconds = time.monotonic() - began
@@ -56,10 +59,20 @@ class Flow:
         _RecordsRun(self._task, self._mailbox, self._defences, stage, step, batch, micro).run(order)
 
     def evaluate(self, step: int, stage: ScaledStage, batches: Mapping[int, range], metrics: Metrics) -> pb.Score:
+        return self.evaluate_on(step, stage, batches, metrics, self.held_out)
+
+    def held_out(self, index: int) -> Any:
+        assert self._task.dataset
+        return self._task.dataset.evaluation_batch(index, self._task.config.train.evaluation_size)
+
+    def evaluate_on(
+        self, step: int, stage: ScaledStage, batches: Mapping[int, range], metrics: Metrics, read: Callable[[int], Any]
+    ) -> pb.Score:
+        """`read` gives the micro-batch of that number."""
         task = self._task
         in_flight = task.config.wire.in_flight or 2 * MIN_IN_FLIGHT
         order = schedule.evaluation(self._mailbox.topology, task.party.name, batches, in_flight)
-        work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, metrics=metrics, probe=self._probe)
+        work = _ScheduleRun(task, self._mailbox, self._defences, stage, step, None, read, metrics, self._probe)
         return work.run(order)
 
     @property
@@ -79,7 +92,7 @@ class Flow:
 
 
 class _ScheduleRun:
-    """One training step on that `batch` or, given `metrics` to add to, one range of an evaluation."""
+    """One training step on that `batch` or, given `read` and `metrics` to add to, one range of an evaluation."""
 
     def __init__(
         self,
@@ -89,6 +102,7 @@ class _ScheduleRun:
         stage: ScaledStage,
         step: int,
         batch: Any = None,
+        read: Callable[[int], Any] | None = None,
         metrics: Metrics | None = None,
         probe: LabelProbe | None = None,
     ) -> None:
@@ -99,7 +113,7 @@ class _ScheduleRun:
         train = task.config.train
         self._rows = micro_batches(train.batch_size, train.micro_batches)
         self._score = pb.Score()
-        self._training_batch = batch
+        self._training_batch, self._evaluation_batch = batch, read
         self._inputs: Lookup | None = None
         # The routes along which the gradients were asked for.
         self._asked = set(self._route_numbers if task.asks_for_gradients else ())
@@ -143,7 +157,7 @@ class _ScheduleRun:
         if not (onward := route.out_of(self._name)):
             self._add_loss(action, micro, rows, inputs)
             return
-        outputs = self._stage.forward(micro, inputs)
+        outputs = self._stage.forward(self._task.micro_batch(micro, inputs), inputs)
         if onward.defends_activations:
             if self._training:
                 self._undefended[micro.index] = outputs
@@ -218,6 +232,7 @@ class _ScheduleRun:
     def _add_loss(self, action: Action, micro: MicroBatch, rows: range, inputs: Tensors) -> None:
         batch = self._batch(action)
         targets, counted = batch.targets(rows, self._share()), batch.counted[rows.start : rows.stop]
+        micro = self._task.with_loss(self._task.micro_batch(micro, inputs | targets), batch, rows, self._share())
         outputs = self._stage.forward(micro, inputs | targets)
         if self._metrics and self._probe:
             self._probe.observe(self._metrics, outputs, targets, lambda own: self._stage.forward(micro, inputs | own))
@@ -231,9 +246,7 @@ class _ScheduleRun:
         return self._stage.scale / self.loss_divisor if self._training else 1.0
 
     def _batch(self, action: Action) -> Any:
-        assert self._task.dataset
-        size = self._task.config.train.evaluation_size
-        return self._training_batch or self._task.dataset.evaluation_batch(action.micro_batch, size)
+        return self._evaluation_batch(action.micro_batch) if self._evaluation_batch else self._training_batch
 
     def _micro_batch(self, action: Action) -> MicroBatch:
         """As the stage knows it. The routes' batches follow one another, as the rows of one batch would."""

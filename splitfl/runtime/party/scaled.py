@@ -47,12 +47,20 @@ class ScaledStage:
         """Finite gradients can still overflow in a sum that the party makes of them."""
         self.overflowed |= not self._received_overflow and not all_finite(totals)
 
+    @property
+    def is_sound(self) -> bool:
+        return not (self.overflowed or self._received_overflow)
+
+    def spoil(self) -> None:
+        """What is not finite has come here by another way, so the step is to be skipped."""
+        self._received_overflow = True
+
     def squared_norms(self, group: str) -> dict[str, float]:
         """Ends the step. Not finite if anything overflowed here, or before it came here."""
         with self._stopwatch.span("compute", "norm"):
             squares = self.stage.squared_norms(self.scale)
         self.overflowed |= not math.isfinite(sum(squares.values()))
-        return {group: math.inf} if self.overflowed or self._received_overflow else squares
+        return squares if self.is_sound else {group: math.inf}
 
     def _pass_on(self, result: Tensors, from_sound: bool) -> Tensors:
         if not from_sound:

@@ -25,8 +25,10 @@ from splitfl.runtime.party.checkpointer import Checkpointer
 from splitfl.runtime.party.dp_flow import DpFlow
 from splitfl.runtime.party.flow import Flow
 from splitfl.runtime.party.gate import Gate
+from splitfl.runtime.party.objective_flow import ObjectiveFlow
 from splitfl.runtime.party.scaled import ScaledStage
 from splitfl.tasks.metrics import Metrics
+from splitfl.tasks.objectives.task import ObjectiveTask
 from splitfl.tasks.task import BASE, Task
 from splitfl.transport.mailbox import Mailbox
 from splitfl.transport.wire import frames
@@ -71,7 +73,10 @@ class Worker:
         self.task, self.state, self.mailbox, self.control = task, state, mailbox, control
         self._build_stage, self._given_metrics, self._gate = build_stage, metrics, gate or Gate()
         self._defences = Defences(task.config, state.secret, task.rows_are_vectors)
-        self._flow = Flow(task, mailbox, self._defences)
+        if isinstance(task, ObjectiveTask):
+            self._flow: Flow = ObjectiveFlow(task, mailbox, self._defences)
+        else:
+            self._flow = Flow(task, mailbox, self._defences)
         self.log = SiteLog(task.party.name)
         self._warned = state.read_only or not advises
         self._is_built = self._partner_has_seed = False

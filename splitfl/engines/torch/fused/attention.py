@@ -22,6 +22,7 @@ class Attention:
         self._positions, self._model, self._device, self._visible = positions, model, device, visible
         visible = visible or functools.partial(sequence.visible, positions)
         self._mask = functools.cache(lambda window: device.tensor(visible(window)))
+        self._needs_mask = bool(self._visible) or sequence.has_branches(positions)
         self._lengths = np.diff(np.flatnonzero(positions == 0), append=positions.size).tolist()
 
     @functools.cached_property
@@ -33,7 +34,7 @@ class Attention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int) -> Tensor:
         """Of (rows, heads, length, head size). A mask would turn flash attention off, so it is the last resort."""
         rows, _, length, _ = query.shape
-        needs_mask = bool(self._visible) or 0 < window < max(self._lengths)
+        needs_mask = self._needs_mask or 0 < window < max(self._lengths)
         is_packed, is_long = len(self._lengths) > rows, length >= sequence.LONG_ROW
         if is_packed and not (needs_mask or dropout) and (is_long or not query.is_cpu):
             pieces = (x.transpose(1, 2).flatten(0, 1).split(self._lengths) for x in (query, key, value))

@@ -36,7 +36,7 @@ class LanguageModel(nn.Module):
         if not self._spec.part.scores:
             return {HIDDEN: to_array(y)}, Graph({HIDDEN: x}, {HIDDEN: y}, {})
         table = self.get_parameter(output_table(self._spec.model))
-        losses, seed = loss.cross_entropy(y, table, inputs, self._device, self._spec)
+        losses, seed = loss.head_loss(micro.loss, y, table, inputs, self._device, self._spec)
         return {LOSSES: to_array(losses)}, Graph({HIDDEN: x}, {HIDDEN: y}, {HIDDEN: seed})
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:

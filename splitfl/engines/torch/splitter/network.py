@@ -101,8 +101,15 @@ class TransformersNetwork(nn.Module):
         results = outputs
         if self._output_layer:
             table, finish = self._output_layer.table, self._output_layer.finish
-            losses, seeds[HIDDEN] = loss.cross_entropy(outputs[HIDDEN], table, inputs, device, spec, finish)
-            results = {LOSSES: losses + outputs[LOSSES]}
+            losses, seeds[HIDDEN] = loss.head_loss(micro.loss, outputs[HIDDEN], table, inputs, device, spec, finish)
+            if micro.loss:  # An objective is the whole loss, with no term that balances experts.
+                del seeds[LOSSES]
+            results = {LOSSES: losses if micro.loss else losses + outputs[LOSSES]}
+        elif micro.loss:
+            if micro.loss.takes_logits:
+                raise InputError("this architecture cannot give your loss its logits; have it take logprobs")
+            found, weights = micro.loss.weigh(to_array(outputs[LOSSES]), inputs[WEIGHTS])
+            results, seeds = {LOSSES: device.tensor(found)}, {LOSSES: device.tensor(weights)}
         return {name: to_array(x) for name, x in results.items()}, Graph(leaves, outputs, seeds)
 
     def compute(self, given: Given, micro: MicroBatch) -> Given:

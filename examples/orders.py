@@ -1,0 +1,62 @@
+"""Generated data for DPO and GRPO, and a reward that checks an answer. `python -m examples.orders` writes the files."""
+
+import json
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+ITEMS = ("lamp", "kettle", "scarf", "atlas", "umbrella", "teapot", "radio", "blanket")
+DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
+QUESTIONS = (
+    "Where is my {item}? The order is {order}.",
+    "Order {order} has not come. It is a {item}.",
+    "I ordered a {item} on {day}, as order {order}. Any news?",
+)
+HELPFUL = (
+    "I am sorry for the wait. I will look up order {order} now.",
+    "Thank you for asking. Your {item} is order {order}, and I will trace it.",
+    "Let me check on your {item}, order {order}, right away.",
+)
+CURT = ("It will come when it comes.", "Ask again on {day}.", "We are busy. Your {item} can wait.")
+
+
+def preference(draws: random.Random) -> dict[str, Any]:
+    """The worse answer is curt, or it is just as polite and names another order."""
+    facts = {"item": draws.choice(ITEMS), "day": draws.choice(DAYS), "order": draws.randrange(1000, 10_000)}
+    if draws.random() < 0.5:
+        worse = draws.choice(CURT).format(**facts)
+    else:
+        worse = draws.choice(HELPFUL).format(**facts | {"order": draws.randrange(1000, 10_000)})
+    return {
+        "prompt": [{"role": "user", "content": draws.choice(QUESTIONS).format(**facts)}],
+        "chosen": [{"role": "assistant", "content": draws.choice(HELPFUL).format(**facts)}],
+        "rejected": [{"role": "assistant", "content": worse}],
+    }
+
+
+def question(draws: random.Random) -> dict[str, Any]:
+    order, item, price = draws.randrange(1000, 10_000), draws.choice(ITEMS), draws.randrange(10, 100)
+    text = f"Order {order} is a {item} for {price} euros. What is the price? Give only the number."
+    return {"prompt": [{"role": "user", "content": text}], "price": price}
+
+
+def right_price(completions: list[list[dict[str, str]]], price: list[int], **_: Any) -> list[float]:
+    """0 unless the answer's only number is the price. Then it is 1 for that number alone, and less for each word."""
+    rewards = []
+    for (message,), right in zip(completions, price, strict=True):
+        is_right = re.findall(r"\d+", message["content"]) == [str(right)]
+        rewards.append(1 / len(message["content"].split()) if is_right else 0.0)
+    return rewards
+
+
+def write(folder: Path, count: int = 200) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, make in (("preferences", preference), ("questions", question)):
+        draws = random.Random(0)
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(make(draws)) + "\n" for _ in range(count)))
+
+
+if __name__ == "__main__":
+    write(Path("runs"))
+    print("Wrote runs/preferences.jsonl and runs/questions.jsonl.")
