@@ -1,6 +1,7 @@
 """Runs the benchmarks, and with --write puts their tables and plots into docs/."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from benchmarks import (
     kills,
     lora,
     narrow,
+    objectives,
     owners,
     preparation,
     privacy,
@@ -31,6 +33,8 @@ BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "speed": speed.measure,
     "lora": lora.against_peft,
     "chats": lora.against_trl,
+    "dpo": functools.partial(objectives.measure, "dpo"),
+    "grpo": functools.partial(objectives.measure, "grpo"),
     "lora-memory": lora.memory,
     "wire": lora.wire,
     "bf16": speed.measure_bf16,

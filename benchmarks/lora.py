@@ -37,7 +37,7 @@ _BILLION = {
 }
 
 
-def _rate(steps: list[Any]) -> float:
+def rate(steps: list[Any]) -> float:
     """Counted tokens a second, after the first step."""
     seconds, tokens = np.sum(steps[1:], 0)
     return float(tokens / seconds)
@@ -57,13 +57,13 @@ def _theirs(kind: str, model: str, data: Path, micro: int, steps: int) -> float:
         str(steps),
         str(micro),
     ]
-    return _rate(json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL).splitlines()[-1]))
+    return rate(json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL).splitlines()[-1]))
 
 
 def _ours(job: dict[str, Any], steps: int) -> float:
     with running.scratch() as folder:
         outcome = running.launch(folder / "run", job | {"train.steps": steps})
-    return _rate([(step.seconds, step.tokens) for step in outcome.steps])
+    return rate([(step.seconds, step.tokens) for step in outcome.steps])
 
 
 def _field(kind: str, title: str, job: dict[str, Any], counts: tuple[int, ...]) -> dict[str, Contender]:

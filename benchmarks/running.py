@@ -59,8 +59,8 @@ def scratch() -> Iterator[Path]:
         yield Path(name)
 
 
-def start(run: Path, settings: dict[str, Any], *options: str, command: str = "launch") -> psutil.Popen:
-    if settings.get("model.pretrained"):
+def start(run: Path, settings: dict[str, Any], *options: str, command: str = "launch", fitted: bool = False) -> psutil.Popen:
+    if settings.get("model.pretrained") and not fitted:
         settings = _UNFITTED | settings
     pairs = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
     with run.with_suffix(".log").open("a") as log:

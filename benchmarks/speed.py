@@ -104,6 +104,7 @@ def compare(
     rounds: int,
     a_token: float = 0.0,
     docs: Path | None = None,
+    unit: str = "tokens a second",
 ) -> str:
     """`a_token` is the operations that one takes, from which the share of the machine's peak follows."""
     chosen = {}
@@ -128,7 +129,7 @@ def compare(
         + ([f"{medians[name] * a_token / machine.matmul_peak():.0%}"] if a_token else [])
         for name, contender in field.items()
     ]
-    header = ["contender", "setting", "tokens a second", "ratio (range over the rounds)"] + ["of the peak"] * bool(
+    header = ["contender", "setting", unit, "ratio (range over the rounds)"] + ["of the peak"] * bool(
         a_token
     )
     peak = f", whose matmul peak is {machine.matmul_peak() / 1e9:.0f} GFLOPS" if a_token else ""

@@ -1,8 +1,9 @@
-"""Generated data for DPO and GRPO, and a reward that checks an answer. `python -m examples.orders` writes the files."""
+"""Made-up data for DPO and GRPO, and a reward that checks an answer: python -m examples.orders FOLDER"""
 
 import json
 import random
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +52,11 @@ def right_price(completions: list[list[dict[str, str]]], price: list[int], **_: 
 
 
 def write(folder: Path, count: int = 200) -> None:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, make in (("preferences", preference), ("questions", question)):
         draws = random.Random(0)
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(make(draws)) + "\n" for _ in range(count)))
 
 
 if __name__ == "__main__":
-    write(Path("runs"))
-    print("Wrote runs/preferences.jsonl and runs/questions.jsonl.")
+    write(Path(sys.argv[1]))

@@ -50,6 +50,8 @@ class Run(NamedTuple):
     count: int  # type: ignore[assignment]
     # The head is to give the logits after each of these tokens. No other party is told.
     scores_all: bool = False
+    # Unless it is 0: the text whose tokens are this one's first. Only splitfl's own kernels take it.
+    prefix: int = 0
 
     @property
     def scored(self) -> int:
@@ -73,6 +75,8 @@ class CacheIndex:
         self._texts = np.concatenate([self._texts[stay], *texts])
         self.places = np.concatenate([self.places[stay], *places])
         self._new = sum(run.count for run in runs)
+        prefixes = np.array([run.prefix or run.text for run in runs], np.uint64)
+        self._prefixes = prefixes.repeat([run.count for run in runs])
         # The places, among the new tokens, of those whose logits the head gives.
         stops = zip(runs, itertools.accumulate(run.count for run in runs), strict=True)
         self.ends = np.array([place for run, stop in stops for place in range(stop - run.scored, stop)], np.int64)
@@ -84,7 +88,7 @@ class CacheIndex:
 
     def visible(self, window: int = 0) -> np.ndarray:
         distances = self.positions.T - self.places
-        same = self._texts[-self._new :, None] == self._texts
+        same = (self._texts[-self._new :, None] == self._texts) | (self._prefixes[:, None] == self._texts)
         return (same & (distances >= 0) & (distances < (window or np.inf)))[None, None]
 
 

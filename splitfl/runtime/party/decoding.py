@@ -37,7 +37,7 @@ class Decoder:
         self._stage, self._mailbox, self._defences, self._step = stage, mailbox, defences, step
         self._inward, self._onward = next(iter(route.into(task.party.name)), None), route.out_of(task.party.name)
         self._first, self._last = route.names[0], route.last
-        self.leads = not self._onward
+        self.leads, self._trains = not self._onward, task.job.trains
         # By text: the tokens whose keys and values the parties keep.
         self.cached: dict[int, int] = {}
 
@@ -72,15 +72,18 @@ class Decoder:
                 self._mailbox.send_tensors(onward.target, "activations", self._step, 0, outputs, 1.0, coding)
 
     def _send_runs(self, peer: str, runs: Sequence[Run]) -> None:
-        extend = pb.Extend(runs=[pb.Run(text_id=run.text, past=run.past, count=run.count) for run in runs])
+        extend = pb.Extend(
+            runs=[pb.Run(text_id=run.text, past=run.past, count=run.count, prefix=run.prefix) for run in runs]
+        )
         self._mailbox.send(peer, step=self._step, extend=extend)
 
     def _checked(self, extend: pb.Extend, source: str) -> list[Run]:
-        runs = [Run(run.text_id, run.past, run.count) for run in extend.runs]
+        runs = [Run(run.text_id, run.past, run.count, prefix=run.prefix) for run in extend.runs]
         lengths = self.cached | {run.text: run.past + run.count for run in runs}
         if (
             len({run.text for run in runs}) < len(runs)
-            or any(run.past not in (0, self.cached.get(run.text)) for run in runs)
+            or any(run.past not in (0, self.cached.get(run.text, self.cached.get(run.prefix))) for run in runs)
+            or (self._takes_ids and any(run.prefix for run in runs))
             or sum(run.count for run in runs) > MAX_RUN
             or max(lengths.values(), default=0) > (self.model.positions or MAX_CACHED_TOKENS)
             or sum(lengths.values()) > MAX_CACHED_TOKENS
@@ -89,11 +92,14 @@ class Decoder:
         return runs
 
     def _extend(self, runs: Sequence[Run]) -> Tensors:
-        self._mailbox.stopwatch.take()  # No vote reports its spans, so they would pile up.
+        if not self._trains:  # No vote reports its spans, so they would pile up.
+            self._mailbox.stopwatch.take()
         lengths = self.cached | {run.text: run.past + run.count for run in runs}
         # What an earlier pass has left in the stage goes too.
         fresh, self.cached = not self.cached, {text: length for text, length in lengths.items() if length}
-        return self._stage.extend(self._inputs(sum(run.count for run in runs)), runs, fresh)
+        inputs = self._inputs(sum(run.count for run in runs))
+        with self._mailbox.stopwatch.span("compute", "decode"):
+            return self._stage.extend(inputs, runs, fresh)
 
     def _inputs(self, count: int) -> Tensors:
         """What this party's stage takes for the next `count` tokens."""

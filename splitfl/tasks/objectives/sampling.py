@@ -1,6 +1,8 @@
 """Writes a batch's answers together, a token at a time."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,30 +15,40 @@ from splitfl.tasks.objectives.task import ObjectiveTask
 GoRound = Callable[[Sequence[Run], list[int]], np.ndarray]
 
 
-class _Answer:
-    def __init__(self, prompt: np.ndarray, draws: np.ndarray | None, limit: int) -> None:
-        """It has one of `draws` for each token. Without them, it takes the likeliest."""
-        self.context, self.past, self.is_done = prompt.tolist(), 0, False
-        self.longest, self._start, self._draws = len(prompt) + limit, len(prompt), draws
+@dataclass
+class _Text:
+    """Its first `past` tokens are in the parties' caches, perhaps as those of the text `prefix`."""
+
+    number: int
+    ids: list[int]
+    past: int = 0
+    prefix: int = 0
+
+    def next_run(self, stop: int) -> tuple[Run, list[int]]:
+        run, ids = Run(self.number, self.past, stop - self.past, prefix=self.prefix), self.ids[self.past : stop]
+        self.past = stop
+        return run, ids
+
+
+@dataclass(kw_only=True)
+class _Answer(_Text):
+    """With its prompt."""
+
+    start: int
+    # A number from 0 to 1 for each token that it may have.
+    draws: np.ndarray
+    is_done: bool = False
 
     @property
-    def ids(self) -> np.ndarray:
-        return np.array(self.context[self._start :], np.int32)
-
-    def add(self, logits: np.ndarray, ends: Collection[int]) -> None:
-        if self._draws is None:
-            token = int(logits.argmax())
-        else:
-            masses = np.cumsum(np.exp(logits - logits.max()), dtype=np.float64)
-            token = int(np.searchsorted(masses, self._draws[len(self.context) - self._start] * masses[-1]))
-        self.context.append(token)
-        self.is_done = token in ends or len(self.context) == self.longest
+    def longest(self) -> int:
+        return self.start + len(self.draws)
 
 
 class Sampler:
     def __init__(self, task: ObjectiveTask, go_round: GoRound, tokens_a_round: int, cached_tokens: int) -> None:
         self._task, self._go_round = task, go_round
         self._tokens_a_round, self._cached_tokens = tokens_a_round, cached_tokens
+        self._numbers = itertools.count(1)
         # Some logits were not finite, so the answers are worthless.
         self.overflowed = False
 
@@ -46,10 +58,14 @@ class Sampler:
         for place, (prompt, _) in enumerate(example.sequences[0] for example in prompts):
             limit = min(task.objective.new_tokens, task.config.data.seq_length + 1 - len(prompt))
             draws = seeds.generator(task.spec.seed, "answers", task.party.owner, step, place).random((count, limit))
-            answers += [_Answer(prompt, None if step is None else own, limit) for own in draws]
+            answers += [_Answer(next(self._numbers), prompt.tolist(), start=len(prompt), draws=own) for own in draws]
         for wave in self._waves(answers):
-            self._write(dict(enumerate(wave)))
-        return [answer.ids for answer in answers]
+            shared = self._share_prompts(wave) if task.shares_prompts else []
+            self._read([*shared, *wave])
+            self._write(wave, is_greedy=step is None)
+            if shared:
+                self._go_round([Run(text.number, 0, 0) for text in shared], [])
+        return [np.array(answer.ids[answer.start :], np.int32) for answer in answers]
 
     def _waves(self, answers: list[_Answer]) -> Iterator[list[_Answer]]:
         """As many at a time as the parties' caches are sure to hold."""
@@ -62,28 +78,44 @@ class Sampler:
             total += answer.longest
         yield wave
 
-    def _write(self, answers: dict[int, _Answer]) -> None:
-        while answers:
-            runs, ids = [Run(number, 0, 0) for number, answer in answers.items() if answer.is_done], list[int]()
-            answers = {number: answer for number, answer in answers.items() if not answer.is_done}
-            # The prompts go first, so that all the answers then take their rounds together.
-            unread = {number: answer for number, answer in answers.items() if answer.past + 1 < len(answer.context)}
-            for number, answer in (unread or answers).items():
-                stop = min(answer.past + self._tokens_a_round - len(ids), len(answer.context) - bool(unread))
-                if more := answer.context[answer.past : stop]:
-                    runs.append(Run(number, answer.past, len(more)))
-                    ids += more
-            for run, logits in zip((run for run in runs if run.count), self._go_round(runs, ids), strict=True):
-                answer = answers[run.text]
-                answer.past += run.count
-                if not unread:
-                    self._add(answer, logits)
+    def _share_prompts(self, answers: list[_Answer]) -> list[_Text]:
+        """A prompt is read once, as a text of its own that its answers continue."""
+        prompts: dict[tuple[int, ...], _Text] = {}
+        for answer in (answer for answer in answers if answer.start > 1):
+            prompt = prompts.setdefault(tuple(answer.ids), _Text(next(self._numbers), list(answer.ids)))
+            answer.prefix, answer.past = prompt.number, answer.start - 1
+        return list(prompts.values())
 
-    def _add(self, answer: _Answer, logits: np.ndarray) -> None:
-        is_sound = bool(np.isfinite(logits).all())
-        answer.add(logits if is_sound else np.zeros_like(logits), self._task.ends)
-        answer.is_done |= not is_sound
-        self.overflowed |= not is_sound
+    def _read(self, texts: list[_Text]) -> None:
+        """All but each one's last token, whose logits are the first that are needed."""
+        while unread := [text for text in texts if text.past < len(text.ids) - 1]:
+            runs, ids = list[Run](), list[int]()
+            for text in unread:
+                if room := self._tokens_a_round - len(ids):
+                    run, more = text.next_run(min(text.past + room, len(text.ids) - 1))
+                    runs.append(run)
+                    ids += more
+            self._go_round(runs, ids)
+
+    def _write(self, answers: list[_Answer], is_greedy: bool) -> None:
+        while answers:
+            ended = [Run(answer.number, 0, 0) for answer in answers if answer.is_done]
+            answers = [answer for answer in answers if not answer.is_done]
+            runs = [answer.next_run(len(answer.ids))[0] for answer in answers]
+            logits = self._go_round([*ended, *runs], [answer.ids[-1] for answer in answers])
+            self.overflowed |= not np.isfinite(logits).all()
+            for answer, own in zip(answers, logits, strict=True):
+                draw = None if is_greedy else answer.draws[len(answer.ids) - answer.start]
+                token = 0 if self.overflowed else _pick(own, draw)
+                answer.ids.append(token)
+                answer.is_done = self.overflowed or token in self._task.ends or len(answer.ids) == answer.longest
+
+
+def _pick(logits: np.ndarray, draw: float | None) -> int:
+    if draw is None:
+        return int(logits.argmax())
+    masses = np.cumsum(np.exp(logits - logits.max()), dtype=np.float64)
+    return int(np.searchsorted(masses, draw * masses[-1], "right"))
 
 
 def completed(prompts: Sequence[Example], answers: Sequence[np.ndarray], count: int) -> list[Example]:

@@ -43,7 +43,9 @@ class ObjectiveTask(DescribedTask):
         self.objective, self._run = objective, run
         # Short sequences pack better in rows that hold several.
         longest = max(job.data.seq_length, min(LONG_ROW, self.model.positions or LONG_ROW))
-        self._limits = RowLimits(longest, has_branches=bool(self.model.architecture))
+        # A prompt is computed once for all its answers. transformers' masks have no way to say so.
+        self.shares_prompts = bool(self.model.architecture)
+        self._limits = RowLimits(longest, self.shares_prompts)
         if dataset and self.party.reads == "labels":
             objective.open(self.spec.local.engine)
 

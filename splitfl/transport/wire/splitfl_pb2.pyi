@@ -771,14 +771,16 @@ class Extend(_message.Message):
     def __init__(self, runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("text_id", "past", "count")
+    __slots__ = ("text_id", "past", "count", "prefix")
     TEXT_ID_FIELD_NUMBER: _ClassVar[int]
     PAST_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
     text_id: int
     past: int
     count: int
-    def __init__(self, text_id: _Optional[int] = ..., past: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
+    prefix: int
+    def __init__(self, text_id: _Optional[int] = ..., past: _Optional[int] = ..., count: _Optional[int] = ..., prefix: _Optional[int] = ...) -> None: ...
 
 class Tensors(_message.Message):
     __slots__ = ("tensors", "scale", "wants_gradients")

@@ -1,10 +1,12 @@
 """The user's own loss, and the user's rewards."""
 
 import pytest
+import torch
 
 from splitfl.core.errors import InputError, PeerError
+from splitfl.data.text.tokenizer import Piece, open_tokenizer
 from tests.support import objectives
-from tests.support.hub import on
+from tests.support.hub import load_model, on
 from tests.support.jobs import assert_close, train
 from tests.support.objectives import LORA, MODULE, job_of
 from tests.support.text import write_records
@@ -106,3 +108,22 @@ def by_token(batch, logprobs):
 def test_a_mistake_ends_the_run_with_its_cause(objective, changes, message, model, tmp_path):
     with pytest.raises((InputError, PeerError), match=message):
         train(job_of(objective, model("llama"), tmp_path) | changes, tmp_path / "run")
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_answers_are_the_models_own_in_any_number_of_waves(family, model, calls, monkeypatch, tmp_path):
+    """In an evaluation they are the likeliest ones, which transformers can check."""
+    settings = job_of("grpo", model(family), tmp_path) | {"train.steps": 1}
+    settings["data.eval"] = str(write_records(tmp_path / "held-out.jsonl", objectives.records("grpo", 3, seed=1)))
+    train(settings, tmp_path / "together")
+    monkeypatch.setattr("splitfl.runtime.party.objective_flow.CACHE_BUDGET", 40)
+    monkeypatch.setattr("splitfl.runtime.party.objective_flow.MAX_RUN", 5)
+    train(settings, tmp_path / "apart")
+    evaluated, sampled, _, evaluated_apart, sampled_apart, _ = (call["completion_ids"] for call in calls)
+    assert (evaluated_apart, sampled_apart) == (evaluated, sampled)
+    assert len(set(map(tuple, sampled))) > 6
+
+    plain, tokenizer = load_model(settings["model.pretrained"]), open_tokenizer(settings["model.pretrained"], None)
+    for prompt, answer in zip(calls[0]["prompts"], evaluated, strict=True):
+        ids = [0, *tokenizer.encode([Piece("", prompt, "")])[0], *answer]
+        assert plain(torch.tensor([ids[:-1]])).logits[0, -len(answer) :].argmax(-1).tolist() == answer

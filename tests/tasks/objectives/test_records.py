@@ -20,7 +20,9 @@ from tests.support import objectives
 from tests.support.objectives import MODULE
 from tests.support.text import write_records
 
-ASKED, GOOD, BAD = ({"role": role, "content": text} for role, text in (("user", "12"), ("assistant", "is"), ("assistant", "the")))
+ASKED, GOOD, BAD = (
+    {"role": role, "content": text} for role, text in (("user", "12"), ("assistant", "is"), ("assistant", "the"))
+)
 
 
 def dataset_of(settings, rows, folder):

@@ -77,7 +77,9 @@ def test_an_overflow_in_sampling_or_in_the_reference_skips_the_step_for_all(
 
     apply = LanguageStage.apply
     monkeypatch.setattr(LanguageStage, method, overflowing)
-    monkeypatch.setattr(LanguageStage, "apply", lambda one, update: updates.append(one._spec.party.name) or apply(one, update))
+    monkeypatch.setattr(
+        LanguageStage, "apply", lambda one, update: updates.append(one._spec.party.name) or apply(one, update)
+    )
     run = train(job_of(objective, model("llama"), tmp_path) | {"train.steps": 3}, tmp_path / "run")
     assert run.column("skipped") == [False, True, False]
     assert_identical(run.weights(2), run.weights(1))
