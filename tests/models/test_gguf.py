@@ -249,6 +249,11 @@ def test_the_modelfile_has_the_templates_default_system_message(tmp_path):
     assert 'PARAMETER stop "<|im_end|>"' in text
 
 
+def test_the_modelfile_moves_the_system_message_as_mistrals_template_does(tmp_path):
+    text = modelfile.text("model.gguf", prompts_of(tmp_path, TEMPLATES["mistral"]))
+    assert r'$last }}{{ if $.System }}{{ "" }}{{ $.System }}{{ "\n\n" }}' in text
+
+
 def test_a_template_that_numbers_its_turns_gets_no_modelfile(tmp_path):
     template = "{% for message in messages %}{{ loop.index }}. {{ message.content }}{% endfor %}"
     assert modelfile.text("model.gguf", prompts_of(tmp_path, template)) is None

@@ -117,6 +117,8 @@ class Model:
         if architecture.window_period:
             writer.add_sliding_window(self._window)
             writer.add_rope_freq_base_swa(self._window_rope["rope_theta"])
+            # Ollama's name for it.
+            writer.add_float32(f"{self.name}.rope.local.freq_base", self._window_rope["rope_theta"])
         if architecture.always_caps_logits:
             writer.add_attn_logit_softcapping(settings["attn_logit_softcapping"] or _NO_CAP)
         if architecture.always_caps_logits or settings.get("final_logit_softcapping"):

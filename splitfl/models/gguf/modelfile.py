@@ -15,11 +15,12 @@ class Frame(NamedTuple):
     """The texts that a template puts around the messages of a chat."""
 
     opening: str
-    # In place of the opening: before and after a system message. None if the template has no place for one.
-    system: list[str] | None
     after_question: str
     after_answer: str
     after_last_question: str
+    # Before and after a system message. It takes the opening's place, or goes before the last question, as in Mistral.
+    first_system: tuple[str, str] | None = None
+    last_system: tuple[str, str] | None = None
 
 
 def text(weights: str, prompts: Prompts) -> str | None:
@@ -46,12 +47,18 @@ def _frame(prompts: Prompts) -> Frame | None:
     rest = [after_question, after_answer, after_question, after_answer, last]
     if around("user") != [opening, last] or around(*turn, *turn, "user") != [opening, *rest]:
         return None
-    system = around("system", "user")[:2]
-    if around("system", *turn, *turn, "user") == [*system, *rest] and around("system", "user") == [*system, last]:
-        return Frame(opening, system, after_question, after_answer, last)
-    # A template may refuse a system message, or leave it out. It may not move it from turn to turn.
-    if around("system", "user") in ([], [opening, last]):
-        return Frame(opening, None, after_question, after_answer, last)
+    frame = Frame(opening, after_question, after_answer, last)
+    short, long = around("system", "user"), around("system", *turn, *turn, "user")
+    if short in ([], [opening, last]):  # The template refuses a system message, or leaves it out.
+        return frame
+    if short[2:] != [last]:
+        return None
+    before, after = short[:2]
+    if long == [before, after, *rest]:
+        return frame._replace(first_system=(before, after))
+    lead = before.removeprefix(opening)
+    if before.startswith(opening) and long == [opening, *rest[:3], after_answer + lead, after, last]:
+        return frame._replace(last_system=(lead, after))
     return None
 
 
@@ -59,15 +66,18 @@ def _go_template(frame: Frame) -> str:
     def literal(text: str) -> str:
         return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
 
-    opening = literal(frame.opening)
-    if frame.system:
-        before, after = map(literal, frame.system)
-        opening = "{{ if .System }}" + before + "{{ .System }}" + after + "{{ else }}" + opening + "{{ end }}"
+    def system_or(otherwise: str, around: tuple[str, str] | None) -> str:
+        if not around:
+            return otherwise
+        before, after = map(literal, around)
+        return "{{ if $.System }}" + before + "{{ $.System }}" + after + "{{ else }}" + otherwise + "{{ end }}"
+
+    last_question = system_or("", frame.last_system) + "{{ .Content }}" + literal(frame.after_last_question)
     lines = [
-        opening,
+        system_or(literal(frame.opening), frame.first_system),
         "{{- range $i, $_ := .Messages }}",
         "{{- $last := eq (len (slice $.Messages $i)) 1 }}",
-        '{{- if and (eq .Role "user") $last }}{{ .Content }}' + literal(frame.after_last_question),
+        '{{- if and (eq .Role "user") $last }}' + last_question,
         '{{- else if eq .Role "user" }}{{ .Content }}' + literal(frame.after_question),
         '{{- else if and (eq .Role "assistant") $last }}{{ .Content }}',
         '{{- else if eq .Role "assistant" }}{{ .Content }}' + literal(frame.after_answer),

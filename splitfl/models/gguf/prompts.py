@@ -62,6 +62,7 @@ class Prompts:
         adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
         for add, id_ in zip(adders, self._ends, strict=False):
             add(id_)
+        writer.add_array("tokenizer.ggml.eos_token_ids", self._ends)  # Ollama reads them here.
         sources = self._tokenizer.chat_templates | {"default": self._template.source}
         writer.add_chat_template([{"name": name, "template": self._stated(source)} for name, source in sources.items()])
 
