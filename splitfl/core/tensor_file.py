@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from splitfl.core import vault
-from splitfl.core.tensors import BFLOAT16, Lazy, TensorType
+from splitfl.core.tensors import Lazy, TensorType
 
 _CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL"}
 _CODES |= {f"{kind}int{bits}": f"{code}{bits}" for kind, code in (("", "I"), ("u", "U")) for bits in (8, 16, 32, 64)}
@@ -40,8 +40,9 @@ def write_tensors(path: Path, tensors: Lazy) -> str:
 
         write(len(header).to_bytes(8, "little") + header)
         for name in names:
-            dtype = tensors.layout[name].dtype
-            array = np.ascontiguousarray(tensors[name], BFLOAT16 if dtype == BFLOAT16.name else dtype)
+            array, dtype = tensors[name], tensors.layout[name].dtype
+            # MindSpore's "bfloat16" and ml_dtypes' have the same bits, and NumPy casts neither to the other.
+            array = np.ascontiguousarray(array, None if array.dtype.name == dtype else dtype)
             write(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 

@@ -85,7 +85,7 @@ def narrowed(weights: Lazy, dtype: Dtype) -> Lazy:
 
     def read(name: str) -> np.ndarray:
         weight = weights[name]
-        if "float" not in layout[name].dtype:
+        if weight.dtype.name == layout[name].dtype:
             return weight
         with np.errstate(over="ignore"):
             rounded = weight.astype(DTYPES[dtype])

@@ -74,7 +74,7 @@ def test_two_ranks_take_over_from_one_and_back_through_an_overflow_at_one(job, s
     ],
 )
 def test_lora_on_two_ranks_also_with_fewer_rows_than_ranks(pretrained, spread, tmp_path, name, more):
-    settings = pretrained("llama") | on(name) | more | {"lora.rank": 3}
+    settings = pretrained("llama") | on(name) | more | {"lora.rank": 3, "lora.dropout": 0.2}
     if more is not UNEVEN:
         settings |= {"train.frozen": ["embedding"], "parties.backbone.recompute": True}
         settings |= {"parties.backbone.reduce": "micro_batch"}
