@@ -33,7 +33,9 @@ def _theirs(objective: str, data: Path, micro: int, precision: str, steps: int) 
 
 def _ours(job: dict[str, Any], steps: int) -> float:
     with running.scratch() as folder:
-        outcome = running.finish(running.start(folder / "run", job | {"train.steps": steps}, fitted=True), folder / "run")
+        outcome = running.finish(
+            running.start(folder / "run", job | {"train.steps": steps}, fitted=True), folder / "run"
+        )
     return 60 * rate([(step.seconds, BATCH) for step in outcome.steps])
 
 

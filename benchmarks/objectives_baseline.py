@@ -40,7 +40,9 @@ def seconds(objective: str, name: str, data: str, steps: int, micro_batches: int
     rows = BATCH * GROUP if objective == "grpo" else BATCH
     settings = {"per_device_train_batch_size": rows // micro_batches, "gradient_accumulation_steps": micro_batches}
     plain = {"use_cpu": True, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
-    options: dict[str, Any] = settings | plain | {"bf16": precision == "bf16", "max_steps": steps, "learning_rate": 1e-7}
+    options: dict[str, Any] = (
+        settings | plain | {"bf16": precision == "bf16", "max_steps": steps, "learning_rate": 1e-7}
+    )
     with tempfile.TemporaryDirectory() as folder:
         if objective == "grpo":
             config = trl.GRPOConfig(folder, num_generations=GROUP, max_completion_length=NEW_TOKENS, **options)

@@ -59,7 +59,9 @@ def scratch() -> Iterator[Path]:
         yield Path(name)
 
 
-def start(run: Path, settings: dict[str, Any], *options: str, command: str = "launch", fitted: bool = False) -> psutil.Popen:
+def start(
+    run: Path, settings: dict[str, Any], *options: str, command: str = "launch", fitted: bool = False
+) -> psutil.Popen:
     if settings.get("model.pretrained") and not fitted:
         settings = _UNFITTED | settings
     pairs = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]

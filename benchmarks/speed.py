@@ -129,9 +129,7 @@ def compare(
         + ([f"{medians[name] * a_token / machine.matmul_peak():.0%}"] if a_token else [])
         for name, contender in field.items()
     ]
-    header = ["contender", "setting", unit, "ratio (range over the rounds)"] + ["of the peak"] * bool(
-        a_token
-    )
+    header = ["contender", "setting", unit, "ratio (range over the rounds)"] + ["of the peak"] * bool(a_token)
     peak = f", whose matmul peak is {machine.matmul_peak() / 1e9:.0f} GFLOPS" if a_token else ""
     return f"{running.table(header, rows)}\n\nOn {machine.name()}{peak}."
 

@@ -41,7 +41,7 @@ def write_tensors(path: Path, tensors: Lazy) -> str:
         write(len(header).to_bytes(8, "little") + header)
         for name in names:
             array, dtype = tensors[name], tensors.layout[name].dtype
-            # MindSpore's "bfloat16" and ml_dtypes' have the same bits, and NumPy casts neither to the other.
+            # By its name, NumPy may find MindSpore's bfloat16, to which it cannot cast.
             array = np.ascontiguousarray(array, None if array.dtype.name == dtype else dtype)
             write(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -46,7 +46,11 @@ def test_an_export_answers_what_it_learnt_and_stops_at_the_end_of_the_turn(tmp_p
 
 @pytest.mark.parametrize(
     ("family", "dtype", "name"),
-    [("llama", "bf16", "bfloat16"), ("llama", "fp16", "float16"), ("gemma2", "bf16", "bfloat16")],
+    [
+        ("llama", "bf16", "bfloat16"),
+        pytest.param("llama", "fp16", "float16", marks=pytest.mark.extended),
+        pytest.param("gemma2", "bf16", "bfloat16", marks=pytest.mark.extended),
+    ],
 )
 def test_transformers_loads_a_16_bit_export_in_that_type(pretrained, tmp_path, family, dtype, name):
     from transformers import AutoModelForCausalLM

@@ -39,6 +39,7 @@ def case(family, tokenizer, template, mark, opens=True, **settings):
 
 
 slow, extended = pytest.mark.slow, pytest.mark.extended
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
 CASES = [
     case("llama", "llama3", "llama3", slow),
     case("qwen2", "qwen", "chatml", slow, opens=False, **NO_WINDOW),
@@ -61,7 +62,7 @@ def base_model(folder, family, tokenizer, template, opens=True, **settings):
     return JOB | {"model.pretrained": str(folder), "data.train": str(CHAT), "data.seq_length": 96, "lora.rank": 8}
 
 
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
+@needs_llama_cpp
 @pytest.mark.parametrize(("family", "tokenizer", "template", "opens", "settings"), CASES)
 def test_llama_cpp_gives_the_runs_greedy_text(tmp_path, ports, caplog, family, tokenizer, template, opens, settings):
     job = base_model(tmp_path / "base", family, tokenizer, template, opens, **settings)
@@ -100,6 +101,19 @@ def test_llama_cpp_gives_the_runs_greedy_text(tmp_path, ports, caplog, family, t
         expected = load_model(tmp_path / "export")(torch.tensor([ids])).logits[0, -1].log_softmax(0)
     found = {one["id"]: one["logprob"] for one in after["top_logprobs"]}
     assert [found[id_] for id_ in range(len(expected))] == pytest.approx(expected.tolist(), abs=5e-3)
+
+
+@extended
+@needs_llama_cpp
+def test_llama_cpp_renders_a_chat_with_the_runs_keywords(tmp_path, ports):
+    template = "{{ greeting }}{{ ' Think.' if enable_thinking is not false }}" + TEMPLATES["chatml"]
+    (tmp_path / "mine.jinja").write_text(template)
+    job = base_model(tmp_path / "base", "qwen3", "qwen", None, opens=False)
+    job["data.chat_template"] = str(tmp_path / "mine.jinja")
+    job["data.chat_template_kwargs"] = {"greeting": "It's\nme.", "enable_thinking": False}
+    path = StoredRun(train(job, tmp_path / "run").path).export(tmp_path / "export", format="gguf")
+    with serving(path, ports.take()) as post:
+        assert post("/apply-template", messages=QUESTION)["prompt"].startswith("It's\nme.<|im_start|>system")
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +167,7 @@ def test_options_that_cannot_be_met_are_refused(stored, tmp_path, options, messa
     assert not (tmp_path / "export").exists()
 
 
+@extended
 @pytest.mark.parametrize(("family", "message"), [("gpt2", "this model is a gpt2"), ("qwen3", "trained on ids")])
 def test_a_run_of_another_family_or_without_a_tokenizer_is_refused(pretrained, tmp_path, family, message):
     run = train(pretrained(family) | on("torch") | {"train.steps": 0}, tmp_path / "run")
@@ -187,6 +202,11 @@ def test_a_setting_that_llama_cpp_would_ignore_is_refused(family, settings, key)
 def test_a_weight_that_llama_cpp_would_not_use_is_refused(family, name):
     with pytest.raises(InputError, match=f"no place for this model's {name}"):
         model_of(family).tensors(Lazy.of({name: np.zeros(4, np.float32)}))
+
+
+def test_another_architecture_is_refused():
+    with pytest.raises(InputError, match="this model is a phi3"):
+        model_of("phi3")
 
 
 def test_a_sliding_window_that_llama_cpp_lacks_becomes_the_context(caplog):
