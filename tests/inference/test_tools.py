@@ -155,6 +155,12 @@ def test_a_named_tool_is_called_and_the_model_writes_its_listed_value_masked(cli
     assert "@" in read_by_the_model() and OTHER_EMAIL not in read_by_the_model()
 
 
+def test_a_tool_that_takes_a_password_can_be_required(client):
+    tools = [tool("log_in", password={"type": "null"}, email={"type": "null"})]
+    choice = whole(client, GREETING[:1], tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert made(choice) == [("log_in", {"password": None, "email": None})]
+
+
 def test_with_no_choice_of_tool_the_model_is_shown_none(client, read_by_the_model):
     assert not whole(client, BOTH[:1], tool_choice="none", max_tokens=20).message.tool_calls
     assert read_by_the_model().startswith("user\nTrack")

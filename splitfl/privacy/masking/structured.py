@@ -4,11 +4,13 @@ from contextlib import suppress
 from typing import Any
 
 from splitfl.core.errors import InputError
+from splitfl.privacy.masking import LEFT
 from splitfl.privacy.masking.detectors import Document
 from splitfl.privacy.masking.masker import Masker
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAMES = ("properties", "patternProperties", "required")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
@@ -41,7 +43,8 @@ class RequestMask:
                 found[key] = {name: self.schema(one, name) for name, one in value.items()}
             elif key == "$ref" and not _is_to_a_schema(str(value)):
                 raise InputError("under privacy.mask, a schema's $ref must point into its $defs; move its target there")
-            if any(self.masked(one) != one for one in _forced(key, value)):
+            names = value if key in _NAMES and isinstance(value, dict | list) else ()
+            if any(self.masked(one) != one for one in _forced(key, value)) or any(map(self._is_private, names)):
                 raise InputError(f"a schema's {key} holds an identifier that privacy.mask hides; list it in an enum")
         return found
 
@@ -56,6 +59,12 @@ class RequestMask:
                 return int(self.masker.restore(str(value)))
         return self.masker.restore(value) if isinstance(value, str) else value
 
+    def _is_private(self, name: object) -> bool:
+        """Of a property. The name that follows "password" in a tool's `required` has been taken for a password."""
+        self.document.previous = ""
+        found = self.masker.detector.find(str(name).replace("\\", ""), self.document)
+        return any(one.kind not in (LEFT, "password") for one in found)
+
 
 def _is_to_a_schema(reference: str) -> bool:
     """Whether it points to a place that is masked."""
@@ -67,11 +76,9 @@ def _is_to_a_schema(reference: str) -> bool:
 
 
 def _forced(key: str, value: Any) -> list[Any]:
-    """The texts and numbers that a keyword may make the model write, other than listed values."""
+    """The texts and numbers that a keyword may make the model write, other than listed values and names."""
     if key in _BOUNDS:
         # The limits of the integer types are common in generated schemas, and may look like a card's number.
         is_a_types_limit = type(value) is int and any(abs(abs(value) - 2**bits) <= 1 for bits in (31, 32, 53, 63, 64))
         return [] if is_a_types_limit else [value]
-    if key in ("properties", "patternProperties", "required") and isinstance(value, dict | list):
-        return [str(name).replace("\\", "") for name in value]
     return [str(value).replace("\\", "").strip("^$")] if key == "pattern" else []
