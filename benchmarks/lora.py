@@ -2,7 +2,6 @@
 
 import csv
 import functools
-import importlib.util
 import json
 import math
 import os
@@ -96,8 +95,6 @@ def against_peft(_: Path | None) -> str:
 
 def against_trl(_: Path | None) -> str:
     """A chat is one of Banking77's questions, and its answer is the question's intent."""
-    if not importlib.util.find_spec("trl"):
-        sys.exit("this benchmark needs TRL; run: pip install trl")
     with running.scratch() as folder, (tuning.wikitext().parent / "banking77" / "test.csv").open(newline="") as file:
         pairs = [(row["text"], row["category"].replace("_", " ")) for row in csv.DictReader(file)][::7]
         chats = (

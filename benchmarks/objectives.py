@@ -45,7 +45,12 @@ def measure(objective: str, _: Path | None) -> str:
     with running.scratch() as folder:
         orders.write(folder)
         data = folder / f"{name}.jsonl"
-        job = {"model.pretrained": CHAT_MODEL, "data.train": str(data), "data.eval_fraction": None, "lora.rank": RANK}
+        job: dict[str, Any] = {
+            "model.pretrained": CHAT_MODEL,
+            "data.train": str(data),
+            "data.eval_fraction": None,
+            "lora.rank": RANK,
+        }
         job |= settings | {"train.batch_size": BATCH, "optimizer.lr": 1e-7, "data.shuffle": False}
         theirs = {
             f"{precision}, micro-batches: {micro}": functools.partial(_theirs, objective, data, micro, precision)

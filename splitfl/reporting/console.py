@@ -37,6 +37,10 @@ def figure(value: float | None, digits: int = 4) -> str:
     return "not finite" if value is None else f"{value:,.{digits}f}" if abs(value) < 1e9 else f"{value:.3g}"
 
 
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
 def _rounded_up(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 100) / 100:.2f}"
 
@@ -94,7 +98,7 @@ def describe_summary(summary: Summary) -> str:
         lines.append(f"  privacy      epsilon {_rounded_up(epsilon)} at delta {delta:.2g}, for each training record")
     elif summary.seconds:
         lines.append(
-            f"  training     {summary.tokens:,} {summary.unit} at {summary.tokens / summary.seconds:,.0f} a second,"
+            f"  training     {summary.tokens:,} {summary.unit} at {_rate(summary.tokens / summary.seconds)} a second,"
             f" last loss {figure(summary.last_loss)}, {summary.skipped} steps skipped"
         )
     if (last := summary.last_eval) and not (last.has_perplexity and last.accuracy is None):
@@ -147,13 +151,13 @@ class Display:
         self._seen += 1
         self._recent.append(record)
         seconds = max(1e-6, sum(step.seconds for step in self._recent))
-        rate = sum(step.tokens for step in self._recent) / seconds
+        rate = _rate(sum(step.tokens for step in self._recent) / seconds)
         left = timedelta(seconds=round(min(1e9, seconds / len(self._recent) * (self._total - record.step))))
-        status = f"loss {figure(record.loss)}  {rate:,.0f} {self._unit}/s  {left} left"
+        status = f"loss {figure(record.loss)}  {rate} {self._unit}/s  {left} left"
         if record.reward is not None:
-            status = f"reward {figure(record.reward)}  {rate:,.0f} {self._unit}/s  {left} left"
+            status = f"reward {figure(record.reward)}  {rate} {self._unit}/s  {left} left"
         if record.epsilon is not None:
-            status = f"epsilon {_rounded_up(record.epsilon)}  {rate:,.0f} records/s  {left} left"
+            status = f"epsilon {_rounded_up(record.epsilon)}  {rate} records/s  {left} left"
         if record.skipped:
             say(f"step {record.step} skipped: overflow in the {' and the '.join(record.overflow) or 'total norm'}")
         if self._bar:

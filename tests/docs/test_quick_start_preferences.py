@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.extended, pytest.mark.timeout(1800)]
 
 
 def test_dpo_raises_the_accuracy_and_grpo_the_reward(shell, ports):
-    script = "".join(blocks("preferences", "sh")).replace("127.0.0.1:7401", ports.address())
+    script = "".join(blocks("preferences", "sh")).replace("127.0.0.1:7401", ports.take())
     command = ["sh", "-ec", f"trap 'kill $!' EXIT\n{script}"]
     output = shell.start(command=command, env={"PYTHONPATH": str(ROOT)}).wait(timeout=1700)
     assert splitfl.Run(shell.cwd / "runs/dpo").evaluations[-1]["accuracy"] > 0.8

@@ -28,7 +28,10 @@ def _read(fields: Fields, record: Mapping[str, Any]) -> list[Written]:
     label = verdict(fields)
     text = "" if label is None else records.document(fields)
     if isinstance(text, str):
-        raise InputError(f'{fields.place} needs a "prompt", a "completion" and a "label" of true or false for KTO')
+        raise InputError(
+            f'{fields.place} needs a "prompt", a "completion" and a "label" of true or false for KTO;'
+            " to learn only the answers that are not marked as bad, set train.objective=sft"
+        )
     if isinstance(text, records.Chat) and not text.first_answer:  # The label is for a chat's last answer.
         text = text._replace(first_answer=len(text.messages) - 1)
     return [Written([text], {"label": label})]
