@@ -19,7 +19,7 @@ STEPS, TRIAL_STEPS, ROUNDS = 4, 2, 3
 BATCH, NEW_TOKENS = 8, 16
 JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "dpo": ("preferences", {}),
-    "grpo": ("questions", {"train.rewards": "examples.orders:right_price", "train.max_new_tokens": NEW_TOKENS}),
+    "grpo": ("questions", {"train.rewards": "examples.orders:price_first", "train.max_new_tokens": NEW_TOKENS}),
 }
 
 

@@ -19,7 +19,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from examples.orders import right_price
+from examples.orders import price_first
 
 RANK, BATCH, GROUP, NEW_TOKENS = 16, 8, 8, 16
 
@@ -46,7 +46,7 @@ def seconds(objective: str, name: str, data: str, steps: int, micro_batches: int
     with tempfile.TemporaryDirectory() as folder:
         if objective == "grpo":
             config = trl.GRPOConfig(folder, num_generations=GROUP, max_completion_length=NEW_TOKENS, **options)
-            trainer = trl.GRPOTrainer(model, right_price, config, **given)
+            trainer = trl.GRPOTrainer(model, price_first, config, **given)
         else:
             trainer = trl.DPOTrainer(model, args=trl.DPOConfig(folder, **options), **given)
         began = time.perf_counter()

@@ -38,16 +38,16 @@ def preference(draws: random.Random) -> dict[str, Any]:
 
 def question(draws: random.Random) -> dict[str, Any]:
     order, item, price = draws.randrange(1000, 10_000), draws.choice(ITEMS), draws.randrange(10, 100)
-    text = f"Order {order} is a {item} for {price} euros. What is the price? Give only the number."
+    text = f"Order {order} is a {item} for {price} euros. How much is that? Say the price first."
     return {"prompt": [{"role": "user", "content": text}], "price": price}
 
 
-def right_price(completions: list[list[dict[str, str]]], price: list[int], **_: Any) -> list[float]:
-    """0 unless the answer's only number is the price. Then it is 1 for that number alone, and less for each word."""
+def price_first(completions: list[list[dict[str, str]]], price: list[int], **_: Any) -> list[float]:
+    """1 if the answer's first word is the right price, a half if its second is, and so on. 0 if it lacks the price."""
     rewards = []
     for (message,), right in zip(completions, price, strict=True):
-        is_right = re.findall(r"\d+", message["content"]) == [str(right)]
-        rewards.append(1 / len(message["content"].split()) if is_right else 0.0)
+        words = re.findall(r"\w+", message["content"])
+        rewards.append(1 / (1 + words.index(str(right))) if str(right) in words else 0.0)
     return rewards
 
 

@@ -5,7 +5,7 @@ import textwrap
 
 from splitfl.job import keys
 from splitfl.job.load import Settings
-from splitfl.job.schema import Trait
+from splitfl.job.schema import GRPO, Train, Trait
 
 SHAPE, SCHEDULE = keys.marked(Trait.SHAPE), keys.marked(Trait.SCHEDULE)
 # A job has one or the other.
@@ -33,14 +33,16 @@ def steps(rows: int, size: int) -> int:
     return min(max(_EPOCHS * epoch, _MIN_STEPS), _MAX_EPOCHS * epoch)
 
 
-def schedule(total: int, evaluates: bool, kept: Settings) -> Settings:
+def schedule(train: Train, total: int, evaluates: bool, kept: Settings) -> Settings:
     """For a run of `total` steps, which has `kept` these values from its earlier starts.
 
     A run that is extended past the end of its decay would learn nothing, so the decay is extended with it.
     """
+    # A reward often stays flat for a while before it rises.
+    stops_early = evaluates and train.eval_every and train.objective != GRPO
     fitted = {
         "train.eval_every": min(math.ceil(total / 8), 500),
-        "train.early_stopping": _PATIENCE if evaluates else 0,
+        "train.early_stopping": _PATIENCE if stops_early else 0,
         "optimizer.warmup_steps": min(total // 10, 100),
     }
     fitted = {key: kept.get(key, value) for key, value in fitted.items()}

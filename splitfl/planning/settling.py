@@ -108,8 +108,7 @@ def fitted(config: Config, fitting: Fitting, names: Collection[str], earlier: Se
         total = defaults.steps(fitting.training_rows(), config.train.batch_size)
     if total:
         has_held_out = bool(config.data.eval or config.data.eval_fraction or not config.data.train)
-        evaluates = has_held_out and bool(config.train.eval_every)
-        chosen |= fitting.unset({"train.steps": total} | defaults.schedule(total, evaluates, earlier))
+        chosen |= fitting.unset({"train.steps": total} | defaults.schedule(config.train, total, has_held_out, earlier))
     return chosen
 
 

@@ -79,7 +79,7 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
     if config.train.epochs:
         size = chosen.get("train.batch_size", config.train.batch_size)
         steps = math.ceil(config.train.epochs * math.ceil(fitting.training_rows() / size))
-        chosen |= {"train.steps": steps} | defaults.schedule(steps, bool(config.train.eval_every), {})
+        chosen |= {"train.steps": steps} | defaults.schedule(config.train, steps, True, {})
     if fitting.described.model.task:
         chosen["model.task"] = fitting.described.model.task
     chosen |= settling.engines(config, stated)

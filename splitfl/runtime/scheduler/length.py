@@ -24,7 +24,7 @@ def settled(
         chosen["train.steps"] = kept.get("train.steps", steps(rows, config.train.batch_size))
     # A run of no steps has nothing to fit a schedule to. That waits until it is extended.
     if total := total_steps(override(config, chosen), rows):
-        schedule = defaults.schedule(total, evaluates and bool(config.train.eval_every), kept)
+        schedule = defaults.schedule(config.train, total, evaluates, kept)
         chosen |= {key: value for key, value in schedule.items() if key in config.origins.pending}
     if news := {key: value for key, value in chosen.items() if key not in kept or kept[key] != value}:
         log.info("%s", defaults.described(news))

@@ -107,3 +107,10 @@ def test_in_packed_rows_each_token_sees_just_what_precedes_it_in_its_sequence(si
             assert [id_ for id_ in seen[row, column] if id_] == one.ids[:before].tolist()
             assert places[row, column] == before - 1
     assert packed.by_token(labels).tolist() == targets[LABELS][counted].tolist()
+
+
+def test_a_reward_that_is_flat_at_first_does_not_end_the_run(model, tmp_path):
+    data = str(write_records(tmp_path / "rows.jsonl", objectives.records("grpo")))
+    job = model("llama") | {"data.train": data, "train.rewards": f"{MODULE}:vowels", "train.max_new_tokens": 4}
+    config = settle([job], tmp_path / "run")
+    assert config.data.eval_fraction and not config.train.early_stopping
