@@ -90,7 +90,7 @@ class Masker:
             return dict(self._mask_item(key, one, document) for key, one in value.items())
         if isinstance(value, list):
             return [self.mask_json(one, document) for one in value]
-        if type(value) is int or (type(value) is float and value.is_integer()):
+        if is_whole_number(value):
             return type(value)(self.mask(f"{int(value)}", document))
         if not isinstance(value, str):
             return value
@@ -108,9 +108,26 @@ class Masker:
         if key in ("role", "type") and str(value) in _STRUCTURE:
             return key, value
         if key not in _STRUCTURE:
-            document.previous = ""
-            key = self.mask_json(key, document)
+            key = self._mask_alone(key, document)
+        if key in ("type", "required", "enum"):
+            return key, self._mask_alone(value, document)
+        if key == "function" and isinstance(value, Mapping):
+            return key, self._mask_function(value, document)
         return key, self.mask_json(value, document)
+
+    def _mask_function(self, function: Mapping[str, Any], document: Document) -> dict[str, Any]:
+        """A tool has the same name in its definition and in each call, whatever the chat has said before."""
+        return dict(
+            (key, self._mask_alone(one, document)) if key == "name" else self._mask_item(key, one, document)
+            for key, one in function.items()
+        )
+
+    def _mask_alone(self, value: Any, document: Document) -> Any:
+        """The text before it is not its label, and no item of a list is the next one's."""
+        if isinstance(value, list):
+            return [self._mask_alone(one, document) for one in value]
+        document.previous = ""
+        return self.mask_json(value, document)
 
     def take_tally(self) -> Tally:
         """Of what was masked since the last call. Those stand-ins are then safe on disk."""
@@ -189,3 +206,7 @@ class Masker:
         own["count"] += 1
         if len(own["examples"]) < most and example not in own["examples"]:
             own["examples"].append(example)
+
+
+def is_whole_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())

@@ -6,7 +6,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.privacy.masking import LEFT
 from splitfl.privacy.masking.detectors import Document
-from splitfl.privacy.masking.masker import Masker
+from splitfl.privacy.masking.masker import Masker, is_whole_number
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -54,13 +54,13 @@ class RequestMask:
             return {self.masker.restore(key): self.restored(one) for key, one in value.items()}
         if isinstance(value, list):
             return list(map(self.restored, value))
-        if type(value) is int:
-            with suppress(ValueError):
-                return int(self.masker.restore(str(value)))
+        if is_whole_number(value):
+            with suppress(ValueError, OverflowError):
+                return type(value)(self.masker.restore(f"{int(value)}"))
         return self.masker.restore(value) if isinstance(value, str) else value
 
     def _is_private(self, name: object) -> bool:
-        """Of a property. The name that follows "password" in a tool's `required` has been taken for a password."""
+        """Of a property. A name that only has the form of a password is no reason to refuse a schema."""
         self.document.previous = ""
         found = self.masker.detector.find(str(name).replace("\\", ""), self.document)
         return any(one.kind not in (LEFT, "password") for one in found)

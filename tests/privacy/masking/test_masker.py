@@ -17,6 +17,7 @@ from splitfl.privacy.masking import TABLE
 from splitfl.privacy.masking.detectors import Detector
 from splitfl.privacy.masking.masker import Masker
 from splitfl.privacy.masking.passage import Found
+from splitfl.privacy.masking.structured import RequestMask
 
 CARD, IBAN, EMAIL, PHONE = (
     "4111 1111 1111 1111",
@@ -101,6 +102,29 @@ def test_a_chat_hides_nothing_in_escapes_keys_or_floats(masker):
     masked = masker.mask_json({"role": "assistant", "arguments": arguments})
     assert masked["role"] == "assistant" and len(json.loads(masked["arguments"])) == 3
     assert not re.search('ller"|Lee7|411111111|Falcon', masked["arguments"])
+
+
+def test_a_tools_words_are_not_taken_for_the_password_that_comes_before_them(masker):
+    properties = {"password": {"type": ["boolean", "null"]}, "user_id": {"enum": ["password", "oauth2"]}}
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"description": "Resets a password", "name": "send_link", "parameters": parameters}
+    call = {"type": "function", "function": {"name": "send_link", "arguments": {}}}
+    messages = [{"role": "user", "content": "I forgot my password"}, {"role": "assistant", "tool_calls": [call]}]
+    chat = {"messages": messages, "tools": [{"type": "function", "function": function}]}
+    assert masker.mask_json(chat) == chat
+
+
+def test_a_tool_still_hides_its_identifiers_and_its_calls_password(masker):
+    parameters = {"required": [EMAIL], "enum": [PHONE], "type": ["string", CARD]}
+    function = {"name": "Müller", "parameters": parameters, "arguments": {"password": "tr0ub4dor"}}
+    assert not re.search("Lee7|7946|4111|ller|tr0ub4dor", json.dumps(masker.mask_json({"function": function})))
+
+
+@pytest.mark.parametrize("number", [4111111111111111, 4111111111111111.0])
+def test_a_number_in_a_json_answer_comes_back_as_it_was(masker, number):
+    masked = masker.mask_json([number])
+    assert masked != [number]
+    assert json.dumps(RequestMask(masker).restored(masked)) == json.dumps([number])
 
 
 def test_identifiers_as_another_library_writes_them_are_found(masker):
