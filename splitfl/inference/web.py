@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -77,10 +78,16 @@ def authorise(request: Request, api_key: str | None) -> None:
             raise HTTPException(401, "the API key is missing or wrong")
     elif _is_proxied(request):
         raise HTTPException(403, "a request through a proxy needs an API key; start the server with SPLITFL_API_KEY")
-    elif not is_loopback(f"{request.url.hostname}:0"):  # A page may have pointed its own name at this machine.
+    elif not _names_loopback(request):  # A page may have pointed its own name at this machine.
         raise HTTPException(403, "without an API key, only programs on this machine may ask")
     elif request.headers.get("origin") not in (None, *request.app.state.origins):
         raise HTTPException(403, "without an API key, a web page may ask only if --cors names its origin")
+
+
+def _names_loopback(request: Request) -> bool:
+    """By the header itself. Where that is no valid name, `request.url` has the server's own address."""
+    host = re.sub(r":\d*$", "", request.headers.get("host", ""))
+    return is_loopback(f"{host}:0")
 
 
 def _is_proxied(request: Request) -> bool:

@@ -39,8 +39,14 @@ def test_a_proxy_that_adds_no_header_is_known_by_its_version_of_http():
     assert "through a proxy needs an API key" in client_of(version="1.0").post("/").json()["error"]["message"]
 
 
-def test_a_name_that_points_at_this_machine_is_refused():
-    assert client_of().post("/", headers={"Host": "example.org"}).status_code == 403
+@pytest.mark.parametrize("host", ["example.org", "my_upstream", "example.org:8000/", "[example.org", ""])
+def test_a_name_that_points_at_this_machine_is_refused(host):
+    assert client_of().post("/", headers={"Host": host}).status_code == 403
+
+
+@pytest.mark.parametrize("host", ["localhost", "LocalHost:8000", "127.0.0.1", "[::1]", "[::1]:8000"])
+def test_a_loopback_name_needs_no_key(host):
+    assert client_of().post("/", headers={"Host": host}).status_code == 200
 
 
 def test_only_a_listed_page_may_ask_without_a_key():
