@@ -141,6 +141,13 @@ class _Function(_Object):
             raise ValueError("should be at most 128 letters, digits, underscores, dots and dashes")
         return name
 
+    @field_validator("parameters")
+    @classmethod
+    def _describe_an_object(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        if parameters.get("type", "object") != "object":
+            raise ValueError('should have the type "object", with a property for each argument')
+        return parameters
+
 
 class _Tool(_Object):
     type: Literal["function"]

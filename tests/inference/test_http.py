@@ -195,6 +195,7 @@ CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "fi
         ({"tools": [TOOL]}, "chat template leaves out tools; tune the model with"),
         ({"messages": [CALL]}, "chat template leaves out tool calls"),
         ({"tools": [TOOL, TOOL]}, "the same name"),
+        ({"tools": [TOOL | {"function": {"name": "f", "parameters": {"type": "string"}}}]}, 'the type "object"'),
         ({"tools": [{"type": "function", "function": {}}]}, "tools.function.name: is missing"),
         ({"tools": [TOOL | {"padding": "A" * 70_000}]}, "at most 65,536 bytes"),
         ({"tools": [TOOL | {"deep": json.loads("[" * 70 + "]" * 70)}]}, "nested at most 64 deep"),
