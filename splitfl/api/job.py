@@ -66,9 +66,20 @@ class Job:
                 f"a part of a job is a file or a dict, not a {type(part).__name__}; give data as {{'data.train': ...}}"
             )
         settings = flatten(_with_data_wrapped(part))
+        for key, value in settings.items():
+            _check_data(key, value)
         objects = {key: value for key, value in settings.items() if _holds_objects(key, value)}
         self._layers.append(read_mapping({key: value for key, value in settings.items() if key not in objects}))
         return objects
+
+
+def _check_data(key: str, value: Any) -> None:
+    """A dict of columns has been flattened like a section."""
+    section = key.rpartition(".")[0]
+    if listed_as(section) in _DATA_KEYS:
+        raise InputError(f"{section} is a dict; give a list of dicts, or pass the columns to pandas.DataFrame")
+    if key == "data.train" and isinstance(value, list) and not value:
+        raise InputError(f"{key} is empty; give it at least one record")
 
 
 def _holds_objects(key: str, value: Any) -> bool:

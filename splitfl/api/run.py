@@ -68,6 +68,8 @@ class Run:
 
     def predict(self, data: Data, *, step: int | str = "last", reasons: int = 0) -> list[dict[str, Any]]:
         """For each row, the fields that `splitfl predict` writes."""
+        if reasons < 0:
+            raise InputError("reasons should be 0 or more")
         stored = self._stored(step).as_one_model()
         with self._working() as scratch:
             by_owner, owners = _paths(data, stored, scratch), stored.topology.owners

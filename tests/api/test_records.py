@@ -153,6 +153,11 @@ def test_the_records_are_kept_once_at_the_head_and_not_in_the_mirror(tmp_path):
     assert list((tmp_path / "mirror" / "head").glob("step-*"))
 
 
+def test_a_negative_number_of_reasons_is_refused(table_run):
+    with pytest.raises(splitfl.InputError, match="reasons should be 0 or more"):
+        table_run.predict(loans(), reasons=-1)
+
+
 def test_predictions_have_the_fields_and_the_digits_of_the_command(table_run, tmp_path):
     rows = loans().drop(columns="late").iloc[:5]
     rows.to_csv(tmp_path / "rows.csv")
@@ -188,6 +193,8 @@ def test_by_columns_each_owners_records_stay_in_its_own_folder(tmp_path):
         (datasets.Dataset.from_dict({"text": ["a"]}).to_iterable_dataset(), "give a part of it"),
         (pd.Series(["a"]), "or a list of dicts, not Series"),
         (pd.DataFrame({"text": []}), "is empty"),
+        ([], "is empty"),
+        ({"text": ["a"]}, "data.train is a dict; give a list of dicts"),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), "the column text twice"),
         ([{"text": "a"}, "b"], "record 2 is a str"),
         ([{"text": "a"}, {"text": {1}}], "record 2: text holds a set"),
