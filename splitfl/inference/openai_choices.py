@@ -8,8 +8,9 @@ from typing import Any
 
 from splitfl.transport.wire import splitfl_pb2 as pb
 
-# Mistral's templates take only ids of nine letters and digits.
-_ID_LENGTH, _ID_CHARACTERS = 9, string.ascii_letters + string.digits
+# Mistral's templates take only ids of nine letters and digits. An id comes back in the next request, where
+# `privacy.mask` would take mixed case for a password, and letters alone for a name.
+_ID_CHARACTERS = [string.ascii_lowercase] * 4 + [string.digits] + [string.ascii_lowercase] * 4
 
 
 class CompletionChoice:
@@ -75,7 +76,7 @@ def joined(pieces: Sequence[pb.Text]) -> pb.Text:
 
 
 def _call(call: pb.ToolCall) -> dict[str, Any]:
-    id_ = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
+    id_ = "".join(map(secrets.choice, _ID_CHARACTERS))
     return {"id": id_, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
