@@ -32,6 +32,8 @@ def job_fingerprint(config: Config, resolved: bool = False) -> Fingerprint:
     else:
         settings["owners"] = config.owners and sorted(config.owners)
     settings["model.pretrained"] = "set" if config.model.pretrained else "unset"
+    if config.train.beta == config.train.usual_beta and "train.objective" not in config.origins.pending:
+        settings["train.beta"] = None
     if config.train.has_own_loss:
         settings["train.objective"] = OWN_LOSS
     elif config.train.objective == SFT:

@@ -340,6 +340,10 @@ class Train(Section):
         return self.objective in (None, SFT)
 
     @property
+    def usual_beta(self) -> float:
+        return 0.1 if self.objective in (DPO, KTO) else 0.0
+
+    @property
     def has_own_loss(self) -> bool:
         return self.objective not in (None, *OBJECTIVES)
 

@@ -177,6 +177,10 @@ class Task(ABC):
         """As the stage is to know it, once its inputs are there."""
         return micro
 
+    def noise_key(self, micro: MicroBatch) -> str:
+        """With their values, it settles the noise on a defended cut's activations."""
+        return micro.noise_key
+
     def with_loss(self, micro: MicroBatch, batch: Any, rows: range, share: float) -> MicroBatch:
         """At the head, whose stage otherwise takes its own loss."""
         return micro

@@ -94,7 +94,7 @@ class Answers(RowDataset[list[Example], list[Example]], Tokenised):
 
     def data_state(self) -> DataState:
         digests = {key: digest(self._parts(key)) for key in self.kept}
-        return self.tokenizer_state() | {EVAL: "none"} | digests
+        return self.tokenizer_state() | {EVAL: "none"} | digests | self._functions()
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         found = super().describe(examples)
@@ -137,7 +137,10 @@ class Answers(RowDataset[list[Example], list[Example]], Tokenised):
         if self._reader.has_prompts_only:
             encoded = iter(self.encoder.prompts(texts, lost.add))
         else:
-            encoded = iter(self.encoder.examples(texts, tally.note_example, lost.add))
+            notes: dict[tuple[str, str], None] = {}  # Each counts once for an example's answers.
+            encoded = iter(self.encoder.examples(texts, lambda note, place: notes.setdefault((note, place)), lost.add))
+            for note, place in notes:
+                tally.note_example(note, place)
         for written in batch:
             place, sequences = written.texts[0].place, [next(encoded) for _ in written.texts]
             tally.documents += 1
@@ -161,10 +164,23 @@ class Answers(RowDataset[list[Example], list[Example]], Tokenised):
                 tally.note_example("have no answer within data.seq_length, or no prompt, and are dropped", place)
                 return []
             found.append(Tokens(ids[:stop].astype(np.int32), counted[:stop]))
+        if self._reader.has_prompts_only and len(found[0].ids) + self.job.config.train.max_new_tokens > width:
+            tally.truncated += 1
+            tally.note_example("have less room than train.max_new_tokens within data.seq_length", place)
+        if found[1:] and np.array_equal(found[0].ids, found[1].ids):
+            tally.note_example("have the same two answers within data.seq_length, and teach nothing", place)
         if any(counted[width:].any() for _, counted in sequences):
             tally.truncated += 1
             tally.note_example("are longer than data.seq_length, and lose their ends", place)
         return found
+
+    def _functions(self) -> DataState:
+        """The names of the user's, since losses under other ones could not be compared with the run's best."""
+        train = self.job.config.train
+        if not (self.job.trains and self.job.party.reads == "labels"):
+            return {}
+        paths = {"train.rewards": train.rewards, "train.objective": [str(train.objective)]}
+        return {key: " ".join(path.rpartition(":")[2] for path in own) for key, own in paths.items()}
 
     def _kept_examples(self, key: str) -> list[Example]:
         return self.encode(key, np.arange(len(self.kept[key])), None)

@@ -102,10 +102,11 @@ def document(fields: Fields) -> str | Pair | Chat:
         case "alpaca":
             answer = {"role": "assistant", "content": fields.text(fields.first_of("output", "response", "answer"))}
             return chat([*_instructions(fields), answer], 0, fields)
+    for_prompts = ", or set train.rewards to learn from prompts alone" if fields.has("prompt") else ""
     raise NoSuchColumns(
         f'{fields.place} should be a string, or an object with a "text", a "prompt" and a "completion", "messages",'
         f' "conversations", or an "instruction" and an "output", but it has {", ".join(fields) or "nothing":.200};'
-        f" {REMEDY}"
+        f" {REMEDY}{for_prompts}"
     )
 
 
@@ -127,6 +128,8 @@ def prompt(fields: Fields) -> str | list[Message] | None:
 def preference(fields: Fields, answer: str, other: str) -> Pair | Chat:
     """The example that the column `answer` makes. Without a column of its own, the prompt is what `other` shares."""
     asked = prompt(fields) if any(map(fields.has, SHAPE_COLUMNS)) else None
+    if isinstance(asked, list) and asked and asked[-1]["role"] == "assistant" and "prompt" not in fields.used:
+        asked = asked[:-1]  # Many datasets also have the chosen chat whole.
     if not fields.holds_messages(answer):
         text = fields.text(answer)
         if isinstance(asked, list):

@@ -162,7 +162,7 @@ class _ScheduleRun:
             if self._training:
                 self._undefended[micro.index] = outputs
                 self._penalties[micro.index] = self._defences.penalty(inputs, outputs)
-            outputs = self._defences.activations(outputs, micro.noise_key)
+            outputs = self._defences.activations(outputs, self._task.noise_key(micro))
         self._sent[micro.index] = layout_of(floating(outputs))
         if not self._task.topology.parties[onward.target].reads:
             outputs = outputs | self._task.context(inputs)

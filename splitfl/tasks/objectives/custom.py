@@ -76,4 +76,5 @@ class Custom(Objective):
 
 
 def _number(value: Any) -> float:
-    return float(value.item() if hasattr(value, "item") else value)
+    """The mean of a tensor."""
+    return float(np.mean(value.tolist() if hasattr(value, "tolist") else value))

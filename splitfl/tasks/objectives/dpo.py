@@ -31,7 +31,6 @@ def read_pair(fields: Fields, _: Mapping[str, Any]) -> list[Written]:
 
 class Dpo(Objective):
     reader = Reader(read_pair)
-    usual_beta = 0.1
     sequences = 2
 
     def loss(self, batch: Batch, logprobs: np.ndarray) -> Result:

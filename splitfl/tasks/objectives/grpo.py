@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from splitfl.core.errors import InputError
 from splitfl.data.text import prompts
 from splitfl.data.text.answers import Reader, Written
-from splitfl.data.text.records import Fields, Pair
+from splitfl.data.text.records import Chat, Fields, Pair
 from splitfl.data.text.sequences import Example
 from splitfl.job.names import OWN_FIGURE
 from splitfl.job.schema import Train
@@ -21,6 +22,8 @@ _EPSILON = 1e-4
 def _read(fields: Fields, record: Mapping[str, Any]) -> list[Written]:
     asked = prompts.asked_in(fields, "data.columns")
     text = Pair(asked, "", fields.place) if isinstance(asked, str) else asked
+    if isinstance(text, Chat) and [message["role"] for message in text.messages[-1:]] in ([], ["assistant"]):
+        raise InputError(f"{fields.place}: a prompt should end with a message that the assistant is to answer")
     return [Written([text], {**record, "prompt": text.prompt if isinstance(text, Pair) else text.messages})]
 
 
@@ -41,21 +44,23 @@ class Grpo(Objective):
         groups = model.complete(examples, self.sequences if model.training else 1)
         if not (model.is_head and groups):
             return groups
-        by_function = self._rewards.of(groups, model)
-        shared_out = [{name: own[at] for name, own in by_function.items()} for at in range(len(groups))]
-        return [Example(group.sequences, rewards) for group, rewards in zip(groups, shared_out, strict=True)]
+        rewards, logged = self._rewards.of(groups, model)
+        pairs = zip(groups, rewards, strict=True)
+        return [Example(group.sequences, {"rewards": own, "logged": logged}) for group, own in pairs]
 
     def count(self, example: Example, training: bool) -> int:
         return sum(len(one.answer) for one in example.sequences) if training else 1
 
     def loss(self, batch: Batch, logprobs: np.ndarray) -> Result:
         """In an evaluation it is the negative reward, so that the best checkpoint is the one that earns the most."""
-        names, lengths = list(batch.examples[0].values), batch.mask.sum(1)
         # By group, function and answer. A function may give an answer no reward.
-        given = np.ma.masked_invalid([[example.values[name] for name in names] for example in batch.examples])
+        given = np.ma.masked_invalid([example.values["rewards"] for example in batch.examples])
         rewards = given.sum(1)
-        figures = {"reward": rewards.compressed(), "completion_length": lengths}
-        figures |= {f"{OWN_FIGURE}rewards/{name}": given[:, at].compressed() for at, name in enumerate(names)}
+        figures = {"reward": rewards.compressed(), "completion_length": batch.mask.sum(1)}
+        for at, name in enumerate(self._rewards.names):
+            figures[f"{OWN_FIGURE}rewards/{name}"] = given[:, at].compressed()
+        for name, values in batch.examples[0].values["logged"].items():
+            figures[f"{OWN_FIGURE}{name}"] = np.array(values)
         drift = logprobs - batch.reference if self.beta else np.zeros_like(logprobs)
         kl = np.expm1(-drift) + drift
         if self.beta:

@@ -39,7 +39,6 @@ def _read(fields: Fields, record: Mapping[str, Any]) -> list[Written]:
 
 class Kto(Objective):
     reader = Reader(_read)
-    usual_beta = 0.1
     own_passes = 2
 
     def prepare(self, model: Model, examples: Sequence[Example]) -> Sequence[Example]:

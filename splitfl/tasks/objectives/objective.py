@@ -51,7 +51,6 @@ class Objective(ABC):
     reader: Reader
     # What the loss is a mean over.
     unit: Literal["tokens", "rows"] = "rows"
-    usual_beta = 0.0
     # For an unset `optimizer.lr`: with LoRA, and without.
     learning_rates = 5e-5, 1e-6
     # The most sequences of one example, and the most tokens that the model adds to a prompt.
@@ -64,7 +63,7 @@ class Objective(ABC):
     def __init__(self, train: Train) -> None:
         self.settings = train
         # Above 0, there is a reference model.
-        self.beta = self.usual_beta if train.beta is None else train.beta
+        self.beta = train.usual_beta if train.beta is None else train.beta
 
     @property
     def forwards(self) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +19,8 @@ from splitfl.tasks.objectives.user_code import running
 
 _KEY = "train.rewards"
 
+log = logging.getLogger(__name__)
+
 
 class Rewards:
     def __init__(self, train: Train) -> None:
@@ -30,24 +33,34 @@ class Rewards:
             name = getattr(function, "__name__", path.partition(":")[2])
             self._functions[f"{name}_{number}" if name in self._functions else name] = function
 
-    def of(self, groups: Sequence[Example], model: Model) -> dict[str, np.ndarray]:
-        """By function, with a row for each group. NaN stands for no reward."""
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
+
+    def of(self, groups: Sequence[Example], model: Model) -> tuple[np.ndarray, dict[str, list[float]]]:
+        """By group, function and answer, with NaN for no reward. Also gives the figures that the functions log."""
         answers = [(group.values, one.answer) for group in groups for one in group.sequences]
         columns = dict.fromkeys(key for group in groups for key in group.values if key != "prompt")
         lists = {column: [values.get(column) for values, _ in answers] for column in columns}
         lists["prompts"] = [values["prompt"] for values, _ in answers]
         lists["completions"] = [_completion(values["prompt"], model.text_of(ids)) for values, ids in answers]
         lists["completion_ids"] = [ids.tolist() for _, ids in answers]
-        state = SimpleNamespace(global_step=model.step - model.training, max_steps=self._steps)
-        found = {}
+        found, logged = [], dict[str, list[float]]()
+        context = {
+            "trainer_state": SimpleNamespace(global_step=model.step - model.training, max_steps=self._steps),
+            "log_metric": lambda name, value: logged.setdefault(str(name), []).append(float(value)),
+            "log_extra": lambda column, values: None,  # It is for TRL's table of completions, and no text is kept.
+        }
         for name, function in self._functions.items():
             # A function that changed a record would change the later epochs, but not their replay.
-            arguments = _accepted(function, copy.deepcopy(lists) | {"trainer_state": state})
+            arguments = _accepted(function, copy.deepcopy(lists) | context)
             with running(f"the reward function {name}"):
                 rewards = function(**arguments)
                 rewards = asyncio.run(rewards) if inspect.iscoroutine(rewards) else rewards
-            found[name] = _checked(rewards, name, len(answers)).reshape(len(groups), -1)
-        return found
+            found.append(_checked(rewards, name, len(answers)).reshape(len(groups), -1))
+        if np.isnan(found).all():
+            log.warning("At step %d, %s gave no answer a reward, but only None or NaN.", model.step, _KEY)
+        return np.stack(found, 1), logged
 
 
 def _completion(prompt: object, text: str) -> object:

@@ -104,6 +104,10 @@ class ObjectiveTask(DescribedTask):
         first = micro.rows.start * self.objective.sequences
         return replace(micro, rows=range(first, first + len(inputs.get(STARTS, ()))))
 
+    def noise_key(self, micro: MicroBatch) -> str:
+        """Where the reference's activations are the model's, they get the same noise, which so cannot be averaged."""
+        return f"objective at step {micro.step}"
+
     def with_loss(self, micro: MicroBatch, batch: Any, rows: range, share: float) -> MicroBatch:
         return replace(micro, loss=batch.loss(rows, share))
 

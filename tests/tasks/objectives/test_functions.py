@@ -63,7 +63,8 @@ def test_a_reward_gets_chats_and_columns_as_in_trl(model, calls, tmp_path):
     assert run.column("own") == [{"rewards/vowels": run.column("reward")[0]}]
 
 
-async def for_some(completions):
+async def for_some(completions, log_metric):
+    log_metric("judged", 4)
     return [None if number % 3 else 10 for number in range(len(completions))]
 
 
@@ -71,8 +72,15 @@ def test_rewards_are_added_and_none_counts_for_nothing(model, tmp_path):
     settings = job_of("grpo", model("llama"), tmp_path) | {"train.steps": 1}
     run = train(settings | {"train.rewards": [f"{MODULE}:vowels", f"{__name__}:for_some"]}, tmp_path / "run")
     (own,) = run.column("own")
-    assert own["rewards/for_some"] == 10
+    assert (own["rewards/for_some"], own["judged"]) == (10, 4)
     assert run.column("reward")[0] == pytest.approx(own["rewards/vowels"] + 10 / 3)
+
+
+def test_a_run_is_not_continued_with_other_rewards(model, tmp_path):
+    settings = job_of("grpo", model("llama"), tmp_path)
+    train(settings | {"train.steps": 1}, tmp_path / "run")
+    with pytest.raises(InputError, match=r"started with another train\.rewards"):
+        train(settings | {"train.rewards": f"{__name__}:for_some"}, tmp_path / "run")
 
 
 def broken(completions, **_):

@@ -36,6 +36,8 @@ def dataset_of(settings, rows, folder):
         {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
         {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"prompt": "12", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
+        {"prompt": "12", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
+        {"prompt": "12", "chosen": "is", "rejected": "the", "messages": [ASKED, GOOD]},
         {"Instruction": "12", "Chosen": "is", "Rejected": "the"},
     ],
 )
@@ -43,6 +45,23 @@ def test_each_spelling_of_a_preference_gives_the_same_two_answers(record, model,
     (shown,) = dataset_of(model("llama") | {"train.objective": "dpo"}, [record], tmp_path).show("data.train", range(1))
     opening = "<|im_start|>system\nBe helpful.<|im_end|>\n<|im_start|>user\n12<|im_end|>\n<|im_start|>assistant\n"
     assert shown.split("\n--\n") == [f"{opening}{OPEN}{answer}<|im_end|>{CLOSE}" for answer in ("is", "the")]
+
+
+@pytest.mark.parametrize(
+    ("objective", "record", "warning"),
+    [
+        ("dpo", {"prompt": "12", "chosen": " is", "rejected": " is"}, "have the same two answers"),
+        ("grpo", {"prompt": "12"}, "have less room than train.max_new_tokens"),
+    ],
+)
+def test_an_example_that_cannot_teach_all_it_should_gets_a_warning(objective, record, warning, model, tmp_path):
+    dataset = dataset_of(model("llama") | {"train.objective": objective}, [record], tmp_path)
+    assert any(f"1 of 1 examples {warning}" in one for one in dataset.warnings)
+
+
+def test_a_prompt_that_has_begun_its_answer_is_refused(model, tmp_path):
+    with pytest.raises(InputError, match="should end with a message that the assistant is to answer"):
+        dataset_of(model("llama") | {"train.objective": "grpo"}, [{"prompt": [ASKED, GOOD]}], tmp_path)
 
 
 def test_kto_takes_a_pair_as_a_good_and_a_bad_answer(model, tmp_path):
@@ -83,7 +102,7 @@ def test_a_continued_run_keeps_the_objective_that_its_data_chose(model, tmp_path
     settings = objectives.job_of("dpo", model("llama"), tmp_path)
     del settings["train.objective"]
     splitfl.train(settings | {"train.steps": 1}, out=tmp_path / "run")
-    first, second = splitfl.train(settings, out=tmp_path / "run").steps
+    first, second = splitfl.train(settings | {"train.beta": 0.1}, out=tmp_path / "run").steps
     assert (first["margin"], second["margin"] != 0) == (0, True)
 
 

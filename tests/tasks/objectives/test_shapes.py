@@ -9,7 +9,7 @@ from splitfl.job.load import build
 from splitfl.launch import verify
 from tests.support import objectives
 from tests.support.faults import Fault
-from tests.support.jobs import assert_close, assert_identical, assert_same_run, train
+from tests.support.jobs import PARTIES, assert_close, assert_identical, assert_same_run, train
 from tests.support.objectives import LORA, MODULE, job_of
 from tests.support.taps import Tap
 from tests.support.text import write_records
@@ -89,6 +89,18 @@ def test_under_lora_the_reference_takes_only_the_adapters_room(model, tmp_path):
     run = train(job_of("dpo", model("llama"), tmp_path) | LORA, tmp_path / "run")
     references = [name for name in run.tensors("optimizer") if name.startswith("reference.")]
     assert references and all(".lora_" in name for name in references)
+
+
+def test_the_reference_gets_the_models_noise(model, tmp_path):
+    noise = {"privacy.activations.clip": 1, "privacy.activations.noise": 0.3, "train.steps": 1}
+    assert train(job_of("dpo", model("llama"), tmp_path) | LORA | noise, tmp_path / "run").column("margin") == [0]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_grpo_runs_in_16_bits(precision, model, tmp_path):
+    settings = job_of("grpo", model("llama"), tmp_path) | LORA | {"train.steps": 1}
+    settings |= {f"parties.{role}.precision": precision for role in PARTIES}
+    assert train(settings, tmp_path / "run").column("grad_norm")[0] > 0
 
 
 def test_a_stored_run_evaluates_against_its_reference(model, tmp_path):

@@ -49,7 +49,7 @@ class LanguageModel(nn.Module):
             y = self.compute(self._device.tensor(hidden), self._index.positions, None)
         if self._spec.part.scores:
             table = self.get_parameter(output_table(self._spec.model))
-            y = F.linear(y[0, self._index.ends], table.to(self._device.dtype))
+            y = F.linear(y[0, self._index.ends].to(self._device.dtype), table.to(self._device.dtype))
         return {HIDDEN: to_array(y)}
 
     def logits(self, inputs: Tensors) -> Callable[[slice], Tensor]:
