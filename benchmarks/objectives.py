@@ -8,15 +8,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks import running, shape, speed
 from benchmarks.lora import CHAT_MODEL, RANK, rate
 from benchmarks.speed import Contender
 from examples import orders
 from splitfl.launch.cores import available
 
-STEPS, TRIAL_STEPS, ROUNDS = 4, 2, 3
+STEPS, TRIAL_STEPS, ROUNDS = 3, 2, 3
 # As in `objectives_baseline`, which imports TRL.
-BATCH, NEW_TOKENS = 8, 16
+BATCH, NEW_TOKENS = 4, 16
 JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "dpo": ("preferences", {}),
     "grpo": ("questions", {"train.rewards": "examples.orders:price_first", "train.max_new_tokens": NEW_TOKENS}),
@@ -42,6 +44,7 @@ def _ours(job: dict[str, Any], steps: int) -> float:
 def measure(objective: str, _: Path | None) -> str:
     """The learning rate is too low to change the answers' lengths, so that both sides have the same work."""
     name, settings = JOBS[objective]
+    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
     with running.scratch() as folder:
         orders.write(folder)
         data = folder / f"{name}.jsonl"
@@ -54,7 +57,7 @@ def measure(objective: str, _: Path | None) -> str:
         job |= settings | {"train.batch_size": BATCH, "optimizer.lr": 1e-7, "data.shuffle": False}
         theirs = {
             f"{precision}, micro-batches: {micro}": functools.partial(_theirs, objective, data, micro, precision)
-            for precision in ("fp32", "bf16")
+            for precision in (("fp32", "bf16") if has_bf16 else ("fp32",))
             for micro in (1, 4)
         }
         field = {

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from examples.orders import price_first
 
-RANK, BATCH, GROUP, NEW_TOKENS = 16, 8, 8, 16
+RANK, BATCH, GROUP, NEW_TOKENS = 16, 4, 8, 16
 
 
 def seconds(objective: str, name: str, data: str, steps: int, micro_batches: int, precision: str) -> list[float]:

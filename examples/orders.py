@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-ITEMS = ("lamp", "kettle", "scarf", "atlas", "umbrella", "teapot", "radio", "blanket")
+ITEMS = ("lamp", "kettle", "scarf", "globe", "parasol", "teapot", "radio", "blanket")
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 QUESTIONS = (
     "Where is my {item}? The order is {order}.",
@@ -37,8 +37,8 @@ def preference(draws: random.Random) -> dict[str, Any]:
 
 
 def question(draws: random.Random) -> dict[str, Any]:
-    order, item, price = draws.randrange(1000, 10_000), draws.choice(ITEMS), draws.randrange(10, 100)
-    text = f"Order {order} is a {item} for {price} euros. How much is that? Say the price first."
+    item, price = draws.choice(ITEMS), draws.randrange(10, 100)
+    text = f"A {item} costs {price} euros. How many euros does it cost? Answer with a number."
     return {"prompt": [{"role": "user", "content": text}], "price": price}
 
 
@@ -54,8 +54,10 @@ def price_first(completions: list[list[dict[str, str]]], price: list[int], **_: 
 def write(folder: Path, count: int = 200) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, make in (("preferences", preference), ("questions", question)):
-        draws = random.Random(0)
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(make(draws)) + "\n" for _ in range(count)))
+        draws, lines = random.Random(0), dict[str, None]()
+        while len(lines) < count:
+            lines[json.dumps(make(draws)) + "\n"] = None
+        (folder / f"{name}.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":
