@@ -41,6 +41,7 @@ MARK = "zq\u00e9xplantedkv"
 FREE_TEXT = {
     *("model.family", "model.options", "model.hub_config", "model.rope_scaling", "model.leave_out", "lora.targets"),
     *("model.task", "lora.parties", "train.frozen", "wire.activations", "wire.gradients", "model.adapter_digest"),
+    "train.objective",  # Of a function's name, only "custom" is told.
 }
 
 

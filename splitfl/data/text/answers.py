@@ -11,7 +11,7 @@ import numpy as np
 from splitfl.core.errors import InputError
 from splitfl.data.dataset import RowDataset, digest
 from splitfl.data.files import tables
-from splitfl.data.files.discovery import EVAL, File
+from splitfl.data.files.discovery import File
 from splitfl.data.files.schema import unused_note
 from splitfl.data.sampler import LastBatch
 from splitfl.data.text import feedback
@@ -94,7 +94,7 @@ class Answers(RowDataset[list[Example], list[Example]], Tokenised):
 
     def data_state(self) -> DataState:
         digests = {key: digest(self._parts(key)) for key in self.kept}
-        return self.tokenizer_state() | {EVAL: "none"} | digests | self._functions()
+        return self.state_with(digests) | self._functions()
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         found = super().describe(examples)

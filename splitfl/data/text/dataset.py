@@ -77,7 +77,7 @@ class TextDataset(Tokenised):
     def data_state(self) -> DataState:
         """What the two readers of the data must agree on. It stays on the owner's side."""
         digests = {key: corpus.contents.digest for key, corpus in self.corpora.items()}
-        return self.tokenizer_state() | {"data.eval": "none"} | digests
+        return self.state_with(digests)
 
     def readings(self) -> dict[str, migrations.Reading]:
         """By key: what its rows were made from."""

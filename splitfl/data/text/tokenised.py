@@ -77,11 +77,11 @@ class Tokenised(ABC):
             )
         return found
 
-    def tokenizer_state(self) -> DataState:
-        """Its part of the data state."""
+    def state_with(self, digests: DataState) -> DataState:
+        """The data state, given its rows' digests. A pretraining's key depends on the order."""
         day = {CHAT_DATE: self._day.isoformat()} if self.has_chats and self.encoder.template.uses_the_date else {}
         mask = self.masker.data_state() if self.masker else {}
-        return mask | {"data.eod_id": str(self.eod_id)} | self._lasting | day
+        return mask | {"data.eod_id": str(self.eod_id), "data.eval": "none"} | digests | self._lasting | day
 
     def check_vocabulary(self, size: int) -> None:
         if self.eod_id is not None and self.eod_id >= size:
