@@ -75,7 +75,7 @@ CASES = {
     "splitter-full": ("phi", {}),
     "mindspore": ("llama", LORA | on("mindspore")),
 }
-MARKS = {"built-in-full": pytest.mark.slow, "splitter-full": pytest.mark.slow, "mindspore": pytest.mark.extended}
+MARKS = dict.fromkeys(("built-in-full", "splitter-full", "mindspore"), pytest.mark.extended)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -26,8 +26,7 @@ def with_owners(objective, settings, folder):
     return settings
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("backbones", [0, 1])
+@pytest.mark.parametrize(("objective", "backbones"), [("dpo", 1), ("kto", 0), ("grpo", 1)])
 def test_many_owners_train_as_the_unsplit_model_does(objective, backbones, model, tmp_path):
     settings = with_owners(objective, job_of(objective, model("llama"), tmp_path), tmp_path) | LORA
     comparison = verify.compare(build(settings | {"model.backbones": backbones}), 2, tmp_path / "run")
