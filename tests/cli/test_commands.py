@@ -43,6 +43,7 @@ def test_launch_gives_the_run_of_simulate_and_eval_and_export_read_it(job, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_demo_learns_more_than_letter_frequencies(shell):
     shell.run("launch")
     first, *_, last = Run(shell.cwd / "runs" / "demo").column("ppl", "eval")

@@ -39,7 +39,8 @@ def test_the_readmes_commands(clone, shell, tmp_path):
     assert last < first / 10
 
 
-@pytest.mark.parametrize("python", [pytest.param(OLDEST, marks=pytest.mark.extended), NEWEST])
+@pytest.mark.parametrize("python", [OLDEST, NEWEST])
+@pytest.mark.extended
 def test_a_wheel_trains_on_the_oldest_and_the_newest_python(clone, shell, tmp_path, python):
     env, scripts = os.environ | {"PYENV_VERSION": python}, tmp_path / "venv" / "bin"
     if subprocess.run(["sh", "-c", f"python{python} -m venv {tmp_path / 'venv'}"], env=env).returncode:

@@ -60,6 +60,7 @@ def test_shared_customers(shell):
 
 
 @needs_namespaces
+@pytest.mark.extended
 def test_run_a_provider(tmp_path, shell):
     (policy, job), (request, sign, serve, launch, ask, usage) = blocks("provider", "yaml"), blocks("provider", "sh")
     download(yaml.safe_load(job)["model"]["pretrained"])

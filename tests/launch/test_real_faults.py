@@ -49,6 +49,7 @@ def test_launch_restarts_each_process_and_stops_cleanly(settings, tmp_path, shel
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_frozen_processes_are_dropped_and_return_when_they_thaw(settings, tmp_path, shell, ports):
     run, job = Run(tmp_path / "run"), write_job(tmp_path / "job.yaml", settings | ENDLESS | ports.addresses())
     started = {role: shell.start_role(role, "-c", job, "--out", run.path) for role in ROLES[:-1]}

@@ -168,6 +168,7 @@ def test_the_gate_passes_nothing_that_it_has_not_attacked(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_launch_applies_the_gate_for_secrets_before_it_calls_the_provider(shell, ports, tmp_path):
     job = ["launch", "--set=train.steps=1", "--set=privacy.max_recovered.secrets=0.1", "--out=run"]
     job += [f"--set={key}={value}" for key, value in on("torch").items()]

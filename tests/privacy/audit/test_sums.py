@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -94,7 +95,11 @@ def test_averaged_weights_show_the_tokens_of_all_the_steps_between_two_averages(
 
 
 @slow
-def test_the_noise_of_dp_hides_what_a_trained_table_would_show(tmp_path):
+def test_the_noise_of_dp_hides_what_a_trained_table_would_show(tmp_path, monkeypatch):
+    """The secrets that draw the batches and the noise are seeded, since among so few tokens some guesses are lucky."""
+    monkeypatch.setattr(
+        "splitfl.privacy.secret.secrets", SimpleNamespace(token_bytes=lambda count: bytes(range(count)))
+    )
     job = random_ids(tmp_path, tie_word_embeddings=False) | {"train.batch_size": 2, "data.seq_length": 16}
     records = np.random.default_rng(0).integers(33, 1000, (200, 4))
     lines = (json.dumps({"text": "".join(map(chr, codes))}) for codes in records)
