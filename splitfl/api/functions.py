@@ -8,6 +8,7 @@ from typing import Any
 
 from splitfl.core.errors import InputError
 from splitfl.core.imports import GIVEN, MAIN
+from splitfl.job.schema import FUNCTION_NAME
 
 
 class Functions:
@@ -50,7 +51,7 @@ class Functions:
 def _own_name(function: Callable[..., Any]) -> str | None:
     """If its module has this very function under that name."""
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", None)
-    if not (isinstance(module, str) and isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*:\w+", f"{module}:{name}")):
+    if not (isinstance(module, str) and isinstance(name, str) and re.fullmatch(FUNCTION_NAME, f"{module}:{name}")):
         return None
     return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is function else None
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splitfl.core.tensors import BRANCH
+from splitfl.models import rope
 from splitfl.models.spec import Architecture
 
 # From this length on, attention's scores outweigh all else that a layer keeps, and are not kept.
@@ -96,11 +97,6 @@ def rotation(places: np.ndarray, model: Architecture) -> tuple[np.ndarray, np.nd
     """The cosines and sines of rotary positions, as (rows, length, head size)."""
     speeds = (model.rope_theta ** -(np.arange(0, model.head_size, 2) / model.head_size)).astype(np.float32)
     if scaling := model.rope_scaling:
-        unscaled = np.zeros_like(speeds)
-        if scaling["rope_type"] == "llama3":
-            # Those that turn often within the original context stay as they are, and the slow ones are scaled in full.
-            turns = speeds * scaling["original_max_position_embeddings"] / (2 * np.pi)
-            unscaled = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
-        speeds = (speeds * (unscaled + (1 - unscaled) / scaling["factor"])).astype(np.float32)
+        speeds = (speeds * rope.factors(speeds, scaling)).astype(np.float32)
     angles = np.arange(places.max() + 1, dtype=np.float32)[:, None] * np.tile(speeds, 2)
     return np.cos(angles)[places], np.sin(angles)[places]

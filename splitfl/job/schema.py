@@ -34,7 +34,7 @@ _FAMILIES = ("pangu", "gpt2", "llama", "mistral", "qwen2", "qwen3", TABULAR, SCO
 OBJECTIVES = SFT, DPO, KTO, GRPO = "sft", "dpo", "kto", "grpo"
 # What other sites are told in place of the name of the user's own loss.
 OWN_LOSS = "custom"
-_FUNCTION = r"\w+(\.\w+)*:\w+"
+FUNCTION_NAME = r"\w+(\.\w+)*:\w+"
 SCORECARD_ROUNDS = 3
 MAX_BACKBONES, MAX_OWNERS = 64, 256
 
@@ -61,13 +61,13 @@ def _address(value: str) -> str:
 def _family(value: str) -> str:
     if value.strip().lower() in _FAMILIES:
         return value.strip().lower()
-    if not re.fullmatch(_FUNCTION, value):
+    if not re.fullmatch(FUNCTION_NAME, value):
         raise ValueError(f"should be {', '.join(_FAMILIES)}, or package.module:factory")
     return value
 
 
 def _function(value: str) -> str:
-    if not re.fullmatch(_FUNCTION, value):
+    if not re.fullmatch(FUNCTION_NAME, value):
         raise ValueError("should be package.module:function")
     return value
 
@@ -75,7 +75,7 @@ def _function(value: str) -> str:
 def _objective(value: str) -> str:
     if lower(value) in (*OBJECTIVES, OWN_LOSS):
         return lower(value)
-    if not re.fullmatch(_FUNCTION, value):
+    if not re.fullmatch(FUNCTION_NAME, value):
         raise ValueError(f"should be {', '.join(OBJECTIVES)}, or package.module:function")
     return value
 

@@ -130,10 +130,8 @@ class _Slice:
         objective = objective_of(config.train)
         # The most rows of one example, and how often each goes forward in a step.
         self.sequences, self.forwards = (objective.sequences, objective.forwards) if objective else (1, 1)
-        self._has_reference, self._samples = (
-            bool(objective and objective.beta),
-            bool(objective and objective.new_tokens),
-        )
+        self._has_reference = bool(objective and objective.beta)
+        self._samples = bool(objective and objective.new_tokens)
 
     def cut_bytes(self, coding: Coding) -> int:
         """Of what it sends on for a batch, or of the gradients of that. Micro-batches have at most two sizes."""
@@ -151,7 +149,7 @@ class _Slice:
         sizes = {name: math.prod(one.shape) for name, one in self.parameters.items()}
         total = sum(sizes.values())
         frozen = sum(size * self._bytes_a_number(name) for name, size in sizes.items()) - 4 * trained
-        # The weights, the optimizer's moments any moving average, and any reference.
+        # The weights, the optimizer's moments, any moving average and any reference.
         copies = (3 if optimizer.type == "adamw" else 2) + bool(optimizer.ema_decay) + self._has_reference
         # Loading goes a tensor at a time, through two copies of it. On torch, no gradient takes room by then.
         loading = 2 * 4 * max(sizes.values(), default=0)

@@ -22,8 +22,8 @@ from splitfl.runs.stored import StoredRun
 from tests.support.chats import CHAT, JOB
 from tests.support.hub import LLAMA3, load_model, make_model, on
 from tests.support.jobs import snapshot, train
-from tests.support.llama_cpp import TOKENIZERS, save_tokenizer, serving
-from tests.support.text import TEMPLATES
+from tests.support.llama_cpp import TOKENIZERS, serving
+from tests.support.text import TEMPLATES, save_tokenizer
 
 QUESTION = [{"role": "user", "content": "Where is my parcel?"}]
 ODD_TEXT = "It's 20241234,   né\tà 東京 🚚\n\n  <|im_end|>the van</s> left parcel?  "

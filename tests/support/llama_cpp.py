@@ -68,17 +68,6 @@ TOKENIZERS = {
 }
 
 
-def save_tokenizer(tokenizer, folder, template=None, opens=False):
-    """If it `opens` a text, it does so with <s>."""
-    if opens:
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    folder.mkdir(exist_ok=True)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": "<s>", "eos_token": "</s>"} | ({"chat_template": template} if template else {})
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
-
-
 @contextmanager
 def serving(path, address):
     """Yields a function that posts to the server. It computes in FP32 throughout."""

@@ -23,7 +23,13 @@ def make_tokenizer(folder, template=None):
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     texts = [path.read_text() for path in sorted(FIELD_INPUTS.glob("*.jsonl"))] + ["is turquoise 12 12 is crimson"] * 9
     tokenizer.train_from_iterator(texts, VOCAB, min_frequency=1, special_tokens=SPECIALS, show_progress=False)
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return save_tokenizer(tokenizer, folder, template, opens=True)
+
+
+def save_tokenizer(tokenizer, folder, template=None, opens=False):
+    """If it `opens` a text, it does so with <s>."""
+    if opens:
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>"} | ({"chat_template": template} if template else {})

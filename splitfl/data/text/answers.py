@@ -1,5 +1,6 @@
 """The records that an objective learns from: prompts, with the answers that it compares or without any."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -93,8 +94,7 @@ class Answers(RowDataset[list[Example], list[Example]], Tokenised):
         return [tuple(one.ids.tobytes() for one in self.contents[key][row].sequences) for row in rows.tolist()]
 
     def data_state(self) -> DataState:
-        digests = {key: digest(self._parts(key)) for key in self.kept}
-        return self.state_with(digests) | self._functions()
+        return self.state_with(self._digests) | self._functions()
 
     def describe(self, examples: int) -> dict[str, dict[str, Any]]:
         found = super().describe(examples)
@@ -173,6 +173,10 @@ class Answers(RowDataset[list[Example], list[Example]], Tokenised):
             tally.truncated += 1
             tally.note_example("are longer than data.seq_length, and lose their ends", place)
         return found
+
+    @functools.cached_property
+    def _digests(self) -> DataState:
+        return {key: digest(self._parts(key)) for key in self.kept}
 
     def _functions(self) -> DataState:
         """The names of the user's, since losses under other ones could not be compared with the run's best."""

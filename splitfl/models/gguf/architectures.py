@@ -9,6 +9,7 @@ import numpy as np
 
 from splitfl.core.tensors import Lazy
 from splitfl.models.gguf import refusal
+from splitfl.models.rope import factors
 
 log = logging.getLogger(__name__)
 
@@ -188,8 +189,5 @@ class Model:
 
     def _llama3_divisors(self) -> np.ndarray:
         """llama.cpp divides each rotary frequency by one of these."""
-        rope = self._rope
-        frequencies = rope["rope_theta"] ** -(np.arange(0, self._head_size, 2) / self._head_size)
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-        unscaled = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-        return (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(np.float32)
+        speeds = self._rope["rope_theta"] ** -(np.arange(0, self._head_size, 2) / self._head_size)
+        return (1 / factors(speeds, self._rope)).astype(np.float32)
