@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from splitfl.core.errors import InputError
@@ -67,8 +68,17 @@ def start(local: PartyConfig, key: str) -> None:
             mindspore.runtime.launch_blocking()
         elif local.device == "ascend":
             mindspore.set_deterministic(local.deterministic is not False)
-        if local.threads:
-            mindspore.device_context.cpu.op_tuning.threads_num(local.threads)
+        if threads := _threads(local):
+            with suppress(RuntimeError):  # The user's program has chosen a number already.
+                mindspore.device_context.cpu.op_tuning.threads_num(threads)
         _device = local.device
     elif local.device != _device:
         raise InputError(f"{key}.device: one process holds one MindSpore device; use splitfl launch to mix devices")
+
+
+def _threads(local: PartyConfig) -> int | None:
+    """MindSpore divides an operator's values among its threads by timing, and `log` rounds by where they are cut."""
+    if local.deterministic and local.device == "cpu":
+        return 1
+    usual = os.environ.get("OMP_NUM_THREADS", "")  # MindSpore does not read it by itself.
+    return local.threads or (int(usual) if usual.isdecimal() else None)
