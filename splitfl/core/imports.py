@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import os
 import sys
 import tempfile
@@ -73,6 +74,16 @@ def import_mindspore(purpose: str) -> ModuleType:
             return _mindspore()
     except ModuleNotFoundError:
         raise InputError(f"{purpose} needs MindSpore; run: pip install mindspore") from None
+
+
+def import_bitsandbytes(purpose: str) -> ModuleType:
+    """Where it finds the package `kernels`, its import would fetch code from the hub."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    try:
+        with _lock, hiding("kernels"):
+            return importlib.import_module("bitsandbytes")
+    except ModuleNotFoundError:
+        raise InputError(f"{purpose} needs bitsandbytes; run: pip install 'splitfl[nf4]'", public=True) from None
 
 
 @functools.cache

@@ -15,6 +15,8 @@ from splitfl.job.topology import Party
 from splitfl.models.spec import Architecture, Parameter, Part
 
 LOSS_TOKENS = {"cpu": 256, "gpu": 4096, "ascend": 4096}
+# For each number, with its share of the scales.
+QUANTISED_BITS = {"int8": 8.0, "nf4": 4.5}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,6 +254,12 @@ def frozen_type(local: PartyConfig, rank: int) -> str:
     if local.precision == "fp16":
         return "float16"
     return "bfloat16" if "bf16" in (local.precision, local.frozen_precision) else "float32"
+
+
+def quantised_as(local: PartyConfig, parameter: Parameter) -> str | None:
+    """The type that a party holds a weight in, if that is int8 or nf4."""
+    is_quantised = parameter.frozen and parameter.is_matrix and local.frozen_precision in QUANTISED_BITS
+    return local.frozen_precision if is_quantised else None
 
 
 def build_stage(spec: StageSpec) -> Stage:

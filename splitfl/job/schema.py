@@ -519,7 +519,7 @@ class PartyConfig(NodeConfig):
     max_cut_bytes: Whole = 1 << 30
     seed: Shared[Whole | None] = None
     shared_weights: str | None = None
-    frozen_precision: Shared[Annotated[Literal["fp32", "bf16"], AnyCase] | None] = None
+    frozen_precision: Shared[Annotated[Literal["fp32", "bf16", "int8", "nf4"], AnyCase] | None] = None
     device_id: Whole | None = None
     deterministic: bool | None = None
 

@@ -51,6 +51,11 @@ def is_adapter(name: str) -> bool:
     return name.endswith((LORA_A, LORA_B))
 
 
+def are_experts(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether that weight is a stack of a mixture's matrices."""
+    return len(shape) == 3 and ".experts." in name
+
+
 def is_left_out(name: str, patterns: Iterable[str] | None) -> bool:
     """A pattern of `model.leave_out` names a parameter, or the module that holds it."""
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns or ())
@@ -61,7 +66,10 @@ def _parameter(model: ModelSpec, name: str, party: Party, config: Config) -> Par
     if model.is_tied and name == model.embedding_table:
         # It belongs to both ends, and counts towards the embedding's norm, though the head holds it.
         users, group = (EMBEDDING, HEAD), EMBEDDING
-    frozen = Parameter(weight.shape, weight.init, weight.decay, group, False, weight.is_buffer, (), weight.lr_factor)
+    is_matrix = name.removesuffix(".weight") in model.matrices or are_experts(name, weight.shape)
+    frozen = Parameter(
+        weight.shape, weight.init, weight.decay, group, False, weight.is_buffer, (), weight.lr_factor, is_matrix
+    )
     if weight.is_buffer or not weight.is_trainable or not set(users).isdisjoint(config.train.frozen):
         return frozen
     if trains_all(config, *users) or weight.may_be_new:

@@ -165,6 +165,8 @@ class Parameter(NamedTuple):
     rows: tuple[int, ...] = ()
     # Its learning rate, as a multiple of the job's.
     lr_factor: float = 1.0
+    # It is the weight of a linear layer within a block, or of a mixture's experts.
+    is_matrix: bool = False
 
     @property
     def frozen(self) -> bool:

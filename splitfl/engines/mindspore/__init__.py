@@ -9,7 +9,7 @@ from typing import Any
 from splitfl.core.errors import InputError
 from splitfl.core.imports import import_mindspore
 from splitfl.engines.group import Group
-from splitfl.engines.stage import Contents, CustomStageSpec, LanguageStageSpec, Stage, StageSpec
+from splitfl.engines.stage import Contents, CustomStageSpec, LanguageStageSpec, Stage, StageSpec, quantised_as
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -22,6 +22,10 @@ _device: str | None = None
 def build(spec: StageSpec) -> Stage:
     if spec.local.precision == "bf16" and spec.local.device == "cpu":
         raise InputError(f"parties.{spec.party.name}.precision: MindSpore has no bf16 on a CPU; use fp32 or fp16")
+    if any(quantised_as(spec.local, parameter) for parameter in spec.parameters.values()):
+        raise InputError(
+            f"parties.{spec.party.name}.frozen_precision: {spec.local.frozen_precision} needs engine: torch", public=True
+        )
     with LOCK:
         start(spec.local, f"parties.{spec.party.name}")
         from splitfl.engines.mindspore import custom, language

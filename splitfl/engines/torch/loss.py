@@ -16,6 +16,8 @@ from splitfl.engines.torch.matmul import linear
 Finish = Callable[[Tensor], Tensor]
 # Autograd keeps several copies of what a `Finish` is given. Of this part of a chunk, they are less than one chunk.
 _FINISHED_PARTS = 32
+# So many logits in FP32 stay in a CPU's cache through the passes over them.
+_CACHED_LOGITS = 1 << 19
 
 
 def head_loss(
@@ -74,13 +76,9 @@ def cross_entropy(
             device.deferred.backward_weights()
         places = counted[chunk]
         piece = x[places].to(dtype)
-        products = linear(piece, cast).float()
-        if finish:
-            losses[places] = _finished_losses(products, labels[places], shares[places], finish)
-        else:
-            losses[places] = _losses(products, labels[places], shares[places])
+        products = linear(piece, cast)
+        losses[places] = _losses_in_parts(products, labels[places], shares[places], finish)
         if training:
-            products = products.to(dtype)
             onward[places] = linear(products, cast.T).to(x.dtype)
             device.deferred.defer(table, products, piece)
         del products  # Or it would still be there beside the next chunk's.
@@ -99,18 +97,24 @@ def _losses(logits: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
     return totals.log() - chosen
 
 
-def _finished_losses(products: Tensor, labels: Tensor, shares: Tensor, finish: Finish) -> Tensor:
+def _losses_in_parts(products: Tensor, labels: Tensor, shares: Tensor, finish: Finish | None) -> Tensor:
     """In training, it leaves their gradient in `products`."""
-    losses = torch.empty_like(shares)
-    size = math.ceil(len(products) / _FINISHED_PARTS)
+    losses, training = torch.empty_like(shares), torch.is_grad_enabled()
+    size = math.ceil(len(products) / _FINISHED_PARTS) if finish else len(products)
+    if products.is_cpu:
+        size = min(size, math.ceil(_CACHED_LOGITS / products.shape[1]))
     for start in range(0, len(products), size):
         part = slice(start, start + size)
-        leaf = products[part].detach().requires_grad_()
-        logits = finish(leaf)
-        gradient = logits.detach().to(torch.float32, copy=True)
+        gradient = products[part].float()
+        if finish:
+            leaf = gradient.detach().requires_grad_()
+            logits = finish(leaf)
+            gradient = logits.detach().to(torch.float32, copy=True)
         losses[part] = _losses(gradient, labels[part], shares[part])
-        if torch.is_grad_enabled():
+        if training and finish:
             logits.backward(gradient)
             assert leaf.grad is not None
-            products[part] = leaf.grad
+            gradient = leaf.grad
+        if training:
+            products[part] = gradient
     return losses

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.torch.lora_dropout import keep_mask
+from splitfl.engines.torch.quantised import Quantised
 
 # On AMD's CPUs, which alone have SSE4a, torch's own FP32 matmul leaves AVX-512 unused, and oneDNN's is twice as fast.
 # On Intel's, oneDNN's is the slower.
@@ -22,7 +23,7 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, factor: float = 1.0, onto: Tensor | None = None
 ) -> Tensor:
     """`factor * x @ weight.T`, plus a bias or added `onto` a tensor. Outside autograd."""
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x):
         y = torch.ops.mkldnn._linear_pointwise(x if factor == 1 else x * factor, weight, bias, "none", [], "")
         return y if onto is None else onto.add_(y)
     if onto is not None:
@@ -89,17 +90,26 @@ class Projector(NamedTuple):
                 projector._plainly(x * factor, mask, *weights[4 * n : 4 * n + 4]) for n, mask in enumerate(masks)
             )
         flat_masks = [mask.flatten(0, -2) for mask in masks if mask is not None]
-        outputs = _Matmuls.apply(projector, factor, flat_masks, x.flatten(0, -2), *weights)
-        return tuple(y.unflatten(0, x.shape[:-1]) for y in outputs)
+        outputs = _Matmuls.apply(projector, factor, flat_masks, x.reshape(-1, x.shape[-1]), *weights)
+        return tuple(y.view(*x.shape[:-1], y.shape[1]) for y in outputs)
 
     def matrix(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """As (out, in). It is cast for each use, so that no micro-batch in flight keeps a copy."""
-        return (weight.T if self.transposed else weight).to(dtype)
+        matrix = weight.widened(dtype) if isinstance(weight, Quantised) else weight.to(dtype)
+        return matrix.T if self.transposed else matrix
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor, factor: float, onto: Tensor | None) -> Tensor:
+        """A gradient survives rounding to 8 bits. An activation does not: a few of its channels dwarf the others."""
+        if not (isinstance(weight, Quantised) and weight.multiplies_in_int8):
+            return linear(gradient, self.matrix(weight, gradient.dtype).T, None, factor, onto)
+        product = weight.codes.multiply(gradient, self.transposed)
+        product = (product if factor == 1 else product.mul_(factor)).to(gradient.dtype)
+        return product if onto is None else onto.add_(product)
 
     def _plainly(
         self, x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, down: Tensor | None, up: Tensor
     ) -> Tensor:
-        y = F.linear(x, self.matrix(weight, _compute_type(x)), bias)
+        y = F.linear(x, (weight.T if self.transposed else weight).to(_compute_type(x)), bias)
         if down is None:
             return y
         return y + F.linear(F.linear(x if mask is None else x * mask, down) * self.lora_scale, up)
@@ -142,7 +152,7 @@ class _Matmuls(torch.autograd.Function):
             weight, _, _, up = weights[at : at + 4]
             projector.deferred.defer(weight, *((x, gradient) if projector.transposed else (gradient, x)), factor)
             if wants_onward:
-                onward = linear(gradient, projector.matrix(weight, gradient.dtype).T, None, factor, onward)
+                onward = projector.input_gradient(gradient, weight, factor, onward)
             if context.needs_input_grad[4 + at + 1]:
                 found[at + 1] = gradient.sum(0)
             if up is not None:

@@ -25,8 +25,3 @@ def attach_slice(root: nn.Module, spec: LanguageStageSpec, deferred: WeightGradi
         # A frozen matrix needs no master copy.
         dtype = getattr(torch, frozen_type(spec.local, len(parameter.shape))) if parameter.frozen else torch.float32
         module.register_parameter(leaf, nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta")))
-
-
-def plain_name(name: str) -> str:
-    """A parameter's name, without what peft adds to it."""
-    return name.replace(".base_layer.", ".").replace(".default.", ".")

@@ -16,7 +16,7 @@ from splitfl.engines.torch.arithmetic import TorchArithmetic
 from splitfl.engines.torch.custom import CustomNetwork
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.language import LanguageModel
-from splitfl.engines.torch.modules import plain_name
+from splitfl.engines.torch.names import plain_name
 from splitfl.engines.weights import Weights
 
 
@@ -44,6 +44,7 @@ class TorchStage(Weights[Tensor]):
         if any(weight.is_meta for weight in network.parameters()):
             network.to_empty(device=device.place)
         values = {plain_name(name): weight for name, weight in network.named_parameters()}
+        values |= getattr(network, "quantised", {})
         super().__init__(spec, self._shards or TorchArithmetic(device), values)
         self._in_flight: dict[int, tuple[Graph, MicroBatch, Tensors]] = {}
         self._begun = False

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from splitfl.engines import sequence
+from splitfl.engines.torch import blocked_attention
 from splitfl.engines.torch.device import Device
 from splitfl.models.spec import Architecture
 
@@ -54,4 +55,6 @@ def _alone(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     query, key, shares_keys = query.to(value.dtype), key.to(value.dtype), query.shape[1] != key.shape[1]
+    if not dropout and query.shape[2] == key.shape[2] and blocked_attention.is_faster(query.device, query.dtype):
+        return blocked_attention.attend(query, key, value, mask, is_causal=True)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, enable_gqa=shares_keys)

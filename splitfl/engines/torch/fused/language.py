@@ -13,7 +13,7 @@ from splitfl.engines import sequence
 from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, LanguageStageSpec, MicroBatch
-from splitfl.engines.torch import loss, modules
+from splitfl.engines.torch import loss, modules, quantised
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.attention import Attention
 from splitfl.engines.torch.fused.layer import Cache
@@ -27,6 +27,7 @@ class LanguageModel(nn.Module):
         self._cache, self._index = Cache(), sequence.CacheIndex()
         self.table = self._family.embedding_table
         modules.attach_slice(self, spec, device.deferred)
+        self.quantised = quantised.take_over(self, spec, device.place)
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
         wanted = self._spec.input_gradients or micro.input_gradients

@@ -9,6 +9,7 @@ from splitfl.engines.torch.splitter import skeleton
 from splitfl.engines.torch.splitter.analysis import Analysis
 from splitfl.engines.torch.splitter.objectives import SAMPLE_LENGTH, SAMPLE_ROWS, SAMPLE_SIDE
 from splitfl.job.schema import Config
+from splitfl.models.partition import are_experts
 from splitfl.models.spec import BEFORE, Init, ModelSpec, Weight
 
 _FIRST_DEVIATION = 0.02
@@ -57,7 +58,7 @@ def _weight(analysis: Analysis, name: str, output_table: str | None, config: Con
     may_be_new = analysis.recipe.auto_model.has_classes and (found.is_on_top or ".pooler." in name)
     is_looked_up = place == BEFORE or (name == analysis.table and name != output_table)
     work = math.prod(found.shape) if is_matrix and not (is_looked_up or found.is_buffer) else 0
-    if len(found.shape) == 3 and ".experts." in name:  # A token goes through only some of them.
+    if are_experts(name, found.shape):  # A token goes through only some of them.
         chosen = getattr(analysis.config.get_text_config(), "num_experts_per_tok", None)
         work = work * chosen // found.shape[0] if isinstance(chosen, int) else work
     return Weight(

@@ -19,9 +19,13 @@ class RowDropout(nn.Module):
         self._module = module
 
     def forward(self, x: Tensor) -> Tensor:
-        if (dropout := _CURRENT.get()) is None:
+        if (dropout := current()) is None:
             return x
         return x * keep_mask(dropout, self._module, x) / (1 - dropout.rate)
+
+
+def current() -> LoraDropout | None:
+    return _CURRENT.get()
 
 
 @contextmanager

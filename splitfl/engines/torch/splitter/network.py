@@ -1,5 +1,6 @@
 """A slice of any model of transformers, as a stage's network."""
 
+import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from splitfl.core.errors import InputError, RunError
+from splitfl.core.imports import import_bitsandbytes
 from splitfl.core.tensors import (
     EXTENTS,
     HIDDEN,
@@ -24,10 +26,10 @@ from splitfl.core.tensors import (
 from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, MicroBatch, TransformersStageSpec
-from splitfl.engines.torch import loss
+from splitfl.engines.torch import loss, quantised
 from splitfl.engines.torch.device import Device, to_array
-from splitfl.engines.torch.modules import plain_name
-from splitfl.engines.torch.splitter import frozen, lora_dropout, skeleton
+from splitfl.engines.torch.names import plain_name
+from splitfl.engines.torch.splitter import fast_layers, frozen, lora_dropout, skeleton
 from splitfl.engines.torch.splitter.decoding import DECODERS
 from splitfl.engines.torch.splitter.documents import Unpacking
 from splitfl.engines.torch.splitter.logits import OutputLayer
@@ -35,6 +37,7 @@ from splitfl.engines.torch.splitter.narrow import NarrowCut, damp
 from splitfl.engines.torch.splitter.objectives import Given, may_be_written, objective_of
 from splitfl.engines.torch.splitter.slice import ROUTER_LOGITS, Slice
 from splitfl.engines.torch.splitter.unknown import Unknown
+from splitfl.job.schema import CAUSAL_LM
 from splitfl.models.partition import LORA_A
 
 # A peer's extents may stand for this many pixels or tokens for each number that it has really sent.
@@ -56,6 +59,9 @@ class TransformersNetwork(nn.Module):
             self.whole.narrow = NarrowCut(spec.narrow[0], analysis.narrowed(spec.narrow[1]), spec.part.embeds)
             for block in () if spec.part.embeds else self.blocks:
                 block.register_forward_hook(damp, with_kwargs=True)
+        self.quantised = quantised.take_over(self.whole, spec, device.place)
+        if analysis.recipe.task == CAUSAL_LM and not spec.group:
+            fast_layers.install(self.whole, self.blocks, spec, device)
         names = {name for name, _ in self.named_parameters() if spec.parameters[plain_name(name)].frozen}
         self._narrowed = frozen.narrow(self.whole, self.blocks, names, spec.local)
         for module in self.whole.modules():
@@ -193,6 +199,8 @@ class TransformersNetwork(nn.Module):
 def _add_adapters(model: nn.Module, spec: TransformersStageSpec) -> None:
     ranks = {name.removesuffix(LORA_A): p.shape[0] for name, p in spec.parameters.items() if name.endswith(LORA_A)}
     if ranks:
+        if importlib.util.find_spec("bitsandbytes"):  # Or peft would import it as it is.
+            import_bitsandbytes("peft")
         from peft import LoraConfig, inject_adapter_in_model
 
         (rank,) = set(ranks.values())
