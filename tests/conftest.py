@@ -13,11 +13,15 @@ pytest.register_assert_rewrite("tests.support")
 # Ahead of the parties' threads: CPython 3.11.7 can fail when two parse source at once, as pytest's importer does.
 import transformers.modeling_utils  # noqa: E402, F401
 
+from splitfl.core.imports import import_bitsandbytes  # noqa: E402
 from tests.support.hub import job_for, make_model, on  # noqa: E402
 from tests.support.jobs import tiny_job  # noqa: E402
 from tests.support.peers import Peers  # noqa: E402
 from tests.support.processes import Ports, Shell  # noqa: E402
 from tests.support.s3 import serving_s3  # noqa: E402
+
+# Ahead of peft, under which it would ask the hub for a kernel.
+import_bitsandbytes("the tests")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

@@ -107,7 +107,7 @@ def launch(
     layers.append({key: str(value) for key, value in service.items() if value})
     if tune and sites:
         raise InputError("--tune runs the whole job on this machine, so it cannot go with --site")
-    config = settle(layers, run, supervisor.names_at(draft(layers), sites or ()))
+    config = settle(layers, run, supervisor.names_at(draft(layers), sites or ()), emulates_link=bool(link))
     control = stoppable()
     trial = functools.partial(supervisor.launch, control=control, link=spec)
     with tracking(config, run, supervisor.names_at(config, sites or ())):
@@ -210,7 +210,7 @@ def _run_for_launch(name: str, parent: ControlSocket, given: ChildConfig, run: P
     speakers = (SCHEDULER,) if SCHEDULER in given.neighbours else given.neighbours
     if name in speakers and given.neighbours != topology_of(given.config).nodes:
         logging.getLogger(SITE_LOGGER).setLevel(logging.INFO)
-    options = training.Options(show=True, trace=trace, neighbours=given.neighbours)
+    options = training.Options(show=True, trace=trace, neighbours=given.neighbours, emulates_link=given.emulates_link)
     result = training.run_node(name, given.config, given.wired_config, run, stoppable(), options, failure.report)
     if name == speakers[0]:
         _conclude(result)

@@ -1,5 +1,6 @@
 """What every engine derives from the places of tokens in their documents."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -44,14 +45,14 @@ def visible(places: np.ndarray, window: int = 0) -> np.ndarray:
 
 
 class Run(NamedTuple):
-    """`count` more tokens of a text, after its first `past`. With no past, what was kept of that text is dropped."""
+    """`count` more tokens of a text, after its first `past`. What was kept of that text beyond those is dropped."""
 
     text: int
     past: int
     count: int  # type: ignore[assignment]
     # The head is to give the logits after each of these tokens. No other party is told.
     scores_all: bool = False
-    # Unless it is 0: the text whose tokens are this one's first. Only splitfl's own kernels take it.
+    # Unless it is 0: the text whose first `past` tokens become this one's.
     prefix: int = 0
 
     @property
@@ -64,20 +65,26 @@ class CacheIndex:
     """Whose keys and values a stage's KV cache holds. All texts share one row, and a mask keeps them apart."""
 
     def __init__(self) -> None:
-        self._texts, self._new = np.empty(0, np.uint64), 0
+        # By text: the entries of its tokens. Texts with a common prefix have the same first ones.
+        self._entries: dict[int, np.ndarray] = {}
+        self._runs: Sequence[Run] = ()
         # Each entry's place in its text.
         self.places = np.empty(0, np.int32)
 
     def advance(self, runs: Sequence[Run], fresh: bool) -> np.ndarray | None:
         """Returns the entries that stay, unless all do. The runs' tokens come after them."""
-        stay = ~np.isin(self._texts, np.array([run.text for run in runs if not run.past], np.uint64)) & (not fresh)
-        texts = [np.full(run.count, run.text, np.uint64) for run in runs]
+        before, none = {} if fresh else self._entries, np.empty(0, np.int64)
+        entries = before | {run.text: before.get(run.prefix or run.text, none)[: run.past] for run in runs}
+        stay = np.zeros(len(self.places), bool)
+        stay[np.concatenate([none, *entries.values()])] = True
+        moved, start = np.cumsum(stay) - 1, int(stay.sum())
+        entries = {text: moved[own] for text, own in entries.items()}
+        for run in runs:
+            entries[run.text] = np.concatenate([entries[run.text], np.arange(start, start + run.count)])
+            start += run.count
+        self._entries, self._runs = {text: own for text, own in entries.items() if len(own)}, runs
         places = [np.arange(run.past, run.past + run.count, dtype=np.int32) for run in runs]
-        self._texts = np.concatenate([self._texts[stay], *texts])
         self.places = np.concatenate([self.places[stay], *places])
-        self._new = sum(run.count for run in runs)
-        prefixes = np.array([run.prefix or run.text for run in runs], np.uint64)
-        self._prefixes = prefixes.repeat([run.count for run in runs])
         # The places, among the new tokens, of those whose logits the head gives.
         stops = zip(runs, itertools.accumulate(run.count for run in runs), strict=True)
         self.ends = np.array([place for run, stop in stops for place in range(stop - run.scored, stop)], np.int64)
@@ -85,12 +92,20 @@ class CacheIndex:
 
     @property
     def positions(self) -> np.ndarray:
-        return self.places[None, -self._new :]
+        return self.places[None, -sum(run.count for run in self._runs) :]
 
     def visible(self, window: int = 0) -> np.ndarray:
-        distances = self.positions.T - self.places
-        same = (self._texts[-self._new :, None] == self._texts) | (self._prefixes[:, None] == self._texts)
-        return (same & (distances >= 0) & (distances < (window or np.inf)))[None, None]
+        runs = [run for run in self._runs if run.count]
+        is_own = np.zeros((len(runs), len(self.places)), bool)
+        for row, run in zip(is_own, runs, strict=True):
+            row[self._entries[run.text]] = True
+        distances, is_own = self.positions.T - self.places, is_own.repeat([run.count for run in runs], 0)
+        return (is_own & (distances >= 0) & (distances < (window or np.inf)))[None, None]
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """Of the tokens that two texts start with."""
+    return bisect.bisect(range(min(len(first), len(second))), False, key=lambda n: first[: n + 1] != second[: n + 1])
 
 
 def rotation(places: np.ndarray, model: Architecture) -> tuple[np.ndarray, np.ndarray]:

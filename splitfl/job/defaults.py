@@ -23,9 +23,9 @@ def batch_size(rows: int) -> int:
     return 8 if rows >= 256 else min(4, rows)
 
 
-def micro_batches(size: int, length: int) -> int:
-    """For a batch of `size` rows, each of `length` tokens."""
-    return min(size, max(2, math.ceil(size * length / _MICRO_BATCH_TOKENS)))
+def micro_batches(size: int, length: int, shares_cores: bool) -> int:
+    """For a batch of `size` rows, each of `length` tokens. Parties with the same cores gain nothing by overlapping."""
+    return min(size, max(1 if shares_cores else 2, math.ceil(size * length / _MICRO_BATCH_TOKENS)))
 
 
 def steps(rows: int, size: int) -> int:

@@ -95,6 +95,12 @@ def _codec(value: str) -> str:
     return value
 
 
+def _switched_drafts(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "prompt" if value else "none"
+    return value
+
+
 def _party_name(value: str) -> str:
     if role_of(value) not in PARTY_ROLES or owner_of(value):
         raise ValueError("should be embedding, backbone, head, or one backbone of a chain, such as backbone-2")
@@ -563,6 +569,13 @@ class Service(Section):
     session: str | None = None
 
 
+class Generation(Section):
+    """The owner's. What is left at None is on, unless the job hides its text from the provider."""
+
+    drafts: Annotated[str, Field(min_length=1), BeforeValidator(_switched_drafts)] | None = None
+    prefix_cache: bool | None = None
+
+
 class Origins(Section):
     """Where a job's values come from. splitfl sets it."""
 
@@ -591,6 +604,7 @@ class Config(Section):
     wire: Shared[Wire] = Wire()
     privacy: Annotated[Shared[Privacy], Trait.MODEL] = Privacy()
     parties: Annotated[Parties, Trait.WIRING] = Parties()
+    generation: Annotated[Generation, Trait.WIRING] = Generation()
     timeouts: Annotated[Timeouts, Trait.WIRING] = Timeouts()
     mirror: Annotated[str | None, Trait.WIRING] = None
     provider: Annotated[Service | None, Trait.WIRING] = None

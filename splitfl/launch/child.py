@@ -39,8 +39,8 @@ class Restarts:
 
 
 def sharing_cores() -> dict[str, str]:
-    """The environment of one of several children. Idle threads that spin would take the cores from the others."""
-    return {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", **os.environ}
+    """The environment of one of several children. An idle thread spins only for the gap between two operators."""
+    return {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "4000", "OPENBLAS_NUM_THREADS": "1", **os.environ}
 
 
 class Child:

@@ -44,6 +44,8 @@ class ChildConfig(BaseModel):
     wired_config: Config
     # All the processes that the parent starts.
     neighbours: tuple[str, ...]
+    # The parent's `--link` stands between the sites.
+    emulates_link: bool = False
     # The parent wants the scheduler to report the run's progress.
     is_watched: bool = False
     # Where the parent imports from. A job may name a function in one of those folders.

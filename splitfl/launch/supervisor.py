@@ -58,7 +58,12 @@ def launch(
             paths = tuple(map(str, sys.path))
             child.configure(
                 ChildConfig(
-                    config=own, wired_config=wired, neighbours=names, is_watched=bool(watcher), import_paths=paths
+                    config=own,
+                    wired_config=wired,
+                    neighbours=names,
+                    is_watched=bool(watcher),
+                    import_paths=paths,
+                    emulates_link=bool(link),
                 )
             )
             return child

@@ -51,6 +51,8 @@ class Options(NamedTuple):
     trace: bool = False
     # The processes that were started on this machine together with this one, and share its cores.
     neighbours: tuple[str, ...] = ()
+    # `launch --link` stands between the sites.
+    emulates_link: bool = False
     # All the others are threads of this process.
     simulated: bool = False
     # The job with the addresses that are in use.
@@ -67,7 +69,8 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
     def schedule(mailbox: Mailbox, cleanup: ExitStack) -> Summary:
         commits = CommitLog(run, config)
         cleanup.callback(commits.close)
-        with closing(Reporter(run, chosen.show, chosen.trace)) as reporter:
+        is_all_here = not config.provider if chosen.simulated else chosen.neighbours == topology_of(config).nodes
+        with closing(Reporter(run, chosen.show, chosen.trace, is_all_here and not chosen.emulates_link)) as reporter:
             earlier = kept.settings(config, run, [SCHEDULER]) if config.origins.pending else {}
             picked = [*extensions.for_scheduler(mailbox, config, commits), *chosen.extensions]
             return scheduler_loop.run(Manager(config, commits, mailbox, control, reporter, picked, earlier))
@@ -93,9 +96,8 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         # Where several owners' copies share one output, the first speaks for all.
         first = task.topology.copies_of(task.party.module)[0]
         advises = name == first or not (chosen.simulated or first in chosen.neighbours)
-        worker = Worker(
-            task, build_stage, state, mailbox, control, advises, gate=gate.of(config, name, run, mailbox.poll)
-        )
+        own_gate, turn = gate.of(config, name, run, mailbox.poll), cores.turn_of(task, chosen.neighbours, run)
+        worker = Worker(task, build_stage, state, mailbox, control, advises, gate=own_gate, turn=turn)
         started = task.topology.nodes if chosen.simulated else chosen.neighbours or [name]
         permit = functools.partial(consent.require_measured, chosen.wired or config, started)
         return PartyLoop(worker, extensions.for_party(worker, run, permit)).run()

@@ -53,6 +53,7 @@ _PASSED_OVER = (
     "auto_map",
     "torch_dtype",
     "dtype",
+    "quantization_config",
 )
 
 
@@ -105,10 +106,6 @@ def described(config: Config, auto_models: Mapping[str, AutoModel]) -> Config:
         return config
     if model.family not in (None, TRANSFORMERS):
         raise InputError(f"model.family is {model.family}, which cannot run {model.pretrained} so; remove model.family")
-    if settings.get("quantization_config"):
-        raise InputError(
-            "model.pretrained: quantised weights are not supported; name the model that they were made from"
-        )
     if task is None and settings.get("architectures"):
         raise InputError(
             f"model.pretrained: {settings['architectures']!s:.80} is made for no task that splitfl has;"

@@ -49,7 +49,6 @@ _REQUIRED = {
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
     "partial_rotary_factor": 1,
-    "quantization_config": None,
 }
 _CLASSES = {"gpt2": "GPT2LMHeadModel"}
 

@@ -29,7 +29,14 @@ DTYPES = {"fp32": np.dtype("float32"), "bf16": BFLOAT16, "fp16": np.dtype("float
 _RECEIPTS = {"safetensors": "splitfl.json", "gguf": "splitfl-gguf.json"}
 # Beside the tokenizer in the head's folder. A continued run may name another model, but keeps its first one's weights.
 ORIGIN = "origin.json"
-_RESTATED = ("rope_parameters", "torch_dtype", "transformers_version", "_name_or_path", "auto_map")
+_RESTATED = (
+    "rope_parameters",
+    "torch_dtype",
+    "transformers_version",
+    "_name_or_path",
+    "auto_map",
+    "quantization_config",
+)
 
 
 class Destination(NamedTuple):

@@ -12,7 +12,7 @@ from splitfl.core import hub
 from splitfl.core.errors import InputError
 from splitfl.core.tensor_file import read_tensors
 from splitfl.core.tensors import Lazy
-from splitfl.models import adapter, adapter_base, config_json
+from splitfl.models import adapter, adapter_base, config_json, quantised_files
 from splitfl.models.adapted import Adapted, BaseWeights, Paths
 from splitfl.models.adapter import Adapter
 from splitfl.models.config_json import read_json
@@ -66,6 +66,7 @@ class ModelFiles:
             if self.adapter:
                 self.settings = adapter_base.adapted_settings(self.adapter, self._base_settings)
             self.stated = config_json.read(self.settings) if described and built_in else {}
+            self.quantised_as = quantised_files.kind_of(self._base_settings)
             self.eod_id: int | None = self.settings.get("eod_id")
             indexed = (self._folder / INDEX).exists() and not (self._folder / WEIGHTS).exists()
             self._places = dict(read_json(self._folder / INDEX)["weight_map"]) if indexed else None
@@ -76,7 +77,7 @@ class ModelFiles:
             self.folder = adapter_base.combined_folder(self.adapter.folder, self._folder, self._companions)
 
     def names(self) -> list[str]:
-        return list(self._shard(WEIGHTS) if self._places is None else self._places)
+        return [name for name in self._stored_names if name not in self._quantised.companions]
 
     def __contains__(self, name: str) -> bool:
         return any(stored in self._names for stored in self._spellings(name))
@@ -109,16 +110,27 @@ class ModelFiles:
     def check(self, name: str, shape: tuple[int, ...]) -> str:
         shard, stored = self._find(name)
         dtype, found = shard.layout[stored]
+        if stored in self._quantised:
+            dtype, found = "float32", self._quantised.shape(stored, found)
         if found != shape:
             raise InputError(f"{_KEY}: {stored} in {self.name} has the shape {found}, not {shape}{WAY_OUT}")
         if dtype not in _FLOATS and self.stated:
-            raise InputError(f"{_KEY}: {stored} in {self.name} is of type {dtype}; quantised weights are not supported")
+            raise InputError(f"{_KEY}: {stored} in {self.name} is of type {dtype}, and has no scales beside it")
         return dtype
 
     def read(self, name: str) -> np.ndarray:
         _, stored = self._find(name)
         twins = [other for other in self._spellings(name)[2:] if other != stored and other in self._names]
         return self.read_tied(stored, twins)
+
+    @property
+    def _stored_names(self) -> Iterable[str]:
+        return self._shard(WEIGHTS) if self._places is None else self._places
+
+    @cached_property
+    def _quantised(self) -> quantised_files.QuantisedFiles:
+        names = self._stored_names if self.quantised_as else ()
+        return quantised_files.QuantisedFiles(names, lambda name: self._find(name)[0][name])
 
     @cached_property
     def _names(self) -> set[str]:
@@ -136,6 +148,8 @@ class ModelFiles:
                 " merge that with peft's merge_and_unload, or save it with save_pretrained"
             )
         shard, stored = self._find(name)
+        if stored in self._quantised:
+            return self._quantised.read(stored, self._quantised.shape(stored, shard.layout[stored].shape))
         return shard[stored]
 
     def _open_base(self, found: Adapter, wanted: list[str]) -> None:

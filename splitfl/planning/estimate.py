@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from splitfl.core.errors import InputError
 from splitfl.core.tensors import TensorType
 from splitfl.data.text import tokenizer
-from splitfl.engines.stage import LOSS_TOKENS, frozen_type
+from splitfl.engines.stage import LOSS_TOKENS, QUANTISED_BITS, frozen_type, quantised_as
 from splitfl.job.names import BACKBONE
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
 from splitfl.job.topology import Party, Topology, topology_of
@@ -148,14 +148,17 @@ class _Slice:
         model, optimizer, trained = self._model, self._config.optimizer, self.trained
         sizes = {name: math.prod(one.shape) for name, one in self.parameters.items()}
         total = sum(sizes.values())
-        frozen = sum(size * self._bytes_a_number(name) for name, size in sizes.items()) - 4 * trained
+        held = {name: round(size * self._bytes_a_number(name)) for name, size in sizes.items()}
+        frozen = sum(held.values()) - 4 * trained
+        quantised = sum(held[name] for name, one in self.parameters.items() if quantised_as(self._local, one))
         # The weights, the optimizer's moments, any moving average and any reference.
         copies = (3 if optimizer.type == "adamw" else 2) + bool(optimizer.ema_decay) + self._has_reference
         # Loading goes a tensor at a time, through two copies of it. On torch, no gradient takes room by then.
         loading = 2 * 4 * max(sizes.values(), default=0)
         loading_beyond_state = loading - 4 * trained if self._on_torch else loading
         light, heavy = _BASELINES[self._local.engine]
-        is_heavy = not model.architecture if self._on_torch else self._layers or self._part.scores
+        imports_more = not model.architecture or self._local.frozen_precision == "nf4"
+        is_heavy = imports_more if self._on_torch else self._layers or self._part.scores
         learns = sends_gradients or trained > 0
         passes = self.forwards
         if learns:
@@ -171,15 +174,17 @@ class _Slice:
             baseline=heavy if is_heavy else light,
             state=4 * trained * (copies + 1) + frozen,
             activations=max(loading_beyond_state, activations, cache if self._samples else 0),
-            frozen=frozen,
+            frozen=frozen - quantised,
             checkpoint=4 * trained * copies,
             frozen_on_disk=4 * (total - trained),
-            serving_memory=heavy + 4 * total + loading + cache,
+            serving_memory=heavy + 4 * trained + frozen + loading + cache,
             flops=2.0 * self._config.train.batch_size * self.sequences * self.tokens * routes * work * passes,
         )
 
-    def _bytes_a_number(self, name: str) -> int:
+    def _bytes_a_number(self, name: str) -> float:
         parameter = self.parameters[name]
+        if kind := quantised_as(self._local, parameter):
+            return QUANTISED_BITS[kind] / 8
         return 2 if parameter.frozen and frozen_type(self._local, len(parameter.shape)) != "float32" else 4
 
     def _activations(self, learns: bool, routes: int) -> float:

@@ -102,7 +102,7 @@ class Fitting:
             return {}
         return {"data.eval_fraction": defaults.eval_fraction(self.size.rows)}
 
-    def shape(self, sees_data: bool) -> Settings:
+    def shape(self, sees_data: bool, shares_cores: bool = False) -> Settings:
         """Unless it `sees_data`, from the model alone, so that every site comes to the same values."""
         config, found = self._config, self._cuts()
         length, reads_images = config.data.seq_length, registry.task_of(self.described).reads == "images"
@@ -118,7 +118,9 @@ class Fitting:
             tokens = _IMAGE_TOKENS if reads_images else length
             if self._objective:  # Its sequences are packed, and are mostly far shorter than the longest.
                 tokens = tokens * self._objective.sequences // 2
-            found["train.micro_batches"] = defaults.micro_batches(size, tokens)
+            found["train.micro_batches"] = (
+                1 if self._has_batch_norm else defaults.micro_batches(size, tokens, shares_cores)
+            )
         return found
 
     def training_rows(self) -> int:
@@ -128,6 +130,13 @@ class Fitting:
 
     def unset(self, settings: Settings) -> Settings:
         return {key: value for key, value in settings.items() if key not in self._stated}
+
+    @property
+    def _has_batch_norm(self) -> bool:
+        """Its statistics are those of a micro-batch. A frozen one has no count of them."""
+        return self.described.model.family == TRANSFORMERS and any(
+            name.endswith(".num_batches_tracked") for name in self.outline.weights
+        )
 
     def _batch_size(self, sees_data: bool) -> int:
         if self._config.privacy.dp:

@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 
 
 def settle(
-    layers: Sequence[Settings], run: Path | None, names: Collection[str] | None = None, needs_data: bool = True
+    layers: Sequence[Settings],
+    run: Path | None,
+    names: Collection[str] | None = None,
+    needs_data: bool = True,
+    emulates_link: bool = False,
 ) -> Config:
     """`names` are the processes that this command starts, if not all. Unless it `needs_data`, that may be elsewhere."""
     layers = list(map(_as_given, layers))
@@ -42,7 +46,7 @@ def settle(
         guarded, left = _against_sums(config, fixed, names)
         config, fixed = override(config, guarded), fixed | guarded.keys()
         fitting = Fitting(config, fixed, readers, run)
-        chosen |= guarded | fitted(config, fitting, names, earlier)
+        chosen |= guarded | fitted(config, fitting, names, earlier, _shares_cores(config, names) and not emulates_link)
         pending += _left_open(stated, fixed, chosen, names) + left
     config = override(override(config, chosen), {"origins.pending": pending})
     if not earlier:
@@ -91,13 +95,15 @@ def engines(config: Config, stated: Collection[str]) -> Settings:
     return found
 
 
-def fitted(config: Config, fitting: Fitting, names: Collection[str], earlier: Settings) -> Settings:
+def fitted(
+    config: Config, fitting: Fitting, names: Collection[str], earlier: Settings, shares_cores: bool = False
+) -> Settings:
     """What those processes can choose by themselves. The run has had the `earlier` values."""
     leads = _leads(config, names)
     chosen = fitting.optimizer() | fitting.hold_out()
     # A coordinator need not have the model's files. One that submits the job must say how large it is.
     if set(names) != {SCHEDULER} or config.provider:
-        chosen |= fitting.shape(sees_data=leads and fitting.has_data)
+        chosen |= fitting.shape(leads and fitting.has_data, shares_cores)
     if not leads:
         return chosen
     config = override(config, chosen)
@@ -132,6 +138,13 @@ def _against_sums(config: Config, fixed: Collection[str], names: Collection[str]
 
 def _is_fitted(config: Config) -> bool:
     return bool(config.model.pretrained) and not (config.model.is_custom or config.model.is_tabular)
+
+
+def _shares_cores(config: Config, names: Collection[str]) -> bool:
+    """Whether all the parties of a job with one owner are on this machine's CPU."""
+    parties = topology_of(config).parties
+    is_here = not (config.provider or config.owners) and all(name in names for name in parties)
+    return is_here and all(config.party(name).device == "cpu" for name in parties)
 
 
 def _leads(config: Config, names: Collection[str]) -> bool:

@@ -8,10 +8,15 @@ from typing import NamedTuple
 
 from splitfl.core import urls
 from splitfl.core.errors import InputError
+from splitfl.engines import torch
+from splitfl.engines.stage import QUANTISED_BITS
 from splitfl.job import defaults
-from splitfl.job.load import Settings, build
-from splitfl.job.schema import Config
+from splitfl.job.load import Settings, build, override
+from splitfl.job.names import BACKBONE, PARTY_ROLES
+from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
+from splitfl.models.model_files import ModelFiles
+from splitfl.models.upstream import checkpoints_in
 from splitfl.planning import objectives, settling
 from splitfl.planning.fitting import Fitting
 from splitfl.privacy import exposure
@@ -31,6 +36,7 @@ _COMMENTS = {
     "train.early_stopping": "stop after this many evaluations in a row that are no better",
     "optimizer.decay_steps": "change it with train.steps: the learning rate is 0 from here on",
     "parties.backbone.engine": "torch or mindspore; add `device: gpu` where there is one",
+    "parties.backbone.precision": "the fastest here; fp32 is faster on a CPU without bf16",
 }
 _COMMENTS_WITHOUT_PROVIDER = _COMMENTS | {
     "model.backbones": "no provider: the whole model runs at the owner",
@@ -83,13 +89,35 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
     if fitting.described.model.task:
         chosen["model.task"] = fitting.described.model.task
     chosen |= settling.engines(config, stated)
+    chosen |= fitting.unset(_precisions(override(fitting.described, chosen)))
     if not topology.has_provider:
-        chosen.pop("parties.backbone.engine", None)
+        chosen = {key: value for key, value in chosen.items() if not key.startswith("parties.backbone.")}
     settings = {"model.pretrained": model} | chosen | settings
     config = build(settings)
     has_section = any(key.startswith("privacy.") for key in settings)
     comments = _COMMENTS if topology.has_provider else _COMMENTS_WITHOUT_PROVIDER
     return Starter(_commented(settings, comments) + _choice_of_trust(config, has_section), config)
+
+
+def _precisions(config: Config) -> Settings:
+    """For a language model's parties on torch: bf16 where it is the faster, and the bits that it was published in."""
+    roles = [role for role in PARTY_ROLES if config.party(role).engine == "torch"]
+    if not roles or config.model.task not in (None, CAUSAL_LM):
+        return {}
+    found: Settings = {}
+    published = _published_as(config) if config.lora.rank else None
+    for role in roles:
+        is_here = not (role == BACKBONE and config.provider)
+        if is_here and not config.privacy.dp and torch.has_fast_bf16(config.party(role).device):
+            found[f"parties.{role}.precision"] = "bf16"
+        if published in QUANTISED_BITS:
+            found[f"parties.{role}.frozen_precision"] = published
+    return found
+
+
+def _published_as(config: Config) -> str | None:
+    name = str(config.model.pretrained)
+    return None if checkpoints_in(name) else ModelFiles(name, config.model.revision, [], True, False).quantised_as
 
 
 def _choice_of_trust(config: Config, has_section: bool) -> str:

@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, run: Path, show: bool, trace: bool = False) -> None:
+    def __init__(self, run: Path, show: bool, trace: bool = False, is_local: bool = False) -> None:
+        """A run that `is_local` has all its parties on this machine, with nothing between them."""
+        self._is_local = is_local
         # What the loss is a mean over. The scheduler sets it, once the parties have said what the model is.
         self.unit = "tokens"
         self._trace = Trace() if trace else None
@@ -145,7 +147,7 @@ class Reporter:
         summary = Summary(self._run, step, total, unit=self.unit, spent=self.spent)
         if not (config.privacy.dp or config.model.is_scorecard):  # No times are reported, or no advice applies.
             # The first step's time is mostly compilation.
-            summary.bottleneck = diagnose(list(self._recent)[1:], config)
+            summary.bottleneck = diagnose(list(self._recent)[1:], config, self._is_local)
             summary.straggler = straggler(list(self._recent)[1:], config)
         summary.ends_differ = bool(last and config.ends_differ(last.averaged))
         compared = comparison.read(self._run, step)

@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from splitfl.core.errors import InputError
-from splitfl.core.tensors import Lazy
+from splitfl.core.tensors import Lazy, TensorType
+from splitfl.engines import torch as torch_engine
+from splitfl.engines.stage import QUANTISED_BITS, quantised_as
 from splitfl.job.schema import CAUSAL_LM, Config
-from splitfl.models import built_in, config_json, gguf
+from splitfl.job.topology import topology_of
+from splitfl.models import built_in, config_json, gguf, partition
 from splitfl.models.adapter import HEAD_SETTINGS
 from splitfl.models.export import DTYPES, Destination, as_json, built_in_settings, merged, write_adapter, write_weights
 from splitfl.models.export_text import text_files
@@ -21,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def export(destination: Destination, config: Config, weights: Lazy, adapter: bool, _: Mapping[str, DataState]) -> Path:
+    if not adapter:
+        weights = _as_trained(config, weights)
     if destination.format == "gguf":
         return _export_gguf(destination, config, weights)
     if config.privacy.narrow:
@@ -42,6 +47,28 @@ def export(destination: Destination, config: Config, weights: Lazy, adapter: boo
         settings, weights = _transformers_settings(config, model), as_stored(analysis_of(config).recipe, weights)
     settings |= {"dtype": DTYPES[destination.dtype].name}
     return write_weights(destination, weights, texts | {config_json.FILE: as_json(settings)})
+
+
+def _as_trained(config: Config, weights: Lazy) -> Lazy:
+    """The adapters were trained on the rounded values of the quantised matrices, so the export has those."""
+    parties = [
+        party
+        for party in topology_of(config).parties.values()
+        if config.party(party.name).frozen_precision in QUANTISED_BITS
+    ]
+    kinds = {
+        name: kind
+        for party in parties
+        for name, parameter in partition.parameters(describe(config), party, config).items()
+        if (kind := quantised_as(config.party(party.name), parameter))
+    }
+    if not kinds:
+        return weights
+    torch_engine.require("a quantised run is exported by the torch engine, which")
+    from splitfl.engines.torch.quantised import as_held
+
+    layout = {name: TensorType("float32", weights.layout[name].shape) for name in kinds}
+    return weights | Lazy(layout, lambda name: as_held(weights[name], kinds[name]))
 
 
 def _export_gguf(destination: Destination, config: Config, weights: Lazy) -> Path:

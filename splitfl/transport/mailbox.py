@@ -17,6 +17,7 @@ from splitfl.job.schema import Config
 from splitfl.job.topology import Topology
 from splitfl.transport.deadlock import DeadlockDetector
 from splitfl.transport.link import MAX_BACKLOG, Endpoint, Link
+from splitfl.transport.lookahead import Lookahead
 from splitfl.transport.wire import chunks, frames
 from splitfl.transport.wire import splitfl_pb2 as pb
 from splitfl.transport.wire.chunks import Coding
@@ -76,7 +77,7 @@ class Mailbox:
         self.idle_activity = "waiting for its peers"
         self.received_bytes: dict[str, int] = {}
         self.stopwatch = Stopwatch()
-        self._endpoint = endpoint
+        self._endpoint, self._lookahead = endpoint, Lookahead(self.stopwatch)
         # When the frame that was last taken had arrived.
         self._arrived = 0.0
         self.status = endpoint.status
@@ -225,12 +226,19 @@ class Mailbox:
             self.received_bytes[peer] = self.received_bytes.get(peer, 0) + len(chunk)
             return chunk
 
-        head = self.receive(peer, body, step, micro_batch)
+        header = frames.expect(self.next_frame(peer), peer, body, step, micro_batch)
+        head = getattr(header, body)
         layout = chunks.within(head, expected, peer) if isinstance(expected, int) else expected
         began, packed = self._arrived, chunks.assemble(head, layout, coding, next_chunk, peer)
         self.stopwatch.add("transfer", f"{body} {micro_batch}", f"from the {peer}", began, self._arrived)
         with self.stopwatch.span("codec", f"decode {body} {micro_batch}"):
-            return Delivery(chunks.unpack(packed, coding, peer), head.scale, head.wants_gradients)
+            tensors = self._lookahead.take(peer, header, coding) or chunks.unpack(packed, coding, peer)
+        if coding.name != _RAW.name:
+            self._lookahead.expect_more(peer, body, layout, coding)
+            self.drain()
+            for other, unread in self._unread.items():
+                self._lookahead.start(other, (received.frame for received in unread))
+        return Delivery(tensors, head.scale, head.wants_gradients)
 
     def announce_end(self, patience: float, until_answered: bool, only: Collection[str] = (), **fields: Any) -> None:
         """Sends a last frame to each peer, or `only` to some, and waits up to `patience` seconds for absent ones."""

@@ -10,7 +10,7 @@ from splitfl.inference.session import Session
 from splitfl.job.load import override
 from splitfl.job.resolved import Mode
 from splitfl.runs.stored import StoredRun
-from splitfl.runtime.party.texts import pick
+from splitfl.runtime.party.logits import pick
 from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.columns import read_csv
 from tests.support.commands import command

@@ -24,7 +24,8 @@ def build(spec: StageSpec) -> Stage:
         raise InputError(f"parties.{spec.party.name}.precision: MindSpore has no bf16 on a CPU; use fp32 or fp16")
     if any(quantised_as(spec.local, parameter) for parameter in spec.parameters.values()):
         raise InputError(
-            f"parties.{spec.party.name}.frozen_precision: {spec.local.frozen_precision} needs engine: torch", public=True
+            f"parties.{spec.party.name}.frozen_precision: {spec.local.frozen_precision} needs engine: torch",
+            public=True,
         )
     with LOCK:
         start(spec.local, f"parties.{spec.party.name}")

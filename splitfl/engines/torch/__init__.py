@@ -44,6 +44,15 @@ def is_installed() -> bool:
     return all(map(importlib.util.find_spec, ("torch", "transformers", "peft")))
 
 
+def has_fast_bf16(device: str) -> bool:
+    """A GPU that is not in this machine is taken to have it."""
+    import torch
+
+    if device == "gpu":
+        return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+
+
 def require(subject: str) -> None:
     if not is_installed():
         raise InputError(f"{subject} is not installed; run: pip install 'splitfl[torch]'")

@@ -31,7 +31,7 @@ class Int8:
         return self._codes.to(dtype).mul_(self._rows.to(dtype)).mul_(self._columns.to(dtype)).view(self._shape)
 
     def multiply(self, x: Tensor, transposed: bool) -> Tensor:
-        """`x` times the matrix or its transpose, in whole numbers and with an FP32 result. Each row of `x` is rounded."""
+        """`x` times the matrix or its transpose, in FP32. Each row of `x` is first rounded to 8 bits."""
         before, after = (self._columns, self._rows.T) if transposed else (self._rows.T, self._columns)
         codes, scales = _rounded(x * before)
         return torch._int_mm(codes, self._codes.T if transposed else self._codes).mul(scales).mul_(after)

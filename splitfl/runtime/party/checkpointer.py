@@ -7,7 +7,7 @@ from pathlib import Path
 from splitfl.core.errors import InputError
 from splitfl.core.memory import return_freed_memory
 from splitfl.core.tensors import Lazy
-from splitfl.engines.stage import Stage, frozen_type
+from splitfl.engines.stage import Stage, frozen_type, quantised_as
 from splitfl.job import saved
 from splitfl.job.fingerprint import first_difference
 from splitfl.job.load import override
@@ -201,7 +201,8 @@ class Checkpointer:
         local = self._task.spec.local
         if not (local.shared_weights and local.device == "cpu" and self._task.model):
             return weights
-        frozen, folder = weights.only(self._frozen), Path(local.shared_weights)
+        names = [name for name in self._frozen if not quantised_as(local, self._task.spec.parameters[name])]
+        frozen, folder = weights.only(names), Path(local.shared_weights)
         return weights | shared_weights.mapped(frozen, folder, lambda kind: frozen_type(local, len(kind.shape)))
 
     def _check_fit(self, weights: Lazy) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from splitfl.core.errors import InputError, ProtocolError
 from splitfl.core.tensors import HIDDEN, IDS, ROWS, Layout, Tensors, TensorType
 from splitfl.engines.sequence import Run
-from splitfl.engines.stage import Decoding, Stage, tied_rows
+from splitfl.engines.stage import Decoding, Stage, TransformersStageSpec, tied_rows
 from splitfl.job.topology import Route
 from splitfl.privacy.defences import Defences
 from splitfl.runtime.party.texts import MAX_CACHED_TOKENS
@@ -38,6 +38,8 @@ class Decoder:
         self._inward, self._onward = next(iter(route.into(task.party.name)), None), route.out_of(task.party.name)
         self._first, self._last = route.names[0], route.last
         self.leads, self._trains = not self._onward, task.job.trains
+        # A recurrent state cannot go back to an earlier token.
+        self.can_rewind = not isinstance(task.spec, TransformersStageSpec) or task.spec.abilities.rewinds
         # By text: the tokens whose keys and values the parties keep.
         self.cached: dict[int, int] = {}
 
@@ -82,14 +84,18 @@ class Decoder:
         lengths = self.cached | {run.text: run.past + run.count for run in runs}
         if (
             len({run.text for run in runs}) < len(runs)
-            or any(run.past not in (0, self.cached.get(run.text, self.cached.get(run.prefix))) for run in runs)
-            or (self._takes_ids and any(run.prefix for run in runs))
+            or not all(map(self._follows, runs))
             or sum(run.count for run in runs) > MAX_RUN
             or max(lengths.values(), default=0) > (self.model.positions or MAX_CACHED_TOKENS)
             or sum(lengths.values()) > MAX_CACHED_TOKENS
         ):
             raise ProtocolError(source, f"tokens that do not follow those before, or too many: {runs!s:.200}")
         return runs
+
+    def _follows(self, run: Run) -> bool:
+        if self.can_rewind:
+            return run.past <= self.cached.get(run.prefix or run.text, 0)
+        return not run.prefix and run.past in (0, self.cached.get(run.text))
 
     def _extend(self, runs: Sequence[Run]) -> Tensors:
         if not self._trains:  # No vote reports its spans, so they would pile up.

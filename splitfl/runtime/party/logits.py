@@ -1,10 +1,11 @@
-"""What a request makes of the logits before a token is picked, and what it is told of them."""
+"""What a request makes of the logits, the token that it picks, and what it is told of them."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
+from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -32,6 +33,33 @@ class Penalties:
         for token, bias in request.logit_bias.items():
             logits[token] += bias
         return logits
+
+
+def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
+    """At a temperature of 0, the likeliest token."""
+    if not request.temperature:
+        return int(logits.argmax())
+    ids = np.arange(len(logits))
+    if 0 < request.top_k < len(logits):
+        ids = np.argpartition(logits, -request.top_k)[-request.top_k :]
+        logits = logits[ids]
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits.astype(np.float64) - logits.max()) / request.temperature)
+    if request.top_p < 1:
+        kept = _nucleus(weights, request.top_p)
+        ids, weights = ids[kept], weights[kept]
+    masses = np.cumsum(weights)
+    return int(
+        ids[np.searchsorted(masses, seeds.generator(request.seed, "sample", place).random() * masses[-1], "right")]
+    )
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The fewest tokens that have that share of the weight. The light ones cannot be among them, and are not sorted."""
+    total = weights.sum()
+    heavy = np.flatnonzero(weights >= (1 - share) * total / len(weights))
+    order = heavy[np.argsort(-weights[heavy], kind="stable")]
+    return order[: np.searchsorted(np.cumsum(weights[order]), share * total) + 1]
 
 
 def scored(token: int, logits: np.ndarray, count: int, spellings: Sequence[bytes]) -> pb.Token:

@@ -5,6 +5,8 @@ non-finite in this stage arose in this stage, and nobody downstream waits for ev
 """
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -12,29 +14,32 @@ from splitfl.core.stopwatch import Stopwatch
 from splitfl.core.tensors import Tensors, all_finite, floating
 from splitfl.engines.stage import MicroBatch, Stage, tied_rows
 
+# Waits until the party may have the cores that it shares with others.
+Turn = Callable[[], AbstractContextManager[object]]
+
 
 class ScaledStage:
-    def __init__(self, stage: Stage, scale: float, stopwatch: Stopwatch) -> None:
-        self._stopwatch = stopwatch
+    def __init__(self, stage: Stage, scale: float, stopwatch: Stopwatch, turn: Turn = nullcontext) -> None:
+        self._stopwatch, self._turn = stopwatch, turn
         self.stage = stage
         self.scale = scale
         self.overflowed = False
         self._received_overflow = False
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
-        with self._stopwatch.span("compute", f"forward {micro.index}"):
+        with self._turn(), self._stopwatch.span("compute", f"forward {micro.index}"):
             sound = all_finite(inputs)
             return self._pass_on(self.stage.forward(micro, inputs if sound else _filled(inputs, 0)), sound)
 
     def backward(self, index: int, gradients: Tensors, scale: float) -> Tensors:
         """Takes gradients that carry `scale`, and returns gradients that carry this party's."""
-        with self._stopwatch.span("compute", f"backward {index}"):
+        with self._turn(), self._stopwatch.span("compute", f"backward {index}"):
             sound = all_finite(gradients)
             own = {name: self._convert(array, scale) for name, array in gradients.items()} if sound else None
             return self._pass_on(self.stage.backward(index, own or _filled(gradients, 0)), sound)
 
     def backward_weights(self, index: int) -> None:
-        with self._stopwatch.span("compute", f"weight gradients {index}"):
+        with self._turn(), self._stopwatch.span("compute", f"weight gradients {index}"):
             self.stage.backward_weights()
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray, scale: float) -> None:

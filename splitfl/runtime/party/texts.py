@@ -2,14 +2,13 @@
 
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from splitfl.core import seeds
 from splitfl.core.errors import InputError
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.spellings import Spellings
@@ -18,8 +17,9 @@ from splitfl.job.schema import Config
 from splitfl.models import config_json, export_text
 from splitfl.models.spec import ModelSpec
 from splitfl.runtime.party.answers import Answer
+from splitfl.runtime.party.drafts import Drafter
 from splitfl.runtime.party.grammars import Constraint
-from splitfl.runtime.party.logits import Penalties, scored
+from splitfl.runtime.party.logits import Penalties, pick, scored
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 if TYPE_CHECKING:
@@ -37,23 +37,6 @@ _START_CHARACTERS, _CUT_TOKENS = 1 << 15, 256
 
 class Overflow(InputError):
     """A prompt is longer than the model's context."""
-
-
-def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
-    """At a temperature of 0, the likeliest token."""
-    if not request.temperature:
-        return int(logits.argmax())
-    order = _likeliest_first(logits)[: request.top_k or None]
-    with np.errstate(over="ignore"):
-        masses = np.cumsum(np.exp((logits[order].astype(np.float64) - logits[order[0]]) / request.temperature))
-    masses = masses[: np.searchsorted(masses, request.top_p * masses[-1]) + 1]
-    return int(order[np.searchsorted(masses, seeds.generator(request.seed, "sample", place).random() * masses[-1])])
-
-
-def _likeliest_first(logits: np.ndarray) -> np.ndarray:
-    """A stable sort, as one of 64-bit keys that hold the value above the index. That is several times as fast."""
-    bits = (np.float32(0) - logits.astype(np.float32)).view(np.int32).astype(np.int64)
-    return np.sort(np.where(bits < 0, -(bits & 0x7FFFFFFF), bits) << 32 | np.arange(len(logits))) & 0xFFFFFFFF
 
 
 class Vocabulary:
@@ -161,7 +144,8 @@ def _scores_prompt(request: pb.Generate) -> bool:
 
 
 class Text:
-    def __init__(self, request: pb.Generate, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: pb.Generate, vocabulary: Vocabulary, number: int, drafter: Drafter | None) -> None:
+        """The parties' caches know it by `number`."""
         if not (0 <= request.temperature < math.inf and 0 < request.top_p <= 1):
             raise InputError("the temperature should be 0 or more, and top-p above 0 and at most 1")
         self._request, self._vocabulary, spellings = request, vocabulary, vocabulary.spellings
@@ -181,6 +165,7 @@ class Text:
         self._stream = _Stream(vocabulary.encoder.tokenizer, prompt, self._hidden)
         # The tokens that the model goes by. It has kept the keys and values of the first `past`.
         self.context, self.past = prompt[-vocabulary.positions :], 0
+        self.number, self._drafter = number, drafter
         # What the next piece starts with.
         self._echo, self._tokens = self._echoed() if request.echo else "", list[pb.Token]()
         # How many of the prompt's last tokens still need their log-probabilities.
@@ -188,6 +173,22 @@ class Text:
         if self._spellings and request.echo:
             self._tokens.append(pb.Token(spelling=self._spellings[prompt[0]], hidden=self._is_unwritten(prompt[0])))
             self.unscored = len(prompt) - 1
+
+    def draft(self, limit: int) -> list[int]:
+        """At most that many guesses at the tokens after its last, if the parties have all the others."""
+        limit = min(limit, self._max_tokens - self._added - 1, self._vocabulary.positions - len(self.context))
+        if not self._drafter or self.unscored or self.past != len(self.context) - 1 or limit <= 0:
+            return []
+        return self._drafter(self.context, limit)
+
+    def take_drafted(self, draft: list[int], logits: np.ndarray) -> Iterator[pb.Text]:
+        """`logits` follow its last token and each of the draft's. They count while the draft has what is picked."""
+        for row, drafted in zip(logits, [*draft, None], strict=True):
+            piece = self.take(1, row[None])
+            assert piece
+            yield piece
+            if piece.last or not self.past or self.context[-1] != drafted:
+                return
 
     def take(self, count: int, logits: np.ndarray) -> pb.Text | None:
         """The parties have kept `count` more tokens, and `logits` follow the last of these, a row for each."""

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from splitfl.runtime.party.dp_flow import DpFlow
 from splitfl.runtime.party.flow import Flow
 from splitfl.runtime.party.gate import Gate
 from splitfl.runtime.party.objective_flow import ObjectiveFlow
-from splitfl.runtime.party.scaled import ScaledStage
+from splitfl.runtime.party.scaled import ScaledStage, Turn
 from splitfl.tasks.metrics import Metrics
 from splitfl.tasks.objectives.task import ObjectiveTask
 from splitfl.tasks.task import BASE, Task
@@ -65,6 +66,7 @@ class Worker:
         advises: bool = True,
         metrics: Metrics | None = None,
         gate: Gate | None = None,
+        turn: Turn = nullcontext,
     ) -> None:
         """With a read-only `state`, it evaluates a checkpoint on any data, or generates from it.
 
@@ -72,7 +74,7 @@ class Worker:
         """
         self.task, self.state, self.mailbox, self.control = task, state, mailbox, control
         self._build_stage, self._given_metrics, self._gate = build_stage, metrics, gate or Gate()
-        self._defences = Defences(task.config, state.secret, task.rows_are_vectors)
+        self._defences, self._turn = Defences(task.config, state.secret, task.rows_are_vectors), turn
         if isinstance(task, ObjectiveTask):
             self._flow: Flow = ObjectiveFlow(task, mailbox, self._defences)
         else:
@@ -277,7 +279,7 @@ class Worker:
         return Update(decision.update, decision.lr, factors)
 
     def _scaled(self) -> ScaledStage:
-        return ScaledStage(self.stage, self.state.cell.scale, self.mailbox.stopwatch)
+        return ScaledStage(self.stage, self.state.cell.scale, self.mailbox.stopwatch, self._turn)
 
     def _compare_data(self, step: int) -> bool:
         """With the other end of this party's tie, which must read the same rows. Returns whether that has a seed."""

@@ -26,7 +26,7 @@ class _Text:
 
     def next_run(self, stop: int) -> tuple[Run, list[int]]:
         run, ids = Run(self.number, self.past, stop - self.past, prefix=self.prefix), self.ids[self.past : stop]
-        self.past = stop
+        self.past, self.prefix = stop, 0
         return run, ids
 
 

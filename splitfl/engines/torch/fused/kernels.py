@@ -38,20 +38,23 @@ class _Swiglu(torch.autograd.Function):
 
 
 class _RmsNorm(torch.autograd.Function):
+    """Under autocast to bf16, only the scale is in FP32."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x = x.float()
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        context.save_for_backward(x, scale, weight)
-        return (x * scale).mul_(weight)
+        normed = (x * scale).to(_elementwise_type(x))
+        context.save_for_backward(normed, scale, weight)
+        return normed * weight.to(normed.dtype)
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, scale, weight = context.saved_tensors
-        onward, both = outer[0] * weight, outer[0] * x
-        along = (both @ weight)[..., None].mul_(scale.square()).div_(x.shape[-1])
-        of_weight = scale.flatten() @ both.flatten(0, -2) if context.needs_input_grad[1] else None
-        return onward.addcmul_(x, along, value=-1).mul_(scale), of_weight, None
+        (normed, scale, weight), wanted = context.saved_tensors, context.needs_input_grad[1]
+        onward = outer[0] * weight.to(normed.dtype)
+        along = (onward * normed).mean(-1, keepdim=True)
+        of_weight = (outer[0] * normed).flatten(0, -2).sum(0, dtype=weight.dtype) if wanted else None
+        return onward.addcmul_(normed, along, value=-1).float().mul_(scale), of_weight, None
 
 
 class _Rotate(torch.autograd.Function):
@@ -59,13 +62,19 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        context.angles = cos, sin
+        context.angles = cos, sin = cos.to(_elementwise_type(x)), sin.to(_elementwise_type(x))
         return _turned(x, cos, sin, 1)
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = context.angles
         return _turned(outer[0], cos, sin, -1), None, None
+
+
+def _elementwise_type(x: Tensor) -> torch.dtype:
+    """Not FP16, in which a scaled gradient would overflow sooner."""
+    is_bf16 = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) == torch.bfloat16
+    return torch.bfloat16 if is_bf16 else torch.float32
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:

@@ -47,6 +47,11 @@ class Abilities(NamedTuple):
     # The first of `DECODERS` that gives its logits. None: it cannot generate.
     decoder: str | None = None
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether a text can go on from an earlier token, or from one of another text."""
+        return self.decoder == "packed"
+
 
 class Trial:
     def __init__(self, whole: Any, stack: Stack, objective: Objective, parts: Sequence[Part]) -> None:
