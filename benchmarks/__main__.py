@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     dp,
+    drafts,
     flower,
     identifiers,
     kills,
@@ -14,6 +15,7 @@ from benchmarks import (
     narrow,
     objectives,
     owners,
+    precision,
     preparation,
     privacy,
     reading,
@@ -36,8 +38,9 @@ BENCHMARKS: dict[str, Callable[[Path | None], str]] = {
     "dpo": functools.partial(objectives.measure, "dpo"),
     "grpo": functools.partial(objectives.measure, "grpo"),
     "lora-memory": lora.memory,
+    "precision": precision.measure,
+    "drafts": drafts.measure,
     "wire": lora.wire,
-    "bf16": speed.measure_bf16,
     "growth": scaling.growth,
     "large": scaling.large,
     "preparation": preparation.measure,

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import running, shape, speed, tuning
+from benchmarks import machine, running, shape, speed, tuning
 from benchmarks.running import on
 from benchmarks.speed import SLOW_LINK, Contender
+from splitfl.engines.stage import QUANTISED_BITS
 from splitfl.job.load import build, read_file
 from splitfl.launch.cores import available
 from splitfl.planning import estimate
@@ -23,8 +24,8 @@ MODEL = os.environ.get("SPLITFL_BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # As in `lora_baselines`, which imports transformers.
 RANK, CHAT_BATCH, CHAT_LENGTH = 16, 2, 512
-STEPS, ROUNDS, WIRE_STEPS = 4, 2, 200
-_ON_A_GPU = {"device": "gpu", "precision": "bf16"}
+STEPS, TRIAL_STEPS, WARM_STEPS, ROUNDS, WIRE_STEPS = 5, 3, 2, 5, 200
+_ON_A_GPU = os.environ.get("SPLITFL_TEST_DEVICE") == "gpu"
 # Those of TinyLlama-1.1B.
 _BILLION = {
     "vocab_size": 32000,
@@ -36,47 +37,45 @@ _BILLION = {
 }
 
 
-def rate(steps: list[Any]) -> float:
-    """Counted tokens a second, after the first step."""
-    seconds, tokens = np.sum(steps[1:], 0)
+def rate(steps: list[Any], warm_steps: int = WARM_STEPS) -> float:
+    """Counted tokens a second, after the steps in which the process's memory grows."""
+    seconds, tokens = np.sum(steps[warm_steps:], 0)
     return float(tokens / seconds)
 
 
-def _theirs(kind: str, model: str, data: Path, micro: int, steps: int) -> float:
+def _theirs(kind: str, model: str, data: Path, micro: int, precision: str, steps: int) -> float:
     env = os.environ | {"OMP_NUM_THREADS": str(len(available()))} | shape.ALLOCATOR
-    command = [
-        sys.executable,
-        "-W",
-        "ignore",
-        "-m",
-        "benchmarks.lora_baselines",
-        kind,
-        model,
-        str(data),
-        str(steps),
-        str(micro),
-    ]
+    arguments = [kind, model, data, steps, micro, precision]
+    command = [sys.executable, "-W", "ignore", "-m", "benchmarks.lora_baselines", *map(str, arguments)]
     return rate(json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL).splitlines()[-1]))
 
 
-def _ours(job: dict[str, Any], steps: int) -> float:
+def _launched(job: dict[str, Any], options: tuple[str, ...], steps: int) -> float:
     with running.scratch() as folder:
-        outcome = running.launch(folder / "run", job | {"train.steps": steps})
+        launcher = running.start(folder / "run", job | {"train.steps": steps}, *options, fitted=True)
+        outcome = running.finish(launcher, folder / "run")
     return rate([(step.seconds, step.tokens) for step in outcome.steps])
 
 
-def _field(kind: str, title: str, job: dict[str, Any], counts: tuple[int, ...]) -> dict[str, Contender]:
+def _precision() -> str:
+    return "bf16" if _ON_A_GPU else machine.fastest_precision()
+
+
+def _baseline(kind: str, job: dict[str, Any], counts: tuple[int, ...]) -> Contender:
     model, data = job["model.pretrained"], Path(job["data.train"])
-    theirs = {f"micro-batches: {micro}": functools.partial(_theirs, kind, model, data, micro) for micro in counts}
-    job = (
-        job
-        | on("torch", **_ON_A_GPU if os.environ.get("SPLITFL_TEST_DEVICE") == "gpu" else {})
-        | {"lora.rank": RANK, "optimizer.lr": 1e-4}
+    return Contender(
+        {
+            f"{precision}, micro-batches: {micro}": functools.partial(_theirs, kind, model, data, micro, precision)
+            for precision, micro in [("fp32", 2), *((_precision(), micro) for micro in counts)]
+        }
     )
-    return {
-        title: Contender(dict(theirs)),
-        "`launch`": Contender({"micro-batches: 1": functools.partial(_ours, job)}, (title,)),
-    }
+
+
+def _ours(job: dict[str, Any], setting: str, *baselines: str, options: tuple[str, ...] = ()) -> Contender:
+    """In the precision that `init` picks."""
+    site = on("torch", precision=_precision(), device="gpu" if _ON_A_GPU else "cpu")
+    job = site | {"lora.rank": RANK, "optimizer.lr": 1e-4, "data.eval_fraction": None} | job
+    return Contender({f"{_precision()}, {setting}": functools.partial(_launched, job, options)}, baselines)
 
 
 def against_peft(_: Path | None) -> str:
@@ -90,7 +89,18 @@ def against_peft(_: Path | None) -> str:
         }
         flops = estimate.estimate(estimate.resolved(build(job | {"lora.rank": RANK}))).parties
         a_token = sum(party.flops for party in flops.values()) / (shape.BATCH * shape.LENGTH)
-        return speed.compare(_field("peft", "transformers and peft", job, (1, 2)), STEPS, STEPS, ROUNDS, a_token)
+        peft, launch = "transformers and peft", "`launch`"
+        field = {
+            peft: _baseline("peft", job, (1, 2, 4)),
+            launch: _ours(job, "the defaults", peft),
+            "through the splitter": _ours(job | {"model.family": "transformers"}, "`family: transformers`", peft),
+            "frozen in int8": _ours(job | on("torch", frozen_precision="int8"), "`frozen_precision: int8`", peft),
+            "slow link": _ours(job | read_file(SLOW_LINK), "`slow-link.yaml`", launch, options=(speed.LINK,)),
+        }
+        for count in (2, 4, 8):
+            settings = job | {"train.micro_batches": count}
+            field[f"{count} micro-batches"] = _ours(settings, f"`micro_batches: {count}`", launch)
+        return speed.compare(field, STEPS, TRIAL_STEPS, ROUNDS, a_token, precision=_precision())
 
 
 def against_trl(_: Path | None) -> str:
@@ -108,20 +118,23 @@ def against_trl(_: Path | None) -> str:
             "data.seq_length": CHAT_LENGTH,
             "train.batch_size": CHAT_BATCH,
         }
-        return speed.compare(_field("trl", "TRL's `SFTTrainer`", job, (1, 2)), 2 * STEPS, STEPS, 1)
+        trl = "TRL's `SFTTrainer`"
+        field = {trl: _baseline("trl", job, (1, 2)), "`launch`": _ours(job, "the defaults", trl)}
+        return speed.compare(field, STEPS, TRIAL_STEPS, ROUNDS)
 
 
 def memory(_: Path | None) -> str:
     rows = []
-    for kind, size in (("fp32", 4), ("bf16", 2)):
+    for kind, bits in ({"bf16": 16} | QUANTISED_BITS).items():
         with running.scratch() as folder:
             np.save(folder / "ids.npy", shape.rows(4))
-            job = on("torch", frozen_precision=kind) | {f"model.{key}": value for key, value in _BILLION.items()}
+            job = on("torch", precision="bf16", frozen_precision=kind)
+            job |= {f"model.{key}": value for key, value in _BILLION.items()}
             job |= {"model.family": "llama", "lora.rank": RANK, "data.train": str(folder / "ids.npy")}
             job |= {"data.seq_length": shape.LENGTH, "train.batch_size": 2, "train.steps": 2}
             peak = running.launch(folder / "run", job).peaks["backbone"]
         own = estimate.estimate(estimate.resolved(build(job))).parties["backbone"]
-        frozen = (own.parameters - own.trained) * size / 2**20
+        frozen = (own.parameters - own.trained) * bits / 8 / 2**20
         rows.append([f"`{kind}`", f"{frozen:,.0f}", f"{peak:,.0f}"])
     return running.table(("`frozen_precision`", "frozen weights, MiB", "the backbone's peak, MiB"), rows)
 

@@ -1,6 +1,6 @@
 """The baselines for LoRA on a pretrained model: transformers with peft, and TRL's trainer with packing.
 
-python -m benchmarks.lora_baselines peft|trl MODEL DATA STEPS MICRO_BATCHES
+python -m benchmarks.lora_baselines peft|trl MODEL DATA STEPS MICRO_BATCHES fp32|bf16
 
 It prints each step's seconds and counted tokens.
 """
@@ -15,24 +15,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
+
+from splitfl.core.imports import import_bitsandbytes
 
 RANK, BATCH, LR, CHAT_BATCH, CHAT_LENGTH = 16, 8, 1e-4, 2, 512
 ON_A_GPU = os.environ.get("SPLITFL_TEST_DEVICE") == "gpu"
 Steps = list[tuple[float, int]]
 
 
-def _adapted(name: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if ON_A_GPU else torch.float32)
+def _adapted(name: str, precision: str) -> Any:
+    """The adapters are in the model's precision too, which is faster than peft's default of FP32."""
+    import_bitsandbytes("this baseline")  # Ahead of peft, under which it would ask the hub for a kernel.
+    from peft import LoraConfig, get_peft_model
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     model.to("cuda" if ON_A_GPU else "cpu")
-    return get_peft_model(
-        model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
-    )
+    settings = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+    return get_peft_model(model, settings, autocast_adapter_dtype=False)
 
 
-def with_peft(name: str, data: str, steps: int, micro_batches: int) -> Steps:
-    model, found = _adapted(name).train(), []
+def with_peft(name: str, data: str, steps: int, micro_batches: int, precision: str) -> Steps:
+    model, found = _adapted(name, precision).train(), []
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, LR, fused=True)
     for batch in torch.from_numpy(np.load(data)).long().to(model.device).split(BATCH)[:steps]:
@@ -51,8 +55,9 @@ def with_peft(name: str, data: str, steps: int, micro_batches: int) -> Steps:
     return found
 
 
-def with_trl(name: str, data: str, steps: int, micro_batches: int) -> Steps:
+def with_trl(name: str, data: str, steps: int, micro_batches: int, precision: str) -> Steps:
     """Without its default of gradient checkpointing, which would slow it."""
+    model = _adapted(name, precision)
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -75,7 +80,7 @@ def with_trl(name: str, data: str, steps: int, micro_batches: int) -> Steps:
             "gradient_accumulation_steps": micro_batches,
         }
         plain = {
-            "bf16": ON_A_GPU,
+            "bf16": precision == "bf16",
             "use_cpu": not ON_A_GPU,
             "gradient_checkpointing": False,
             "save_strategy": "no",
@@ -84,12 +89,12 @@ def with_trl(name: str, data: str, steps: int, micro_batches: int) -> Steps:
         settings = SFTConfig(
             folder, packing=True, max_length=CHAT_LENGTH, max_steps=steps, learning_rate=LR, **sizes, **plain
         )
-        trainer = Trainer(_adapted(name), settings, train_dataset=rows, callbacks=[Clock()])
+        trainer = Trainer(model, settings, train_dataset=rows, callbacks=[Clock()])
         began = time.perf_counter()
         trainer.train()
     return list(zip(np.diff([began, *ends]).tolist(), np.reshape(counts, (steps, -1)).sum(1).tolist(), strict=True))
 
 
 if __name__ == "__main__":
-    kind, name, data, count, micro = sys.argv[1:]
-    print(json.dumps({"peft": with_peft, "trl": with_trl}[kind](name, data, int(count), int(micro))))
+    kind, name, data, count, micro, dtype = sys.argv[1:]
+    print(json.dumps({"peft": with_peft, "trl": with_trl}[kind](name, data, int(count), int(micro), dtype)))

@@ -8,15 +8,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks import running, shape, speed
+from benchmarks import machine, running, shape, speed
 from benchmarks.lora import CHAT_MODEL, RANK, rate
 from benchmarks.speed import Contender
 from examples import orders
 from splitfl.launch.cores import available
 
-STEPS, TRIAL_STEPS, ROUNDS = 3, 2, 3
+STEPS, TRIAL_STEPS, ROUNDS = 3, 2, 5
 # As in `objectives_baseline`, which imports TRL.
 BATCH, NEW_TOKENS = 4, 16
 JOBS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -30,7 +28,7 @@ def _theirs(objective: str, data: Path, micro: int, precision: str, steps: int) 
     arguments = [objective, CHAT_MODEL, data, steps, micro, precision]
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.objectives_baseline", *map(str, arguments)]
     seconds = json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL).splitlines()[-1])
-    return 60 * rate([(one, BATCH) for one in seconds])
+    return 60 * rate([(one, BATCH) for one in seconds], 1)
 
 
 def _ours(job: dict[str, Any], steps: int) -> float:
@@ -38,13 +36,13 @@ def _ours(job: dict[str, Any], steps: int) -> float:
         outcome = running.finish(
             running.start(folder / "run", job | {"train.steps": steps}, fitted=True), folder / "run"
         )
-    return 60 * rate([(step.seconds, BATCH) for step in outcome.steps])
+    return 60 * rate([(step.seconds, BATCH) for step in outcome.steps], 1)
 
 
 def measure(objective: str, _: Path | None) -> str:
     """The learning rate is too low to change the answers' lengths, so that both sides have the same work."""
     name, settings = JOBS[objective]
-    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    fastest = machine.fastest_precision()
     with running.scratch() as folder:
         orders.write(folder)
         data = folder / f"{name}.jsonl"
@@ -54,14 +52,14 @@ def measure(objective: str, _: Path | None) -> str:
             "data.eval_fraction": None,
             "lora.rank": RANK,
         }
-        job |= settings | {"train.batch_size": BATCH, "optimizer.lr": 1e-7, "data.shuffle": False}
+        job |= running.on("torch", precision=fastest) | settings
+        job |= {"train.batch_size": BATCH, "optimizer.lr": 1e-7, "data.shuffle": False}
         theirs = {
             f"{precision}, micro-batches: {micro}": functools.partial(_theirs, objective, data, micro, precision)
-            for precision in (("fp32", "bf16") if has_bf16 else ("fp32",))
-            for micro in (1, 4)
+            for precision, micro in (("fp32", 1), (fastest, 1), (fastest, 2))
         }
         field = {
             "TRL": Contender(dict(theirs)),
-            "`launch`": Contender({"the defaults": functools.partial(_ours, job)}, ("TRL",)),
+            "`launch`": Contender({f"{fastest}, the defaults": functools.partial(_ours, job)}, ("TRL",)),
         }
         return speed.compare(field, STEPS, TRIAL_STEPS, ROUNDS, unit="records a minute")

@@ -14,17 +14,20 @@ from typing import Any
 
 import numpy as np
 import torch
-import trl
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from examples.orders import price_first
+from splitfl.core.imports import import_bitsandbytes
 
 RANK, BATCH, GROUP, NEW_TOKENS = 16, 4, 8, 16
 
 
 def seconds(objective: str, name: str, data: str, steps: int, micro_batches: int, precision: str) -> list[float]:
+    import_bitsandbytes("this baseline")  # Ahead of peft, under which it would ask the hub for a kernel.
+    import trl
+    from peft import LoraConfig
+
     ends: list[float] = []
 
     class Clock(TrainerCallback):

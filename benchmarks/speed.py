@@ -16,7 +16,7 @@ from splitfl.job.load import build, read_file
 from splitfl.launch.cores import available
 from splitfl.planning import estimate
 
-STEPS, TRIAL_STEPS, ROUNDS = 13, 7, 3
+STEPS, TRIAL_STEPS, ROUNDS = 13, 7, 5
 LINK = "--link=20mbit,40ms"
 SLOW_LINK = Path(__file__).parents[1] / "configs" / "slow-link.yaml"
 PIPE = "torch.distributed.pipelining"
@@ -57,12 +57,10 @@ def ours(
     return Contender({label: functools.partial(launched, job, options) for label, job in jobs.items()}, baselines)
 
 
-def theirs(module: str, ranks: int, choices: list[tuple[int, int]], *precision: str) -> Contender:
+def theirs(module: str, ranks: int, choices: list[tuple[int, int]]) -> Contender:
     return Contender(
         {
-            f"micro-batches: {micro}, threads: {threads}": functools.partial(
-                baseline, module, [*precision, micro], threads, ranks
-            )
+            f"micro-batches: {micro}, threads: {threads}": functools.partial(baseline, module, [micro], threads, ranks)
             for micro, threads in choices
         }
     )
@@ -75,10 +73,10 @@ def measure(docs: Path | None) -> str:
     mindspore, torch = "`launch`, MindSpore", "`launch`, torch"
     field = {
         graph: theirs("unsplit_mindspore", 1, [(1, threads) for threads in shared]),
-        mindspore: ours(on("mindspore"), (4,), graph, torch),
+        mindspore: ours(on("mindspore"), (1, 4), graph, torch),
         "slow link, MindSpore, `slow-link.yaml`": ours(on("mindspore") | coded, (4,), mindspore, options=(LINK,)),
-        "unsplit torch": theirs("torch_baselines", 1, [(1, cores), (4, cores)], "fp32"),
-        PIPE: theirs("torch_baselines", 3, [(micro, threads) for micro in (4, 8) for threads in shared], "fp32"),
+        "unsplit torch": theirs("torch_baselines", 1, [(1, cores), (4, cores)]),
+        PIPE: theirs("torch_baselines", 3, [(4, threads) for threads in shared]),
         torch: ours(on("torch"), (4,), PIPE, "unsplit torch"),
         "slow link, torch, `slow-link.yaml`": ours(on("torch") | coded, (4, 8), torch, options=(LINK,)),
     }
@@ -86,15 +84,6 @@ def measure(docs: Path | None) -> str:
         parties = estimate.estimate(estimate.resolved(build(shape.job(folder, 1)))).parties
     a_token = sum(party.flops for party in parties.values()) / (shape.BATCH * shape.LENGTH)
     return compare(field, STEPS, TRIAL_STEPS, ROUNDS, a_token, docs)
-
-
-def measure_bf16(_: Path | None) -> str:
-    """Apart, and short: a CPU without bf16 units takes many seconds a step."""
-    field = {
-        PIPE: theirs("torch_baselines", 3, [(4, max(1, len(available()) // 2))], "bf16"),
-        "`launch`, torch": ours(on("torch", precision="bf16"), (4,), PIPE),
-    }
-    return compare(field, shape.WARM_STEPS + 2, 0, 1)
 
 
 def compare(
@@ -105,6 +94,7 @@ def compare(
     a_token: float = 0.0,
     docs: Path | None = None,
     unit: str = "tokens a second",
+    precision: str = "fp32",
 ) -> str:
     """`a_token` is the operations that one takes, from which the share of the machine's peak follows."""
     chosen = {}
@@ -126,11 +116,11 @@ def compare(
         _plot(medians, {name: bool(contender.baselines) for name, contender in field.items()}, docs / PLOT)
     rows = [
         [name, chosen[name], f"{medians[name]:,.0f}", "<br>".join(ratio(name, other) for other in contender.baselines)]
-        + ([f"{medians[name] * a_token / machine.matmul_peak():.0%}"] if a_token else [])
+        + ([f"{medians[name] * a_token / machine.matmul_peak(precision):.0%}"] if a_token else [])
         for name, contender in field.items()
     ]
     header = ["contender", "setting", unit, "ratio (range over the rounds)"] + ["of the peak"] * bool(a_token)
-    peak = f", whose matmul peak is {machine.matmul_peak() / 1e9:.0f} GFLOPS" if a_token else ""
+    peak = f", whose matmul peak in {precision} is {machine.matmul_peak(precision) / 1e9:.0f} GFLOPS" if a_token else ""
     return f"{running.table(header, rows)}\n\nOn {machine.name()}{peak}."
 
 

@@ -46,23 +46,13 @@ class Embedding(nn.Module):
         return F.embedding(ids, self.words) + self.places
 
 
-class Autocast(nn.Sequential):
-    """Around a forward alone: a pipeline's schedule also runs the backwards."""
-
-    half_precision = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, self.half_precision):
-            return super().forward(x)
-
-
 def parts() -> tuple[list[nn.Module], list[nn.Parameter]]:
     """The three slices, and the embedding table as the first and the last hold it."""
     torch.manual_seed(0)
     embedding, scores = Embedding(), nn.Linear(HIDDEN, VOCAB, bias=False)
     scores.weight = embedding.words
-    backbone = Autocast(*(Layer() for _ in range(LAYERS - 1)))
-    return [embedding, backbone, Autocast(nn.LayerNorm(HIDDEN), Layer(asks=True), scores)], [embedding.words]
+    backbone = nn.Sequential(*(Layer() for _ in range(LAYERS - 1)))
+    return [embedding, backbone, nn.Sequential(nn.LayerNorm(HIDDEN), Layer(asks=True), scores)], [embedding.words]
 
 
 def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
@@ -116,8 +106,7 @@ def pipelined(steps: int, micro_batches: int, rank: int, folder: str) -> list[fl
 
 
 if __name__ == "__main__":
-    count, precision, micro, *place = sys.argv[1:]
-    Autocast.half_precision = precision == "bf16"
+    count, micro, *place = sys.argv[1:]
     print(
         json.dumps(
             pipelined(int(count), int(micro), int(place[0]), place[1]) if place else unsplit(int(count), int(micro))

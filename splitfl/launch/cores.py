@@ -72,7 +72,7 @@ def _holding(path: Path) -> Iterator[None]:
 
 def _competes(task: Task, neighbours: Collection[str]) -> bool:
     """Whether splitfl decides how it shares the cores. With one micro-batch, no two parties compute at once."""
-    local, config = task.spec.local, task.config
+    local, config = task.config.party(task.party.name), task.config
     is_pipelined = min(config.train.micro_batches, config.wire.max_in_flight) * len(task.topology.routes) > 1
     is_chosen = local.threads or local.device != "cpu" or "OMP_NUM_THREADS" in os.environ
     return bool(is_pipelined and task.model and task.party.name in neighbours and not is_chosen)

@@ -22,8 +22,8 @@ def kind_of(settings: dict[str, Any]) -> str | None:
     stated = settings.get(SETTING)
     if not stated:
         return None
-    method = stated.get("quant_method", "bitsandbytes")
-    if method != "bitsandbytes":
+    if not (stated.get("load_in_4bit") or stated.get("load_in_8bit")):
+        method = stated.get("quant_method", "another method")
         raise InputError(
             f"{_KEY}: its weights are quantised with {method!s:.40}, and splitfl reads only bitsandbytes'; name the"
             " model that they were made from, and set frozen_precision"

@@ -118,9 +118,8 @@ class Fitting:
             tokens = _IMAGE_TOKENS if reads_images else length
             if self._objective:  # Its sequences are packed, and are mostly far shorter than the longest.
                 tokens = tokens * self._objective.sequences // 2
-            found["train.micro_batches"] = (
-                1 if self._has_batch_norm else defaults.micro_batches(size, tokens, shares_cores)
-            )
+            count = defaults.micro_batches(size, tokens, shares_cores)
+            found["train.micro_batches"] = 1 if self._has_batch_norm else count
         return found
 
     def training_rows(self) -> int:

@@ -55,7 +55,7 @@ def sources(model: str, train: list[str], held_out: list[str] | None) -> Setting
 
 
 def with_lora(*layers: Settings) -> list[Settings]:
-    """The one choice of `init` that an unset key of a job does not share."""
+    """A job that leaves `lora.rank` unset trains in full. One that `init` writes has adapters."""
     config = settling.draft(layers)
     if config.model.is_custom or config.model.is_tabular:
         raise InputError("--model is for pretrained models; docs/own-models.md has a job for your own")
@@ -82,6 +82,8 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
         )
     settings = {key: value for layer in layers for key, value in layer.items() if key != "train.epochs"}
     chosen = settling.fitted(config, fitting, topology.nodes, {})
+    if chosen.get("train.micro_batches") != fitting.shape(True, shares_cores=True).get("train.micro_batches"):
+        del chosen["train.micro_batches"]  # It follows from where the parties run.
     if config.train.epochs:
         size = chosen.get("train.batch_size", config.train.batch_size)
         steps = math.ceil(config.train.epochs * math.ceil(fitting.training_rows() / size))

@@ -51,17 +51,12 @@ def export(destination: Destination, config: Config, weights: Lazy, adapter: boo
 
 def _as_trained(config: Config, weights: Lazy) -> Lazy:
     """The adapters were trained on the rounded values of the quantised matrices, so the export has those."""
-    parties = [
-        party
-        for party in topology_of(config).parties.values()
-        if config.party(party.name).frozen_precision in QUANTISED_BITS
-    ]
-    kinds = {
-        name: kind
-        for party in parties
-        for name, parameter in partition.parameters(describe(config), party, config).items()
-        if (kind := quantised_as(config.party(party.name), parameter))
-    }
+    kinds = {}
+    for party in topology_of(config).parties.values():
+        local = config.party(party.name)
+        if local.frozen_precision in QUANTISED_BITS:
+            parameters = partition.parameters(describe(config), party, config)
+            kinds |= {name: kind for name, one in parameters.items() if (kind := quantised_as(local, one))}
     if not kinds:
         return weights
     torch_engine.require("a quantised run is exported by the torch engine, which")

@@ -16,7 +16,7 @@ from tests.support.tasks import predicted
 
 
 def test_prompts_share_one_tokenizer_and_go_round_in_whole_batches(pretrained, tmp_path, monkeypatch):
-    settings = on("torch") | {"data.tokenizer": "bytes", "train.steps": 0}
+    settings = on("torch") | {"data.tokenizer": "bytes", "train.steps": 0, "generation.drafts": "none"}
     run = splitfl.train(pretrained("gpt2"), settings, out=tmp_path / "run")
     prompts = ["AB", "C", "DEF", "0", "12"]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))

@@ -163,7 +163,7 @@ def test_a_family_with_an_option_that_its_twin_lacks_goes_to_transformers(job, t
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"quantization_config": {"bits": 4}}, "quantised weights are not supported"),
+        ({"quantization_config": {"bits": 4}}, "splitfl reads only bitsandbytes"),
         ({"num_hidden_layers": 4}, r"lacks the parameter model.layers.3"),
         ({"intermediate_size": 40}, r"gate_proj.weight .* has the shape \(48, 32\), not \(40, 32\)"),
     ],

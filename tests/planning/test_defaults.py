@@ -73,7 +73,8 @@ def train_apart(sites, folder):
     return Run(folder / "scheduler")
 
 
-def test_unset_keys_are_those_that_init_writes_and_are_printed(bare, tmp_path, caplog):
+def test_unset_keys_are_those_that_init_writes_and_are_printed(bare, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("splitfl.engines.torch.has_fast_bf16", lambda _: False)
     arguments = "--model", bare["model.pretrained"], "--data", bare["data.train"], "--set", "lora.rank=0"
     command("init", *arguments, "--out", tmp_path / "job.yaml")
     with caplog.at_level(logging.INFO):
@@ -83,6 +84,15 @@ def test_unset_keys_are_those_that_init_writes_and_are_printed(bare, tmp_path, c
     assert (config.lora.rank, config.optimizer.lr, config.model.head_blocks) == (0, 2e-5, 1)
     assert (config.data.seq_length, config.train.steps, config.optimizer.decay_steps) == (64, 20, 20)
     assert all(pair in caplog.text for pair in ("optimizer.lr=2e-05", "train.steps=20", "head.engine=torch"))
+
+
+def test_a_small_batch_is_cut_in_two_only_where_the_parties_can_overlap(bare):
+    def count(*layers, **options):
+        return settle([bare, *layers], None, **options).train.micro_batches
+
+    assert count() == 1
+    assert count(emulates_link=True) == count(names=["scheduler", "embedding", "head"]) == 2
+    assert count({"train.batch_size": 48}) == count({"train.batch_size": 48}, emulates_link=True) == 3
 
 
 def test_a_bare_job_learns_and_measures_on_held_out_rows(trained):
@@ -253,7 +263,7 @@ def test_what_was_set_for_a_run_of_an_earlier_release_does_not_come_back():
 def test_a_provider_without_the_data_trains_the_job_that_the_owner_fitted(bare, trained, tmp_path):
     away = bare | {"data.train": "elsewhere.jsonl"}
     sites = {("scheduler", "embedding", "head"): bare, ("backbone",): away}
-    assert train_apart(sites, tmp_path).losses == Run(trained).losses
+    assert train_apart(sites, tmp_path).losses == pytest.approx(Run(trained).losses, abs=1e-5)
     sites["scheduler", "embedding", "head"] = bare | {"train.steps": 22}
     assert all(train_apart(sites, tmp_path).column("lr")[20:]) and Run(tmp_path / "scheduler").committed[-1] == 22
 

@@ -98,7 +98,7 @@ def test_a_split_that_differs_from_the_whole_model_is_refused_with_the_reason(jo
             {"model_type": "bert", "hidden_size": 24, "num_hidden_layers": 2, "vocab_size": 99},
             "no causal language model",
         ),
-        ({"model_type": "gemma2", "quantization_config": {"bits": 4}}, "quantised weights are not supported"),
+        ({"model_type": "gemma2", "quantization_config": {"bits": 4}}, "splitfl reads only bitsandbytes"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused_before_its_weights_are_read(job, tmp_path, settings, message):

@@ -48,10 +48,8 @@ def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
     if request.top_p < 1:
         kept = _nucleus(weights, request.top_p)
         ids, weights = ids[kept], weights[kept]
-    masses = np.cumsum(weights)
-    return int(
-        ids[np.searchsorted(masses, seeds.generator(request.seed, "sample", place).random() * masses[-1], "right")]
-    )
+    masses, draw = np.cumsum(weights), seeds.generator(request.seed, "sample", place).random()
+    return int(ids[np.searchsorted(masses, draw * masses[-1], "right")])
 
 
 def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:

@@ -132,3 +132,11 @@ def test_the_bottleneck_is_named_with_its_remedy(computing, carrying, advice):
     }
     figures = dict.fromkeys(("step", "loss", "lr", "grad_norm", "skipped", "overflow", "tokens", "loss_scale", "bytes"))
     assert re.search(advice, diagnose([StepRecord(**figures, seconds=1.0, time=spent)], build()))
+
+
+@pytest.mark.parametrize(("count", "advice"), [(1, "only more cores"), (8, "lower train.micro_batches")])
+def test_a_run_on_one_machine_is_not_told_to_compress_or_to_pipeline(count, advice):
+    spent = {role: {"compute": 0.3, "transfer": 0.9} for role in PARTIES}
+    figures = dict.fromkeys(("step", "loss", "lr", "grad_norm", "skipped", "overflow", "tokens", "loss_scale", "bytes"))
+    config = build({"model.pretrained": "some/model", "train.micro_batches": count})
+    assert advice in diagnose([StepRecord(**figures, seconds=1.0, time=spent)], config, is_local=True)

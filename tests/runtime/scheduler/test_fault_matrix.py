@@ -89,6 +89,30 @@ def test_a_killed_process_leaves_no_trace(settings, undisturbed, tmp_path, monke
     assert_same_run(run, undisturbed)
 
 
+@pytest.fixture(scope="module", params=["bf16", "fp16", "int8", "nf4"])
+def in_a_precision(request, settings, tmp_path_factory):
+    """The settings, and their undisturbed run."""
+    keys = (
+        {"precision": "fp16"} if request.param == "fp16" else {"precision": "bf16", "frozen_precision": request.param}
+    )
+    own = settings | on("torch") | {"lora.rank": 2}
+    own |= {f"parties.{role}.{key}": value for role in PARTIES for key, value in keys.items()}
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        Probe(monkeypatch, OVERFLOWS)
+        run = train(own, tmp_path_factory.mktemp(request.param))
+    assert run.column("skipped")[3]
+    return own, run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("phase", "victim"), staggered(PHASES, ROLES, 4))
+def test_every_precision_survives_the_same(in_a_precision, tmp_path, monkeypatch, victim, phase):
+    Probe(monkeypatch, OVERFLOWS)
+    fault, (settings, undisturbed) = Fault(monkeypatch, victim, PHASES[phase]), in_a_precision
+    assert_same_run(fault.train(settings, tmp_path), undisturbed)
+    assert fault.fired
+
+
 @pytest.fixture(scope="module")
 def undisturbed_chain(settings, tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
