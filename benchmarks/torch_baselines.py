@@ -1,6 +1,6 @@
 """The baselines on PyTorch: PanGu-alpha from stock modules, as one model or as three ranks under 1F1B.
 
-python -m benchmarks.torch_baselines STEPS PRECISION MICRO_BATCHES [RANK FOLDER]
+python -m benchmarks.torch_baselines STEPS MICRO_BATCHES [RANK FOLDER]
 """
 
 import json

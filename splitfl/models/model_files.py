@@ -130,7 +130,8 @@ class ModelFiles:
     @cached_property
     def _quantised(self) -> quantised_files.QuantisedFiles:
         names = self._stored_names if self.quantised_as else ()
-        return quantised_files.QuantisedFiles(names, lambda name: self._find(name)[0][name])
+        is_transposed = self._base_settings.get("model_type") == "gpt2"
+        return quantised_files.QuantisedFiles(names, lambda name: self._find(name)[0][name], is_transposed)
 
     @cached_property
     def _names(self) -> set[str]:
@@ -149,7 +150,7 @@ class ModelFiles:
             )
         shard, stored = self._find(name)
         if stored in self._quantised:
-            return self._quantised.read(stored, self._quantised.shape(stored, shard.layout[stored].shape))
+            return self._quantised.read(stored, shard.layout[stored].shape)
         return shard[stored]
 
     def _open_base(self, found: Adapter, wanted: list[str]) -> None:

@@ -32,8 +32,9 @@ def kind_of(settings: dict[str, Any]) -> str | None:
 
 
 class QuantisedFiles:
-    def __init__(self, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
-        """`read` gives a tensor as it is stored."""
+    def __init__(self, names: Iterable[str], read: Callable[[str], np.ndarray], is_transposed: bool) -> None:
+        """`read` gives a tensor as it is stored, which is as (out, in) even if the model's own `is_transposed`."""
+        self._is_transposed = is_transposed
         self._read, self.companions = read, {name for name in names if _COMPANION.search(name)}
         self._by_matrix: dict[str, list[str]] = {}
         for name in self.companions:
@@ -43,6 +44,14 @@ class QuantisedFiles:
         return name in self._by_matrix
 
     def shape(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
+        shape = self._shape(name, stored)
+        return shape[::-1] if self._is_transposed else shape
+
+    def read(self, name: str, stored: tuple[int, ...]) -> np.ndarray:
+        matrix = self._widened(name, self._shape(name, stored))
+        return matrix.T.copy() if self._is_transposed else matrix
+
+    def _shape(self, name: str, stored: tuple[int, ...]) -> tuple[int, ...]:
         """Codes of 4 bits are stored as one column."""
         state = next((other for other in self._by_matrix[name] if _STATE in other), None)
         try:
@@ -50,7 +59,7 @@ class QuantisedFiles:
         except (ValueError, KeyError, TypeError):
             raise _damaged(name) from None
 
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def _widened(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         library = import_bitsandbytes(f"{_KEY}: a quantised model").functional
         import torch
 
