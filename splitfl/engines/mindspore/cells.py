@@ -43,14 +43,17 @@ class Layer(nn.Cell):
 
     @ms.jit
     def construct(self, x: Tensor, bias: Tensor, *tensors: Tensor) -> Tensor:
-        given = {
-            self.names[index]: ops.stop_gradient(tensors[index]) if self.names[index] in self.frozen else tensors[index]
-            for index in range(len(self.names))
-        }
+        given = self.named(tensors)
         if "norm1.weight" not in given:
             return self.feed_forward(x, given)
         query, key, value = self.heads(x, given, bias.shape[0])
         return self.rest(x, given, query, key, value, bias)
+
+    def named(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        return {
+            self.names[index]: ops.stop_gradient(tensors[index]) if self.names[index] in self.frozen else tensors[index]
+            for index in range(len(self.names))
+        }
 
     def heads(self, x: Tensor, given: dict[str, Tensor], rows: int) -> tuple[Tensor, Tensor, Tensor]:
         normed = self.norm(x, given, "norm1")
@@ -71,9 +74,11 @@ class Layer(nn.Cell):
         self, x: Tensor, given: dict[str, Tensor], query: Tensor, key: Tensor, value: Tensor, bias: Tensor
     ) -> Tensor:
         weights = self.drop(layers.attention_weights(query, key, bias, self.compute_type), given, "keep.weights")
-        attended = self.linear(layers.attend(weights, value, self.compute_type), given, "output")
-        x = x + self.drop(attended, given, "keep.attention")
-        return self.feed_forward(x, given) if "norm2.weight" in given else x
+        x = x + self.after_attention(layers.weighed(weights, value, self.compute_type), given)
+        return self.feed_forward(x, given)
+
+    def after_attention(self, mixed: Tensor, given: dict[str, Tensor]) -> Tensor:
+        return self.drop(self.linear(layers.join_heads(mixed), given, "output"), given, "keep.attention")
 
     def feed_forward(self, x: Tensor, given: dict[str, Tensor]) -> Tensor:
         normed = self.norm(x, given, "norm2")
@@ -94,6 +99,18 @@ class Layer(nn.Cell):
         if name in given:
             return x * (given[name].astype(ms.float32).reshape(x.shape) * (1 / (1 - self.dropout)))
         return x
+
+
+class BeforeAttention(Layer):
+    @ms.jit
+    def construct(self, x: Tensor, bias: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.heads(x, self.named(tensors), bias.shape[0])
+
+
+class AfterAttention(Layer):
+    @ms.jit
+    def construct(self, mixed: Tensor, *tensors: Tensor) -> Tensor:
+        return self.after_attention(mixed, self.named(tensors))
 
 
 class Norm(nn.Cell):
@@ -138,7 +155,7 @@ class Losses(nn.Cell):
         return losses, onward, _transposed_times(errors, (x * shares).astype(dtype)).astype(ms.float32)
 
 
-layer = functools.cache(Layer)
+layer, before_attention, after_attention = map(functools.cache, (Layer, BeforeAttention, AfterAttention))
 losses = functools.cache(Losses)
 
 

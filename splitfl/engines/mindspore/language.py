@@ -18,6 +18,7 @@ from splitfl.core.tensors import HIDDEN, LABELS, LOSSES, STARTS, WEIGHTS, Tensor
 from splitfl.engines import sequence
 from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.mindspore import LOCK, autograd, cells, layers
+from splitfl.engines.mindspore.long_attention import LongAttention
 from splitfl.engines.mindspore.stage import MindSporeStage
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import AnswerLoss, LanguageStageSpec, MicroBatch, loss_chunks
@@ -28,6 +29,8 @@ _MASKED = np.float32(-1e9)
 # Of a micro-batch of long rows. Segments that do not fit are computed again in the backward.
 _KEPT_BYTES = 1 << 30
 _FEED_FORWARD = ("norm2.", "gate.", "up.", "down.")
+# By dropout mask: a weight of the part of a layer that uses it.
+_DROPS_AFTER = {"keep.weights": "norm1.weight", "keep.attention": "output.weight", "keep.ffn": "down.weight"}
 
 
 class Segment(NamedTuple):
@@ -36,6 +39,8 @@ class Segment(NamedTuple):
     names: list[str]
     # Roughly what it would keep for its backward. Zero where that is little.
     kept_bytes: float = 0
+    # If it is never recorded as a whole: from its input and its output's gradient, to its input's.
+    unwind: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 class _Taken(NamedTuple):
@@ -143,7 +148,11 @@ class LanguageStage(MindSporeStage):
         gradient = Tensor(gradients[HIDDEN].reshape(-1, kept.shape[-1])) if gradients else kept.seed
         while kept.taken:
             segment, x, output = kept.taken.pop()
-            gradient = self._unwind(segment, x, self._record(segment, x) if output is None else output, gradient)
+            if segment.unwind:
+                gradient = segment.unwind(x, gradient)
+            else:
+                output = self._record(segment, x) if output is None else output
+                gradient = self._unwind(segment.names, x, [output], [gradient])
         if gradient is None or not kept.input_gradients:
             return {}
         return {HIDDEN: gradient.asnumpy().reshape(kept.shape).copy()}
@@ -167,10 +176,9 @@ class LanguageStage(MindSporeStage):
         with autograd.recording([x, *(self.values[name] for name in segment.names)]):
             return segment.run(x)
 
-    def _unwind(self, segment: Segment, x: Tensor, output: Tensor, gradient: Tensor) -> Tensor:
-        leaves = [x, *(self.values[name] for name in segment.names)]
-        onward, *own = autograd.gradients([output], [gradient], leaves)
-        for name, found in zip(segment.names, own, strict=True):
+    def _unwind(self, names: list[str], x: Tensor, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
+        onward, *own = autograd.gradients(outputs, gradients, [x, *(self.values[name] for name in names)])
+        for name, found in zip(names, own, strict=True):
             self._accumulate(name, found)
         return onward
 
@@ -247,7 +255,7 @@ class LanguageStage(MindSporeStage):
             return
         later = {short: name for short, name in names.items() if short.startswith(_FEED_FORWARD)}
         earlier = {short: name for short, name in names.items() if short not in later}
-        yield self._layer_segment(prefix, earlier, places, window, micro)._replace(kept_bytes=math.inf)
+        yield self._long_attention_segment(prefix, earlier, places, window, micro)
         # A compiled graph keeps about this many FP32 copies of the inner and of the outer vectors.
         size = 4 * places.positions.size * (5 * self._model.ffn_hidden_size + 11 * self._model.hidden_size)
         yield self._layer_segment(prefix, later, places, window, micro)._replace(kept_bytes=size)
@@ -255,33 +263,8 @@ class LanguageStage(MindSporeStage):
     def _layer_segment(
         self, prefix: str, names: dict[str, str], places: _Places, window: int, micro: MicroBatch | None
     ) -> Segment:
-        values, model, attends = self.values, self._model, "norm1.weight" in names
-        asks = attends and prefix == QUERY_LAYER
-        trained = self._trained([*names.values(), QUERY_TABLE] if asks else list(names.values()))
-
         def run(x: Tensor) -> Tensor:
-            given = {short: values[name] for short, name in names.items()} | places.rotation
-            frozen = [short for short in given if names.get(short) not in trained]
-            if asks:
-                given["asking"] = self._rows(QUERY_TABLE, places, micro)
-                frozen += [] if QUERY_TABLE in trained else ["asking"]
-            if micro and micro.training and model.dropout:
-                given |= self._masks(prefix, names, places.positions.shape[1], micro)
-            scale = self._spec.lora_scale
-            if dropout := LoraDropout.of(self._spec, micro):
-                masks = self._lora_masks(names, x.shape[0], dropout)
-                given, frozen, scale = given | masks, [*frozen, *masks], scale / (1 - dropout.rate)
-            form = cells.LayerForm(
-                tuple(given),
-                tuple(frozen),
-                model.head_size,
-                model.activation,
-                model.norm_eps,
-                self._family.transposed,
-                scale,
-                model.dropout if micro and micro.training else 0.0,
-                self._spec.local.precision,
-            )
+            form, given = self._layer_inputs(prefix, names, places, micro)
             layer = cells.layer(form)
             if micro:
                 return layer(x, places.bias(window), *given.values())
@@ -291,7 +274,71 @@ class LanguageStage(MindSporeStage):
             self._cache[prefix] = key, value
             return layer.rest(x, given, query, key, value, places.bias(window))
 
-        return Segment(run, trained)
+        return Segment(run, self._trained_in(prefix, names))
+
+    def _long_attention_segment(
+        self, prefix: str, names: dict[str, str], places: _Places, window: int, micro: MicroBatch
+    ) -> Segment:
+        """What comes before the attention and what follows it are recorded apart."""
+        closing = {short: name for short, name in names.items() if short.startswith("output.")}
+        opening = {short: name for short, name in names.items() if short not in closing}
+
+        def before(x: Tensor) -> tuple[Sequence[Tensor], LongAttention]:
+            form, given = self._layer_inputs(prefix, opening, places, micro)
+            attention = LongAttention(form, places.bias(window), given.get("keep.weights"))
+            return cells.before_attention(form)(x, places.bias(window), *given.values()), attention
+
+        def after(mixed: Tensor) -> Tensor:
+            form, given = self._layer_inputs(prefix, closing, places, micro)
+            return cells.after_attention(form)(mixed, *given.values())
+
+        def run(x: Tensor) -> Tensor:
+            heads, attention = before(x)
+            return x + after(attention.mixed(*heads))
+
+        def unwind(x: Tensor, gradient: Tensor) -> Tensor:
+            first, last = self._trained_in(prefix, opening), Segment(after, self._trained_in(prefix, closing))
+            with autograd.recording([x, *(self.values[name] for name in first)]):
+                recorded, attention = before(x)
+            heads = [ops.stop_gradient(part) for part in recorded]
+            mixed = attention.mixed(*heads)
+            of_mixed = self._unwind(last.names, mixed, [self._record(last, mixed)], [gradient])
+            return gradient + self._unwind(first, x, recorded, attention.gradients(*heads, mixed, of_mixed))
+
+        return Segment(run, self._trained_in(prefix, names), math.inf, unwind)
+
+    def _trained_in(self, prefix: str, names: dict[str, str]) -> list[str]:
+        asks = prefix == QUERY_LAYER and "norm1.weight" in names
+        return self._trained([*names.values(), QUERY_TABLE] if asks else list(names.values()))
+
+    def _layer_inputs(
+        self, prefix: str, names: dict[str, str], places: _Places, micro: MicroBatch | None
+    ) -> tuple[cells.LayerForm, dict[str, Tensor]]:
+        """For the part of a layer that has those weights."""
+        model, trained = self._model, self._trained_in(prefix, names)
+        given = {short: self.values[name] for short, name in names.items()} | places.rotation
+        frozen = [short for short in given if names.get(short) not in trained]
+        if prefix == QUERY_LAYER and "norm1.weight" in names:
+            given["asking"] = self._rows(QUERY_TABLE, places, micro)
+            frozen += [] if QUERY_TABLE in trained else ["asking"]
+        if micro and micro.training and model.dropout:
+            given |= self._masks(prefix, names, places.positions.shape[1], micro)
+        scale = self._spec.lora_scale
+        if dropout := LoraDropout.of(self._spec, micro):
+            masks = self._lora_masks(names, places.positions.size, dropout)
+            given, frozen, scale = given | masks, [*frozen, *masks], scale / (1 - dropout.rate)
+        form = cells.LayerForm(
+            tuple(given),
+            tuple(frozen),
+            model.head_size,
+            model.activation,
+            model.norm_eps,
+            self._family.transposed,
+            scale,
+            model.dropout if micro and micro.training else 0.0,
+            self._spec.local.precision,
+        )
+        return form, given
 
     def _layer_names(self, prefix: str) -> dict[str, str]:
         """What `cells.Layer` calls each parameter, to its name."""
@@ -310,7 +357,7 @@ class LanguageStage(MindSporeStage):
         shapes: dict[str, tuple[int, ...]] = {"keep.weights": (self._model.num_heads, length, length)}
         if not self._family.rotary:
             shapes |= dict.fromkeys(("keep.attention", "keep.ffn"), (length, self._model.hidden_size))
-        shapes = {key: shape for key, shape in shapes.items() if f"norm{1 + (key == 'keep.ffn')}.weight" in names}
+        shapes = {key: shape for key, shape in shapes.items() if _DROPS_AFTER[key] in names}
         return {name: Tensor.from_numpy(self._keep(shape, micro, f"{prefix}.{name}")) for name, shape in shapes.items()}
 
     def _lora_masks(self, names: dict[str, str], tokens: int, dropout: LoraDropout) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ _times_transposed = ops.MatMul(transpose_b=True)
 _halves = ops.Split(3, 2)
 _batch_times = ops.BatchMatMul()
 _batch_times_transposed = ops.BatchMatMul(transpose_b=True)
+_batch_transposed_times = ops.BatchMatMul(transpose_a=True)
 _bias_add = ops.BiasAdd()
 _softmax = ops.Softmax(-1)
 _log_softmax = ops.LogSoftmax(-1)
@@ -76,19 +77,34 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def attention_weights(query: Tensor, key: Tensor, bias: Tensor, dtype: ms.Type) -> Tensor:
+    return _softmax(products(query * query.shape[3] ** -0.5, key, dtype) + bias)
+
+
+def products(query: Tensor, key: Tensor, dtype: ms.Type) -> Tensor:
     """Queries that share a key head are stacked, so that keys and values are never copied."""
     rows, heads, length, size = query.shape
-    stacked = (query * size**-0.5).reshape(rows, key.shape[1], -1, size)
-    scores = _batch_times_transposed(stacked.astype(dtype), key.astype(dtype)).astype(ms.float32)
-    return _softmax(scores.reshape(rows, heads, length, -1) + bias)
+    stacked = query.reshape(rows, key.shape[1], -1, size)
+    found = _batch_times_transposed(stacked.astype(dtype), key.astype(dtype)).astype(ms.float32)
+    return found.reshape(rows, heads, length, -1)
 
 
-def attend(weights: Tensor, value: Tensor, dtype: ms.Type) -> Tensor:
-    """Weighs the values and joins the heads, to (rows * length, heads * size)."""
+def weighed(weights: Tensor, value: Tensor, dtype: ms.Type) -> Tensor:
     rows, heads, length, keys = weights.shape
     stacked = weights.reshape(rows, value.shape[1], -1, keys)
-    mixed = _batch_times(stacked.astype(dtype), value.astype(dtype)).astype(ms.float32)
-    return mixed.reshape(rows, heads, length, -1).transpose(0, 2, 1, 3).reshape(rows * length, -1)
+    return _batch_times(stacked.astype(dtype), value.astype(dtype)).astype(ms.float32).reshape(rows, heads, length, -1)
+
+
+def summed(weights: Tensor, x: Tensor, key_heads: int, dtype: ms.Type) -> Tensor:
+    """For each key, the weighted sum of `x` over the queries that see it."""
+    rows, _, _, keys = weights.shape
+    stacked, x = weights.reshape(rows, key_heads, -1, keys), x.reshape(rows, key_heads, -1, x.shape[3])
+    return _batch_transposed_times(stacked.astype(dtype), x.astype(dtype)).astype(ms.float32)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    """To (rows * length, heads * size)."""
+    rows, _, length, _ = x.shape
+    return x.transpose(0, 2, 1, 3).reshape(rows * length, -1)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
