@@ -125,17 +125,17 @@ def against_trl(_: Path | None) -> str:
 
 def memory(_: Path | None) -> str:
     rows = []
-    for kind, bits in ({"bf16": 16} | QUANTISED_BITS).items():
+    for kind, recompute in (("bf16", False), ("int8", False), ("nf4", False), ("nf4", True)):
         with running.scratch() as folder:
             np.save(folder / "ids.npy", shape.rows(4))
-            job = on("torch", precision="bf16", frozen_precision=kind)
+            job = on("torch", precision="bf16", frozen_precision=kind, recompute=recompute)
             job |= {f"model.{key}": value for key, value in _BILLION.items()}
             job |= {"model.family": "llama", "lora.rank": RANK, "data.train": str(folder / "ids.npy")}
             job |= {"data.seq_length": shape.LENGTH, "train.batch_size": 2, "train.steps": 2}
             peak = running.launch(folder / "run", job).peaks["backbone"]
         own = estimate.estimate(estimate.resolved(build(job))).parties["backbone"]
-        frozen = (own.parameters - own.trained) * bits / 8 / 2**20
-        rows.append([f"`{kind}`", f"{frozen:,.0f}", f"{peak:,.0f}"])
+        frozen = (own.parameters - own.trained) * QUANTISED_BITS.get(kind, 16) / 8 / 2**20
+        rows.append([f"`{kind}`, with `recompute`" if recompute else f"`{kind}`", f"{frozen:,.0f}", f"{peak:,.0f}"])
     return running.table(("`frozen_precision`", "frozen weights, MiB", "the backbone's peak, MiB"), rows)
 
 

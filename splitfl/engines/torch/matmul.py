@@ -95,7 +95,7 @@ class Projector(NamedTuple):
 
     def matrix(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """As (out, in). It is cast for each use, so that no micro-batch in flight keeps a copy."""
-        matrix = weight.widened(dtype) if isinstance(weight, Quantised) else weight.to(dtype)
+        matrix = weight.widened(dtype, briefly=True) if isinstance(weight, Quantised) else weight.to(dtype)
         return matrix.T if self.transposed else matrix
 
     def input_gradient(self, gradient: Tensor, weight: Tensor, factor: float, onto: Tensor | None) -> Tensor:

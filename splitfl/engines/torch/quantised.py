@@ -9,26 +9,32 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from splitfl.core.imports import import_bitsandbytes
+from splitfl.core.memory import return_freed_memory
 from splitfl.engines.stage import StageSpec, quantised_as
 from splitfl.engines.torch.names import plain_name
 
 _ATEN = torch.ops.aten
 _LARGEST, _NF4_BLOCK = 127, 64
+# The library allocates what it widens. Larger pieces would leave large holes in a CPU's heap.
+_NF4_PIECE = 1 << 19
 _TINY = torch.finfo(torch.float32).tiny
 # Without these instructions, torch multiplies whole numbers in a plain loop.
 _HAS_INT8_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+# One stage computes at a time, so a process's stages share them.
+_ROOMS: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
 
 class Int8:
     """Whole numbers, with a scale for each row and one for each column."""
 
     def __init__(self, weight: Tensor) -> None:
-        self._shape, matrix = weight.shape, weight.flatten(0, -2).float()
+        matrix = weight.flatten(0, -2).float()
         self._columns = matrix.abs().amax(0).clamp_min_(_TINY)
         self._codes, self._rows = _rounded(matrix / self._columns)
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        return self._codes.to(dtype).mul_(self._rows.to(dtype)).mul_(self._columns.to(dtype)).view(self._shape)
+    def widen_into(self, target: Tensor) -> None:
+        matrix = target.view(self._codes.shape).copy_(self._codes)
+        matrix.mul_(self._rows.to(target.dtype)).mul_(self._columns.to(target.dtype))
 
     def multiply(self, x: Tensor, transposed: bool) -> Tensor:
         """`x` times the matrix or its transpose, in FP32. Each row of `x` is first rounded to 8 bits."""
@@ -48,13 +54,17 @@ class Nf4:
 
     def __init__(self, weight: Tensor) -> None:
         self._library = import_bitsandbytes("frozen_precision: nf4").functional
-        self._shape = weight.shape
-        matrix = weight.flatten(0, -2).float()
-        self._codes, self._state = self._library.quantize_4bit(matrix, blocksize=_NF4_BLOCK, quant_type="nf4")
+        self._size = _NF4_PIECE if weight.is_cpu else weight.numel()
+        self._pieces = [self._quantised(piece.float()) for piece in weight.flatten().split(self._size)]
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        self._state.dtype = dtype
-        return self._library.dequantize_4bit(self._codes, self._state).reshape(self._shape)
+    def widen_into(self, target: Tensor) -> None:
+        for piece, (codes, state) in zip(target.view(-1).split(self._size), self._pieces, strict=True):
+            state.dtype = target.dtype
+            piece.copy_(self._library.dequantize_4bit(codes, state).view(-1)[: len(piece)])
+
+    def _quantised(self, piece: Tensor) -> tuple[Tensor, Any]:
+        blocks = nn.functional.pad(piece, (0, -len(piece) % _NF4_BLOCK)).view(-1, _NF4_BLOCK)
+        return self._library.quantize_4bit(blocks, blocksize=_NF4_BLOCK, quant_type="nf4")
 
 
 KINDS: dict[str, Callable[[Tensor], Int8 | Nf4]] = {"int8": Int8, "nf4": Nf4}
@@ -66,6 +76,7 @@ class Quantised(Tensor):
     kind: str
     # None until it is loaded.
     codes: Any
+    whole_shape: torch.Size
     views: tuple[Callable[[Tensor], Tensor], ...]
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -74,14 +85,18 @@ class Quantised(Tensor):
         tensor: Any = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
-        tensor.kind, tensor.codes, tensor.views = kind, None, ()
+        tensor.kind, tensor.codes, tensor.views, tensor.whole_shape = kind, None, (), like.shape
         return tensor
 
     def __init__(self, *_: object) -> None:
         super().__init__()
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        matrix = self.codes.widened(dtype)
+    def widened(self, dtype: torch.dtype, briefly: bool = False) -> Tensor:
+        """One that is widened `briefly` is valid until the next."""
+        size = self.whole_shape.numel()
+        flat = _room(self.device, dtype, size) if briefly else torch.empty(size, dtype=dtype, device=self.device)
+        self.codes.widen_into(flat)
+        matrix = flat.view(self.whole_shape)
         for view in self.views:
             matrix = view(matrix)
         return matrix
@@ -95,6 +110,7 @@ class Quantised(Tensor):
         first, *rest = args
         if isinstance(first, cls) and operator is _ATEN.copy_.default:
             first.codes = KINDS[first.kind](rest[0])
+            return_freed_memory()
             return first
         is_cast = operator is _ATEN._to_copy.default and kwargs.get("device", first.device) == first.device
         if isinstance(first, cls) and (operator.is_view or is_cast):
@@ -102,12 +118,19 @@ class Quantised(Tensor):
             like = shape.to(kwargs.get("dtype")) if is_cast else operator(shape, *rest, **kwargs)
             if isinstance(like, Tensor) and like.is_floating_point():
                 result = cls(like, first.device, first.kind)
-                result.codes, result.views = first.codes, first.views
+                result.codes, result.views, result.whole_shape = first.codes, first.views, first.whole_shape
                 if not is_cast:
                     result.views += (lambda matrix: operator(matrix, *rest, **kwargs),)
                 return result
         args, kwargs = tree_map_only(cls, lambda x: x.widened(x.dtype), (args, kwargs))
         return operator(*args, **kwargs)
+
+
+def _room(device: torch.device, dtype: torch.dtype, size: int) -> Tensor:
+    """A new tensor for each use would leave a hole of its size among each layer's activations."""
+    if len(_ROOMS.get((device, dtype), ())) < size:
+        _ROOMS[device, dtype] = torch.empty(size, dtype=dtype, device=device)
+    return _ROOMS[device, dtype][:size]
 
 
 def take_over(model: nn.Module, spec: StageSpec, device: torch.device) -> dict[str, Tensor]:
@@ -125,4 +148,6 @@ def take_over(model: nn.Module, spec: StageSpec, device: torch.device) -> dict[s
 
 def as_held(array: np.ndarray, kind: str) -> np.ndarray:
     """The values that a party computes with, in FP32."""
-    return KINDS[kind](torch.from_numpy(array.astype(np.float32))).widened(torch.float32).numpy()
+    values = torch.from_numpy(array.astype(np.float32, order="C"))
+    KINDS[kind](values).widen_into(values)
+    return values.numpy()
