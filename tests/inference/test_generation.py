@@ -111,6 +111,13 @@ def test_tokens_are_drawn_with_their_probabilities(options, expected):
     assert np.bincount(draws, minlength=4) / 3000 == pytest.approx(expected, abs=0.025)
 
 
+def test_a_seed_picks_the_same_of_the_top_k_whatever_the_other_logits():
+    logits, others = np.random.default_rng(0).standard_normal((2, 5000), np.float32)
+    changed = np.where(logits > 2, logits, np.minimum(others, 2))
+    request = pb.Generate(temperature=1, top_k=50, top_p=1)
+    assert all(pick(logits, request, place) == pick(changed, request, place) for place in range(20))
+
+
 def test_a_character_of_several_tokens_is_streamed_whole():
     from splitfl.runtime.party.texts import _Stream
 

@@ -41,7 +41,8 @@ def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
         return int(logits.argmax())
     ids = np.arange(len(logits))
     if 0 < request.top_k < len(logits):
-        ids = np.argpartition(logits, -request.top_k)[-request.top_k :]
+        # Sorted, since the order in which they are found changes with the rounding of any logit.
+        ids = np.sort(np.argpartition(logits, -request.top_k)[-request.top_k :])
         logits = logits[ids]
     with np.errstate(over="ignore"):
         weights = np.exp((logits.astype(np.float64) - logits.max()) / request.temperature)
