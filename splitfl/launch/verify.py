@@ -1,5 +1,6 @@
 """Trains a job for a few steps as its parties, and as one stage that holds the whole model, and compares them."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from splitfl.tasks.task import Task
 
 # Rounding alone sets a model in a 16-bit type this far from the same in FP32.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,10 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
         config = override(config, {"optimizer.decay_steps": steps})
     host = topology_of(config).routes[0].names[-2 if config.model.backbones else -1]
     tasks = load_tasks(in_fp32(config, host), scratch)
+    if _differ_in_frozen_precision(tasks, host):
+        log.warning("the parties' frozen_precision differs, and the unsplit model has only one; verifying without it")
+        config = override(config, {f"parties.{name}.frozen_precision": None for name in tasks})
+        tasks = load_tasks(in_fp32(config, host), scratch)
     model = Unsplit(tasks, host)
     simulate(config, scratch)
     split = [record for record in metrics.read(scratch) if isinstance(record, StepRecord)]
@@ -91,6 +98,13 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
         norms.append(None if record.grad_norm is None else (record.grad_norm, norm))
     ours, (theirs, _) = StoredRun(scratch).weights(frozen=False), model.stage.state()
     return Comparison(losses, norms, max(_weight_difference(task, ours, theirs) for task in tasks.values()))
+
+
+def _differ_in_frozen_precision(tasks: dict[str, Task], host: str) -> bool:
+    """Whether a party holds its blocks' frozen matrices in another type than the `host`."""
+    specs = [task.spec for task in tasks.values()]
+    holders = [spec for spec in specs if any(one.frozen and one.is_matrix for one in spec.parameters.values())]
+    return len({spec.local.frozen_precision or "fp32" for spec in (tasks[host].spec, *holders)}) > 1
 
 
 def _weight_difference(task: Task, ours: Lazy, theirs: Lazy) -> float:

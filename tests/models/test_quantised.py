@@ -11,6 +11,7 @@ from splitfl.core.errors import InputError
 from splitfl.engines.stage import MicroBatch
 from splitfl.engines.torch import quantised
 from splitfl.job.load import build
+from splitfl.launch import verify
 from splitfl.planning import estimate, starter
 from splitfl.runs.stored import StoredRun
 from tests.models.test_every_feature import (
@@ -113,6 +114,14 @@ def test_the_plan_counts_their_bits(pretrained):
     model = load_model(pretrained("llama")["model.pretrained"])
     numbers = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim > 1)
     assert [state("fp32") - state(kind) for kind in ("int8", "nf4")] == [numbers * 3, numbers * (4 - 4.5 / 8)]
+
+
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_verify_passes_if_only_the_backbone_is_quantised(pretrained, tmp_path, caplog, blocks):
+    own = {"parties.backbone.frozen_precision": "nf4", "model.embedding_blocks": blocks}
+    comparison = verify.compare(build(pretrained("llama") | on("torch") | LORA | own), 2, tmp_path)
+    assert not comparison.beyond(verify.TOLERANCES["fp32"])
+    assert ("verifying without it" in caplog.text) == bool(blocks)
 
 
 def test_mindspore_refuses_them(pretrained):
