@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitfl.core.errors import InputError
+from splitfl.data.text.tokenizer import open_tokenizer
 from splitfl.engines.sequence import CacheIndex, Run, common_length
+from splitfl.engines.torch.draft_model import DraftModel
 from splitfl.inference.generation import Generation
 from splitfl.inference.session import Session
 from splitfl.job.load import override
@@ -15,7 +17,7 @@ from splitfl.runs.stored import StoredRun
 from splitfl.runtime.party import drafts
 from splitfl.runtime.party.decoding import Decoder
 from splitfl.transport.wire import splitfl_pb2 as pb
-from tests.support.hub import job_for, make_model, on
+from tests.support.hub import OTHER_SHAPES, ROTARY, job_for, make_model, on
 from tests.support.jobs import train
 
 PLAIN = {"generation.drafts": "none", "generation.prefix_cache": False}
@@ -124,6 +126,13 @@ def test_a_draft_model_that_is_not_there_is_named(runs, tmp_path):
         Session.of(
             StoredRun(runs("mistral")), StoredRun(runs("mistral")).config(pairs=[f"generation.drafts={tmp_path}"])
         ).generate([pb.Generate(prompt="A", max_tokens=1, top_p=1)])
+
+
+@pytest.mark.parametrize("family", ["mamba", "lfm2"])
+def test_a_draft_model_with_a_recurrent_state_is_refused(tmp_path, monkeypatch, family):
+    monkeypatch.setitem(OTHER_SHAPES, "lfm2", ROTARY | {"layer_types": ["conv", "full_attention", "conv"]})
+    with pytest.raises(InputError, match=r"generation\.drafts: .* has a recurrent state"):
+        DraftModel(str(make_model(tmp_path, family)), open_tokenizer("bytes"))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 import transformers
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from splitfl.core import hub
 from splitfl.core.errors import InputError
@@ -29,6 +30,8 @@ class DraftModel:
                 )
         except (OSError, ValueError) as error:
             raise InputError(f"{_KEY}: cannot load {name} as a causal language model: {error!s:.200}") from None
+        if _is_recurrent(self._model):
+            raise InputError(f"{_KEY}: {name} has a recurrent state, so it cannot draft; name another model, or prompt")
         ours, theirs = (one.encode_with_offsets([_SAMPLE])[0][0] for one in (tokenizer, open_tokenizer(str(folder))))
         if ours.tolist() != theirs.tolist():
             raise InputError(f"{_KEY}: {name} has another tokenizer than this run; name a model of the same family")
@@ -62,3 +65,9 @@ class DraftModel:
                 if chance < _SURE:
                     break
         return drafted
+
+
+def _is_recurrent(model: transformers.PreTrainedModel) -> bool:
+    """Such a state cannot go back to before a draft that was wrong."""
+    layers = transformers.DynamicCache(config=model.config).layers
+    return any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
