@@ -77,13 +77,25 @@ def import_mindspore(purpose: str) -> ModuleType:
 
 
 def import_bitsandbytes(purpose: str) -> ModuleType:
-    """Where it finds the package `kernels`, its import would fetch code from the hub."""
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
-        with _lock, hiding("kernels"):
-            return importlib.import_module("bitsandbytes")
+        with _lock:
+            return _bitsandbytes()
     except ModuleNotFoundError:
         raise InputError(f"{purpose} needs bitsandbytes; run: pip install 'splitfl[nf4]'", public=True) from None
+
+
+@functools.cache
+def _bitsandbytes() -> ModuleType:
+    """Where it finds the package `kernels`, its import fetches code from the hub. transformers may have loaded that."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    importlib.import_module("torch")  # It is slow, and other threads cannot import `kernels` while that is hidden.
+    loaded = sys.modules.pop("kernels", None)
+    try:
+        with hiding("kernels"):
+            return importlib.import_module("bitsandbytes")
+    finally:
+        if loaded:
+            sys.modules["kernels"] = loaded
 
 
 @functools.cache
