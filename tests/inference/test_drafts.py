@@ -111,6 +111,7 @@ def test_a_text_that_outgrows_the_context_is_as_without_drafts(runs):
     assert_same(*(written(runs("mistral"), batches, settings, max_tokens=40) for settings in ({}, PLAIN)))
 
 
+@pytest.mark.filterwarnings("error:.*past_key_values")
 def test_a_draft_model_that_is_the_model_itself_is_always_right(runs, rounds, tmp_path, monkeypatch):
     monkeypatch.setattr("splitfl.engines.torch.draft_model._SURE", 0)
     run = runs("mistral")

@@ -1,5 +1,6 @@
 """A small model at the owner, which drafts tokens for the split one."""
 
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -23,6 +24,7 @@ class DraftModel:
     def __init__(self, name: str, tokenizer: Tokenizer) -> None:
         folder = hub.folder(name, ["*.json", "*.safetensors"], _KEY, None)
         self._size = tokenizer.vocab_size
+        transformers.logging.disable_progress_bar()
         try:
             with LOCK:
                 self._model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -35,6 +37,8 @@ class DraftModel:
         ours, theirs = (one.encode_with_offsets([_SAMPLE])[0][0] for one in (tokenizer, open_tokenizer(str(folder))))
         if ours.tolist() != theirs.tolist():
             raise InputError(f"{_KEY}: {name} has another tokenizer than this run; name a model of the same family")
+        keywords = inspect.signature(self._model.forward).parameters
+        self._cache_keyword = "cache" if "cache" in keywords else "past_key_values"
         config = self._model.config.get_text_config()
         self._known_ids, self._positions = config.vocab_size, getattr(config, "max_position_embeddings", None)
 
@@ -59,7 +63,7 @@ class DraftModel:
         with LOCK, torch.no_grad():
             while len(drafted) < limit:
                 given = torch.tensor([drafted[-1:] or ids])
-                logits = self._model(given, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+                logits = self._model(given, use_cache=True, logits_to_keep=1, **{self._cache_keyword: cache}).logits
                 chance, token = logits[0, -1, : self._size].softmax(0).max(0)
                 drafted.append(int(token))
                 if chance < _SURE:
