@@ -25,7 +25,7 @@ from splitfl.launch import rank_launcher
 from splitfl.tasks.registry import described, load_task
 from splitfl.tasks.task import Task
 
-_LOCAL_KEYS = ("device", "precision", "recompute", "reduce", "seed")
+_LOCAL_KEYS = ("device", "precision", "frozen_precision", "recompute", "reduce", "seed")
 
 
 def spread(config: Config, name: str, count: int | None, control: Control) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, SplitflError
 from splitfl.engines.stage import MicroBatch
 from splitfl.engines.torch import quantised
 from splitfl.job.load import build
@@ -122,6 +122,18 @@ def test_verify_passes_if_only_the_backbone_is_quantised(pretrained, tmp_path, c
     comparison = verify.compare(build(pretrained("llama") | on("torch") | LORA | own), 2, tmp_path)
     assert not comparison.beyond(verify.TOLERANCES["fp32"])
     assert ("verifying without it" in caplog.text) == bool(blocks)
+
+
+@pytest.mark.parametrize(("first", "second"), [("nf4", None), ("nf4", "int8"), ("bf16", "int8")])
+def test_a_run_continues_only_with_its_own_quantisation(pretrained, tmp_path, first, second):
+    def go_on(kind, steps):
+        own = {"parties.backbone.frozen_precision": kind, "train.steps": steps, "data.eval": None}
+        return train(pretrained("llama") | on("torch") | LORA | own, tmp_path)
+
+    go_on(first, 1)
+    with pytest.raises(SplitflError, match=f"started with parties.backbone.frozen_precision {first}; restore"):
+        go_on(second, 2)
+    assert len(go_on(first, 2).losses) == 2
 
 
 def test_mindspore_refuses_them(pretrained):

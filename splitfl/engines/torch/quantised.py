@@ -29,7 +29,9 @@ class Int8:
 
     def __init__(self, weight: Tensor) -> None:
         matrix = weight.flatten(0, -2).float()
-        self._columns = matrix.abs().amax(0).clamp_min_(_TINY)
+        # A column's usual size among the rows. Its largest value would make an outlier's whole column coarse.
+        relative = matrix / matrix.abs().amax(1, keepdim=True).clamp_min_(_TINY)
+        self._columns = relative.square_().mean(0).sqrt_().clamp_min_(_TINY)
         self._codes, self._rows = _rounded(matrix / self._columns)
 
     def widen_into(self, target: Tensor) -> None:

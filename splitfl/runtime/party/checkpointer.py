@@ -7,10 +7,10 @@ from pathlib import Path
 from splitfl.core.errors import InputError
 from splitfl.core.memory import return_freed_memory
 from splitfl.core.tensors import Lazy
-from splitfl.engines.stage import Stage, frozen_type, quantised_as
+from splitfl.engines.stage import QUANTISED_BITS, Stage, frozen_type, quantised_as
 from splitfl.job import saved
 from splitfl.job.fingerprint import first_difference
-from splitfl.job.load import override
+from splitfl.job.load import build, override
 from splitfl.job.names import PROVIDER
 from splitfl.job.resolved import Mode
 from splitfl.privacy.secret import Secret
@@ -83,6 +83,7 @@ class Checkpointer:
             pin = store.pin(step)  # Another process may be training in this folder.
             progress = store.progress(step)
             self._check_dp(progress)
+            self._check_quantisation()
             self._check_data(progress)
             if self.secret and self.secret.fingerprint != progress.secret:
                 raise InputError(f"the secret in {store.folder} is not this run's; restore it from a backup")
@@ -157,6 +158,23 @@ class Checkpointer:
             raise InputError(
                 f"this run was started {'with' if had_dp else 'without'} privacy.dp; restore that to continue it, or"
                 " choose another --out",
+                public=True,
+            )
+
+    def _check_quantisation(self) -> None:
+        """The adapters have learnt on top of the rounded weights, and an export rounds them as the folder says."""
+        spec = self._task.spec
+        if self.read_only or not any(one.frozen and one.is_matrix for one in spec.parameters.values()):
+            return
+        try:
+            before = build(migrations.saved_settings(self.folder)).party(spec.party.name).frozen_precision
+        except InputError:  # The file is damaged, and will be written again.
+            return
+        now = spec.local.frozen_precision
+        if now != before and QUANTISED_BITS.keys() & {now, before}:
+            raise InputError(
+                f"this run was started with parties.{spec.party.role}.frozen_precision {before or 'unset'}; restore that"
+                " to continue it, or choose another --out",
                 public=True,
             )
 
