@@ -10,7 +10,11 @@ HIDDEN, HEADS, LAYERS, FFN, VOCAB, LENGTH, BATCH = 256, 4, 5, 1024, 8192, 128, 8
 LR, BETAS, DECAY = 1e-4, (0.9, 0.95), 0.1
 WARM_STEPS = 3
 # The baselines get the settings that splitfl makes for itself.
-ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_ARENA_MAX": "1"}
+ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
 
 
 def rows(count: int) -> np.ndarray:

@@ -173,8 +173,8 @@ class Checkpointer:
         now = spec.local.frozen_precision
         if now != before and QUANTISED_BITS.keys() & {now, before}:
             raise InputError(
-                f"this run was started with parties.{spec.party.role}.frozen_precision {before or 'unset'}; restore that"
-                " to continue it, or choose another --out",
+                f"this run was started with parties.{spec.party.role}.frozen_precision {before or 'unset'}; restore"
+                " that to continue it, or choose another --out",
                 public=True,
             )
 
