@@ -121,7 +121,8 @@ def masked_text(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make_job", [masked_text, pytest.param(by_columns, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("make_job", [masked_text, by_columns])
 def test_a_run_is_the_same_after_a_full_disk(make_job, tmp_path, monkeypatch):
     (start := tmp_path / "start").mkdir()
     write_job(start / "job.yaml", make_job(start) | {"train.steps": 2, "train.checkpoint_every": 1})

@@ -51,7 +51,7 @@ def assert_like(ours, theirs, tolerance=1e-4):
 
 
 @pytest.mark.slow
-@BOTH
+@pytest.mark.parametrize("name", ["torch", pytest.param("mindspore", marks=pytest.mark.extended)])
 def test_two_ranks_take_over_from_one_and_back_through_an_overflow_at_one(job, spread, tmp_path, monkeypatch, name):
     settings = job | on(name) | UNEVEN | {"parties.backbone.loss_scale.initial": 64, "optimizer.ema_decay": 0.9}
     train(settings | {"train.steps": 2}, tmp_path / "run")
@@ -82,6 +82,7 @@ def test_lora_on_two_ranks_also_with_fewer_rows_than_ranks(pretrained, spread, t
 
 
 @slow
+@pytest.mark.extended
 def test_a_gemma_gets_torchrun_whatever_the_engine_and_trains_as_on_one_rank(pretrained, spread, tmp_path):
     settings = pretrained("gemma2") | on("mindspore") | UNEVEN | {"optimizer.ema_decay": 0.9}
     assert_like(spread.train(settings, tmp_path / "two", is_direct=False), train(settings, tmp_path / "one"))

@@ -26,6 +26,7 @@ from tests.support.taps import Tap
 from tests.support.text import dataset_of
 
 MODELS = ["gpt2-fused", "gpt2-transformers", "llama-fused", "llama-transformers", "gemma2-transformers"]
+ONE_OF_EACH = ["llama-fused", "gemma2-transformers"]
 KERNELS = {
     "fused": on("torch"),
     "transformers": on("torch") | {"model.family": "transformers"},
@@ -36,9 +37,11 @@ ENDS = {"model.embedding_blocks": 1, "model.head_blocks": 1}
 WIDTH, CHUNK = 32, 24
 
 
-def on_models(*others):
+def on_models(*others, in_ci=MODELS):
     """`others` are those that a feature has to treat in a way of their own. They are slow."""
-    cases = [pytest.param(*name.split("-"), id=name) for name in MODELS]
+    cases = [
+        pytest.param(*name.split("-"), id=name, marks=() if name in in_ci else pytest.mark.extended) for name in MODELS
+    ]
     for name in others:
         family, _, kernels = name.partition("-")
         cases.append(pytest.param(family, kernels or "transformers", id=name, marks=pytest.mark.slow))
@@ -181,7 +184,7 @@ def test_mixed_precision_trains_nearly_as_fp32_does(settings, tmp_path):
 
 
 @pytest.mark.slow
-@on_models("mistral-fused", "mistral", "phi", "llama-mindspore")
+@on_models("mistral-fused", "mistral", "phi", "llama-mindspore", in_ci=ONE_OF_EACH)
 def test_under_lora_an_added_tokens_rows_are_trained_as_peft_would_and_exported(family, kernels, tmp_path):
     from peft import AutoPeftModelForCausalLM
 
@@ -262,7 +265,7 @@ def test_texts_that_are_decoded_together_share_each_matmul(settings):
 
 
 @pytest.mark.slow
-@on_models()
+@on_models(in_ci=ONE_OF_EACH)
 def test_the_gradients_give_the_text_away_where_the_activations_do_not(family, kernels, tmp_path):
     run = train(job_on(family, tmp_path) | KERNELS[kernels] | {"privacy.activations": DEAFENING}, tmp_path / "run")
     findings = audit(run.path, "last", EFFORT)
@@ -271,7 +274,7 @@ def test_the_gradients_give_the_text_away_where_the_activations_do_not(family, k
 
 
 @pytest.mark.slow
-@on_models()
+@on_models(in_ci=ONE_OF_EACH)
 def test_the_gate_passes_a_job_only_once_both_cuts_are_defended(family, kernels, tmp_path):
     job, tap = job_on(family, tmp_path) | KERNELS[kernels] | {"privacy.max_recovered": 0.4}, Tap()
     for defences in ({"privacy.gradients": DEAFENING}, {"privacy.activations": DEAFENING}):
@@ -283,7 +286,7 @@ def test_the_gate_passes_a_job_only_once_both_cuts_are_defended(family, kernels,
 
 
 @pytest.mark.slow
-@on_models()
+@on_models(in_ci=ONE_OF_EACH)
 def test_two_ranks_train_as_the_whole_model_does(settings, shell, ports, tmp_path):
     settings |= LORA | at_every_party("frozen_precision", "bf16")
     settings |= {"train.batch_size": 7, "train.micro_batches": 2, "parties.backbone.recompute": True}

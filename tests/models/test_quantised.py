@@ -142,7 +142,7 @@ def test_mindspore_refuses_them(pretrained):
 
 
 @slow
-@pytest.mark.parametrize(("family", "kernels", "kind"), CASES[1:3])
+@pytest.mark.parametrize(("family", "kernels", "kind"), [CASES[1], pytest.param(*CASES[2], marks=extended)])
 def test_two_ranks_train_as_the_whole_model_does(settings, kind, shell, ports, tmp_path):
     run = Spread(shell, ports, tmp_path).train(settings, tmp_path / "run", is_direct=False)
     assert_trains_as(with_rounded_matrices(plain_lora(settings), kind), settings, run)

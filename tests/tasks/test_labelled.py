@@ -192,6 +192,7 @@ def test_a_mistake_is_named(jobs, tmp_path, task, rows, change, message):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_commands_work_in_a_process_that_has_not_imported_transformers(jobs, tmp_path):
     job = jobs(TEXT)
     for command in (

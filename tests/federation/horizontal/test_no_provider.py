@@ -75,7 +75,7 @@ def test_no_tensor_of_a_cut_leaves_its_owner(settings, tmp_path):
 
 @pytest.mark.parametrize(
     "task",
-    [pytest.param(task, marks=() if task == "text-classification" else pytest.mark.slow) for task in tasks.MODELS],
+    [pytest.param(task, marks=() if task == "text-classification" else pytest.mark.extended) for task in tasks.MODELS],
 )
 def test_each_task_learns_what_it_would_with_a_provider(tmp_path, task):
     job = with_owners(tasks.make_job(tmp_path, task)) | {"train.steps": 2, "model.embedding_blocks": 0}

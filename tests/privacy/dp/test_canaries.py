@@ -18,6 +18,7 @@ def repeated(run):
     return [code for prompt, code in CANARIES.items() if code in stored.generate(prompt, max_tokens=5, temperature=0)]
 
 
+@pytest.mark.extended
 def test_canaries_are_repeated_only_without_dp(tmp_path):
     rng = np.random.default_rng(0)
     usual = [{"text": f"order {number} sent"} for number in rng.permutation(900)[:80] + 100]

@@ -244,7 +244,7 @@ def held_in(folder):
     [
         (None, 0),
         pytest.param({"federation.min_owners": 2}, 1, marks=pytest.mark.slow),
-        pytest.param({"federation.min_owners": 2, "federation.ends": "private"}, 2, marks=pytest.mark.slow),
+        pytest.param({"federation.min_owners": 2, "federation.ends": "private"}, 2, marks=pytest.mark.extended),
     ],
 )
 def test_no_copy_restore_or_restart_deletes_a_newest_checkpoint_or_goes_back(settings, owners, tmp_path, shape, seed):

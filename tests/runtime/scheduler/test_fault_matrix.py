@@ -47,6 +47,11 @@ def staggered(phases, victims, stride):
     return [(phase, victim) for number, phase in enumerate(phases) for victim in victims[number % stride :: stride]]
 
 
+def thinned(cases, stride=2):
+    """CI runs every `stride`th, and `make test-extended` the others."""
+    return [pytest.param(*case, marks=pytest.mark.extended if n % stride else ()) for n, case in enumerate(cases)]
+
+
 @pytest.fixture(scope="module")
 def settings(job):
     cells = {f"parties.{role}.loss_scale": {"initial": 1000, "factor": 3, "window": 2} for role in PARTIES}
@@ -74,7 +79,7 @@ def undisturbed(settings, tmp_path_factory):
 @pytest.mark.parametrize(
     ("phase", "victim"),
     [
-        pytest.param(*pair, marks=() if pair in staggered(PHASES, ROLES, 4) else pytest.mark.slow)
+        pytest.param(*pair, marks=() if pair in staggered(PHASES, ROLES, 4) else pytest.mark.extended)
         for pair in itertools.product(PHASES, ROLES)
     ],
 )
@@ -105,7 +110,7 @@ def in_a_precision(request, settings, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("phase", "victim"), staggered(PHASES, ROLES, 4))
+@pytest.mark.parametrize(("phase", "victim"), thinned(staggered(PHASES, ROLES, 4), 3))
 def test_every_precision_survives_the_same(in_a_precision, tmp_path, monkeypatch, victim, phase):
     Probe(monkeypatch, OVERFLOWS)
     fault, (settings, undisturbed) = Fault(monkeypatch, victim, PHASES[phase]), in_a_precision
@@ -125,7 +130,7 @@ def undisturbed_chain(settings, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("phase", "victim", "cut"),
-    [*((*pair, False) for pair in staggered(PHASES, NODES, 6)), *(("backward", victim, True) for victim in NODES)],
+    thinned([*((*pair, False) for pair in staggered(PHASES, NODES, 6)), *(("backward", one, True) for one in NODES)]),
 )
 def test_a_chain_survives_the_same(settings, undisturbed_chain, tmp_path, monkeypatch, victim, phase, cut):
     moment = PHASES[phase]
@@ -137,8 +142,9 @@ def test_a_chain_survives_the_same(settings, undisturbed_chain, tmp_path, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("phase", ["backward", "decision sent to some", "before the manifest"])
-@pytest.mark.parametrize("victim", ROLES)
+@pytest.mark.parametrize(
+    ("victim", "phase"), thinned(itertools.product(ROLES, ["backward", "decision sent to some", "before the manifest"]))
+)
 def test_links_that_break_and_heal_leave_no_trace(settings, undisturbed, tmp_path, monkeypatch, caplog, victim, phase):
     Probe(monkeypatch, OVERFLOWS)
     fault = Fault(monkeypatch, victim, PHASES[phase], cut=True)
@@ -184,7 +190,7 @@ def cases_among_owners():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ends", "phase", "victim"), cases_among_owners())
+@pytest.mark.parametrize(("ends", "phase", "victim"), thinned(cases_among_owners()))
 def test_three_owners_survive_the_same(owners, tmp_path, monkeypatch, ends, phase, victim):
     job, undisturbed = owners(ends)
     Probe(monkeypatch, OVERFLOWS)
@@ -211,11 +217,11 @@ OWN_OVERFLOWS = {4: ("south-head", "backward")}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ends", "phase", "victim"),
-    [
+    thinned(
         (ends, *pair)
         for ends, stride in (("shared", 4), ("averaged", 8))
         for pair in staggered(WITHOUT_A_PROVIDER, OWN_VICTIMS, stride)
-    ],
+    ),
 )
 def test_three_owners_without_a_provider_survive_the_same(owners, tmp_path, monkeypatch, ends, phase, victim):
     job, undisturbed = owners(ends, backbones=0)
@@ -257,7 +263,7 @@ def three_tables(settings, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("phase", "victim"), staggered(BY_COLUMNS, COLUMN_VICTIMS, 5))
+@pytest.mark.parametrize(("phase", "victim"), thinned(staggered(BY_COLUMNS, COLUMN_VICTIMS, 5)))
 def test_owners_of_columns_survive_the_same(three_tables, tmp_path, monkeypatch, phase, victim):
     job, undisturbed = three_tables
     monkeypatch.setattr(intersection, "IDS_A_ROUND", 100)
@@ -292,7 +298,7 @@ def three_owners_scorecard(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("phase", "victim"), staggered(OF_A_SCORECARD, COLUMN_VICTIMS, 5))
+@pytest.mark.parametrize(("phase", "victim"), thinned(staggered(OF_A_SCORECARD, COLUMN_VICTIMS, 5)))
 def test_a_scorecard_survives_the_same(three_owners_scorecard, tmp_path, monkeypatch, phase, victim):
     job, undisturbed = three_owners_scorecard
     fault = Fault(monkeypatch, victim, OF_A_SCORECARD[phase])
