@@ -44,21 +44,16 @@ def _backbone(run: Path) -> Iterator[str]:
 
 def _answer(session: Session, prompt: str) -> tuple[str, float, float]:
     """Its text, its seconds from the first round on, and its tokens for each round."""
-    starts, pieces, go_round = list[float](), list[str](), Decoder.go_round
+    starts, ends, go_round = list[float](), list[float](), Decoder.go_round
 
     def timed(*arguments: Any) -> Any:
         starts.append(time.perf_counter())
         return go_round(*arguments)
 
-    def show(piece: str) -> None:
-        nonlocal ended
-        pieces.append(piece)
-        ended = time.perf_counter()
-
-    ended = 0.0
+    request = generation.request(prompt, NEW_TOKENS, chat=True)
     with mock.patch.object(Decoder, "go_round", timed):
-        session.generate([generation.request(prompt, NEW_TOKENS, chat=True)], show)
-    return "".join(pieces), ended - starts[0], len(pieces) / sum(start < ended for start in starts)
+        (text,) = session.generate([request], lambda _: ends.append(time.perf_counter()))
+    return text, ends[-1] - starts[0], len(ends) / sum(start < ends[-1] for start in starts)
 
 
 def measure(_: Path | None) -> str:

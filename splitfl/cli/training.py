@@ -105,6 +105,8 @@ def launch(
         raise InputError("--model and --data go together; in a job, they are model.pretrained and data.train")
     service = {"provider.address": provider, "provider.kit": kit, "provider.job": job}
     layers.append({key: str(value) for key, value in service.items() if value})
+    if model:
+        layers = starter.with_precisions(layers, run)
     if tune and sites:
         raise InputError("--tune runs the whole job on this machine, so it cannot go with --site")
     config = settle(layers, run, supervisor.names_at(draft(layers), sites or ()), emulates_link=bool(link))

@@ -10,9 +10,9 @@ from splitfl.core import urls
 from splitfl.core.errors import InputError
 from splitfl.engines import torch
 from splitfl.engines.stage import QUANTISED_BITS
-from splitfl.job import defaults
+from splitfl.job import defaults, saved
 from splitfl.job.load import Settings, build, override
-from splitfl.job.names import BACKBONE, PARTY_ROLES
+from splitfl.job.names import PARTY_ROLES
 from splitfl.job.schema import CAUSAL_LM, Config
 from splitfl.job.topology import topology_of
 from splitfl.models.model_files import ModelFiles
@@ -20,6 +20,8 @@ from splitfl.models.upstream import checkpoints_in
 from splitfl.planning import objectives, settling
 from splitfl.planning.fitting import Fitting
 from splitfl.privacy import exposure
+from splitfl.runs.checkpoints import migrations
+from splitfl.tasks import registry
 
 # Where `splitfl launch` trains the job that `splitfl init` writes by default.
 RUN = Path("runs", "job")
@@ -91,7 +93,7 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
     if fitting.described.model.task:
         chosen["model.task"] = fitting.described.model.task
     chosen |= settling.engines(config, stated)
-    chosen |= fitting.unset(_precisions(override(fitting.described, chosen)))
+    chosen |= fitting.unset(_precisions(layers))
     if not topology.has_provider:
         chosen = {key: value for key, value in chosen.items() if not key.startswith("parties.backbone.")}
     settings = {"model.pretrained": model} | chosen | settings
@@ -101,16 +103,30 @@ def write_job(model: str, train: list[str], held_out: list[str] | None, given: S
     return Starter(_commented(settings, comments) + _choice_of_trust(config, has_section), config)
 
 
-def _precisions(config: Config) -> Settings:
+def with_precisions(layers: list[Settings], run: Path) -> list[Settings]:
+    """Beneath them, those that `init` would write, or those of the run's last start."""
+    if not (run / saved.FILE).exists():
+        return [_precisions(layers), *layers]
+    try:
+        earlier = migrations.saved_settings(run)
+    except InputError:  # The file is damaged, and will be written again.
+        return layers
+    keys = [f"parties.{role}.{key}" for role in PARTY_ROLES for key in ("precision", "frozen_precision")]
+    return [{key: earlier[key] for key in keys if earlier.get(key)}, *layers]
+
+
+def _precisions(layers: list[Settings]) -> Settings:
     """For a language model's parties on torch: bf16 where it is the faster, and the bits that it was published in."""
+    config = settling.draft(layers)
+    config = override(registry.described(config), settling.engines(config, settling.stated_in(layers)))
     roles = [role for role in PARTY_ROLES if config.party(role).engine == "torch"]
     if not roles or config.model.task not in (None, CAUSAL_LM):
         return {}
     found: Settings = {}
     published = _published_as(config) if config.lora.rank else None
     for role in roles:
-        is_here = not (role == BACKBONE and config.provider)
-        if is_here and not config.privacy.dp and torch.has_fast_bf16(config.party(role).device):
+        # A provider's hardware is not known here.
+        if not (config.provider or config.privacy.dp) and torch.has_fast_bf16(config.party(role).device):
             found[f"parties.{role}.precision"] = "bf16"
         if published in QUANTISED_BITS:
             found[f"parties.{role}.frozen_precision"] = published

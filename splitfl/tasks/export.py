@@ -51,7 +51,7 @@ def export(destination: Destination, config: Config, weights: Lazy, adapter: boo
 
 def _as_trained(config: Config, weights: Lazy) -> Lazy:
     """The adapters were trained on the rounded values of the quantised matrices, so the export has those."""
-    kinds = {}
+    kinds: dict[str, str] = {}
     for party in topology_of(config).parties.values():
         local = config.party(party.name)
         if local.frozen_precision in QUANTISED_BITS:

@@ -20,6 +20,7 @@ from splitfl.job.schema import Mask
 from splitfl.job.topology import topology_of
 from splitfl.launch.threads import Threads
 from splitfl.launch.training import main_of
+from splitfl.planning import starter
 from splitfl.planning.settling import settle
 from splitfl.transport.memory import MemoryNetwork
 from tests.support import tasks
@@ -93,6 +94,16 @@ def test_a_small_batch_is_cut_in_two_only_where_the_parties_can_overlap(bare):
     assert count() == 1
     assert count(emulates_link=True) == count(names=["scheduler", "embedding", "head"]) == 2
     assert count({"train.batch_size": 48}) == count({"train.batch_size": 48}, emulates_link=True) == 3
+
+
+def test_a_run_keeps_its_precision_on_a_machine_with_other_hardware(bare, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("splitfl.engines.torch.has_fast_bf16", lambda _: True)
+
+    def precision(run, *layers):
+        return build(*starter.with_precisions([bare, *layers], run)).parties.backbone.precision
+
+    assert precision(tmp_path) == "bf16"
+    assert precision(trained) == precision(tmp_path, {"provider.address": "127.0.0.1:7401"}) == "fp32"
 
 
 def test_a_bare_job_learns_and_measures_on_held_out_rows(trained):

@@ -300,10 +300,10 @@ class LanguageStage(MindSporeStage):
             first, last = self._trained_in(prefix, opening), Segment(after, self._trained_in(prefix, closing))
             with autograd.recording([x, *(self.values[name] for name in first)]):
                 recorded, attention = before(x)
-            heads = [ops.stop_gradient(part) for part in recorded]
-            mixed = attention.mixed(*heads)
+            query, key, value = map(ops.stop_gradient, recorded)
+            mixed = attention.mixed(query, key, value)
             of_mixed = self._unwind(last.names, mixed, [self._record(last, mixed)], [gradient])
-            return gradient + self._unwind(first, x, recorded, attention.gradients(*heads, mixed, of_mixed))
+            return gradient + self._unwind(first, x, recorded, attention.gradients(query, key, value, mixed, of_mixed))
 
         return Segment(run, self._trained_in(prefix, names), math.inf, unwind)
 
