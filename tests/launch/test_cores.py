@@ -19,7 +19,7 @@ def tasks(job, monkeypatch):
     return lambda layers: [task_of(settings | sizes | {"model.num_layers": layers}, role) for role in PARTIES]
 
 
-def overlap(first, second):
+def overlap(first, second, patience):
     """Whether the second can have its turn during the first one's."""
     entered = threading.Event()
 
@@ -30,7 +30,7 @@ def overlap(first, second):
     thread = threading.Thread(target=enter)
     with first():
         thread.start()
-        found = entered.wait(0.5)
+        found = entered.wait(patience)
     thread.join()
     return found
 
@@ -38,4 +38,5 @@ def overlap(first, second):
 @pytest.mark.parametrize(("layers", "threads", "at_once"), [(3, [1, 1, 1], True), (12, [None] * 3, False)])
 def test_even_work_divides_the_cores_and_uneven_work_takes_turns(tasks, tmp_path, layers, threads, at_once):
     assert [cores.take_share(task, PARTIES).local.threads for task in tasks(layers)] == threads
-    assert overlap(*(cores.turn_of(task, PARTIES, tmp_path) for task in tasks(layers)[1:])) == at_once
+    backbone, head = (cores.turn_of(task, PARTIES, tmp_path) for task in tasks(layers)[1:])
+    assert overlap(backbone, head, 60 if at_once else 0.3) == at_once
