@@ -129,6 +129,7 @@ def test_each_of_two_ranks_holds_half_of_the_weights_and_moments(job, spread, tm
 
 @slow
 @pytest.mark.parametrize("name", ["torch", pytest.param("mindspore", marks=pytest.mark.extended)])
+@pytest.mark.extended
 def test_ranks_outlast_a_kill_and_save_on_a_signal_however_impatient_their_launcher(job, shell, ports, tmp_path, name):
     settings = job | on(name) | ports.addresses() | {"train.steps": 10**6, "train.checkpoint_every": 2}
     config, run = build(settings), Run(tmp_path / "run")

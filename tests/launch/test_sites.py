@@ -10,6 +10,7 @@ from tests.support.processes import advance, child, until
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_sites_train_a_chain_under_tls_and_each_restarts_its_own(job, shell, ports, tmp_path):
     settings = job | on("torch") | {"model.backbones": 2, "train.checkpoint_every": 5}
     write_job(shell.cwd / "job.yaml", settings | {"train.steps": 10**6, "privacy.trust": "provider"})
