@@ -60,7 +60,7 @@ def with_rounded_matrices(model, kind):
 def test_a_run_trains_as_peft_does_on_the_rounded_matrices_and_exports_that_model(
     settings, kind, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(quantised, "_HAS_INT8_MATMUL", False)
+    monkeypatch.setattr(quantised, "has_int8_matmul", lambda: False)
     model, run = with_rounded_matrices(plain_lora(settings), kind), train(settings, tmp_path / "run")
     assert_trains_as(model, settings, run)
     StoredRun(run.path).export(tmp_path / "model")
@@ -69,8 +69,8 @@ def test_a_run_trains_as_peft_does_on_the_rounded_matrices_and_exports_that_mode
 
 
 @pytest.mark.parametrize(("family", "kernels", "kind"), [("gpt2", "fused", "int8"), ("llama", "fused", "int8")])
-def test_gradients_in_whole_numbers_are_close_to_the_exact_ones(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(quantised, "_HAS_INT8_MATMUL", True)
+@pytest.mark.skipif(not quantised.has_int8_matmul(), reason="this CPU has no VNNI")
+def test_gradients_in_whole_numbers_are_close_to_the_exact_ones(settings, tmp_path):
     run = train(settings, tmp_path)
     losses, norms = train_plainly(with_rounded_matrices(plain_lora(settings), "int8"), settings)
     assert run.losses == pytest.approx(losses, rel=2e-3) and run.column("grad_norm") == pytest.approx(norms, rel=0.02)

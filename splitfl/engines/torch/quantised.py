@@ -1,5 +1,6 @@
 """Frozen matrices that are held in 8 or 4 bits, and widened for each use."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +19,17 @@ _LARGEST, _NF4_BLOCK = 127, 64
 # The library allocates what it widens. Larger pieces would leave large holes in a CPU's heap.
 _NF4_PIECE = 1 << 19
 _TINY = torch.finfo(torch.float32).tiny
-# Without these instructions, torch multiplies whole numbers in a plain loop.
-_HAS_INT8_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 # One stage computes at a time, so a process's stages share them.
 _ROOMS: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
+
+@functools.cache
+def has_int8_matmul() -> bool:
+    """Without VNNI, torch multiplies whole numbers in a plain loop. If oneDNN is kept from it, the sums saturate."""
+    if not torch.cpu.get_capabilities().get("avx512_vnni"):
+        return False
+    largest = torch.full((64, 64), _LARGEST, dtype=torch.int8)
+    return bool((torch._int_mm(largest, largest) == 64 * _LARGEST**2).all())
 
 
 class Int8:
@@ -105,7 +113,7 @@ class Quantised(Tensor):
 
     @property
     def multiplies_in_int8(self) -> bool:
-        return self.kind == "int8" and self.is_cpu and _HAS_INT8_MATMUL
+        return self.kind == "int8" and self.is_cpu and has_int8_matmul()
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
