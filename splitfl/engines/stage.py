@@ -258,7 +258,7 @@ def frozen_type(local: PartyConfig, rank: int) -> str:
 
 def quantised_as(local: PartyConfig, parameter: Parameter) -> str | None:
     """The type that a party holds a weight in, if that is int8 or nf4."""
-    is_quantised = parameter.frozen and parameter.is_matrix and local.frozen_precision in QUANTISED_BITS
+    is_quantised = parameter.can_be_quantised and local.frozen_precision in QUANTISED_BITS
     return local.frozen_precision if is_quantised else None
 
 

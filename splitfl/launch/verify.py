@@ -103,7 +103,7 @@ def compare(config: Config, steps: int, scratch: Path) -> Comparison:
 def _differ_in_frozen_precision(tasks: dict[str, Task], host: str) -> bool:
     """Whether a party holds its blocks' frozen matrices in another type than the `host`."""
     specs = [task.spec for task in tasks.values()]
-    holders = [spec for spec in specs if any(one.frozen and one.is_matrix for one in spec.parameters.values())]
+    holders = [spec for spec in specs if any(one.can_be_quantised for one in spec.parameters.values())]
     return len({spec.local.frozen_precision or "fp32" for spec in (tasks[host].spec, *holders)}) > 1
 
 

@@ -172,6 +172,10 @@ class Parameter(NamedTuple):
     def frozen(self) -> bool:
         return not (self.trained or self.buffer)
 
+    @property
+    def can_be_quantised(self) -> bool:
+        return self.frozen and self.is_matrix
+
 
 class StoredWeights(Protocol):
     """Starting weights, of which a party reads its own slice."""

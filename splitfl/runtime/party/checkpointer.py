@@ -164,7 +164,7 @@ class Checkpointer:
     def _check_quantisation(self) -> None:
         """The adapters have learnt on top of the rounded weights, and an export rounds them as the folder says."""
         spec = self._task.spec
-        if self.read_only or not any(one.frozen and one.is_matrix for one in spec.parameters.values()):
+        if self.read_only or not any(one.can_be_quantised for one in spec.parameters.values()):
             return
         try:
             before = build(migrations.saved_settings(self.folder)).party(spec.party.name).frozen_precision
