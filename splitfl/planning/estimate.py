@@ -177,7 +177,7 @@ class _Slice:
             frozen=frozen - quantised,
             checkpoint=4 * trained * copies,
             frozen_on_disk=4 * (total - trained),
-            serving_memory=heavy + 4 * trained + frozen + loading + cache,
+            serving_memory=heavy + 4 * total + loading + cache,
             flops=2.0 * self._config.train.batch_size * self.sequences * self.tokens * routes * work * passes,
         )
 
