@@ -570,7 +570,7 @@ class Service(Section):
 
 
 class Generation(Section):
-    """The owner's. What is left at None is on, unless the job hides its text from the provider."""
+    """The owner's. What is left at None follows from the job's privacy: see `runtime.party.drafts`."""
 
     drafts: Annotated[str, Field(min_length=1), BeforeValidator(_switched_drafts)] | None = None
     prefix_cache: bool | None = None

@@ -102,8 +102,24 @@ def test_a_shared_prefix_is_read_once_within_a_batch_and_after_it(runs, rounds, 
     batches = [[START + "12", START + "345", "9" + START], [START + "1777"]]
     expected = written(runs(family), batches, PLAIN | on(engine), max_tokens=4)
     rounds.clear()
-    assert_same(written(runs(family), batches, on(engine) | {"generation.drafts": False}, max_tokens=4), expected)
+    settings = on(engine) | {"generation.drafts": False, "generation.prefix_cache": True}
+    assert_same(written(runs(family), batches, settings, max_tokens=4), expected)
     assert [run.count for own in rounds for run in own if run.count > 1] == [22, 21, 3, 3]
+
+
+def test_by_default_only_the_texts_of_one_request_share_a_prefix(runs, rounds):
+    def ask(_, mailbox, step):
+        generation, ended = Generation(mailbox, step), set()
+        for number, (more_follow, tokens) in enumerate([(True, 30), (False, 30), (False, 1), (False, 1)]):
+            fields = {"text_id": number, "more_follow": more_follow, "max_tokens": tokens, "top_p": 1}
+            generation.ask(pb.Generate(prompt=START + "12", **fields))
+            while number >= 2 and len(ended) <= number:
+                if (piece := generation.poll()) and piece.last:
+                    ended.add(piece.text_id)
+
+    stored = StoredRun(runs("mistral"))
+    Session.of(stored, stored.config(pairs=["generation.drafts=none"]))._run(Mode.SERVE, ask)
+    assert [run.count for own in rounds for run in own if run.count > 1] == [22, 22, 22]
 
 
 def test_a_text_that_outgrows_the_context_is_as_without_drafts(runs):

@@ -273,8 +273,6 @@ def test_requests_at_once_are_batched_and_each_gets_its_own_text(client, rounds,
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_request_joins_a_text_that_is_being_written_and_a_hang_up_frees_that(client, rounds, monkeypatch, stream):
-    monkeypatch.setattr("splitfl.runtime.party.generation._MIN_PREFIX", 1000)
-    monkeypatch.setattr("splitfl.runtime.party.generation._IDLE_TOKENS", 0)
     alone = complete(client, "Hello").choices[0].text
 
     def never_end(request):

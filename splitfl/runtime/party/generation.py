@@ -52,6 +52,10 @@ class Generator:
         wanted = task.config.generation.prefix_cache
         is_allowed = not drafts.hides_patterns(task.config) if wanted is None else wanted
         self._shares_prefixes = is_allowed and self._decoder.can_rewind
+        # Between requests, the delay would tell one client how another's prompt starts.
+        self._shares_between_requests = bool(wanted) and self._shares_prefixes
+        # The number of the last request. Its texts are those that come together.
+        self._request = 0
         # By number, from the oldest: the cached ids of the texts that have ended.
         self._ended: dict[int, list[int]] = {}
 
@@ -73,6 +77,8 @@ class Generator:
             while must_wait or self._mailbox.has_frame(SCHEDULER):
                 request = self._mailbox.receive(SCHEDULER, "generate", self._step)
                 self._take(request)
+                if not (request.more_follow or request.cancel):
+                    self._request += 1
                 must_wait = request.more_follow or self._is_idle
             self._advance()
 
@@ -88,7 +94,10 @@ class Generator:
                 raise InputError(f"{MAX_TEXTS} texts are being written already")
             else:
                 drafter = self._new_drafter() if self._new_drafter else None
-                self._texts[request.text_id] = Text(request, self._open_vocabulary(), next(self._numbers), drafter)
+                scope = 0 if self._shares_between_requests else self._request
+                self._texts[request.text_id] = Text(
+                    request, self._open_vocabulary(), next(self._numbers), scope, drafter
+                )
 
     @contextmanager
     def _refusing(self, text_id: int) -> Iterator[None]:
@@ -119,7 +128,7 @@ class Generator:
             with self._refusing(text_id):
                 for piece in text.take_drafted(draft, own) if draft else filter(None, [text.take(run.count, own)]):
                     self._tell(piece)
-                    if piece.last and self._shares_prefixes and text.past >= _MIN_PREFIX:
+                    if piece.last and self._shares_between_requests and text.past >= _MIN_PREFIX:
                         self._ended[text.number] = text.context[: text.past]
 
     def _turns(self, active: dict[int, Text], draft_length: int) -> tuple[list[_Turn], list[int]]:
@@ -141,7 +150,7 @@ class Generator:
         """Which other text it goes on from, if any, and after how many tokens. None: that one has yet to read them."""
         if text.past or text.unscored or not self._shares_prefixes:
             return 0, text.past
-        earlier = {other.number: other for other in active if other.number < text.number}
+        earlier = {other.number: other for other in active if other.number < text.number and other.scope == text.scope}
         known = self._ended | {number: other.context for number, other in earlier.items()}
         lengths = {number: common_length(ids, text.context[:-1]) for number, ids in known.items()}
         number = max(lengths, key=lengths.__getitem__, default=0)

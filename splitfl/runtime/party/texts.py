@@ -144,8 +144,10 @@ def _scores_prompt(request: pb.Generate) -> bool:
 
 
 class Text:
-    def __init__(self, request: pb.Generate, vocabulary: Vocabulary, number: int, drafter: Drafter | None) -> None:
-        """The parties' caches know it by `number`."""
+    def __init__(
+        self, request: pb.Generate, vocabulary: Vocabulary, number: int, scope: int, drafter: Drafter | None
+    ) -> None:
+        """The parties' caches know it by `number`. It shares a prefix only with texts of the same `scope`."""
         if not (0 <= request.temperature < math.inf and 0 < request.top_p <= 1):
             raise InputError("the temperature should be 0 or more, and top-p above 0 and at most 1")
         self._request, self._vocabulary, spellings = request, vocabulary, vocabulary.spellings
@@ -165,7 +167,7 @@ class Text:
         self._stream = _Stream(vocabulary.encoder.tokenizer, prompt, self._hidden)
         # The tokens that the model goes by. It has kept the keys and values of the first `past`.
         self.context, self.past = prompt[-vocabulary.positions :], 0
-        self.number, self._drafter = number, drafter
+        self.number, self.scope, self._drafter = number, scope, drafter
         # What the next piece starts with.
         self._echo, self._tokens = self._echoed() if request.echo else "", list[pb.Token]()
         # How many of the prompt's last tokens still need their log-probabilities.
