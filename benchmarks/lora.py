@@ -25,7 +25,6 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # As in `lora_baselines`, which imports transformers.
 RANK, CHAT_BATCH, CHAT_LENGTH = 16, 2, 512
 STEPS, TRIAL_STEPS, WARM_STEPS, ROUNDS, WIRE_STEPS = 5, 3, 2, 5, 200
-_ON_A_GPU = os.environ.get("SPLITFL_TEST_DEVICE") == "gpu"
 # Those of TinyLlama-1.1B.
 _BILLION = {
     "vocab_size": 32000,
@@ -43,11 +42,15 @@ def rate(steps: list[Any], warm_steps: int = WARM_STEPS) -> float:
     return float(tokens / seconds)
 
 
-def _theirs(kind: str, model: str, data: Path, micro: int, precision: str, steps: int) -> float:
+def baseline_steps(kind: str, model: str, data: Path, micro: int, precision: str, steps: int, device: str) -> list[Any]:
     env = os.environ | {"OMP_NUM_THREADS": str(len(available()))} | shape.ALLOCATOR
-    arguments = [kind, model, data, steps, micro, precision]
+    arguments = [kind, model, data, steps, micro, precision, device]
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.lora_baselines", *map(str, arguments)]
-    return rate(json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL).splitlines()[-1]))
+    return json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL).splitlines()[-1])
+
+
+def _theirs(kind: str, model: str, data: Path, micro: int, precision: str, steps: int) -> float:
+    return rate(baseline_steps(kind, model, data, micro, precision, steps, "cpu"))
 
 
 def _launched(job: dict[str, Any], options: tuple[str, ...], steps: int) -> float:
@@ -57,25 +60,23 @@ def _launched(job: dict[str, Any], options: tuple[str, ...], steps: int) -> floa
     return rate([(step.seconds, step.tokens) for step in outcome.steps])
 
 
-def _precision() -> str:
-    return "bf16" if _ON_A_GPU else machine.fastest_precision()
-
-
 def _baseline(kind: str, job: dict[str, Any], counts: tuple[int, ...]) -> Contender:
     model, data = job["model.pretrained"], Path(job["data.train"])
     return Contender(
         {
             f"{precision}, micro-batches: {micro}": functools.partial(_theirs, kind, model, data, micro, precision)
-            for precision, micro in [("fp32", 2), *((_precision(), micro) for micro in counts)]
+            for precision, micro in [("fp32", 2), *((machine.fastest_precision(), micro) for micro in counts)]
         }
     )
 
 
 def _ours(job: dict[str, Any], setting: str, *baselines: str, options: tuple[str, ...] = ()) -> Contender:
     """In the precision that `init` picks."""
-    site = on("torch", precision=_precision(), device="gpu" if _ON_A_GPU else "cpu")
+    site = on("torch", precision=machine.fastest_precision())
     job = site | {"lora.rank": RANK, "optimizer.lr": 1e-4, "data.eval_fraction": None} | job
-    return Contender({f"{_precision()}, {setting}": functools.partial(_launched, job, options)}, baselines)
+    return Contender(
+        {f"{machine.fastest_precision()}, {setting}": functools.partial(_launched, job, options)}, baselines
+    )
 
 
 def against_peft(_: Path | None) -> str:
@@ -100,7 +101,7 @@ def against_peft(_: Path | None) -> str:
         for count in (2, 4, 8):
             settings = job | {"train.micro_batches": count}
             field[f"{count} micro-batches"] = _ours(settings, f"`micro_batches: {count}`", launch)
-        return speed.compare(field, STEPS, TRIAL_STEPS, ROUNDS, a_token, precision=_precision())
+        return speed.compare(field, STEPS, TRIAL_STEPS, ROUNDS, a_token, precision=machine.fastest_precision())
 
 
 def against_trl(_: Path | None) -> str:

@@ -1,12 +1,12 @@
 """The baselines for LoRA on a pretrained model: transformers with peft, and TRL's trainer with packing.
 
-python -m benchmarks.lora_baselines peft|trl MODEL DATA STEPS MICRO_BATCHES fp32|bf16
+python -m benchmarks.lora_baselines peft|compiled|trl MODEL DATA STEPS MICRO_BATCHES fp32|bf16 cpu|cuda
 
 It prints each step's seconds and counted tokens.
 """
 
+import functools
 import json
-import os
 import sys
 import tempfile
 import time
@@ -20,23 +20,27 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from splitfl.core.imports import import_bitsandbytes
 
 RANK, BATCH, LR, CHAT_BATCH, CHAT_LENGTH = 16, 8, 1e-4, 2, 512
-ON_A_GPU = os.environ.get("SPLITFL_TEST_DEVICE") == "gpu"
 Steps = list[tuple[float, int]]
 
 
-def _adapted(name: str, precision: str) -> Any:
+def _adapted(name: str, precision: str, device: str) -> Any:
     """The adapters are in the model's precision too, which is faster than peft's default of FP32."""
     import_bitsandbytes("this baseline")  # Ahead of peft, under which it would ask the hub for a kernel.
     from peft import LoraConfig, get_peft_model
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    model.to("cuda" if ON_A_GPU else "cpu")
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    # The hub's kernels need a network.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, use_kernels=False)
     settings = LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     return get_peft_model(model, settings, autocast_adapter_dtype=False)
 
 
-def with_peft(name: str, data: str, steps: int, micro_batches: int, precision: str) -> Steps:
-    model, found = _adapted(name, precision).train(), []
+def with_peft(
+    name: str, data: str, steps: int, micro_batches: int, precision: str, device: str, compiles: bool = False
+) -> Steps:
+    model, found = _adapted(name, precision, device).train(), []
+    for layer in model.get_decoder().layers if compiles else ():
+        layer.compile()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, LR, fused=True)
     for batch in torch.from_numpy(np.load(data)).long().to(model.device).split(BATCH)[:steps]:
@@ -49,15 +53,15 @@ def with_peft(name: str, data: str, steps: int, micro_batches: int, precision: s
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if ON_A_GPU:
+        if device == "cuda":
             torch.cuda.synchronize()
         found.append((time.perf_counter() - began, batch[:, 1:].numel()))
     return found
 
 
-def with_trl(name: str, data: str, steps: int, micro_batches: int, precision: str) -> Steps:
+def with_trl(name: str, data: str, steps: int, micro_batches: int, precision: str, device: str) -> Steps:
     """Without its default of gradient checkpointing, which would slow it."""
-    model = _adapted(name, precision)
+    model = _adapted(name, precision, device)
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -81,7 +85,7 @@ def with_trl(name: str, data: str, steps: int, micro_batches: int, precision: st
         }
         plain = {
             "bf16": precision == "bf16",
-            "use_cpu": not ON_A_GPU,
+            "use_cpu": device == "cpu",
             "gradient_checkpointing": False,
             "save_strategy": "no",
             "report_to": [],
@@ -96,5 +100,10 @@ def with_trl(name: str, data: str, steps: int, micro_batches: int, precision: st
 
 
 if __name__ == "__main__":
-    kind, name, data, count, micro, dtype = sys.argv[1:]
-    print(json.dumps({"peft": with_peft, "trl": with_trl}[kind](name, data, int(count), int(micro), dtype)))
+    kind, name, data, count, micro, dtype, place = sys.argv[1:]
+    kinds: dict[str, Any] = {
+        "peft": with_peft,
+        "compiled": functools.partial(with_peft, compiles=True),
+        "trl": with_trl,
+    }
+    print(json.dumps(kinds[kind](name, data, int(count), int(micro), dtype, place)))

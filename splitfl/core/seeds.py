@@ -1,6 +1,9 @@
 """All randomness is a function of a key, so a replay draws what the first run drew."""
 
 import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +15,19 @@ def digest(*key: object) -> bytes:
 
 def generator(*key: object) -> np.random.Generator:
     return np.random.Generator(np.random.SFC64(int.from_bytes(digest(*key), "little")))
+
+
+@contextmanager
+def in_global_generators(*key: object) -> Iterator[None]:
+    """For a user's code that draws from `random` or `numpy.random`. They are left as they were found."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(digest(*key))
+    np.random.seed(np.frombuffer(digest(*key), np.uint32))
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class Draws(Protocol):

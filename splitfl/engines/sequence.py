@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splitfl.core.tensors import BRANCH
+from splitfl.engines.picking import Pick
 from splitfl.models import rope
 from splitfl.models.spec import Architecture
 
@@ -54,11 +55,18 @@ class Run(NamedTuple):
     scores_all: bool = False
     # Unless it is 0: the text whose first `past` tokens become this one's.
     prefix: int = 0
+    # At the head, if it needs no logits: how to pick a token after each of those that are `scored`.
+    picks: Sequence[Pick] = ()
 
     @property
     def scored(self) -> int:
         """After how many of its last tokens the head gives logits."""
         return self.count if self.scores_all else min(self.count, 1)
+
+
+def picks_of(runs: Sequence[Run]) -> list[Pick | None]:
+    """For each token that is scored."""
+    return [run.picks[place] if run.picks else None for run in runs for place in range(run.scored)]
 
 
 class CacheIndex:

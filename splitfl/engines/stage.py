@@ -13,6 +13,7 @@ from splitfl.engines.sequence import Run
 from splitfl.job.schema import Optimizer, PartyConfig
 from splitfl.job.topology import Party
 from splitfl.models.spec import Architecture, Parameter, Part
+from splitfl.transport.wire.chunks import Coding, Pending
 
 LOSS_TOKENS = {"cpu": 256, "gpu": 4096, "ascend": 4096}
 # For each number, with its share of the scales.
@@ -48,6 +49,8 @@ class LanguageStageSpec(StageSpec):
     part: Part
     lora_scale: float
     lora_dropout: float
+    # That of every training row, if they are all alike.
+    row_length: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +184,27 @@ class Stage(Protocol):
         """
 
 
+class Started(NamedTuple):
+    """A forward or a backward that a device is working on."""
+
+    tensors: dict[str, Pending]
+    # Waits for it. Tells whether all the tensors are finite, and how many seconds the device took.
+    outcome: Callable[[], tuple[bool, float]]
+
+
+@runtime_checkable
+class Streaming(Protocol):
+    """A stage on an accelerator, for which the party need not wait. What it is given may still be `Coded`."""
+
+    # False on a CPU.
+    streams: bool
+
+    def start_forward(self, micro: MicroBatch, inputs: Tensors, coding: Coding) -> Started:
+        """As `forward`, for outputs that go on in that coding."""
+
+    def start_backward(self, index: int, gradients: Tensors, coding: Coding) -> Started: ...
+
+
 @runtime_checkable
 class Decoding(Protocol):
     """A stage that can generate text."""
@@ -189,6 +213,7 @@ class Decoding(Protocol):
         """Continues some texts, whose earlier keys and values the stage has kept. With `fresh`, it first drops all.
 
         Takes and gives (1, tokens, ...), with the runs' tokens in order. A head gives each run's `scored` logits.
+        For the runs that have `picks`, it may give the tokens instead, as `PREDICTED`.
         """
 
 

@@ -28,6 +28,12 @@ class Defences:
     def __init__(self, config: Config, secret: Secret | None, rows_are_vectors: bool = False) -> None:
         self._settings, self._whole_rows, self._secret = config.privacy, rows_are_vectors, secret or Secret()
 
+    @property
+    def are_off(self) -> bool:
+        """Then no method reads or changes what it is given."""
+        settings = self._settings
+        return not (settings.embedding_dp or settings.activations or settings.gradients or settings.narrow)
+
     def activations(self, clean: Tensors, *occasion: object) -> Tensors:
         return (
             self._each(clean, self._hide, occasion)

@@ -81,7 +81,8 @@ class DescribedTask(Task):
         fields |= {"parameters": held[self.party], "part": parts[self.party]}
         fields |= {"lora_scale": config.lora.scale, "lora_dropout": config.lora.dropout}
         if model.architecture:
-            self.spec = LanguageStageSpec(**fields, model=model.architecture)
+            row_length = config.data.seq_length if config.train.is_supervised else None
+            self.spec = LanguageStageSpec(**fields, model=model.architecture, row_length=row_length)
             self._use_own_kernels()
         else:
             self._use_transformers(fields, tuple(parts.values()), keeps_head, generation)

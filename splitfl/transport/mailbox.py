@@ -167,6 +167,7 @@ class Mailbox:
         stamp = {"quorum_id": self.quorum_id, "step": step, "micro_batch": micro_batch}
 
         def encoded() -> Iterator[bytes]:
+            chunks.wait_for(tensors)
             with self.stopwatch.span("codec", f"encode {body} {micro_batch}", f"to the {peer}"):
                 packed = chunks.pack(tensors, scale, coding)
             packed.header.wants_gradients = wants_gradients

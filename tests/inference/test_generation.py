@@ -4,13 +4,14 @@ import torch
 
 from splitfl.core.errors import InputError
 from splitfl.data.text.tokenizer import open_tokenizer
+from splitfl.engines.picking import pick
 from splitfl.engines.torch.splitter.decoding import DECODERS
 from splitfl.inference.generation import Generation
 from splitfl.inference.session import Session
 from splitfl.job.load import override
 from splitfl.job.resolved import Mode
 from splitfl.runs.stored import StoredRun
-from splitfl.runtime.party.logits import pick
+from splitfl.runtime.party.logits import pick_for
 from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.columns import read_csv
 from tests.support.commands import command
@@ -107,7 +108,7 @@ def test_a_prompt_outside_the_vocabulary_is_refused(run):
 )
 def test_tokens_are_drawn_with_their_probabilities(options, expected):
     request = pb.Generate(**{"top_p": 1} | options)
-    draws = [pick(np.log([0.1, 0.4, 0.2, 0.3]), request, place) for place in range(3000)]
+    draws = [pick(np.log([0.1, 0.4, 0.2, 0.3]), pick_for(request, place)) for place in range(3000)]
     assert np.bincount(draws, minlength=4) / 3000 == pytest.approx(expected, abs=0.025)
 
 
@@ -115,7 +116,8 @@ def test_a_seed_picks_the_same_of_the_top_k_whatever_the_other_logits():
     logits, others = np.random.default_rng(0).standard_normal((2, 5000), np.float32)
     changed = np.where(logits > 2, logits, np.minimum(others, 2))
     request = pb.Generate(temperature=1, top_k=50, top_p=1)
-    assert all(pick(logits, request, place) == pick(changed, request, place) for place in range(20))
+    picks = [pick_for(request, place) for place in range(20)]
+    assert [pick(logits, how) for how in picks] == [pick(changed, how) for how in picks]
 
 
 def test_a_character_of_several_tokens_is_streamed_whole():

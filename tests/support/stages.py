@@ -34,19 +34,28 @@ class Probe:
 
 
 class _Watch:
-    """Replaces two methods of a real stage, which so keeps its optional interfaces."""
+    """Replaces some methods of a real stage, which so keeps its optional interfaces."""
 
     def __init__(self, probe, spec):
         self._probe, self._role, self._step = probe, spec.party.name, 0
         self.stage = stage = build_stage(spec)
         self._forward, self._backward = stage.forward, stage.backward
         stage.forward, stage.backward = self.forward, self.backward
+        if getattr(stage, "streams", False):
+            forward, backward = stage.start_forward, stage.start_backward
+            stage.start_forward = lambda micro, inputs, coding: forward(micro, self._inputs(micro, inputs), coding)
+            stage.start_backward = lambda index, found, coding: backward(
+                index, self._counted("backward", found), coding
+            )
 
     def forward(self, micro, inputs):
+        return self._forward(micro, self._inputs(micro, inputs))
+
+    def _inputs(self, micro, inputs):
         self._step = micro.step if micro.training else None
         # The head's backward starts from the weights that its forward is given.
         weights = self._disturbed("backward", {WEIGHTS: inputs[WEIGHTS]}) if WEIGHTS in inputs else {}
-        return self._forward(micro, self._counted("forward", inputs) | weights)
+        return self._counted("forward", inputs) | weights
 
     def backward(self, index, gradients):
         return self._backward(index, self._counted("backward", gradients))
@@ -62,4 +71,4 @@ class _Watch:
         if not tensors or self._probe.overflows.get(self._step) != (self._role, phase):
             return tensors
         self._probe.fired.append(self._step)
-        return {name: np.full_like(a, np.inf) if a.dtype.kind == "f" else a for name, a in tensors.items()}
+        return {name: np.full(a.shape, np.inf, a.dtype) if a.dtype.kind == "f" else a for name, a in tensors.items()}

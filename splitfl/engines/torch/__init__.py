@@ -8,7 +8,7 @@ from typing import Any
 
 from splitfl.core.errors import InputError
 from splitfl.engines.group import Group
-from splitfl.engines.stage import Contents, LanguageStageSpec, Stage, StageSpec
+from splitfl.engines.stage import Contents, Stage, StageSpec
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
@@ -18,8 +18,7 @@ LOCK = threading.RLock()
 
 def build(spec: StageSpec) -> Stage:
     with LOCK:
-        is_lenient = not (isinstance(spec, LanguageStageSpec) or spec.local.deterministic)
-        _start(spec.local, f"parties.{spec.party.name}", is_lenient)
+        _start(spec.local, f"parties.{spec.party.name}")
         from splitfl.engines.torch.stage import stage_of
 
         return stage_of(spec)
@@ -48,8 +47,10 @@ def has_fast_bf16(device: str) -> bool:
     """A GPU that is not in this machine is taken to have it."""
     import torch
 
+    from splitfl.engines.torch import gpu
+
     if device == "gpu":
-        return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+        return not gpu.is_available() or gpu.has_bf16()
     return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
 
 
@@ -59,16 +60,15 @@ def require(subject: str) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
-def _start(local: PartyConfig, key: str, is_lenient: bool = False) -> None:
-    """A model that is not splitfl's may use an operator without a deterministic kernel. If `is_lenient`, that warns."""
+def _start(local: PartyConfig, key: str) -> None:
     require(f"{key}.engine: the torch engine")
     import torch
 
-    if local.device == "ascend" or (local.device == "gpu" and not torch.cuda.is_available()):
+    from splitfl.engines.torch import gpu
+
+    if local.device == "ascend" or (local.device == "gpu" and not gpu.is_available()):
         raise InputError(f"{key}.device: this PyTorch installation cannot use '{local.device}'")
     if local.device == "gpu":
-        # Or a replayed step differs from the first attempt in its last bits.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(local.deterministic is not False, warn_only=is_lenient)
+        gpu.configure(local)
     if local.threads:
         torch.set_num_threads(local.threads)

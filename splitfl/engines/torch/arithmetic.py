@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from splitfl.core.tensors import TensorType
-from splitfl.engines.torch.device import Device, to_array
+from splitfl.engines.torch.device import Device, host_tensor, to_array
 from splitfl.engines.updates import AdamStep, SgdStep
 from splitfl.engines.weights import Arithmetic, Slot
 
@@ -47,11 +47,14 @@ class TorchArithmetic(Arithmetic[Tensor]):
         self._local(target).copy_(self._local(value))
 
     def fill(self, target: Tensor, array: np.ndarray) -> None:
-        target.copy_(self._device.tensor(array))
+        target.copy_(host_tensor(array))
 
     def squared_norm(self, gradients: list[Tensor], scale: float) -> float:
         """Row by row: on a CPU, the FP32 norm of a whole large matrix is off in its fourth digit."""
-        unscaled = (part if scale == 1 else part / scale for part in map(self._local, gradients))
+        parts = [self._local(gradient) for gradient in gradients]
+        if scale == 1 and not self._device.is_cpu:
+            return float(torch.stack(torch._foreach_norm(parts)).double().square().sum())
+        unscaled = (part if scale == 1 else part / scale for part in parts)
         rows = [torch.linalg.vector_norm(part, dim=-1).flatten() for part in unscaled]
         return float(torch.cat(rows).double().square().sum())
 
@@ -59,7 +62,7 @@ class TorchArithmetic(Arithmetic[Tensor]):
         batch, local = list(slots), self._local
         weights, gradients = [local(slot.weight) for slot in batch], [local(slot.gradient) for slot in batch]
         first = [local(slot.moments["m"]) for slot in batch]
-        divisor = torch.tensor(step.factor, device=self._device.place).reciprocal()
+        divisor = torch.full([], step.factor, device=self._device.place).reciprocal()
         shared: dict[str, Any] = {"lr": step.lr, "weight_decay": step.decay, "maximize": False}
         shared |= {"fused": True, "grad_scale": divisor}
         if isinstance(step, SgdStep):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from splitfl.core import seeds
 from splitfl.core.tensors import LOSSES, SCORES, WEIGHTS, Tensors
 from splitfl.engines import custom
 from splitfl.engines.stage import Contents, CustomStageSpec, Graph, MicroBatch
@@ -32,19 +32,20 @@ class CustomNetwork(nn.Module):
             self.add_module(party.module, module)
         self.to(device.place).train()
 
-    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[dict[str, Tensor], Graph]:
         spec, device = self._spec, self._device
         cut = {name: device.tensor(array) for name, array in custom.cut_of(inputs).items()}
         for x in cut.values():
             x.requires_grad_(micro.training and spec.input_gradients and x.is_floating_point())
-        device.seed(spec.seed, "layers", spec.party.module, micro.step, micro.rows.start)
-        with device.autocast():
+        key = spec.seed, "layers", spec.party.module, micro.step, micro.rows.start
+        device.seed(*key)
+        with device.autocast(), seeds.in_global_generators(*key):
             outputs = self.compute(cut, inputs)
         if not spec.scores:
-            return {name: to_array(value).copy() for name, value in outputs.items()}, Graph(cut, outputs, {})
+            return {name: value.detach().clone() for name, value in outputs.items()}, Graph(cut, outputs, {})
         shares, loss = device.tensor(inputs[WEIGHTS]), outputs[custom.LOSS]
-        results = {LOSSES: np.broadcast_to(to_array(loss), shares.shape)}
-        results |= {SCORES: to_array(outputs[SCORES])} if SCORES in outputs else {}
+        results = {LOSSES: loss.expand(shares.shape)}
+        results |= {SCORES: outputs[SCORES]} if SCORES in outputs else {}
         return results, Graph(cut, outputs, {custom.LOSS: shares if loss.ndim else shares.sum()})
 
     def compute(self, cut: dict[str, Tensor], inputs: Tensors) -> dict[str, Tensor]:

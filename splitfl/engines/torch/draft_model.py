@@ -28,7 +28,7 @@ class DraftModel:
         try:
             with LOCK:
                 self._model = transformers.AutoModelForCausalLM.from_pretrained(
-                    folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+                    folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, use_kernels=False
                 )
         except (OSError, ValueError) as error:
             raise InputError(f"{_KEY}: cannot load {name} as a causal language model: {error!s:.200}") from None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,7 +34,7 @@ def head_loss(
     if not loss:
         return cross_entropy(hidden, table, inputs, device, spec, finish)
     if loss.takes_logits:
-        return _of_logits(loss, hidden, table, device.tensor(inputs[WEIGHTS] != 0), device, finish)
+        return _of_logits(loss, hidden, table, device.tensor(np.flatnonzero(inputs[WEIGHTS])), device, finish)
     # A token's gradient is in proportion to its weight. So unless a weight's gradient sums them, one pass is enough.
     training, sums_tokens = torch.is_grad_enabled(), table.requires_grad or finish is not None
     with torch.set_grad_enabled(training and not sums_tokens):
@@ -50,7 +51,7 @@ def _of_logits(
     loss: AnswerLoss, hidden: Tensor, table: Tensor, counted: Tensor, device: Device, finish: Finish | None
 ) -> tuple[Tensor, Tensor]:
     leaf = hidden.detach().requires_grad_()
-    products = F.linear(leaf[counted].to(device.dtype), table.to(device.dtype)).float()
+    products = F.linear(leaf.flatten(0, 1)[counted].to(device.dtype), table.to(device.dtype)).float()
     logits = finish(products) if finish else products
     losses, gradient = loss.function(to_array(logits))
     if logits.requires_grad:
@@ -68,7 +69,7 @@ def cross_entropy(
     labels, shares = device.tensor(inputs[LABELS]).flatten().long(), device.tensor(inputs[WEIGHTS]).flatten()
     x, dtype, training = hidden.detach().flatten(0, 1), device.dtype, torch.is_grad_enabled()
     losses, onward = torch.zeros_like(shares), torch.zeros_like(x)
-    counted, cast = shares.nonzero()[:, 0], table.detach().to(dtype)
+    counted, cast = device.tensor(np.flatnonzero(inputs[WEIGHTS])), table.detach().to(dtype)
     if training and table.requires_grad and table.grad is None:
         table.grad = torch.zeros_like(table)
     for chunk in loss_chunks(len(counted), spec):

@@ -20,7 +20,7 @@ _LARGEST, _NF4_BLOCK = 127, 64
 _NF4_PIECE = 1 << 19
 _TINY = torch.finfo(torch.float32).tiny
 # One stage computes at a time, so a process's stages share them.
-_ROOMS: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+_ROOMS: dict[torch.dtype, Tensor] = {}
 
 
 @functools.cache
@@ -104,7 +104,7 @@ class Quantised(Tensor):
     def widened(self, dtype: torch.dtype, briefly: bool = False) -> Tensor:
         """One that is widened `briefly` is valid until the next."""
         size = self.whole_shape.numel()
-        flat = _room(self.device, dtype, size) if briefly else torch.empty(size, dtype=dtype, device=self.device)
+        flat = _room(dtype, size) if briefly and self.is_cpu else torch.empty(size, dtype=dtype, device=self.device)
         self.codes.widen_into(flat)
         matrix = flat.view(self.whole_shape)
         for view in self.views:
@@ -119,7 +119,7 @@ class Quantised(Tensor):
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, *rest = args
         if isinstance(first, cls) and operator is _ATEN.copy_.default:
-            first.codes = KINDS[first.kind](rest[0])
+            first.codes = KINDS[first.kind](rest[0].to(first.device))
             return_freed_memory()
             return first
         is_cast = operator is _ATEN._to_copy.default and kwargs.get("device", first.device) == first.device
@@ -136,11 +136,11 @@ class Quantised(Tensor):
         return operator(*args, **kwargs)
 
 
-def _room(device: torch.device, dtype: torch.dtype, size: int) -> Tensor:
-    """A new tensor for each use would leave a hole of its size among each layer's activations."""
-    if len(_ROOMS.get((device, dtype), ())) < size:
-        _ROOMS[device, dtype] = torch.empty(size, dtype=dtype, device=device)
-    return _ROOMS[device, dtype][:size]
+def _room(dtype: torch.dtype, size: int) -> Tensor:
+    """On a CPU, a new tensor for each use would leave a hole of its size among each layer's activations."""
+    if len(_ROOMS.get(dtype, ())) < size:
+        _ROOMS[dtype] = torch.empty(size, dtype=dtype)
+    return _ROOMS[dtype][:size]
 
 
 def take_over(model: nn.Module, spec: StageSpec, device: torch.device) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from splitfl.core.errors import InputError
 from splitfl.engines.stage import LanguageStageSpec, StageSpec, TransformersStageSpec
 from splitfl.engines.torch.arithmetic import TorchArithmetic
-from splitfl.engines.torch.device import Device
+from splitfl.engines.torch.device import Device, host_tensor
 from splitfl.models.families import family_of
 
 # The most of a rank's memory that `reduce: auto` spends on whole gradients.
@@ -57,7 +57,7 @@ class Shards(TorchArithmetic):
         return super().array(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
 
     def fill(self, target: Tensor, array: np.ndarray) -> None:
-        value = self._device.tensor(array)
+        value = host_tensor(array).to(self._device.place)
         if isinstance(target, DTensor):
             value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
         self.assign(target, value)

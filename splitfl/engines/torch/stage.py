@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitfl.core.tensors import Tensors
-from splitfl.engines.sequence import Run
-from splitfl.engines.stage import CustomStageSpec, Graph, LanguageStageSpec, MicroBatch, StageSpec, Update
-from splitfl.engines.torch import LOCK, row_gradients
+from splitfl.core.tensors import HIDDEN, ROWS, Lazy, Tensors
+from splitfl.engines.sequence import Run, picks_of
+from splitfl.engines.stage import CustomStageSpec, Graph, LanguageStageSpec, MicroBatch, StageSpec, Started, Update
+from splitfl.engines.torch import LOCK, picking, row_gradients, streaming
 from splitfl.engines.torch.arithmetic import TorchArithmetic
 from splitfl.engines.torch.custom import CustomNetwork
 from splitfl.engines.torch.device import Device, to_array
 from splitfl.engines.torch.fused.language import LanguageModel
 from splitfl.engines.torch.names import plain_name
 from splitfl.engines.weights import Weights
+from splitfl.transport.wire.chunks import Coding
 
 
 def stage_of(spec: StageSpec) -> "TorchStage":
@@ -31,8 +32,11 @@ def stage_of(spec: StageSpec) -> "TorchStage":
 
 
 class TorchStage(Weights[Tensor]):
+    """Also `Streaming`."""
+
     def __init__(self, spec: StageSpec, network_type: Any) -> None:
         self._device = device = Device(spec)
+        self.streams = not device.is_cpu
         self.network = network = network_type(spec, device)
         for name, weight in network.named_parameters():
             weight.requires_grad_(spec.parameters[plain_name(name)].trained)
@@ -63,27 +67,16 @@ class TorchStage(Weights[Tensor]):
             weight.grad = gradients.get(name)
 
     def forward(self, micro: MicroBatch, inputs: Tensors) -> Tensors:
-        if self._row_gradients:
-            self._row_gradients.begin(len(micro.rows))
-        with LOCK, torch.set_grad_enabled(micro.training):
-            self._set_mode(micro.training)
-            outputs, graph = self.network.forward(micro, inputs)
-        if micro.training:
-            self._in_flight[micro.index], self._begun = (graph, micro, inputs), True
-        return outputs
+        return self._device.arrays(self._forward(micro, inputs))
 
     def backward(self, index: int, gradients: Tensors) -> Tensors:
-        (inputs, outputs, seeds), micro, given = self._in_flight.pop(index)
-        if self._shards:
-            self._unreduced = (micro, given, gradients) if self._shards.prepare_backward(micro.last) else None
-        seeds = seeds | {name: self._device.tensor(array) for name, array in gradients.items()}
-        names = [name for name in seeds if outputs[name].requires_grad]
-        with LOCK:
-            torch.autograd.backward(
-                [outputs[name] for name in names], [seeds[name].to(outputs[name].dtype) for name in names]
-            )
-        wanted = {name: x for name, x in inputs.items() if x.requires_grad}
-        return {name: to_array(torch.zeros_like(x) if x.grad is None else x.grad) for name, x in wanted.items()}
+        return self._device.arrays(self._backward(index, gradients))
+
+    def start_forward(self, micro: MicroBatch, inputs: Tensors, coding: Coding) -> Started:
+        return streaming.start(lambda: self._forward(micro, inputs), coding, self._device)
+
+    def start_backward(self, index: int, gradients: Tensors, coding: Coding) -> Started:
+        return streaming.start(lambda: self._backward(index, gradients), coding, self._device)
 
     def backward_weights(self) -> None:
         self._device.deferred.backward_weights()
@@ -103,8 +96,37 @@ class TorchStage(Weights[Tensor]):
             self.backward(micro.index, gradients)
         self._end_step()
         self._device.deferred.clear()
+        self._device.graphs.discard()
         self._in_flight.clear()
         super().discard()
+
+    def load(self, weights: Lazy, optimizer: Lazy) -> None:
+        with LOCK:  # CUDA frees no graph while another thread records one.
+            self._device.graphs.clear()
+        super().load(weights, optimizer)
+
+    def _forward(self, micro: MicroBatch, inputs: Tensors) -> dict[str, Tensor]:
+        if self._row_gradients:
+            self._row_gradients.begin(len(micro.rows))
+        with LOCK, torch.set_grad_enabled(micro.training):
+            self._set_mode(micro.training)
+            outputs, graph = self.network.forward(micro, inputs)
+        if micro.training:
+            self._in_flight[micro.index], self._begun = (graph, micro, inputs), True
+        return outputs
+
+    def _backward(self, index: int, gradients: Tensors) -> dict[str, Tensor]:
+        (inputs, outputs, seeds), micro, given = self._in_flight.pop(index)
+        if self._shards:
+            self._unreduced = (micro, given, gradients) if self._shards.prepare_backward(micro.last) else None
+        seeds = seeds | {name: self._device.tensor(array) for name, array in gradients.items()}
+        names = [name for name in seeds if outputs[name].requires_grad]
+        with LOCK:
+            torch.autograd.backward(
+                [outputs[name] for name in names], [seeds[name].to(outputs[name].dtype) for name in names]
+            )
+        wanted = {name: x for name, x in inputs.items() if x.requires_grad}
+        return {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in wanted.items()}
 
     def _load_weight(self, name: str, target: Tensor, array: np.ndarray) -> None:
         if isinstance(array, np.memmap) and target.is_cpu and not self._shards:
@@ -137,14 +159,18 @@ class LanguageStage(TorchStage):
     """Also `Decoding`, `Predicting` and `TiedRows`."""
 
     def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
-        return self._evaluated(self.network.extend, inputs, runs, fresh)
+        outputs, picks = self._evaluated(self.network.extend, inputs, runs, fresh), picks_of(runs)
+        if any(picks) and not self._device.is_cpu:
+            outputs = picking.picked(outputs[HIDDEN], picks, self._device)
+        return self._device.arrays(outputs)
 
     def logits(self, inputs: Tensors) -> Callable[[slice], np.ndarray]:
         logits = self._evaluated(self.network.logits, inputs)
         return lambda run: to_array(self._evaluated(logits, run))
 
     def read_rows(self, ids: np.ndarray) -> np.ndarray:
-        return to_array(self.values[self.network.table].detach().index_select(0, self._device.tensor(ids)))
+        rows = self.values[self.network.table].detach().index_select(0, self._device.tensor(ids))
+        return self._device.arrays({ROWS: rows})[ROWS]
 
     def add_row_gradients(self, ids: np.ndarray, gradients: np.ndarray) -> None:
         table = self.values[self.network.table]
@@ -154,7 +180,8 @@ class LanguageStage(TorchStage):
 
     def squared_norms(self, scale: float) -> dict[str, float]:
         for name, gradient in self.accumulated.items():
-            if trained := list(self._spec.parameters[name].rows):
+            if rows := self._spec.parameters[name].rows:
+                trained = self._device.tensor(np.array(rows))
                 kept = gradient[trained]
                 gradient.zero_()[trained] = kept
         return super().squared_norms(scale)

@@ -42,7 +42,7 @@ def _tagger(name: str) -> Any:
     folder = hub.folder(name, _FILES, "privacy.mask.model")
     try:
         model = transformers.AutoModelForTokenClassification.from_pretrained(
-            folder, use_safetensors=True, trust_remote_code=False
+            folder, use_safetensors=True, trust_remote_code=False, use_kernels=False
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:

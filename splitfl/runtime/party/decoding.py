@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from splitfl.core.errors import InputError, ProtocolError
-from splitfl.core.tensors import HIDDEN, IDS, ROWS, Layout, Tensors, TensorType
-from splitfl.engines.sequence import Run
+from splitfl.core.tensors import HIDDEN, IDS, PREDICTED, ROWS, Layout, Tensors, TensorType
+from splitfl.engines.picking import Choice, choices
+from splitfl.engines.sequence import Run, picks_of
 from splitfl.engines.stage import Decoding, Stage, TransformersStageSpec, tied_rows
 from splitfl.job.topology import Route
 from splitfl.privacy.defences import Defences
@@ -43,15 +44,16 @@ class Decoder:
         # By text: the tokens whose keys and values the parties keep.
         self.cached: dict[int, int] = {}
 
-    def go_round(self, runs: Sequence[Run], ids: list[int]) -> np.ndarray:
-        """Returns the logits after each run that has tokens, or after each token of a run that `scores_all`."""
+    def go_round(self, runs: Sequence[Run], ids: list[int]) -> list[Choice]:
+        """Returns a choice after each run that has tokens, or after each token of a run that `scores_all`."""
         self._send_runs(self._first, runs)
         if ids:
             wanted = np.array(ids, np.int32)
             sent = {ROWS: tied_rows(self._stage).read_rows(wanted)} if self.model.is_tied else {}
             sent |= {_IDS: wanted} if self._takes_ids or not sent else {}
             self._mailbox.send_tensors(self._first, "rows", self._step, 0, sent)
-        return self._extend(runs)[HIDDEN]
+        outputs = self._extend(runs)
+        return choices(picks_of(runs), outputs[HIDDEN], outputs.get(PREDICTED))
 
     def dismiss(self) -> None:
         """The others return from `follow`."""

@@ -108,6 +108,8 @@ class _ScheduleRun:
     ) -> None:
         self._task, self._mailbox, self._defences, self._stage, self._step = task, mailbox, defences, stage, step
         self._metrics, self._probe, self._training = metrics, probe, metrics is None
+        # A defence works on the host's arrays, so under one the host also does the coding.
+        self._on_device = stage.streams and defences.are_off
         self._name, self._routes = task.party.name, task.topology.routes
         self._route_numbers = list(mailbox.topology.routes_through(self._name))
         train = task.config.train
@@ -143,7 +145,7 @@ class _ScheduleRun:
         rows = self._rows[action.micro_batch] if self._training else range(self._task.config.train.evaluation_size)
         inputs, layouts = self._inputs.inputs(rows) if self._inputs else {}, []
         for edge in route.into(self._name):
-            expected, coding = self._task.cut(edge, len(rows)), Coding(edge.activation_codec)
+            expected, coding = self._task.cut(edge, len(rows)), self._coding(edge.activation_codec)
             arrived = mailbox.receive_tensors(
                 edge.source, "activations", self._step, action.micro_batch, expected, coding
             )
@@ -157,7 +159,8 @@ class _ScheduleRun:
         if not (onward := route.out_of(self._name)):
             self._add_loss(action, micro, rows, inputs)
             return
-        outputs = self._stage.forward(self._task.micro_batch(micro, inputs), inputs)
+        coding = self._coding(onward.activation_codec)
+        outputs = self._stage.forward(self._task.micro_batch(micro, inputs), inputs, coding)
         if onward.defends_activations:
             if self._training:
                 self._undefended[micro.index] = outputs
@@ -166,7 +169,6 @@ class _ScheduleRun:
         self._sent[micro.index] = layout_of(floating(outputs))
         if not self._task.topology.parties[onward.target].reads:
             outputs = outputs | self._task.context(inputs)
-        coding = Coding(onward.activation_codec)
         mailbox.send_tensors(
             onward.target, "activations", self._step, action.micro_batch, outputs, 1.0, coding, micro.input_gradients
         )
@@ -175,7 +177,7 @@ class _ScheduleRun:
         route, micro, mailbox = self._routes[action.route], self._micro_batch(action), self._mailbox
         gradients, scale = dict[str, np.ndarray](), self._stage.scale
         if onward := route.out_of(self._name):
-            sent, coding = self._sent.pop(micro.index), Coding(onward.gradient_codec, True)
+            sent, coding = self._sent.pop(micro.index), self._coding(onward.gradient_codec, True)
             expected = sent if self._task.is_sent_gradients or micro.input_gradients else {}
             gradients, scale, _ = mailbox.receive_tensors(
                 onward.target, "gradients", self._step, action.micro_batch, expected, coding
@@ -186,10 +188,13 @@ class _ScheduleRun:
                 gradients |= {
                     name: gradients[name] + share * penalty[name] for name in penalty.keys() & gradients.keys()
                 }
-        gradients = self._stage.backward(micro.index, gradients, scale)
+        # They stay on the device only if they have one way to go.
+        inward = route.into(self._name)
+        only_way = self._coding(inward[0].gradient_codec, True) if len(inward) == 1 and not self._inputs else None
+        gradients = self._stage.backward(micro.index, gradients, scale, only_way)
         if self._inputs:
             self._inputs.add(self._rows[action.micro_batch], gradients)
-        for edge, layout in zip(route.into(self._name), self._received.pop(micro.index), strict=True):
+        for edge, layout in zip(inward, self._received.pop(micro.index), strict=True):
             theirs = {name: gradient for name, gradient in gradients.items() if name in layout}
             theirs = self._defences.sent_back(edge, theirs, self._share(), micro.noise_key)
             coding = Coding(edge.gradient_codec, True)
@@ -240,6 +245,9 @@ class _ScheduleRun:
             self._metrics.observe(outputs, targets)
         self._score.loss_sum += float(outputs[LOSSES].sum(dtype=np.float64, where=counted))
         self._score.tokens += int(counted.sum())
+
+    def _coding(self, codec: str, gradients: bool = False) -> Coding:
+        return Coding(codec, gradients, self._on_device)
 
     def _share(self) -> float:
         """The weight of each loss that counts."""

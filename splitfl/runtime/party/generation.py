@@ -122,9 +122,9 @@ class Generator:
         self._forget_ended(min(room, _IDLE_TOKENS) if active else room)
         wanted = {text.number for text in active.values()} | self._ended.keys()
         freed = [Run(number, 0, 0) for number in self._decoder.cached if number not in wanted]
-        logits = self._decoder.go_round([*freed, *(turn.run for turn in turns)], ids)
+        choices = self._decoder.go_round([*freed, *(turn.run for turn in turns)], ids)
         for text_id, run, draft in turns:
-            text, own, logits = active[text_id], logits[: run.scored], logits[run.scored :]
+            text, own, choices = active[text_id], choices[: run.scored], choices[run.scored :]
             with self._refusing(text_id):
                 for piece in text.take_drafted(draft, own) if draft else filter(None, [text.take(run.count, own)]):
                     self._tell(piece)
@@ -143,7 +143,7 @@ class Generator:
             ids += (more := text.context[past : past + MAX_RUN - len(ids)])
             ids += (draft := text.draft(min(draft_length, MAX_RUN - len(ids))))
             run = Run(text.number, past, len(more) + len(draft), bool(text.unscored or draft), prefix)
-            turns.append(_Turn(text_id, run, draft))
+            turns.append(_Turn(text_id, run._replace(picks=text.picks(run.scored)), draft))
         return turns, ids
 
     def _prefix(self, text: Text, active: Iterable[Text]) -> tuple[int, int | None]:

@@ -1,4 +1,4 @@
-"""What a request makes of the logits, the token that it picks, and what it is told of them."""
+"""What a request makes of the logits, how it picks a token, and what it is told of them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from splitfl.core import seeds
 from splitfl.core.errors import InputError
+from splitfl.engines.picking import Pick
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 
@@ -18,6 +19,13 @@ class Penalties:
             raise InputError(f"logit_bias should name only tokens from 0 to {vocabulary_size - 1:,}")
         self._request, self._prompt, self._counts = request, set(prompt), Counter[int]()
         self._repetition = request.repetition_penalty if request.HasField("repetition_penalty") else 1.0
+
+    @property
+    def are_off(self) -> bool:
+        request = self._request
+        return self._repetition == 1 and not (
+            request.frequency_penalty or request.presence_penalty or request.logit_bias
+        )
 
     def add(self, token: int) -> None:
         self._counts[token] += 1
@@ -35,30 +43,10 @@ class Penalties:
         return logits
 
 
-def pick(logits: np.ndarray, request: pb.Generate, place: int) -> int:
-    """At a temperature of 0, the likeliest token."""
-    if not request.temperature:
-        return int(logits.argmax())
-    ids = np.arange(len(logits))
-    if 0 < request.top_k < len(logits):
-        # Sorted, since the order in which they are found changes with the rounding of any logit.
-        ids = np.sort(np.argpartition(logits, -request.top_k)[-request.top_k :])
-        logits = logits[ids]
-    with np.errstate(over="ignore"):
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / request.temperature)
-    if request.top_p < 1:
-        kept = _nucleus(weights, request.top_p)
-        ids, weights = ids[kept], weights[kept]
-    masses, draw = np.cumsum(weights), seeds.generator(request.seed, "sample", place).random()
-    return int(ids[np.searchsorted(masses, draw * masses[-1], "right")])
-
-
-def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
-    """The fewest tokens that have that share of the weight. The light ones cannot be among them, and are not sorted."""
-    total = weights.sum()
-    heavy = np.flatnonzero(weights >= (1 - share) * total / len(weights))
-    order = heavy[np.argsort(-weights[heavy], kind="stable")]
-    return order[: np.searchsorted(np.cumsum(weights[order]), share * total) + 1]
+def pick_for(request: pb.Generate, place: int) -> Pick:
+    """Of the answer's token at that place."""
+    draw = seeds.generator(request.seed, "sample", place).random()
+    return Pick(request.temperature, draw, request.top_k, request.top_p)
 
 
 def scored(token: int, logits: np.ndarray, count: int, spellings: Sequence[bytes]) -> pb.Token:

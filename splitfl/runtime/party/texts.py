@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,13 +13,14 @@ from splitfl.core.errors import InputError
 from splitfl.data.text.encoding import Encoder
 from splitfl.data.text.spellings import Spellings
 from splitfl.data.text.tokenizer import Tokenizer, open_tokenizer
+from splitfl.engines.picking import Choice, Pick, is_finite, pick
 from splitfl.job.schema import Config
 from splitfl.models import config_json, export_text
 from splitfl.models.spec import ModelSpec
 from splitfl.runtime.party.answers import Answer
 from splitfl.runtime.party.drafts import Drafter
 from splitfl.runtime.party.grammars import Constraint
-from splitfl.runtime.party.logits import Penalties, pick, scored
+from splitfl.runtime.party.logits import Penalties, pick_for, scored
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 if TYPE_CHECKING:
@@ -183,38 +184,41 @@ class Text:
             return []
         return self._drafter(self.context, limit)
 
-    def take_drafted(self, draft: list[int], logits: np.ndarray) -> Iterator[pb.Text]:
-        """`logits` follow its last token and each of the draft's. They count while the draft has what is picked."""
-        for row, drafted in zip(logits, [*draft, None], strict=True):
-            piece = self.take(1, row[None])
+    def picks(self, count: int) -> list[Pick]:
+        """Of its next tokens. There are none if it needs to see the logits."""
+        if self._constraint or self._spellings or not self._penalties.are_off:
+            return []
+        return [pick_for(self._request, self._added + later) for later in range(count)]
+
+    def take_drafted(self, draft: list[int], choices: Sequence[Choice]) -> Iterator[pb.Text]:
+        """`choices` follow its last token and each of the draft's. They count while the draft has what is picked."""
+        for choice, drafted in zip(choices, [*draft, None], strict=True):
+            piece = self.take(1, [choice])
             assert piece
             yield piece
             if piece.last or not self.past or self.context[-1] != drafted:
                 return
 
-    def take(self, count: int, logits: np.ndarray) -> pb.Text | None:
-        """The parties have kept `count` more tokens, and `logits` follow the last of these, a row for each."""
-        if not np.isfinite(logits).all():
+    def take(self, count: int, choices: Sequence[Choice]) -> pb.Text | None:
+        """The parties have kept `count` more tokens, and `choices` follow the last of these, one for each."""
+        if not all(map(is_finite, choices)):
             raise InputError("the model's output is not finite; try fp32, or an earlier --step")
         self.past += count
-        for place, row in enumerate(logits, self.past - len(logits) + 1):
+        for place, choice in enumerate(choices, self.past - len(choices) + 1):
             if self.unscored and place == self._prompt_tokens - self.unscored:
-                self._score(self.context[place], row, self._is_unwritten(self.context[place]))
+                self._score(self.context[place], choice, self._is_unwritten(self.context[place]))
                 self.unscored -= 1
         if self.past == len(self.context):
-            return self._advance(logits[-1])
+            return self._advance(choices[-1])
         return self._piece("", "") if self._tokens else None
 
-    def _advance(self, logits: np.ndarray) -> pb.Text:
-        """`logits` follow the whole context."""
+    def _advance(self, choice: Choice) -> pb.Text:
+        """`choice` follows the whole context."""
         if not self._max_tokens:
             return self._piece("", "length")
-        adjusted = self._penalties.applied_to(logits)
-        token = pick(
-            self._constraint.applied_to(adjusted) if self._constraint else adjusted, self._request, self._added
-        )
+        token = pick(self._adjusted(choice), pick_for(self._request, self._added))
         is_end = token in self._vocabulary.ends
-        self._score(token, logits, is_end or token in self._hidden)
+        self._score(token, choice, is_end or token in self._hidden)
         if is_end:
             return self._piece(self._stream.rest(), "stop")
         self.context.append(token)
@@ -231,8 +235,15 @@ class Text:
             return self._piece(added, "")
         return self._piece(added + self._stream.rest(), "length")
 
-    def _score(self, token: int, logits: np.ndarray, is_hidden: bool) -> None:
+    def _adjusted(self, choice: Choice) -> Choice:
+        if isinstance(choice, int):
+            return choice
+        logits = self._penalties.applied_to(choice)
+        return self._constraint.applied_to(logits) if self._constraint else logits
+
+    def _score(self, token: int, logits: Choice, is_hidden: bool) -> None:
         if self._spellings:
+            assert isinstance(logits, np.ndarray)
             self._tokens.append(scored(token, logits, self._request.logprobs, self._spellings))
             self._tokens[-1].hidden = is_hidden
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from splitfl.core import seeds
 from splitfl.data.text.sequences import Example, Tokens
+from splitfl.engines.picking import Choice, Pick, is_finite, pick
 from splitfl.engines.sequence import Run
 from splitfl.tasks.objectives.task import ObjectiveTask
 
-# Takes some runs' tokens through the whole model. Gives the logits after each run that has any.
-GoRound = Callable[[Sequence[Run], list[int]], np.ndarray]
+# Takes some runs' tokens through the whole model. Gives a choice after each run that has any.
+GoRound = Callable[[Sequence[Run], list[int]], list[Choice]]
 
 
 @dataclass
@@ -24,8 +25,9 @@ class _Text:
     past: int = 0
     prefix: int = 0
 
-    def next_run(self, stop: int) -> tuple[Run, list[int]]:
-        run, ids = Run(self.number, self.past, stop - self.past, prefix=self.prefix), self.ids[self.past : stop]
+    def next_run(self, stop: int, how: Pick) -> tuple[Run, list[int]]:
+        run = Run(self.number, self.past, stop - self.past, prefix=self.prefix, picks=[how])
+        ids = self.ids[self.past : stop]
         self.past, self.prefix = stop, 0
         return run, ids
 
@@ -42,6 +44,9 @@ class _Answer(_Text):
     @property
     def longest(self) -> int:
         return self.start + len(self.draws)
+
+    def next_pick(self, is_greedy: bool) -> Pick:
+        return Pick() if is_greedy else Pick(1.0, self.draws[len(self.ids) - self.start])
 
 
 class Sampler:
@@ -92,7 +97,7 @@ class Sampler:
             runs, ids = list[Run](), list[int]()
             for text in unread:
                 if room := self._tokens_a_round - len(ids):
-                    run, more = text.next_run(min(text.past + room, len(text.ids) - 1))
+                    run, more = text.next_run(min(text.past + room, len(text.ids) - 1), Pick())
                     runs.append(run)
                     ids += more
             self._go_round(runs, ids)
@@ -101,21 +106,13 @@ class Sampler:
         while answers:
             ended = [Run(answer.number, 0, 0) for answer in answers if answer.is_done]
             answers = [answer for answer in answers if not answer.is_done]
-            runs = [answer.next_run(len(answer.ids))[0] for answer in answers]
-            logits = self._go_round([*ended, *runs], [answer.ids[-1] for answer in answers])
-            self.overflowed |= not np.isfinite(logits).all()
-            for answer, own in zip(answers, logits, strict=True):
-                draw = None if is_greedy else answer.draws[len(answer.ids) - answer.start]
-                token = 0 if self.overflowed else _pick(own, draw)
+            runs = [answer.next_run(len(answer.ids), answer.next_pick(is_greedy))[0] for answer in answers]
+            choices = self._go_round([*ended, *runs], [answer.ids[-1] for answer in answers])
+            self.overflowed |= not all(map(is_finite, choices))
+            for answer, run, choice in zip(answers, runs, choices, strict=True):
+                token = 0 if self.overflowed else pick(choice, run.picks[0])
                 answer.ids.append(token)
                 answer.is_done = self.overflowed or token in self._task.ends or len(answer.ids) == answer.longest
-
-
-def _pick(logits: np.ndarray, draw: float | None) -> int:
-    if draw is None:
-        return int(logits.argmax())
-    masses = np.cumsum(np.exp(logits - logits.max()), dtype=np.float64)
-    return int(np.searchsorted(masses, draw * masses[-1], "right"))
 
 
 def completed(prompts: Sequence[Example], answers: Sequence[np.ndarray], count: int) -> list[Example]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Coding(NamedTuple):
 
     name: str = RAW
     gradients: bool = False
+    # The receiver's stage decodes it, so it is delivered as `Coded`.
+    on_device: bool = False
 
     def suits(self, kind: TensorType) -> bool:
         return self.name != RAW and kind.dtype == "float32" and len(kind.shape) > 1 and 0 not in kind.shape
@@ -40,7 +43,37 @@ class Coding(NamedTuple):
 
     @property
     def codec(self) -> codecs.Codec:
-        return codecs.named(*self)
+        return codecs.named(self.name, self.gradients)
+
+
+@dataclass(frozen=True)
+class Coded:
+    """In place of an FP32 tensor that has arrived: its code. Only finite tensors are sent so."""
+
+    codec: codecs.Codec
+    parts: list[np.ndarray]
+    shape: tuple[int, ...]
+    factor: float = 1.0
+    dtype = np.dtype(np.float32)
+
+    def __mul__(self, factor: float) -> "Coded":
+        return replace(self, factor=self.factor * float(factor))
+
+    def decoded(self, arrays: codecs.Arrays) -> codecs.Array:
+        parts = [arrays.from_host(part) for part in self.parts]
+        with np.errstate(all="ignore"):
+            values = self.codec.decode(parts, *codecs.matrix_shape(self.shape), arrays).reshape(self.shape)
+        return values if self.factor == 1 else values * self.factor
+
+
+@dataclass(frozen=True)
+class Pending:
+    """In place of a tensor that is to be sent, while a device is still computing it, encoding it and copying it."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    # Waits for it. Gives what its codec's `encode` gave, or else the array.
+    result: Callable[[], list[np.ndarray] | np.ndarray]
 
 
 class Packed(NamedTuple):
@@ -57,16 +90,30 @@ class Packed(NamedTuple):
                 yield data[start : start + CHUNK_BYTES].tobytes()
 
 
-def pack(tensors: Tensors, scale: float, coding: Coding) -> Packed:
-    """A tensor that is not finite goes raw, so that it arrives as it is."""
+def wait_for(tensors: dict[str, Any]) -> None:
+    for tensor in tensors.values():
+        if isinstance(tensor, Pending):
+            tensor.result()
+
+
+def pack(tensors: dict[str, Any], scale: float, coding: Coding) -> Packed:
+    """Of arrays, or of tensors that are `Pending`."""
     packed = Packed(pb.Tensors(scale=scale), [])
-    for name, array in tensors.items():
-        coded = coding.suits(TensorType(array.dtype.name, array.shape)) and bool(np.isfinite(array).all())
-        entry = packed.header.tensors.add(name=name, dtype=array.dtype.name, shape=array.shape, coded=coded)
-        packed.parts.append(coding.codec.encode(array.reshape(codecs.matrix_shape(array.shape))) if coded else [array])
+    for name, tensor in tensors.items():
+        encoded = tensor.result() if isinstance(tensor, Pending) else _encoded(tensor, coding)
+        coded = isinstance(encoded, list)
+        entry = packed.header.tensors.add(name=name, dtype=tensor.dtype.name, shape=tensor.shape, coded=coded)
+        packed.parts.append(coding.codec.compress(encoded) if isinstance(encoded, list) else [encoded])
         if coded and coding.varies:
             entry.code_bytes = packed.parts[-1][-1].size
     return packed
+
+
+def _encoded(array: np.ndarray, coding: Coding) -> list[np.ndarray] | np.ndarray:
+    """A tensor that is not finite goes raw, so that it arrives as it is."""
+    if coding.suits(TensorType(array.dtype.name, array.shape)) and np.isfinite(array).all():
+        return coding.codec.encode(array.reshape(codecs.matrix_shape(array.shape)), codecs.HOST)
+    return array
 
 
 def assemble(head: pb.Tensors, expected: Layout, coding: Coding, next_chunk: Callable[[], bytes], peer: str) -> Packed:
@@ -109,12 +156,12 @@ def within(head: pb.Tensors, limit: int, peer: str, names: Callable[[str], bool]
 
 
 def unpack(packed: Packed, coding: Coding, peer: str = "peer") -> Tensors:
-    def decoded(parts: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    def decoded(parts: list[np.ndarray], shape: tuple[int, ...]) -> Any:
         try:
-            with np.errstate(all="ignore"):
-                return coding.codec.decode(parts, *codecs.matrix_shape(shape)).reshape(shape)
+            coded = Coded(coding.codec, coding.codec.expand(parts, *codecs.matrix_shape(shape)), shape)
         except ValueError:
             raise ProtocolError(peer, "a code that is not one of its tensor's shape") from None
+        return coded if coding.on_device else coded.decoded(codecs.HOST)
 
     return {
         entry.name: decoded(parts, tuple(entry.shape)) if entry.coded else parts[0]

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitfl.engines.torch.fused import cuda_kernels
+
 
 class _Silu(torch.autograd.Function):
     """The stock backward computes the sigmoid again, which on a CPU is most of its time."""
@@ -28,11 +30,13 @@ class _Swiglu(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
         context.save_for_backward(gate, up)
-        return torch.nn.functional.silu(gate).mul_(up)
+        return cuda_kernels.swiglu(gate, up) if gate.is_cuda else torch.nn.functional.silu(gate).mul_(up)
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = context.saved_tensors
+        if gate.is_cuda:
+            return cuda_kernels.swiglu_backward(outer[0], gate, up)
         of_up, of_gate = torch.nn.functional.silu(gate).mul_(outer[0]), outer[0] * up
         return torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate), of_up
 
@@ -71,6 +75,15 @@ class _Rotate(torch.autograd.Function):
         return _turned(outer[0], cos, sin, -1), None, None
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """PyTorch's own is one kernel on a GPU, and many on a CPU."""
+    if x.is_cpu:
+        return _RmsNorm.apply(x, weight, eps)
+    dtype = _elementwise_type(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.nn.functional.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps)
+
+
 def _elementwise_type(x: Tensor) -> torch.dtype:
     """Not FP16, in which a scaled gradient would overflow sooner."""
     is_bf16 = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) == torch.bfloat16
@@ -78,10 +91,12 @@ def _elementwise_type(x: Tensor) -> torch.dtype:
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    if x.is_cuda:
+        return cuda_kernels.turned(x, cos, sin, sign)
     turned, half = x * cos, x.shape[-1] // 2
     turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-sign)
     turned[..., half:].addcmul_(x[..., :half], sin[..., :half], value=sign)
     return turned.to(x.dtype)
 
 
-silu, swiglu, rms_norm, rotate = _Silu.apply, _Swiglu.apply, _RmsNorm.apply, _Rotate.apply
+silu, swiglu, rotate = _Silu.apply, _Swiglu.apply, _Rotate.apply

@@ -19,6 +19,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from splitfl.core.tensors import HIDDEN, IDS
 from splitfl.engines.sequence import CacheIndex, Run
+from splitfl.engines.torch.device import to_device
 from splitfl.engines.torch.splitter import skeleton
 from splitfl.engines.torch.splitter.objectives import Given
 from splitfl.engines.torch.splitter.slice import Slice
@@ -39,14 +40,16 @@ class Packed:
         self.cache.layers = [DynamicLayer() for _ in self.cache.layers]
 
     def extend(self, given: Given, runs: Sequence[Run], fresh: bool) -> Given:
-        stay = self._index.advance(runs, fresh)
-        for layer in self.cache.layers:
-            if stay is not None and layer.is_initialized:
-                layer.keys, layer.values = layer.keys[:, :, stay], layer.values[:, :, stay]
+        device, stay = next(iter(given.values())).device, self._index.advance(runs, fresh)
+        if stay is not None:
+            kept = to_device(stay, device)
+            for layer in self.cache.layers:
+                if layer.is_initialized:
+                    own = kept if layer.keys.device == device else stay  # Another party's is counted on the host.
+                    layer.keys, layer.values = layer.keys[:, :, own], layer.values[:, :, own]
         if not any(run.count for run in runs):
             return {}
-        device = next(iter(given.values())).device
-        positions, ends = (torch.from_numpy(x).long().to(device) for x in (self._index.positions, self._index.ends))
+        positions, ends = (to_device(x, device).long() for x in (self._index.positions, self._index.ends))
         with self._masking(device):
             return _run(self._slice, given, self.cache, ends, position_ids=positions)
 
@@ -56,8 +59,8 @@ class Packed:
         configs = list(skeleton.parts_of(self._slice.model.config))
         kind = self._slice.model.config.get_text_config()._attn_implementation
         plain = ALL_MASK_ATTENTION_FUNCTIONS[kind]
-        visible = torch.from_numpy(self._index.visible()[0, 0]).to(device)
-        keys = torch.from_numpy(self._index.places).long().to(device)
+        visible = to_device(self._index.visible()[0, 0], device)
+        keys = to_device(self._index.places, device).long()
         queries = keys[-len(visible) :]
 
         def make_mask(**options: Any) -> Any:

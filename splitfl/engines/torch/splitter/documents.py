@@ -4,10 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splitfl.engines.torch.device import to_device
+
 
 class Unpacking:
-    def __init__(self, starts: Tensor) -> None:
-        self._shape, flags = starts.shape, starts.numpy(force=True).astype(bool)
+    def __init__(self, starts: Tensor, device: torch.device) -> None:
+        self._shape, flags = starts.shape, starts.numpy().astype(bool)
         flags[:, 0] = True
         firsts = np.flatnonzero(flags)
         lengths = np.diff(firsts, append=flags.size)
@@ -15,8 +17,10 @@ class Unpacking:
         self.origins = [divmod(int(first), flags.shape[1]) for first in firsts]
         columns = np.arange(lengths.max())
         # A short document repeats its last token, which no earlier one sees.
-        self._spread = torch.from_numpy(firsts[:, None] + np.minimum(columns, lengths[:, None] - 1)).to(starts.device)
-        self._packed = torch.from_numpy(np.flatnonzero(columns < lengths[:, None])).to(starts.device)
+        self._spread = to_device(firsts[:, None] + np.minimum(columns, lengths[:, None] - 1), device)
+        self._packed = to_device(np.flatnonzero(columns < lengths[:, None]), device)
+        # Of the rows once they are spread.
+        self.starts = torch.zeros(self._spread.shape, dtype=starts.dtype)
 
     def spread(self, tensor: Tensor) -> Tensor:
         """From (rows, length, ...) to (documents, longest, ...)."""

@@ -27,14 +27,14 @@ from splitfl.engines.lora_dropout import LoraDropout
 from splitfl.engines.sequence import Run
 from splitfl.engines.stage import Graph, MicroBatch, TransformersStageSpec
 from splitfl.engines.torch import loss, quantised
-from splitfl.engines.torch.device import Device, to_array
+from splitfl.engines.torch.device import Device, host_tensor, to_array
 from splitfl.engines.torch.names import plain_name
-from splitfl.engines.torch.splitter import fast_layers, frozen, lora_dropout, skeleton
+from splitfl.engines.torch.splitter import attention, fast_layers, frozen, lora_dropout, skeleton
 from splitfl.engines.torch.splitter.decoding import DECODERS
 from splitfl.engines.torch.splitter.documents import Unpacking
 from splitfl.engines.torch.splitter.logits import OutputLayer
 from splitfl.engines.torch.splitter.narrow import NarrowCut, damp
-from splitfl.engines.torch.splitter.objectives import Given, may_be_written, objective_of
+from splitfl.engines.torch.splitter.objectives import ON_HOST, Given, may_be_written, objective_of
 from splitfl.engines.torch.splitter.slice import ROUTER_LOGITS, Slice
 from splitfl.engines.torch.splitter.unknown import Unknown
 from splitfl.job.schema import CAUSAL_LM
@@ -60,8 +60,10 @@ class TransformersNetwork(nn.Module):
             for block in () if spec.part.embeds else self.blocks:
                 block.register_forward_hook(damp, with_kwargs=True)
         self.quantised = quantised.take_over(self.whole, spec, device.place)
-        if analysis.recipe.task == CAUSAL_LM and not spec.group:
+        has_fast_layers = analysis.recipe.task == CAUSAL_LM and not spec.group
+        if has_fast_layers:
             fast_layers.install(self.whole, self.blocks, spec, device)
+        attention.install(self.blocks, device, has_fast_layers)
         names = {name for name, _ in self.named_parameters() if spec.parameters[plain_name(name)].frozen}
         self._narrowed = frozen.narrow(self.whole, self.blocks, names, spec.local)
         for module in self.whole.modules():
@@ -90,11 +92,11 @@ class TransformersNetwork(nn.Module):
                 module._buffers.update(values)
         return self
 
-    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Tensors, Graph]:
+    def forward(self, micro: MicroBatch, inputs: Tensors) -> tuple[Given, Graph]:
         spec, device = self._spec, self._device
         _check_extents(inputs, spec, math.prod(self.whole.narrow.shape) if spec.narrow else 0)
         # A head that has had to read the images needs only their sizes.
-        given = {name: device.tensor(array) for name, array in inputs.items() if name != PIXELS or spec.part.embeds}
+        given = self._given({name: array for name, array in inputs.items() if name != PIXELS or spec.part.embeds})
         crossed = [*self._slice.inward, ROUTER_LOGITS]
         if spec.part.embeds:
             crossed = [] if spec.part.scores else [HIDDEN]
@@ -116,7 +118,7 @@ class TransformersNetwork(nn.Module):
                 raise InputError("this architecture cannot give your loss its logits; have it take logprobs")
             found, weights = micro.loss.weigh(to_array(outputs[LOSSES]), inputs[WEIGHTS])
             results, seeds = {LOSSES: device.tensor(found)}, {LOSSES: device.tensor(weights)}
-        return {name: to_array(x) for name, x in results.items()}, Graph(leaves, outputs, seeds)
+        return results, Graph(leaves, outputs, seeds)
 
     def compute(self, given: Given, micro: MicroBatch) -> Given:
         with frozen.widened(self._narrowed):
@@ -130,7 +132,7 @@ class TransformersNetwork(nn.Module):
         if STARTS not in given or self._spec.abilities.packs or not given[STARTS][:, 1:].any():
             with lora_dropout.applied(dropout):
                 return self._run(given, micro)
-        unpacking = Unpacking(given[STARTS])
+        unpacking = Unpacking(given[STARTS], self._device.place)
         if dropout:  # A row's first document draws as it does in a micro-batch that is not unpacked.
             places = [(dropout.rows[row], column) for row, column in unpacking.origins]
             dropout = dropout._replace(rows=[(row, column) if column else row for row, column in places])
@@ -138,21 +140,21 @@ class TransformersNetwork(nn.Module):
             {name for name, port in ports.items() if not port.axes}
             for ports in (self._slice.inward, self._slice.onward)
         )
-        given = {name: x if name in came else unpacking.spread(x) for name, x in given.items()}
+        given = {name: x if name in came else unpacking.spread(x) for name, x in given.items() if name != STARTS}
         with lora_dropout.applied(dropout):
-            outputs = self._run(given | {STARTS: torch.zeros_like(given[STARTS])}, micro)
+            outputs = self._run(given | {STARTS: unpacking.starts}, micro)
         return {name: x if name in go else unpacking.pack(x) for name, x in outputs.items()}
 
-    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Tensors:
+    def extend(self, inputs: Tensors, runs: Sequence[Run], fresh: bool) -> Given:
         if self._decoder is None:
             raise InputError("this architecture cannot generate while it is split; export it first", public=True)
-        given = {name: self._device.tensor(array) for name, array in inputs.items()}
+        given = self._given(inputs)
         with self._device.autocast(), frozen.widened(self._narrowed):
             outputs = self._decoder.extend(given, runs, fresh)
-        return {name: to_array(x) for name, x in outputs.items()} or {HIDDEN: np.empty((0, 0), np.float32)}
+        return outputs or {HIDDEN: torch.empty(0, 0)}
 
     def logits(self, inputs: Tensors) -> Callable[[slice], Tensor]:
-        given = {name: self._device.tensor(array) for name, array in inputs.items()}
+        given = self._given(inputs)
 
         def computed(name: str) -> Tensor:
             with self._device.autocast():
@@ -163,6 +165,9 @@ class TransformersNetwork(nn.Module):
         hidden, table = computed(HIDDEN), self._output_layer.table
         finish = self._output_layer.finish or nn.Identity()
         return lambda run: finish(nn.functional.linear(hidden[run], table.to(hidden.dtype)).float())
+
+    def _given(self, inputs: Tensors) -> Given:
+        return {name: host_tensor(x) if name in ON_HOST else self._device.tensor(x) for name, x in inputs.items()}
 
     def _run(self, given: Given, micro: MicroBatch) -> Given:
         def seed(place: int) -> None:
@@ -220,7 +225,7 @@ def _check_extents(inputs: Tensors, spec: TransformersStageSpec, spread: int) ->
     """A backbone makes masks of the sizes that it is told. It makes `spread` numbers of each row itself."""
     if spec.party.reads or spec.part.embeds:
         return
-    sent, extents = sum(array.size for array in inputs.values()), inputs.get(EXTENTS, np.zeros((1, 2), int))
+    sent, extents = sum(math.prod(array.shape) for array in inputs.values()), inputs.get(EXTENTS, np.zeros((1, 2), int))
     sent += spread * len(extents)
     is_plain = extents.ndim == 2 and extents.shape[1] in (2, 4) and extents.size and extents.min() >= 0
     if not is_plain or np.prod(extents[:, extents.shape[1] // 2 :], 1, float).sum() > _MAX_REDUCTION * sent:

@@ -25,6 +25,7 @@ from splitfl.core.tensors import (
     Tensors,
 )
 from splitfl.engines import sequence
+from splitfl.engines.torch.device import to_device
 from splitfl.engines.torch.splitter.unknown import Unknown, known
 from splitfl.models.auto import AutoModel
 
@@ -34,6 +35,8 @@ SAMPLE_SIDE = 64
 # Beams and penalties choose among far fewer of the likeliest tokens than this.
 _SEARCHED_TOKENS = 64
 Given = dict[str, Tensor]
+# These stay on the host, which would otherwise wait for the device to read them.
+ON_HOST = (STARTS, EXTENTS)
 
 
 class Objective:
@@ -55,9 +58,9 @@ class Objective:
         return {IDS: ids, EXTENTS: extents} | _targets(np.arange(SAMPLE_ROWS) % 2)
 
     def arguments(self, model: Any, given: Given, device: torch.device) -> dict[str, Any]:
-        mask = _mask(given[EXTENTS])
+        mask = _mask(given[EXTENTS], device)
         segments = {SEGMENTS: given[SEGMENTS].long()} if SEGMENTS in given else {}
-        found = {IDS: _ids(given, mask), "attention_mask": mask} | segments | _no_cache(model)
+        found = {IDS: _ids(given, mask.shape, device), "attention_mask": mask} | segments | _no_cache(model)
         if getattr(model.config, "is_encoder_decoder", False) and LABELS not in given:  # It stops before the decoder.
             found["decoder_input_ids"] = Unknown((len(mask), 1), torch.long, device, LABELS)
         return found
@@ -110,9 +113,9 @@ class NextToken(Objective):
 
     def arguments(self, model: Any, given: Given, device: torch.device) -> dict[str, Any]:
         starts = given[STARTS]
-        found = {IDS: _ids(given, starts), "use_cache": False}
+        found = {IDS: _ids(given, starts.shape, device), "use_cache": False}
         if starts[:, 1:].any():  # transformers finds packed documents by their positions, where there is no mask.
-            found["position_ids"] = torch.from_numpy(sequence.positions(starts.numpy(force=True))).long().to(device)
+            found["position_ids"] = to_device(sequence.positions(starts.numpy()), device).long()
         else:
             found["attention_mask"] = torch.ones(starts.shape, dtype=torch.long, device=device)
         if LABELS in given and getattr(model.config.get_text_config(), "output_router_logits", False):
@@ -151,7 +154,7 @@ class Detecting(Seeing):
         return found | {LABELS: np.zeros((SAMPLE_ROWS, 1), np.int64), BOXES: boxes}
 
     def arguments(self, model: Any, given: Given, device: torch.device) -> dict[str, Any]:
-        found = super().arguments(model, given, device) | {"pixel_mask": _mask(given[EXTENTS])}
+        found = super().arguments(model, given, device) | {"pixel_mask": _mask(given[EXTENTS], device)}
         if LABELS in given:
             rows = zip(given[LABELS].long(), given[BOXES], given[LABELS] != NO_LABEL, strict=True)
             found[LABELS] = [{"class_labels": labels[real], "boxes": boxes[real]} for labels, boxes, real in rows]
@@ -192,17 +195,17 @@ def _targets(labels: np.ndarray) -> Tensors:
     return {LABELS: labels, WEIGHTS: np.ones(labels.shape, np.float32)}
 
 
-def _ids(given: Given, like: Tensor) -> Tensor:
-    return given[IDS].long() if IDS in given else Unknown(like.shape, torch.long, like.device, IDS)
+def _ids(given: Given, shape: torch.Size, device: torch.device) -> Tensor:
+    return given[IDS].long() if IDS in given else Unknown(shape, torch.long, device, IDS)
 
 
-def _mask(extents: Tensor) -> Tensor:
+def _mask(extents: Tensor, device: torch.device) -> Tensor:
     """1 where there is no padding."""
     rank = extents.shape[1] // 2
-    mask = torch.zeros(len(extents), *extents[0, rank:].tolist(), dtype=torch.long, device=extents.device)
+    mask = np.zeros((len(extents), *extents[0, rank:].tolist()), np.uint8)
     for row, sizes in zip(mask, extents[:, :rank].tolist(), strict=True):
         row[tuple(map(slice, sizes))] = 1
-    return mask
+    return to_device(mask, device).long()
 
 
 def _no_cache(model: Any) -> dict[str, Any]:

@@ -1,0 +1,101 @@
+"""Training on the device gives what it gives on a CPU, and the same bits when a step is replayed."""
+
+import functools
+
+import pytest
+
+from splitfl.job.load import build
+from splitfl.tasks import registry
+from tests.gpu.jobs import BUILDERS, LORA, everywhere, job_named, on_gpu
+from tests.support.jobs import assert_same_run, train
+from tests.support.stages import Probe
+
+# transformers matches a detector's boxes to the objects on the host, and checks them there.
+JOBS = [pytest.param(name, marks=[pytest.mark.waits(12)] if name == "detection" else []) for name in BUILDERS]
+TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    return functools.cache(lambda name: job_named(name, tmp_path_factory.mktemp("job")))
+
+
+@pytest.fixture(scope="module")
+def on_a_cpu(jobs, tmp_path_factory):
+    return functools.cache(lambda name: train(jobs(name), tmp_path_factory.mktemp("cpu")))
+
+
+def test_every_task_that_runs_on_a_device_has_a_job(jobs):
+    found = {registry.task_of(registry.described(build(jobs(name)))).name for name in BUILDERS}
+    assert found == set(registry.tasks()) - {"scorecard"}
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_trains_as_on_a_cpu(jobs, on_a_cpu, tmp_path, name, precision):
+    scale = everywhere(loss_scale={"initial": 16}) if precision == "fp16" else {}
+    run, expected = train(jobs(name) | on_gpu(precision) | scale, tmp_path), on_a_cpu(name)
+    steps = slice(None) if precision == "fp32" else slice(1)
+    tolerance = TOLERANCES[precision]
+    assert run.losses[steps] == pytest.approx(expected.losses[steps], rel=tolerance, abs=tolerance / 10)
+    # In 16 bits, some other tokens are drawn, and other boxes matched.
+    leeway = 0.3 if name in ("grpo", "detection") and precision != "fp32" else 5 * tolerance
+    assert run.column("grad_norm")[steps] == pytest.approx(expected.column("grad_norm")[steps], rel=leeway)
+    if precision == "fp32":
+        assert run.column("loss", "eval") == pytest.approx(expected.column("loss", "eval"), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {}),
+        ("pangu", {"model.dropout": 0.1} | everywhere(recompute=True)),
+        ("mistral, lora", {"lora.dropout": 0.1, "wire.activations": "q4", "wire.gradients": "entropy:3"}),
+        ("text-classification", {"model.dropout": 0.1}),
+        ("own model", {}),
+        ("grpo", {}),
+    ],
+)
+def test_a_resumed_run_has_the_bits_of_one_that_never_stopped(jobs, tmp_path, name, settings):
+    job = jobs(name) | on_gpu("bf16") | settings | {"train.eval_every": 1}
+    train(job | {"train.steps": 1}, tmp_path / "resumed")
+    assert_same_run(train(job, tmp_path / "resumed"), train(job, tmp_path / "straight"))
+
+
+@pytest.mark.parametrize("kind", ["int8", pytest.param("nf4", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_quantised_weights_train_as_on_a_cpu(jobs, tmp_path, name, kind):
+    job = jobs(name) | LORA | everywhere(frozen_precision=kind)
+    run, expected = train(job | on_gpu(), tmp_path / "gpu"), train(job, tmp_path / "cpu")
+    assert run.losses == pytest.approx(expected.losses, rel=1e-3)
+    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=2e-2)
+    assert train(job | on_gpu("bf16"), tmp_path / "bf16").losses == pytest.approx(expected.losses, rel=3e-2)
+
+
+@pytest.mark.parametrize("codec", ["raw", "fp16"])
+def test_each_party_has_its_own_loss_scale(jobs, on_a_cpu, tmp_path, codec):
+    scales = {"parties.backbone.loss_scale.initial": 8, "parties.head.loss_scale.initial": 64}
+    run = train(jobs("llama") | on_gpu() | scales | {"wire.gradients": codec}, tmp_path)
+    assert run.column("grad_norm") == pytest.approx(on_a_cpu("llama").column("grad_norm"), rel=1e-3)
+
+
+@pytest.mark.parametrize("codec", ["raw", "q8"])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_an_overflow_skips_the_step_and_lowers_only_the_scale_where_it_arose(jobs, tmp_path, monkeypatch, phase, codec):
+    probe = Probe(monkeypatch, {2: ("backbone", phase)})
+    job = jobs("llama") | {"train.steps": 3, "wire.activations": codec, "wire.gradients": codec}
+    run = train(job | on_gpu() | everywhere(loss_scale={"initial": 16}), tmp_path)
+    assert set(probe.fired) == {2} and run.column("skipped") == [False, True, False]
+    assert run.column("loss_scale")[-1] == {"embedding": 16, "backbone": 8, "head": 16}
+
+
+@pytest.mark.parametrize(
+    "defence", [{"privacy.activations": {"clip": 3, "noise": 0}}, {"privacy.gradients": {"clip": 0.1, "noise": 0}}]
+)
+def test_a_defence_works_as_on_a_cpu(jobs, on_a_cpu, tmp_path, defence):
+    run, expected = (
+        train(jobs("llama") | on_gpu() | defence, tmp_path / "gpu"),
+        train(jobs("llama") | defence, tmp_path / "cpu"),
+    )
+    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-3)
+    assert run.column("grad_norm") != pytest.approx(on_a_cpu("llama").column("grad_norm"), rel=1e-2)
