@@ -1,6 +1,7 @@
 """The provider's service and its upkeep, and a tenant's commands for its jobs there."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Annotated
 
 import typer
 
+from splitfl.cli.failure import failure
 from splitfl.cli.options import AsJson, Days, Files, Kit, Metrics, Run
 from splitfl.cli.signals import stoppable
-from splitfl.core import prometheus
-from splitfl.core.errors import InputError
+from splitfl.core import hub, prometheus
+from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.sizes import size_text
 from splitfl.job.attestation import Requirements
 from splitfl.job.load import build, read_layers
 from splitfl.job.schema import NodeConfig, Timeouts
+from splitfl.launch.rank_launcher import exit_status
 from splitfl.planning.settling import draft
+from splitfl.provider import failures
 from splitfl.provider import jobs as records
 from splitfl.provider import policy as policies
 from splitfl.provider.tenants import Tenants
@@ -64,6 +68,21 @@ def run(
 
     with prometheus.serving(metrics, "--metrics"):
         service.serve(listen, out, policies.read(policy), stoppable(quiet=True).stop, is_attested)
+
+
+@provider.command(hidden=True, context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
+def host(context: typer.Context, report: Path) -> None:
+    """Run the command that follows as a backbone of the service, and write to REPORT why it has failed."""
+    show = failure.outlet
+
+    def show_and_report(error: SplitflError) -> None:
+        show(error)
+        failures.write_report(report, error)
+        if isinstance(error, hub.Outage):  # To the owners it must look like a crash, which they wait out.
+            os._exit(exit_status(error.status))
+
+    failure.outlet = show_and_report
+    context.find_root().command.main(context.args, prog_name="splitfl")
 
 
 @app.command()

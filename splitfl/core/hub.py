@@ -1,11 +1,16 @@
 """Folders that are either on this machine or on the Hugging Face hub."""
 
+import errno
 import functools
 import re
 from pathlib import Path
 
-from splitfl.core.errors import InputError, RunError
+from splitfl.core.errors import InputError, RunError, write_error
 from splitfl.core.failures import is_permanent
+
+
+class Outage(RunError):
+    """The hub cannot be reached, and the cache lacks a file."""
 
 
 def assets_folder() -> Path:
@@ -37,9 +42,13 @@ def folder(name: str, patterns: list[str], key: str, revision: str | None = None
             raise InputError(
                 f"{key}: {name} is not a folder here, and the hub did not give it: {causes:.1500}"
             ) from None
+        failure = error
     try:
         return Path(download(local_files_only=True))
     except OSError:
-        raise RunError(
-            f"{key}: {name} is not a folder here or in the cache, and the hub cannot be reached: {causes:.1500}"
+        if isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise write_error(f"{name} into the hub's cache", failure) from None
+        raise Outage(
+            f"{key}: {name} is not a folder here or in the cache, and the hub cannot be reached: {causes:.1500}",
+            public="a download has failed, since the Hugging Face Hub cannot be reached; try again later",
         ) from None

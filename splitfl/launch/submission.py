@@ -81,6 +81,8 @@ def _hand_over(client: ProviderClient, config: Config, run: Path, run_id: str) -
     digests = model_digests.of_run(config, run, bool(run_id)) if is_attested else None
     job = client.submit(job_fingerprint(config), config, topology.at_site(PROVIDER), run_id, digests)
     lines = [f"The provider has taken the job {job.name}."]
+    if job.reason:
+        lines.append(f"Note that {job.reason}.")
     if is_attested and not run_id:
         lines.append(f"Only {run / job_key.FILE} opens it: back that file up, and keep it from the provider.")
     if topology.owners:

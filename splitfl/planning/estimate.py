@@ -42,6 +42,8 @@ class PartyEstimate:
     frozen_on_disk: int
     # To generate, with a full KV cache.
     serving_memory: int
+    # What loading or saving its largest tensor takes, which is on the host whatever the device.
+    loading: int
     # In one step.
     flops: float
 
@@ -178,6 +180,7 @@ class _Slice:
             checkpoint=4 * trained * copies,
             frozen_on_disk=4 * (total - trained),
             serving_memory=heavy + 4 * total + loading + cache,
+            loading=loading,
             flops=2.0 * self._config.train.batch_size * self.sequences * self.tokens * routes * work * passes,
         )
 

@@ -1,6 +1,7 @@
 """`splitfl plan`: a job's estimate, the time of a step, and what to change if a party will not fit."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from splitfl.core.errors import InputError
@@ -28,25 +29,22 @@ def facts(config: Config, memory: int, link: LinkSpec | None, flops: float | Non
     too_large = {found.topology.role_of(name): name for name, party in found.parties.items() if party.memory > memory}
     plan["advice"] = [
         f"The {name} needs {size_text(found.parties[name].memory)}, and has {size_text(memory)}:"
-        f" {remedy(config, name, memory)}."
-        for name in too_large.values()
+        f" {remedy(config, role, memory, functools.partial(_most_memory, role))}."
+        for role, name in too_large.items()
     ]
     return plan
 
 
-def remedy(config: Config, name: str, memory: int, together: bool = False) -> str:
-    """The usual changes, the cheapest first, after which the parties of that one's role fit, each or `together`."""
+def remedy(config: Config, role: str, memory: int, needed: Callable[[Config], int]) -> str:
+    """The usual changes for that role, the cheapest first, after which what is `needed` is within `memory`.
 
-    def needed(job: Config) -> int:
-        found = estimate(job)
-        own = [party.memory for other, party in found.parties.items() if role_of(other) == role]
-        return sum(own) if together else max(own)
-
-    role, tried = str(role_of(name)), dict[str, Any]()
+    `needed` raises `InputError` for a job that is ruled out.
+    """
+    tried: Settings = {}
     need = needed(config)
     for change in _changes(config, role):
         try:
-            less = needed(override(config, tried | change))
+            less = needed(_changed(config, role, tried | change))
         except InputError:
             continue
         if less < 0.9 * need or less <= memory:
@@ -73,6 +71,21 @@ def describe(plan: dict[str, Any]) -> str:
     if "seconds_per_step" in plan:
         lines.append(f"It takes about {plan['seconds_per_step']:.3g} s, and is limited by {plan['limited_by']}.")
     return "\n".join(lines + plan["advice"])
+
+
+def _most_memory(role: str, config: Config) -> int:
+    return max(party.memory for name, party in estimate(config).parties.items() if role_of(name) == role)
+
+
+def _changed(config: Config, role: str, changes: Settings) -> Config:
+    """A party's own settings would hide those of its role, and the provider gives each backbone its own."""
+    own = {
+        f"parties.{name}.{key.rpartition('.')[2]}": value
+        for name in config.parties.named
+        for key, value in changes.items()
+        if role_of(name) == role and key.startswith("parties.")
+    }
+    return override(config, changes | own)
 
 
 def _bytes_per_sum(found: Estimate) -> int:

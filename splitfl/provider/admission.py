@@ -8,10 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from splitfl.core.errors import InputError
-from splitfl.core.sizes import size_text
 from splitfl.job import defaults
 from splitfl.job.fingerprint import job_fingerprint, settings_in
 from splitfl.job.load import Settings, build, override
@@ -19,25 +16,15 @@ from splitfl.job.names import BACKBONE, PROVIDER
 from splitfl.job.schema import TRANSFORMERS, Config
 from splitfl.job.topology import topology_of
 from splitfl.models.adapter import Adapter
-from splitfl.planning import plan, settling
-from splitfl.planning.estimate import estimate, resolved
+from splitfl.planning import settling
+from splitfl.planning.estimate import resolved
+from splitfl.provider import devices, sizing
 from splitfl.provider.policy import Policy, Tenant
+from splitfl.provider.sizing import Needs
 from splitfl.transport.provider_client import ANY_MODEL, HUB_ID, REQUESTABLE, UNLISTED_FOLDER
 from splitfl.transport.wire import splitfl_pb2 as pb
 
-_TABULAR_MEMORY = 1 << 30
-
 log = logging.getLogger(__name__)
-
-
-class Needs(BaseModel, frozen=True):
-    """In bytes."""
-
-    memory: int
-    # To serve a checkpoint, and not to train.
-    serving_memory: int
-    disk: int
-    devices: int
 
 
 def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Config, Needs]:
@@ -49,31 +36,9 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
 
 def needs_of(config: Config, asked: str, policy: Policy, tenant: Tenant) -> Needs:
     """`asked` is the tenant's name for the model."""
-    backbones, ranks = topology_of(config).at_site(PROVIDER), policy.runner.ranks
-    devices = len(backbones) * ranks if policy.gpus else 0
-    if config.model.is_custom or config.model.is_tabular:
-        memory = policy.code.get(str(config.model.family), _TABULAR_MEMORY) * len(backbones)
-        needs, sized = Needs(memory=memory, serving_memory=memory, disk=memory, devices=devices), None
-    else:
-        sized = _resolved(config, asked)
-        parties = [estimate(sized).parties[backbones[0]]] * len(backbones)
-        # The best checkpoint and the one being written come on top.
-        kept = config.train.keep_checkpoints + 2
-        needs = Needs(
-            memory=sum(party.memory + (ranks - 1) * party.baseline for party in parties),
-            serving_memory=sum(party.serving_memory + (ranks - 1) * party.baseline for party in parties),
-            disk=sum(kept * party.checkpoint + party.frozen_on_disk for party in parties),
-            devices=devices,
-        )
-    room = min(filter(None, (tenant.memory, policy.overall.memory)), default=needs.memory)
-    if needs.memory > room:
-        advice = f"; {plan.remedy(sized, backbones[0], room, together=True)}" if sized else ""
-        raise InputError(
-            f"the job needs {size_text(needs.memory)} of memory, and the limit is {size_text(room)}{advice}"
-        )
-    if policy.gpus and devices > len(policy.gpus) and policy.runner.kind != "kubernetes":
-        raise InputError(f"the job needs {devices} devices, and there are {len(policy.gpus)}; lower model.backbones")
-    return needs
+    if not (config.model.is_custom or config.model.is_tabular):
+        config = _resolved(config, asked)
+    return sizing.checked_needs(config, policy, tenant)
 
 
 def check_base(config: Config, asked: str, tenant: Tenant) -> None:
@@ -133,12 +98,20 @@ def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
         raise InputError("the policy allows only its pretrained models")
     local = _pretrained(submission, tenant) | {f"timeouts.{key}": value for key, value in policy.timeouts}
     forced = policy.backbone | {"device": "gpu" if policy.gpus else "cpu"}
+    unless_requested = {}
     if policy.runner.kind == "torchrun":
-        forced["engine"] = "torch"
-    for name in topology_of(config).at_site(PROVIDER):
-        own_settings = _requested_settings(submission, name) | forced
+        forced.pop("engine", None)
+        unless_requested["engine"] = "torch"
+    backbones = topology_of(config).at_site(PROVIDER)
+    for name in backbones:
+        own_settings = unless_requested | _requested_settings(submission, name) | forced
         local |= {f"parties.{name}.{key}": value for key, value in own_settings.items()}
-    return _with_engines(override(config, local), local)
+    config = override(config, local)
+    likely = _with_engines(config, local)
+    changes: Settings = {}
+    for name in backbones:
+        changes |= devices.engine_change(likely, name, policy)
+    return _with_engines(override(config, changes), local | changes) if changes else likely
 
 
 def _with_engines(config: Config, stated: Settings) -> Config:

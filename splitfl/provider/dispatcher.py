@@ -17,9 +17,11 @@ from splitfl.core.sizes import size_text
 from splitfl.job.names import OWNER_NAME, PROVIDER
 from splitfl.job.topology import topology_of
 from splitfl.launch.child import Restarts
+from splitfl.provider import capacity, devices, failures
+from splitfl.provider.failures import Action
 from splitfl.provider.jobs import Job, State
 from splitfl.provider.policy import Policy
-from splitfl.provider.runners import Runner
+from splitfl.provider.runners import Runner, RunnerError, memory_limit
 from splitfl.provider.sealed_storage import SealedStorage
 from splitfl.provider.storage import Storage
 from splitfl.provider.worker import Worker, remove_leftovers
@@ -28,11 +30,11 @@ from splitfl.transport.provider_client import UNLISTED_FOLDER
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 # For each tenant.
-MAX_KEPT_JOBS, MAX_WORKERS = 1000, 64
+MAX_WORKERS = 64
 _SAVE_SECONDS = 5.0
+# Between two starts, while the hub or the cluster is out.
+_RETRY_SECONDS = 15.0
 _STATES = ("idle", "waiting", "running", "serving", "stopped", "ended", "failed")
-# A job is ended past twice its plan and this much more.
-_SPARE_MEMORY = 512 << 20
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ class Dispatcher:
         backbones, owners = list(topology.at_site(PROVIDER)), list(topology.owners)
         job = Job(tenant=tenant, name=name, submission=text, needs=needs, backbones=backbones, owners=owners)
         with self._lock:
-            self._check_disk(job)
+            capacity.check_disk(job, self._jobs.values(), self._policy, self._storage.out)
             if earlier := self._jobs.get(job.id):
                 self._check_same_run(earlier, job, run_id)
                 worker = self._workers.get((job.id, ""))
@@ -86,7 +88,9 @@ class Dispatcher:
                 worker.job = job
             self._jobs[job.id] = job
             log.info("%s: submitted.", job.id)
-            return self._describe(job)
+            told = self._describe(job)
+        told.reason = devices.substitution(submission, config)
+        return told
 
     def unlock(self, job_id: str, key: bytes, is_submitted: bool) -> None:
         """Of a sealed job, nothing but its usage and its state is known until an owner brings its key."""
@@ -168,7 +172,7 @@ class Dispatcher:
             self._ticked = now
             saves = now - self._saved > _SAVE_SECONDS
             for worker in list(self._workers.values()):
-                if worker.running:
+                if worker.is_running:
                     worker.job.seconds += now - before
                 try:
                     if worker.job.tenant not in tenants:
@@ -191,7 +195,10 @@ class Dispatcher:
         """Without a save, so that the owners wait for the service and do not stop."""
         with self._lock:
             for worker in self._workers.values():
-                worker.end()
+                try:
+                    worker.end()
+                except RunnerError as error:  # The service ends it when it starts again.
+                    log.warning("%s: %s", worker.job.id, error)
                 self._save(worker.job)
             self._save_again()
 
@@ -226,8 +233,8 @@ class Dispatcher:
     def _state(self, job: Job, session: str = "") -> tuple[str, str]:
         """And the reason for it."""
         if worker := self._workers.get((job.id, session)):
-            return ("running", "") if worker.running else ("waiting", worker.reason)
-        sessions = [worker for worker in self._of(job) if worker.running]
+            return ("running", "") if worker.is_running else ("waiting", worker.reason)
+        sessions = [worker for worker in self._of(job) if worker.is_running]
         if sessions and not session:
             return "serving", f"{len(sessions)} sessions"
         return "idle" if job.state == "open" else job.state, job.reason
@@ -261,90 +268,89 @@ class Dispatcher:
                 f"the job {job.id} was started with model.backbones = {len(earlier.backbones)}; restore that value"
             )
 
-    def _check_disk(self, job: Job) -> None:
-        others = [other for other in self._jobs.values() if other.id != job.id]
-        own = [other for other in others if other.tenant == job.tenant]
-        if len(own) >= MAX_KEPT_JOBS:
-            raise InputError(f"{job.tenant} has the limit of {MAX_KEPT_JOBS:,} jobs; delete some")
-        for limit, counted in ((self._policy.tenant(job.tenant).disk, own), (self._policy.limits.disk, others)):
-            if not limit:
-                continue
-            used = sum(one.reserved_disk(self._storage.out) for one in counted)
-            if used + job.needs.disk > limit:
-                raise InputError(
-                    f"the job needs {size_text(job.needs.disk)} of disk, and {size_text(max(0, limit - used))} are left"
-                    " within the limit; delete a job, or lower train.keep_checkpoints"
-                )
-
     def _start_if_there_is_room(self, worker: Worker, now: float) -> None:
         if now - worker.demanded > self._policy.idle_seconds:
             self._end(worker)
             return
-        job = worker.job
-        running = [other for other in self._workers.values() if other.running]
-        free = [gpu for gpu in self._policy.gpus if not any(gpu in other.gpus for other in running)]
-        if obstacle := self._obstacle(worker, running, len(free)):
+        if now < worker.not_before:
+            return
+        job, running = worker.job, [other for other in self._workers.values() if other.running]
+        if obstacle := capacity.obstacle(worker, running, self._policy):
             worker.reason = obstacle
             return
         try:
-            worker.start(self._storage.config_of(job), self._runner, self._storage, free[: job.needs.devices])
-            if not worker.session:
-                job.has_a_place = True
-            self._save(job)
-            log.info("%s: %s.", job.id, "serving a session" if worker.session else "started")
+            config = self._storage.config_of(job)
         except InputError as error:
             self._fail(worker, str(error))
+            return
+        try:
+            worker.start(config, self._runner, self._storage, capacity.free_gpus(job, running, self._policy))
         except (SplitflError, OSError) as error:
             log.warning("%s: %s", job.id, error)
-            self._crashed(worker, "it could not be started")
-
-    def _obstacle(self, worker: Worker, running: Sequence[Worker], free_gpus: int) -> str | None:
-        tenant, policy = worker.job.tenant, self._policy
-        own = [other for other in running if other.job.tenant == tenant]
-        for whose, limits, others in ((tenant, policy.tenant(tenant), own), ("the provider", policy.overall, running)):
-            if limits.jobs and len(others) >= limits.jobs:
-                return f"{whose} has its limit of {limits.jobs} jobs running"
-            if limits.memory and others:
-                left = max(0, limits.memory - sum(one.memory for one in others))
-                if worker.memory > left:
-                    return f"it needs {size_text(worker.memory)} of memory, and {whose} has {size_text(left)} free"
-        is_short = worker.job.needs.devices > free_gpus and policy.runner.kind != "kubernetes"
-        return "the provider's devices are in use" if is_short else None
+            if isinstance(error, RunnerError):
+                self._postpone(worker, error.for_peers("it cannot be started yet"))
+            else:
+                self._crashed(worker, "its backbone could not be started")
+            return
+        if not worker.session:
+            job.has_a_place = True
+        self._save(job)
+        log.info("%s: %s.", job.id, "serving a session" if worker.session else "started")
 
     def _watch(self, worker: Worker, now: float) -> None:
         assert worker.running
         status, policy = worker.running.status(), self._policy
+        worker.reason = worker.running.obstacle() or ""
+        if worker.reason:  # A wait for a node or an image may take any time.
+            worker.started = now
         if worker.links:
             worker.linked = now
         # One that has never had a link may still be starting.
         unwanted = now - (worker.linked or worker.demanded) > policy.idle_seconds
+        memory = max(worker.memory, worker.host_memory)
         if status == 0:
             self._end(worker)
             if not worker.session and worker.job.state == "open":
                 self._close(worker.job, "ended")
-        elif status == InputError.status:
+        elif worker.running.exceeds(memory_limit(memory)):
             self._fail(
-                worker, f"it ended with an error; the owner's output, or else {self._storage.log_name}, says which"
+                worker,
+                f"it took more than twice the {size_text(worker.host_memory)} of memory that it was admitted with;"
+                " raise train.micro_batches, or lower train.batch_size",
             )
         elif status:
-            self._crashed(worker, f"it ended with status {status}")
-        elif worker.running.memory() > 2 * worker.memory + _SPARE_MEMORY:
-            self._fail(
-                worker, f"it took more than twice the {size_text(worker.memory)} of memory that it was admitted with"
-            )
+            self._after_failure(worker, status)
         elif unwanted or (not worker.linked and now - worker.started > policy.timeouts.wait):
             self._end(worker)
 
+    def _after_failure(self, worker: Worker, status: int) -> None:
+        action, reason = failures.verdict(status, worker.reports(), self._storage.log_advice)
+        if action is Action.WAIT:
+            self._postpone(worker, reason)
+        elif action is Action.RESTART:
+            self._crashed(worker, reason)
+        else:
+            self._fail(worker, reason)
+
     def _crashed(self, worker: Worker, how: str) -> None:
-        """It keeps its place, ahead of the jobs that wait."""
         if not worker.restarts.allow(f"{worker.job.id}: {how}"):
-            self._fail(worker, f"{how}, after {worker.restarts.limit} restarts")
+            self._fail(worker, f"{how}, after {worker.restarts.limit} restarts; {self._storage.log_advice}")
             return
-        worker.end()
-        successor = worker.successor()
-        self._workers[worker.job.id, worker.session] = successor
+        successor = self._replace(worker)
         if worker.running:
             self._start_if_there_is_room(successor, time.monotonic())
+
+    def _postpone(self, worker: Worker, reason: str) -> None:
+        """It costs no restart. Meanwhile, other jobs may have its memory and its GPUs."""
+        log.warning("%s waits: %s.", worker.job.id, reason)
+        successor = self._replace(worker)
+        successor.reason, successor.not_before = reason, time.monotonic() + _RETRY_SECONDS
+
+    def _replace(self, worker: Worker) -> Worker:
+        """Its successor keeps its place, ahead of the jobs that wait."""
+        worker.end()
+        successor = self._workers[worker.job.id, worker.session] = worker.successor()
+        return successor
 
     def _fail(self, worker: Worker, reason: str) -> None:
         self._end(worker)

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from splitfl.core import files
 from splitfl.core.errors import reason
-from splitfl.provider.admission import Needs
+from splitfl.provider.sizing import Needs
 from splitfl.runs.checkpoints import migrations
 from splitfl.transport.wire import splitfl_pb2 as pb
 

@@ -1,7 +1,7 @@
 """What a provider allows: its tenants, their models and limits, its devices, and where jobs run."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, get_args
 
 import psutil
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, JsonValue, ValidationError, model_validator
@@ -14,6 +14,8 @@ from splitfl.transport.provider_client import ANY_MODEL
 
 # Without TLS there is one tenant: whoever can reach the port, on this machine.
 LOCAL_TENANT = "local"
+Engine = Literal["torch", "mindspore", "tensorflow"]
+_OWN_POD_FIELDS = {"containers", "volumes", "securityContext", "restartPolicy", "automountServiceAccountToken"}
 
 
 def _as_mapping(value: Any) -> Any:
@@ -32,6 +34,18 @@ def _backbone_settings(value: dict[str, Any]) -> dict[str, Any]:
     if odd := value.keys() - {"engine", "precision", "recompute", "reduce", "threads", "max_cut_bytes"}:
         raise ValueError(f"cannot set {min(odd)}")
     PartyConfig.model_validate(value)
+    return value
+
+
+def _within_volume(value: str) -> str:
+    if PurePosixPath(value).is_absolute() or ".." in PurePosixPath(value).parts:
+        raise ValueError("should be a path from the volume's root, such as provider, or . for the root itself")
+    return value
+
+
+def _pod_fields(value: dict[str, Any]) -> dict[str, Any]:
+    if odd := value.keys() & _OWN_POD_FIELDS:
+        raise ValueError(f"cannot set {min(odd)}, which the service sets")
     return value
 
 
@@ -62,6 +76,12 @@ class Runner(Section):
     image: str | None = None
     claim: str | None = None
     namespace: str = "default"
+    # Where --out lies in that volume. By default, where it lies under its mount point.
+    sub_path: Annotated[str, AfterValidator(_within_volume)] | None = None
+    # Its keys become variables in each pod, such as HF_TOKEN.
+    secret: str | None = None
+    # More fields of each pod's spec, such as nodeSelector.
+    pod: Annotated[dict[str, JsonValue], AfterValidator(_pod_fields)] = {}
 
     @model_validator(mode="after")
     def _check(self) -> "Runner":
@@ -81,6 +101,10 @@ class Policy(Section):
     code: dict[str, ByteSize] = {}
     export: bool = True
     devices: Annotated[list[Annotated[str, AnyCase, AfterValidator(_device)]], Field(min_length=1)] = ["cpu"]
+    # Of every GPU, or by device. By default, the service asks this machine's.
+    gpu_memory: ByteSize | dict[str, ByteSize] | None = None
+    # Those that can use the devices.
+    engines: Annotated[list[Annotated[Engine, AnyCase]], Field(min_length=1)] | None = None
     limits: Limits = Limits()
     backbone: Annotated[dict[str, JsonValue], AfterValidator(_backbone_settings)] = {}
     runner: Runner = Runner()
@@ -88,6 +112,19 @@ class Policy(Section):
     # A job's processes are ended once no owner has been linked to them for this many seconds.
     idle_seconds: Positive = 30.0
     max_restarts: Count = MAX_RESTARTS
+
+    @model_validator(mode="after")
+    def _check(self) -> "Policy":
+        if self.gpus and self.runner.kind == "kubernetes" and not self.gpu_memory:
+            raise ValueError("gpu_memory: the service cannot see a cluster's GPUs, so give one's memory, such as 80GiB")
+        if isinstance(self.gpu_memory, dict) and self.gpu_memory.keys() != {f"gpu:{gpu}" for gpu in self.gpus}:
+            raise ValueError("gpu_memory: should be one size, or a size for each GPU in devices")
+        if self.runner.kind == "torchrun" and self.allowed_engines != ["torch"]:
+            raise ValueError("engines: torchrun runs only torch")
+        forced = str(self.backbone.get("engine", "")).lower()
+        if forced and forced not in self.allowed_engines and self.runner.kind != "torchrun":
+            raise ValueError(f"backbone.engine: set it to {self.allowed_engines[0]}, or list {forced} in engines")
+        return self
 
     def tenant(self, name: str) -> Tenant:
         own = self.tenants.get(name) or Tenant()
@@ -97,6 +134,17 @@ class Policy(Section):
     @property
     def gpus(self) -> list[str]:
         return [device.removeprefix("gpu:") for device in dict.fromkeys(self.devices) if device != "cpu"]
+
+    def memory_of(self, gpu: str) -> int:
+        """Of one of `gpus`, once the service has started."""
+        return self.gpu_memory[f"gpu:{gpu}"] if isinstance(self.gpu_memory, dict) else self.gpu_memory or 0
+
+    @property
+    def allowed_engines(self) -> list[str]:
+        """The builds of MindSpore and TensorFlow that splitfl installs cannot use a GPU."""
+        if self.engines:
+            return list(dict.fromkeys(self.engines))
+        return ["torch"] if self.gpus or self.runner.kind == "torchrun" else list(get_args(Engine))
 
     @property
     def overall(self) -> Limits:
@@ -116,11 +164,15 @@ def read(path: Path | None) -> Policy:
         said = problem["ctx"]["error"] if problem["type"] == "value_error" else problem["msg"]
         if problem["type"] == "extra_forbidden":
             said = "is no key of a policy"
-        raise InputError(f"{path}: {key:.200}: {said}; docs/provider.md lists the keys") from None
+        if problem["loc"][:1] == ("gpu_memory",):
+            key, said = "gpu_memory", "should be a size such as 80GiB, or a size for each GPU in devices"
+        where = f"{path}: {key:.200}" if key else path
+        raise InputError(f"{where}: {said}; docs/provider.md lists the keys") from None
 
 
 def _lowered(tree: Any) -> Any:
-    """Keys may be in any letter case, but for the names of models and of code."""
+    """Keys may be in any letter case, but for the names of models and of code, and Kubernetes' own."""
     if not isinstance(tree, dict):
         return tree
-    return {key.lower(): value if key.lower() in ("models", "code") else _lowered(value) for key, value in tree.items()}
+    kept = ("models", "code", "pod")
+    return {key.lower(): value if key.lower() in kept else _lowered(value) for key, value in tree.items()}

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
+from splitfl.core.errors import RunError
 from splitfl.core.vault import Vault
 from splitfl.launch.child import SPLITFL, Child, sharing_cores
 from splitfl.launch.control_socket import Kind
@@ -13,6 +14,15 @@ from splitfl.launch.ports import reserve_port
 
 # Where libraries keep their caches and their temporary files.
 _SCRATCH_VARIABLES = ("HOME", "TMPDIR", "XDG_CACHE_HOME", "HF_HOME")
+
+
+class RunnerError(RunError):
+    """The runner cannot do as asked just now, which is no fault of the job."""
+
+
+def memory_limit(planned: int) -> int:
+    """A job is ended past this."""
+    return 2 * planned + (512 << 20)
 
 
 class Task(NamedTuple):
@@ -26,6 +36,7 @@ class Task(NamedTuple):
     shared_folder: Path
     # For each backbone, the arguments of `splitfl`.
     commands: list[list[str]]
+    # Of the machine, and not of its GPUs.
     memory: int
     gpus: list[str]
     log: Path
@@ -40,8 +51,11 @@ class Running(Protocol):
     def status(self) -> int | None:
         """None while it runs. 0 once all have ended well, or else the status of one that has not."""
 
-    def memory(self) -> int:
-        """What it holds alone, or 0 where something else enforces the limit."""
+    def obstacle(self) -> str | None:
+        """Why its processes have not started, for the tenant, as of the last `status`."""
+
+    def exceeds(self, memory: int) -> bool:
+        """Whether it holds more than that much alone, or has been ended for passing the runner's own limit."""
 
     def stop(self) -> None:
         """Asks it to save and end."""
@@ -105,14 +119,17 @@ class _Children:
             return failures[0]
         return None if None in statuses else 0
 
-    def memory(self) -> int:
+    def obstacle(self) -> None:
+        return None
+
+    def exceeds(self, memory: int) -> bool:
         total = 0
         for child in self._children:
             for process in child.family():
                 with suppress(psutil.Error):
                     used = process.memory_info()
                     total += used.rss - getattr(used, "shared", 0)
-        return total
+        return total > memory
 
     def stop(self) -> None:
         self._children[0].stop()

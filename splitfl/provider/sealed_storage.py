@@ -22,9 +22,9 @@ from splitfl.job.schema import Config
 from splitfl.launch import model_digests
 from splitfl.privacy.attestation import guest
 from splitfl.provider import admission, jobs
-from splitfl.provider.admission import Needs
 from splitfl.provider.jobs import Job
 from splitfl.provider.policy import Policy
+from splitfl.provider.sizing import Needs
 from splitfl.provider.storage import Storage
 from splitfl.runs.checkpoints.record import MAX_RECORD_BYTES
 from splitfl.transport.provider_client import LOG
@@ -38,7 +38,7 @@ _MAX_LOG_BYTES = 1 << 18
 
 class SealedStorage(Storage):
     shares_weights = False
-    log_name = "splitfl jobs log"
+    log_advice = "read its log with splitfl jobs log"
 
     def __init__(self, out: Path, policy: Policy, memory: Path) -> None:
         super().__init__(out, policy)

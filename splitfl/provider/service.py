@@ -13,11 +13,11 @@ from typing import Any, cast
 import grpc
 from google.protobuf.message import DecodeError
 
-from splitfl.core import files, vault
+from splitfl.core import files, hub, vault
 from splitfl.core.errors import InputError, ProtocolError, RunError, reason
 from splitfl.job.names import OWNER_NAME, PROVIDER, SCHEDULER, owner_of, role_of
 from splitfl.job.schema import NodeConfig
-from splitfl.provider import confinement
+from splitfl.provider import confinement, devices, failures
 from splitfl.provider.attester import Attester
 from splitfl.provider.dispatcher import Closed, Dispatcher
 from splitfl.provider.jobs import Job
@@ -54,7 +54,7 @@ def serve(
         confinement.check_policy(policy)
     if not (policy.tenants or is_loopback(address)):
         raise InputError(f"others can reach {address}, so give -c a policy that names its tenants")
-    out = out.absolute()
+    out, policy = out.absolute(), devices.with_gpu_memory(policy)
     attester = Attester() if is_attested else None
     with files.claim(out), ExitStack() as stack:
         tenants, storage = Tenants(out), Storage(out, policy)
@@ -163,8 +163,10 @@ class _Service:
         except OSError as error:
             self._warn_once(f"Cannot write {error.filename}: {reason(error)}.")
             context.abort(grpc.StatusCode.ABORTED, f"it cannot write to its disk: {reason(error)}")
-        except RunError as error:  # The hub is down, so the model cannot be sized.
-            context.abort(grpc.StatusCode.ABORTED, f"{error!s:.1000}")
+        except RunError as error:  # The hub or the cluster is down. Their errors name the provider's addresses.
+            self._warn_once(f"Cannot answer {tenant}: {error}.")
+            told = error.for_peers("it has a fault of its own; try again later, or tell the provider")
+            context.abort(grpc.StatusCode.ABORTED, failures.HUB_OUTAGE if isinstance(error, hub.Outage) else told)
         finally:
             with self._lock:
                 self._calls.pop(context, None)

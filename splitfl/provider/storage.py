@@ -6,17 +6,17 @@ from pathlib import Path
 from splitfl.core.vault import Vault
 from splitfl.job.schema import Config
 from splitfl.provider import admission, jobs
-from splitfl.provider.admission import Needs
 from splitfl.provider.jobs import Job
 from splitfl.provider.policy import Policy
+from splitfl.provider.sizing import Needs
 from splitfl.transport.provider_client import LOG
 from splitfl.transport.wire import splitfl_pb2 as pb
 
 
 class Storage:
     shares_weights = True
-    # Where a tenant is told to look.
-    log_name = "the provider's log"
+    # How a tenant can learn what its job's backbones have printed.
+    log_advice = "give the provider the job's name, and ask what its log says"
 
     def __init__(self, out: Path, policy: Policy) -> None:
         # The disk, and the root of the folders that jobs' processes are given.

@@ -14,6 +14,7 @@ from splitfl.job.names import BACKBONE
 from splitfl.job.schema import Config, NodeConfig, Tls
 from splitfl.job.topology import topology_of
 from splitfl.launch.child import Restarts
+from splitfl.provider import failures
 from splitfl.provider.jobs import Job
 from splitfl.provider.runners import Runner, Running, Task
 from splitfl.provider.storage import Storage
@@ -31,16 +32,25 @@ class Worker:
     def __init__(self, job: Job, session: str, owners: Sequence[str], restarts: Restarts) -> None:
         self.job, self.session, self._owners = job, session, owners
         self.memory = job.needs.serving_memory if session else job.needs.memory
+        # On a GPU, most of that is not the machine's.
+        self.host_memory = job.needs.host_memory or self.memory
         self.running: Running | None = None
         self.gpus: list[str] = []
         self.restarts = restarts
         # Why it waits, if it has to.
         self.reason = ""
+        self.not_before = 0.0
         # When an owner last asked for it, when it was started, and when it last had a link.
         self.demanded, self.started, self.linked = time.monotonic(), 0.0, 0.0
         # Each ends one link.
         self.links: set[Callable[[], object]] = set()
         self._stack = ExitStack()
+        self._reports: list[Path] = []
+
+    @property
+    def is_running(self) -> bool:
+        """A pod that waits for a node or an image has been started, and is not running."""
+        return bool(self.running and not self.running.obstacle())
 
     def start(self, config: Config, runner: Runner, storage: Storage, gpus: list[str]) -> None:
         """Its ports take only a certificate that is made for this start, so nobody gets past the service to them."""
@@ -54,20 +64,27 @@ class Worker:
         write_private(folder, kit | {"site.yaml": yaml.safe_dump(site).encode()})
         self.identity = Identity(BACKBONE, NodeConfig(tls=tls), lambda _: job.backbones[0], is_internal=True)
         (out / SHARED_WEIGHTS).mkdir(exist_ok=True)
+        self._reports = [folder / f"{name}.error.json" for name in job.backbones]
         commands = [
-            [*self._command(job.folder(out)), "--role", BACKBONE, "--name", name, "-c", str(folder / "site.yaml")]
-            for name in job.backbones
+            ["provider", "host", str(report), *self._command(job.folder(out), name, folder / "site.yaml")]
+            for name, report in zip(job.backbones, self._reports, strict=True)
         ]
         vaults = [storage.vaults(job, name, read_only=bool(self.session)) for name in job.backbones]
         shared, log = out / SHARED_WEIGHTS, storage.log(job)
-        task = Task(label, job.folder(out), folder, shared, commands, self.memory, gpus, log, vaults)
+        task = Task(label, job.folder(out), folder, shared, commands, self.host_memory, gpus, log, vaults)
         self.running = runner.start(task)
         self.gpus = gpus
         self.started = time.monotonic()
 
+    def reports(self) -> list[failures.Report]:
+        """Of its backbones, once one has failed."""
+        return failures.read_reports(self._reports)
+
     def successor(self) -> "Worker":
-        """After a crash."""
-        return Worker(self.job, self.session, self._owners, self.restarts)
+        """After a crash or an outage."""
+        successor = Worker(self.job, self.session, self._owners, self.restarts)
+        successor.demanded = max(self.demanded, self.linked)
+        return successor
 
     def address(self, party: str) -> str | None:
         host = self.running and self.running.host()
@@ -80,10 +97,11 @@ class Worker:
             if self.running:
                 self.running.kill()
 
-    def _command(self, run: Path) -> list[str]:
+    def _command(self, run: Path, name: str, site: Path) -> list[str]:
+        party = ["--role", BACKBONE, "--name", name, "-c", str(site)]
         if not self.session:
-            return ["party", f"--out={run}"]
-        command = ["serve", str(run)]
+            return ["party", f"--out={run}", *party]
+        command = ["serve", str(run), *party]
         if self.job.owners:  # A session has only some of them.
             command += ["--set=owners=null", f"--set=owners={list(self._owners)}", "--set=federation.min_owners=null"]
         return command

@@ -281,7 +281,7 @@ def test_a_model_that_is_not_the_owners_is_refused(machine, pretrained, tmp_path
 
 
 def test_a_job_is_refused_a_gpu_that_is_not_confidential(machine, job, tmp_path, ports, monkeypatch):
-    provider = AttestedProvider(replace(machine, gpus=("off",)), tmp_path, ports, devices=["gpu:0"])
+    provider = AttestedProvider(replace(machine, gpus=("off",)), tmp_path, ports, devices=["gpu:0"], gpu_memory="1GiB")
     with provider.running(monkeypatch), pytest.raises(splitfl.InputError, match="confidential mode"):
         submit(provider, job | provider.job, tmp_path / "run")
 

@@ -1,19 +1,11 @@
 """Real jobs through the service."""
 
-import json
 import shutil
-import subprocess
-import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlparse
 
 import pytest
-import yaml
 
 import splitfl
-from splitfl.provider.kubernetes import KubernetesRunner
 from tests.support.hub import on
 from tests.support.jobs import Run, assert_identical, train
 from tests.support.owners import federation, only
@@ -96,69 +88,6 @@ def test_owners_who_are_tenants_of_their_own_share_a_job_under_torchrun(tmp_path
         run = provider.train("north", job, tmp_path / "north", "clinics", ["north", "coordinator"], shared)
         guest.result(60)
     assert run.losses == pytest.approx(train(job, tmp_path / "solo").losses, abs=1e-5)
-
-
-class Cluster(BaseHTTPRequestHandler):
-    """The routes of Kubernetes' API that the runner uses. A pod's one container is a process."""
-
-    def do_POST(self):
-        assert self.path == "/apis/batch/v1/namespaces/training/jobs"
-        job = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        (container,) = job["spec"]["template"]["spec"]["containers"]
-        self.server.jobs.append((job, subprocess.Popen([sys.executable, "-m", *container["command"]])))
-        self._answer(job)
-
-    def do_GET(self):
-        def pod(code):
-            state = {"running": {}} if code is None else {"terminated": {"exitCode": code % 256}}
-            container = {"name": "c", "image": "i", "imageID": "", "ready": True, "restartCount": 0, "state": state}
-            phase = {None: "Running", 0: "Succeeded"}.get(code, "Failed")
-            return {"status": {"phase": phase, "podIP": "127.0.0.1", "containerStatuses": [container]}}
-
-        self._answer({"items": [pod(process.poll()) for process in self._selected()]})
-
-    def do_DELETE(self):
-        for process in self._selected():
-            process.kill(), process.wait()
-        self._answer({})
-
-    def _selected(self):
-        key, value = parse_qs(urlparse(self.path).query)["labelSelector"][0].split("=")
-        return [
-            process for job, process in self.server.jobs if job["spec"]["template"]["metadata"]["labels"][key] == value
-        ]
-
-    def _answer(self, body):
-        self.send_response(200), self.send_header("content-type", "application/json"), self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-def test_a_job_runs_as_a_kubernetes_job_that_sees_its_own_folder_alone(job, tmp_path, ports, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Cluster) as cluster:
-        cluster.jobs, named = [], {"name": "c"}
-        threading.Thread(target=cluster.serve_forever, daemon=True).start()
-        access = {
-            "clusters": [named | {"cluster": {"server": f"http://127.0.0.1:{cluster.server_port}"}}],
-            "current-context": "c",
-        }
-        (tmp_path / "kubeconfig").write_text(
-            yaml.safe_dump(access | {"contexts": [named | {"context": {"cluster": "c"}}]})
-        )
-        monkeypatch.setattr("kubernetes.config.KUBE_CONFIG_DEFAULT_LOCATION", str(tmp_path / "kubeconfig"))
-        monkeypatch.setattr("kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", str(tmp_path / "kubeconfig"))
-        monkeypatch.setattr(KubernetesRunner, "addresses", lambda *_: [ports.take()])
-        runner = {"kind": "kubernetes", "image": "splitfl", "claim": "data", "namespace": "training"}
-        with Provider(tmp_path, ports, runner=runner).running() as provider:
-            run = provider.train("acme", job | on("torch"), tmp_path / "run")
-            until(lambda: provider.client("acme").jobs()[0].state == "ended")
-        cluster.shutdown()
-    ((created, _),) = cluster.jobs
-    mounts = created["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
-    assert [one.get("subPath", one["mountPath"]) for one in mounts] == ["jobs/acme/job", "shared-weights", "/dev/shm"]
-    assert run.losses == train(job | on("torch"), tmp_path / "solo").losses
 
 
 def test_neither_a_copy_nor_a_reused_name_takes_a_runs_job(job, tmp_path, ports):

@@ -8,8 +8,6 @@ import grpc
 import pytest
 
 from splitfl.core.errors import InputError, RunError
-from splitfl.job.fingerprint import job_fingerprint
-from splitfl.job.load import build
 from splitfl.job.schema import Service
 from splitfl.provider import jobs, policy, service
 from splitfl.provider.tenants import Tenants
@@ -17,64 +15,10 @@ from splitfl.transport import handshake, provision
 from splitfl.transport.grpc_common import SERVICE, options
 from splitfl.transport.provider_client import ProviderClient
 from splitfl.transport.wire import frames
-from splitfl.transport.wire import splitfl_pb2 as pb
 from tests.support.commands import command
 from tests.support.full_disk import FullDisk
-from tests.support.processes import Ports, until
-from tests.support.service import Provider
-
-
-class Pretend:
-    """A runner, and each of its starts, whose processes do nothing."""
-
-    def __init__(self, tasks, task=None):
-        self.tasks, self.task, self.ended, self.held = tasks, task, None, 0
-
-    def addresses(self, count, stack):
-        return [stack.enter_context(Ports()).take() for _ in range(count)]
-
-    def start(self, task):
-        self.tasks.append(Pretend(self.tasks, task))
-        return self.tasks[-1]
-
-    def host(self):
-        return None
-
-    def status(self):
-        return self.ended
-
-    def memory(self):
-        return self.held
-
-    def kill(self):
-        self.ended = -9
-
-
-@pytest.fixture
-def started(monkeypatch):
-    monkeypatch.setattr(service, "_runner", lambda *_: Pretend(tasks))
-    return (tasks := [])
-
-
-@pytest.fixture
-def provider(tmp_path, ports, started, request):
-    with Provider(tmp_path, ports, **getattr(request, "param", {})).running() as running:
-        yield running
-
-
-def submit(provider, tenant="acme", job="one", settings=None, fingerprint=None, **fields):
-    config = build(settings or {})
-    sent = {
-        "job": job,
-        "fingerprint": job_fingerprint(config) | (fingerprint or {}),
-        "model": config.model.pretrained,
-    } | fields
-    provider.client(tenant)._ask("Submit", pb.Submission(**sent), pb.Job)
-    return provider.client(tenant, job)
-
-
-def state(client):
-    return client._ask("Demand", pb.Call(job=client._service.job), pb.Job)
+from tests.support.processes import until
+from tests.support.service import state, submit
 
 
 def link(client, name, party="backbone"):
@@ -162,7 +106,7 @@ def test_a_revoked_tenant_loses_its_running_job_and_a_new_key_ends_the_old(provi
     [
         ({"limits": {"jobs": 1}}, "the provider has its limit of 1 jobs"),
         ({"tenants": {"acme": {"memory": "900MiB"}}}, "of memory, and acme has"),
-        ({"devices": ["gpu:3"]}, "devices are in use"),
+        ({"devices": ["gpu:3"], "gpu_memory": "1GiB"}, "devices are in use"),
     ],
     indirect=["provider"],
 )
@@ -201,7 +145,7 @@ def test_a_job_that_crashes_swells_or_is_abandoned_is_ended_alone(provider, star
     provider.client("globex", "one").delete()
     started[1].ended = 1
     until(lambda: client.jobs()[0].state == "failed")
-    with pytest.raises(InputError, match="has failed: it ended with status 1, after 1 restarts"):
+    with pytest.raises(InputError, match="has failed: its backbone ended with status 1, after 1 restarts; give the"):
         state(client)
     submit(provider).await_start()
     started[-1].held = 1 << 40
