@@ -26,6 +26,7 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: splitfl
@@ -33,10 +34,11 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+          # It never gives up: a download, a warm-up or an audit comes before the port opens, and may take hours.
           startupProbe:
             grpc: {port: 7410}
             periodSeconds: 2
-            failureThreshold: 60
+            failureThreshold: 1000000000
           # Patient: a framework that is compiling can keep the answer waiting.
           livenessProbe:
             grpc: {port: 7410}
