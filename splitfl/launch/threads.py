@@ -10,10 +10,11 @@ from typing import Any
 
 from splitfl.core import files
 from splitfl.core.control import Control
-from splitfl.core.errors import PeerError, SplitflError, exits_as_errors, full_disk_as_error
-from splitfl.job.names import SCHEDULER
+from splitfl.core.errors import InputError, PeerError, SplitflError, exits_as_errors, full_disk_as_error
+from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
+from splitfl.launch import control_socket
 from splitfl.launch.watchdog import TICK_SECONDS, Watchdog
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Mailbox
@@ -79,7 +80,7 @@ class Threads:
                 self._watchdog.forget(mailbox)
 
     def _announce(self, mailbox: Mailbox, error: Exception) -> None:
-        abort = pb.Abort(status=1, reason=f"the {mailbox.name} failed; its own output says why")
+        abort = pb.Abort(status=1, reason=self._without_details(mailbox.name, error))
         if isinstance(error, SplitflError):
             abort.status = error.status
             abort.reason = error.for_peers(abort.reason)
@@ -88,6 +89,16 @@ class Threads:
         # A party that only passes the news on leaves the latecomers to the scheduler.
         linger = 0.0 if isinstance(error, PeerError) and mailbox.name != SCHEDULER else _LINGER_SECONDS
         mailbox.announce_end(linger, until_answered=False, abort=abort)
+
+    def _without_details(self, name: str, error: Exception) -> str:
+        """What the peers are told of an error that is not public. An owner cannot see the provider's output."""
+        if name == SCHEDULER or self._topology.site_of(name) != PROVIDER or self._topology.by_columns:
+            return f"the {name} failed; its own output says why"
+        parent = control_socket.inherited()
+        if parent and parent.kind is control_socket.Kind.SEALED:
+            return f"the {name} failed at the provider; splitfl jobs log shows why"
+        trial = "check the job with splitfl simulate" if isinstance(error, InputError) else "try again"
+        return f"the {name} failed at the provider; {trial}, and if that does not help, ask the provider for the cause"
 
     def _start(self, name: str, main: Main, lock: ExitStack, opened: threading.Barrier) -> Future[Any]:
         """On a daemon thread, which an executor does not offer: a stop must not wait for a long start-up."""

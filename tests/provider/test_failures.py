@@ -152,3 +152,13 @@ def test_a_real_job_waits_out_a_hub_outage_that_begins_after_its_admission(
         server.is_down = False
         run = owner.result(120)
     assert run.losses == pytest.approx(train(job, tmp_path / "solo").losses, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_an_owner_is_not_sent_to_an_output_that_only_the_provider_sees(tmp_path, ports):
+    job = own_job(tmp_path, on("torch")) | {"parties.backbone.engine": "mindspore"}
+    with (
+        Provider(tmp_path, ports, code={job["model.family"]: "1GiB"}).running() as provider,
+        pytest.raises(PeerError, match="the backbone failed at the provider; check the job with splitfl simulate"),
+    ):
+        provider.train("acme", job, tmp_path / "run")
