@@ -14,7 +14,7 @@ from splitfl.core.errors import InputError, PeerError, SplitflError, exits_as_er
 from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.launch import control_socket
+from splitfl.launch import control_socket, out_of_memory
 from splitfl.launch.watchdog import TICK_SECONDS, Watchdog
 from splitfl.transport.link import Network
 from splitfl.transport.mailbox import Mailbox
@@ -71,7 +71,7 @@ class Threads:
             mailbox = Mailbox(endpoint, self._config, self._topology, self._abandoned)
             self._watchdog.watch(mailbox)
             try:
-                with exits_as_errors(f"the {name}"), full_disk_as_error():
+                with exits_as_errors(f"the {name}"), full_disk_as_error(), out_of_memory.as_error(name):
                     return main(mailbox, cleanup)
             except Exception as error:
                 self._announce(mailbox, error)

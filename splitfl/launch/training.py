@@ -18,7 +18,7 @@ from splitfl.job.names import PROVIDER, SCHEDULER
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import Config
 from splitfl.job.topology import topology_of
-from splitfl.launch import consent, cores, gate, preflight, ranks, submission, watching
+from splitfl.launch import consent, cores, gate, out_of_memory, preflight, ranks, submission, watching
 from splitfl.launch.ports import private_addresses
 from splitfl.launch.threads import Main, OnFailure, Threads
 from splitfl.reporting import links
@@ -97,10 +97,11 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         first = task.topology.copies_of(task.party.module)[0]
         advises = name == first or not (chosen.simulated or first in chosen.neighbours)
         own_gate, turn = gate.of(config, name, run, mailbox.poll), cores.turn_of(task, chosen.neighbours, run)
-        worker = Worker(task, build_stage, state, mailbox, control, advises, gate=own_gate, turn=turn)
         started = task.topology.nodes if chosen.simulated else chosen.neighbours or [name]
         permit = functools.partial(consent.require_measured, chosen.wired or config, started)
-        return PartyLoop(worker, extensions.for_party(worker, run, permit)).run()
+        worker = Worker(task, build_stage, state, mailbox, control, advises, gate=own_gate, turn=turn)
+        with out_of_memory.as_error(name, task.config):
+            return PartyLoop(worker, extensions.for_party(worker, run, permit)).run()
 
     return schedule if name == SCHEDULER else take_part
 

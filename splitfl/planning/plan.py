@@ -1,15 +1,13 @@
 """`splitfl plan`: a job's estimate, the time of a step, and what to change if a party will not fit."""
 
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
-from splitfl.core.errors import InputError
 from splitfl.core.sizes import size_text
-from splitfl.job.load import Settings, override
-from splitfl.job.names import BACKBONE, PROVIDER, role_of
-from splitfl.job.schema import MAX_BACKBONES, Config
+from splitfl.job.names import PROVIDER, role_of
+from splitfl.job.schema import Config
 from splitfl.planning.estimate import Estimate, estimate
+from splitfl.planning.remedies import remedy
 from splitfl.transport.slow_link import LinkSpec
 
 
@@ -35,25 +33,6 @@ def facts(config: Config, memory: int, link: LinkSpec | None, flops: float | Non
     return plan
 
 
-def remedy(config: Config, role: str, memory: int, needed: Callable[[Config], int]) -> str:
-    """The usual changes for that role, the cheapest first, after which what is `needed` is within `memory`.
-
-    `needed` raises `InputError` for a job that is ruled out.
-    """
-    tried: Settings = {}
-    need = needed(config)
-    for change in _changes(config, role):
-        try:
-            less = needed(_changed(config, role, tried | change))
-        except InputError:
-            continue
-        if less < 0.9 * need or less <= memory:
-            tried, need = tried | change, less
-        if need <= memory:
-            return "it fits with " + " ".join(f"--set {key}={str(value).lower()}" for key, value in tried.items())
-    return f"the usual changes bring that to {size_text(need)}, so take a smaller model, or a lower data.seq_length"
-
-
 def describe(plan: dict[str, Any]) -> str:
     width = max(map(len, plan["memory"]))
     lines = [f"{'party':{width}}  {'parameters':>14}  {'trained':>14}  {'peak memory':>11}  {'checkpoint':>10}"]
@@ -77,32 +56,9 @@ def _most_memory(role: str, config: Config) -> int:
     return max(party.memory for name, party in estimate(config).parties.items() if role_of(name) == role)
 
 
-def _changed(config: Config, role: str, changes: Settings) -> Config:
-    """A party's own settings would hide those of its role, and the provider gives each backbone its own."""
-    own = {
-        f"parties.{name}.{key.rpartition('.')[2]}": value
-        for name in config.parties.named
-        for key, value in changes.items()
-        if role_of(name) == role and key.startswith("parties.")
-    }
-    return override(config, changes | own)
-
-
 def _bytes_per_sum(found: Estimate) -> int:
     route = found.topology.routes[0]
     return 4 * sum(found.parties[name].trained for name in (route.names[0], route.last))
-
-
-def _changes(config: Config, role: str) -> Iterator[Settings]:
-    yield {"train.micro_batches": config.train.batch_size, "wire.in_flight": 2}
-    yield {f"parties.{role}.recompute": True}
-    if config.model.pretrained and not config.lora.rank:
-        yield {"lora.rank": 16}
-    yield {f"parties.{role}.engine": "torch", f"parties.{role}.precision": "bf16"}
-    if not config.model.backbones:
-        yield {"model.backbones": 1}
-    if role == BACKBONE:
-        yield from ({"model.backbones": 2**power} for power in range(1, MAX_BACKBONES.bit_length()))
 
 
 def _pace(config: Config, found: Estimate, link: LinkSpec, flops: float | None) -> dict[str, Any]:

@@ -38,9 +38,11 @@ def settle(
     config = override(config, _origins(config, layers, stated))
     earlier = kept.settings(config, run, names) if run else {}
     config = override(config, engines(config, stated) | earlier)
+    of_devices = engines(config, stated) | precisions(config, stated)
+    config = override(config, of_devices | earlier)
     readers = _readers(config, run, names, needs_data)
     chosen = {} if earlier else objectives.chosen(config, readers, run, names)
-    config, pending = override(config, chosen), _hosted_engines(config, stated)
+    config, pending = override(config, chosen), _hosted(config, stated, "engine") + _hosted(config, stated, "precision")
     if _is_fitted(config):
         fixed = stated | chosen.keys() | (earlier.keys() - set(defaults.SCHEDULE))
         guarded, left = _against_sums(config, fixed, names)
@@ -51,7 +53,9 @@ def settle(
     config = override(override(config, chosen), {"origins.pending": pending})
     if not earlier:
         roles = {*names, *map(role_of, names)}
-        chosen |= {key: value for key, value in engines(config, stated).items() if key.split(".")[1] in roles}
+        chosen |= {
+            key: value for key, value in of_devices.items() if key.split(".")[1] in roles
+        }
     news = {key: value for key, value in chosen.items() if earlier.get(key) != value and key not in pending}
     if news:
         log.info("%s", defaults.described(news))
@@ -92,6 +96,27 @@ def engines(config: Config, stated: Collection[str]) -> Settings:
                 found[f"parties.{name}.engine"] = "torch"
             elif config.model.pretrained or name not in PARTY_ROLES:
                 found[f"parties.{name}.engine"] = "mindspore"
+    return found
+
+
+def precisions(config: Config, stated: Collection[str], has_bf16: bool | None = None) -> Settings:
+    """bf16 for a party on a GPU that has it, which is asked unless `has_bf16` says.
+
+    Not for a table, which is too small to gain; for code that may not expect it; or where DP-SGD needs exact norms.
+    """
+    found: Settings = {}
+    if config.model.is_custom or config.model.is_tabular or config.privacy.dp:
+        return found
+    for name in (*PARTY_ROLES, *config.parties.named):
+        local, key, roles_key = config.party(name), f"parties.{name}.precision", f"parties.{role_of(name)}.precision"
+        if key in stated or roles_key in stated:
+            continue
+        is_on_a_gpu = local.device == "gpu" and local.engine == "torch"
+        if is_on_a_gpu and (torch.has_fast_bf16("gpu") if has_bf16 is None else has_bf16):
+            if roles_key not in found:
+                found[key] = "bf16"
+        elif roles_key in found:
+            found[key] = "fp32"
     return found
 
 
@@ -165,11 +190,11 @@ def _left_open(stated: Collection[str], fixed: Collection[str], chosen: Settings
     return found
 
 
-def _hosted_engines(config: Config, stated: Collection[str]) -> list[str]:
-    """The provider's service knows its own devices, and what it has installed."""
-    if not config.provider or f"parties.{BACKBONE}.engine" in stated:
+def _hosted(config: Config, stated: Collection[str], setting: str) -> list[str]:
+    """Its unset keys, which are left to the provider's service. That knows its devices, and what it has installed."""
+    if not config.provider or f"parties.{BACKBONE}.{setting}" in stated:
         return []
-    keys = [f"parties.{name}.engine" for name in topology_of(config).parties if role_of(name) == BACKBONE]
+    keys = [f"parties.{name}.{setting}" for name in topology_of(config).parties if role_of(name) == BACKBONE]
     return [key for key in keys if key not in stated]
 
 

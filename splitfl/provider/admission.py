@@ -107,23 +107,22 @@ def job_of(submission: pb.Submission, policy: Policy, tenant: Tenant) -> Config:
         own_settings = unless_requested | _requested_settings(submission, name) | forced
         local |= {f"parties.{name}.{key}": value for key, value in own_settings.items()}
     config = override(config, local)
-    likely = _with_engines(config, local)
+    likely = _with_defaults(config, local)
     changes: Settings = {}
     for name in backbones:
         changes |= devices.engine_change(likely, name, policy)
-    return _with_engines(override(config, changes), local | changes) if changes else likely
+    return _with_defaults(override(config, changes), local | changes) if changes else likely
 
 
-def _with_engines(config: Config, stated: Settings) -> Config:
-    """An engine that nobody asks for is the backbone's to choose, since its folder may have kept one."""
-    backbones = topology_of(config).at_site(PROVIDER)
-    unset = [f"parties.{name}.engine" for name in backbones if f"parties.{name}.engine" not in stated]
-    if not unset:
-        return config
+def _with_defaults(config: Config, stated: Settings) -> Config:
+    """An engine or a precision that nobody asks for is the backbone's to choose, since its folder may have kept one."""
+    backbones, pending = topology_of(config).at_site(PROVIDER), set(config.origins.pending)
+    for setting in ("engine", "precision"):
+        if unset := [name for name in backbones if f"parties.{name}.{setting}" not in stated]:
+            pending |= {f"parties.{name}.{setting}" for name in (*unset, BACKBONE)}
     likely = override(config, settling.engines(config, stated))
-    return override(
-        likely, {"origins.pending": sorted({*config.origins.pending, *unset, f"parties.{BACKBONE}.engine"})}
-    )
+    likely = override(likely, settling.precisions(likely, stated, has_bf16=True))
+    return override(likely, {"origins.pending": sorted(pending)})
 
 
 def _requested_settings(submission: pb.Submission, name: str) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from splitfl.core.sizes import size_text
 from splitfl.job.names import BACKBONE, PROVIDER
 from splitfl.job.schema import Config, PartyConfig
 from splitfl.job.topology import topology_of
-from splitfl.planning import plan
 from splitfl.planning.estimate import estimate
+from splitfl.planning.remedies import remedy
 from splitfl.provider import devices
 from splitfl.provider.policy import Policy, Tenant
 
@@ -121,4 +121,4 @@ def _advice(config: Config, policy: Policy, room: int, measure: Callable[[Needs]
                 raise InputError("the policy rules it out")
         return measure(_needs(changed, policy))
 
-    return f"; {plan.remedy(config, BACKBONE, room, needed)}"
+    return f"; {remedy(config, BACKBONE, room, needed)}"

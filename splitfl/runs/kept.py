@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def can_be_kept(key: str) -> bool:
-    return not has(key, Trait.WIRING) or key.endswith(".engine")
+    return not has(key, Trait.WIRING) or key.endswith((".engine", ".precision"))
 
 
 def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
@@ -46,7 +46,9 @@ def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
         theirs = _unset(config, found[SCHEDULER])
         kept |= {key: value for key, value in theirs.items() if has(key, Trait.SCHEDULER)}
     for name in set(parties) & set(names):
-        kept |= _engine(config, found[name], name)
+        kept |= _on_the_same_device(config, found[name], name, "engine")
+        if config.party(name).device == "gpu":  # Elsewhere its default is fixed.
+            kept |= _on_the_same_device(config, found[name], name, "precision")
     return kept
 
 
@@ -135,10 +137,10 @@ def _task(config: Config, earlier: Config) -> Settings:
     return {"model.task": task}
 
 
-def _engine(config: Config, earlier: Config, name: str) -> Settings:
-    """Another device may need another engine."""
-    keys = {f"parties.{name}.engine", f"parties.{topology_of(config).role_of(name)}.engine"}
+def _on_the_same_device(config: Config, earlier: Config, name: str, setting: str) -> Settings:
+    """Another device may need another engine, or another precision."""
+    keys = {f"parties.{name}.{setting}", f"parties.{topology_of(config).role_of(name)}.{setting}"}
     given = {*(config.origins.given or ()), *(earlier.origins.given or ())}
     if keys & given or config.party(name).device != earlier.party(name).device:
         return {}
-    return {f"parties.{name}.engine": earlier.party(name).engine}
+    return {f"parties.{name}.{setting}": getattr(earlier.party(name), setting)}

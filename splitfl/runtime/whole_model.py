@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from splitfl.core.tensors import HIDDEN, IDS
+from splitfl.core.tensors import HIDDEN, IDS, PREDICTED
 from splitfl.data.text.sequences import Example
-from splitfl.engines.sequence import Run
+from splitfl.engines.picking import Choice, choices
+from splitfl.engines.sequence import Run, picks_of
 from splitfl.engines.stage import Decoding, HasReference, MicroBatch, Stage, tied_rows
 from splitfl.runtime.party.decoding import CACHE_BUDGET, MAX_RUN
 from splitfl.tasks.objectives import sampling
@@ -38,8 +39,9 @@ class WholeModel:
         sampler = sampling.Sampler(self._head, self._extend, MAX_RUN, CACHE_BUDGET)
         return sampling.completed(prompts, sampler.answers(prompts, count, self.step), count)
 
-    def _extend(self, runs: Sequence[Run], ids: list[int]) -> np.ndarray:
+    def _extend(self, runs: Sequence[Run], ids: list[int]) -> list[Choice]:
         assert isinstance(self._stage, Decoding)
         wanted, model = np.array(ids, np.int32), self._head.model
         inputs = {HIDDEN: tied_rows(self._stage).read_rows(wanted)[None]} if model.architecture else {IDS: wanted[None]}
-        return self._stage.extend(inputs, runs, fresh=False)[HIDDEN]
+        outputs = self._stage.extend(inputs, runs, fresh=False)
+        return choices(picks_of(runs), outputs[HIDDEN], outputs.get(PREDICTED))

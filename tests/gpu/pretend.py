@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 NAME = "pretend"
+# In bytes, as it reports its memory.
+ROOM = 80 << 30
 aten = torch.ops.aten
 
 # Their result, or its shape, depends on values that are on the device.
@@ -214,4 +216,5 @@ def install():
         cast = functools.partial(_autocast, _operator(name), name in _IN_SIXTEEN_BITS)
         kernels.impl(name, cast, "AutocastPrivateUse1")
     gpu.is_available = gpu.has_bf16 = lambda: True
+    gpu.room = lambda: ROOM
     gpu.select, gpu.pinned_like = lambda *_: torch.device(NAME, 0), _pinned_like

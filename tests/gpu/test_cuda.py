@@ -1,6 +1,8 @@
 """What only a real GPU shows: CUDA's kernels and graphs, and its memory."""
 
+import gc
 import itertools
+import re
 import signal
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from splitfl.core.errors import RunError
 from splitfl.engines.stage import MicroBatch, Update
 from splitfl.engines.torch import gpu, gpu_attention
 from splitfl.engines.torch.fused import kernels
@@ -178,3 +181,23 @@ def test_a_killed_process_on_the_gpu_comes_back_with_the_same_bits(tmp_path, she
     shell.run("simulate", "-c", tmp_path / "job.yaml", f"--set=train.steps={run.committed[-1]}", "--out", straight.path)
     assert run.losses == straight.losses
     assert_identical(run.weights(), straight.weights())
+
+
+def test_a_job_that_runs_out_of_memory_trains_with_the_settings_that_it_is_told(tmp_path):
+    job = language_model("llama", tmp_path, intermediate_size=4096, num_hidden_layers=8, **WIDE) | on("torch")
+    np.save(tmp_path / "long.npy", learnable_ids(16 * LONG + 1))
+    job |= {"data.train": str(tmp_path / "long.npy"), "data.eval": None, "data.seq_length": LONG} | LORA
+    job |= {"parties.backbone.device": "gpu", "parties.backbone.precision": "bf16", "train.batch_size": 16}
+    job |= {"train.steps": 1, "model.embedding_blocks": 0, "model.head_blocks": 0}
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((2 << 30) / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(RunError, match=r"the backbone ran out of memory on its device, which has 2\.0+ GiB") as caught:
+            train(job, tmp_path / "run")
+        advice = dict(re.findall(r"--set (\S+)=(\S+)", str(caught.value)))
+        del caught
+        gc.collect()
+        assert advice and len(train(job | advice, tmp_path / "run").losses) == 1
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

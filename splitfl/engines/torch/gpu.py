@@ -58,6 +58,17 @@ def select(local: PartyConfig, is_a_rank: bool) -> torch.device:
     return torch.device("cuda", index)
 
 
+def room() -> int:
+    """The memory of this thread's GPU that other processes leave to this one, or 0 if it cannot be asked."""
+    if not torch.cuda.is_initialized():
+        return 0
+    try:
+        free, total = torch.cuda.mem_get_info()
+    except RuntimeError:  # There was not even room for CUDA itself.
+        return 0
+    return min(free + torch.cuda.memory_reserved(), round(total * torch.cuda.get_per_process_memory_fraction()))
+
+
 def pinned_like(tensor: Tensor) -> Tensor:
     """Host memory that a GPU can read while the host goes on. torch reuses it only once the copy is done."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
