@@ -7,10 +7,10 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
-from cryptography.x509 import verification
 
 from splitfl.core.errors import RunError
 from splitfl.job.schema import Config
+from splitfl.transport import chains
 from splitfl.transport.security import certified_names, read_kit
 
 
@@ -33,10 +33,11 @@ class Signer:
         try:
             signature, chain = json.loads(signed)
             own, *issuers = x509.load_pem_x509_certificates(chain.encode())
-            _verifier(self._kit.ca).verify(own, issuers)
+            if not chains.is_trusted([own, *issuers], x509.load_pem_x509_certificates(self._kit.ca)):
+                raise ValueError
             if self._name_of(signer) not in certified_names(own) or not is_valid(own, data, bytes.fromhex(signature)):
                 raise ValueError
-        except (ValueError, TypeError, AttributeError, RecursionError, verification.VerificationError):
+        except (ValueError, TypeError, AttributeError, RecursionError, x509.InvalidVersion):
             raise RunError(
                 f"the {signer}'s key for secure aggregation is not signed with a certificate for that name from a CA"
                 f" that the {self._name} trusts; check tls.ca at both, and who runs the scheduler",
@@ -63,11 +64,3 @@ def _scheme(key: object) -> tuple[Any, ...]:
     if isinstance(key, rsa.RSAPublicKey):
         return padding.PSS(padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH), hashes.SHA256()
     return (ec.ECDSA(hashes.SHA256()),) if isinstance(key, ec.EllipticCurvePublicKey) else ()
-
-
-def _verifier(authorities: bytes) -> verification.ClientVerifier:
-    """As lenient about extensions as the TLS handshake is, so that an organisation's own CA passes both."""
-    lenient = verification.ExtensionPolicy.permit_all()
-    issuers = lenient.require_present(x509.BasicConstraints, verification.Criticality.AGNOSTIC, None)
-    builder = verification.PolicyBuilder().store(verification.Store(x509.load_pem_x509_certificates(authorities)))
-    return builder.extension_policies(ca_policy=issuers, ee_policy=lenient).build_client_verifier()
