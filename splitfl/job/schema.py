@@ -512,6 +512,7 @@ class NodeConfig(Section):
     tls: Tls | None = None
     certificate_name: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$"), AnyCase] | None = None
     allow_plaintext: bool = False
+    via_proxy: bool = False
 
 
 class PartyConfig(NodeConfig):

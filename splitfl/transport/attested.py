@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-import socket
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +18,8 @@ from splitfl.job.topology import topology_of
 from splitfl.privacy.attestation import verification
 from splitfl.privacy.attestation.report import Report
 from splitfl.transport import authority, job_key, signatures, version
-from splitfl.transport.security import NOT_TLS, Identity, Options, host_and_port
+from splitfl.transport.route import Options, Route
+from splitfl.transport.security import HANDSHAKE_SECONDS, NOT_TLS, Identity, certified_names, route_out
 from splitfl.transport.wire import attested_pb2
 
 SERVICE = attested_pb2.DESCRIPTOR.services_by_name["Attested"].full_name
@@ -27,7 +27,7 @@ CREDENTIALS_KEY = "splitfl-credentials-bin"
 # The name in the certificate that an attested service makes for itself at each start.
 NAME = "attested-provider"
 NONCE_BYTES = 32
-_HANDSHAKE_SECONDS, _REPORT_SECONDS = 10.0, 120.0
+_REPORT_SECONDS = 120.0
 
 
 def report_data(nonce: bytes, certificate: bytes) -> bytes:
@@ -65,7 +65,7 @@ def attest(address: str, settings: Requirements, options: Options) -> tuple[Repo
         )
     challenge = attested_pb2.Challenge(nonce=nonce).SerializeToString()
     try:
-        with _channel(address, grpc.ssl_channel_credentials(certificate), options) as channel:
+        with _channel(address, certificate, grpc.ssl_channel_credentials(certificate), options) as channel:
             call: grpc.UnaryUnaryMultiCallable[bytes, attested_pb2.Proof] = channel.unary_unary(
                 f"/{SERVICE}/Attest", response_deserializer=attested_pb2.Proof.FromString
             )
@@ -74,7 +74,7 @@ def attest(address: str, settings: Requirements, options: Options) -> tuple[Repo
         why = f"the provider at {address} gives no report: {error.details():.400}"
         if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNIMPLEMENTED):
             raise InputError(f"nothing was sent, because {why}") from None
-        raise Unreachable(why if error.code() == grpc.StatusCode.ABORTED else f"no answer at {address}") from None
+        raise Unreachable(why if error.code() == grpc.StatusCode.ABORTED else route_out(address).silence) from None
     try:
         report = verification.check(proof.evidence, report_data(nonce, certificate), settings)
     except InputError as error:
@@ -87,17 +87,18 @@ def certificate_at(address: str) -> bytes | None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
+    route = route_out(address)
     try:
         with (
-            socket.create_connection(host_and_port(address), _HANDSHAKE_SECONDS) as tcp,
-            context.wrap_socket(tcp) as secured,
+            route.connect(HANDSHAKE_SECONDS) as tcp,
+            context.wrap_socket(tcp, server_hostname=route.host_name) as secured,
         ):
             shown = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
         return shown.public_bytes(Encoding.PEM) if authority.common_name(shown) == NAME else None
     except OSError as error:
         if isinstance(error, ssl.SSLError) and error.reason in NOT_TLS:
             return None
-        raise Unreachable(f"no answer at {address}") from None
+        raise Unreachable(route.silence) from None
     except (ValueError, TypeError, x509.InvalidVersion):  # OpenSSL takes certificates that cryptography cannot read.
         return None
 
@@ -116,6 +117,10 @@ class AttestedIdentity(Identity):
         super().__init__(name, local, str)
         self._settings, self._job_key, self._on_report = settings, key, on_report
 
+    def route(self, peer: str, address: str) -> Route:
+        """The link is encrypted with or without a kit."""
+        return route_out(address)
+
     def channel(self, peer: str, address: str, options: Options) -> grpc.Channel:
         """Raises `InputError` for a provider that is not to be trusted, and `Unreachable` for one that is absent."""
         report, certificate = attest(address, self._settings, options)
@@ -133,12 +138,16 @@ class AttestedIdentity(Identity):
             grpc.ssl_channel_credentials(certificate),
             grpc.metadata_call_credentials(attach),  # type: ignore[arg-type]
         )
-        return _channel(address, credentials, options)
+        return _channel(address, certificate, credentials, options)
 
-    def _tls_fault(self, tcp: socket.socket, peer: str, address: str) -> str | None:
+    def _tls_fault(self, route: Route, peer: str) -> str | None:
         """A handshake with the kit would show the tenant's name. The next attestation finds any fault."""
         return None
 
 
-def _channel(address: str, credentials: grpc.ChannelCredentials, options: Options) -> grpc.Channel:
-    return grpc.secure_channel(f"dns:///{address}", credentials, [*options, ("grpc.ssl_target_name_override", NAME)])
+def _channel(address: str, certificate: bytes, credentials: grpc.ChannelCredentials, options: Options) -> grpc.Channel:
+    """The `credentials` trust that `certificate` alone, so the name matters only to an ingress."""
+    route = route_out(address)
+    if route.host_name and route.host_name in certified_names(x509.load_pem_x509_certificate(certificate)):
+        return route.channel(credentials, route.host_name, options)
+    return route.channel(credentials, NAME, options)

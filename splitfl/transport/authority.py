@@ -72,13 +72,13 @@ class Authority:
         }
 
 
-def self_signed(name: str) -> tuple[bytes, bytes]:
+def self_signed(name: str, host_names: Sequence[str] = ()) -> tuple[bytes, bytes]:
     """A new key and its certificate, as PEM. The certificate is its own root, and can vouch for no other."""
     key = ec.generate_private_key(ec.SECP256R1())
     certificate = (
         _draft(_name(name), _name(name), key.public_key(), MAX_DAYS)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(map(x509.DNSName, [name, *host_names])), critical=False)
         .sign(key, hashes.SHA256())
     )
     return _key_bytes(key), certificate.public_bytes(_PEM)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from splitfl.transport.security import Identity, Options
+from splitfl.transport.route import Options
+from splitfl.transport.security import Identity
 from splitfl.transport.wire import frames
 from splitfl.transport.wire import splitfl_pb2 as pb
 
@@ -50,7 +51,7 @@ def options(liveness: float) -> Options:
     return [
         ("grpc.max_receive_message_length", frames.MAX_FRAME_BYTES),
         ("grpc.so_reuseport", 0),  # Or two servers share a port.
-        ("grpc.enable_http_proxy", 0),  # Or proxy variables apply, even to loopback.
+        ("grpc.enable_http_proxy", 0),  # `Route` chooses. gRPC would use a proxy even for loopback.
         ("grpc.use_local_subchannel_pool", 1),  # Or a new channel inherits the last one's back-off.
         ("grpc.enable_retries", 0),
         ("grpc.service_config_disable_resolution", 1),

@@ -18,11 +18,13 @@ from splitfl.transport.grpc_common import SERVICE, Gateway, Node, options
 from splitfl.transport.grpc_server import Listener, start_health
 from splitfl.transport.link import Endpoint, Link, Trouble
 from splitfl.transport.provider_client import ProviderClient
+from splitfl.transport.proxy import ProxyRefusal
 from splitfl.transport.security import Identity
 from splitfl.transport.wire import frames
 from splitfl.transport.wire import splitfl_pb2 as pb
 
-_REDIAL_SECONDS = 0.2
+# A peer that refuses, and a proxy, which many share, are asked less often.
+_REDIAL_SECONDS, _SLOW_REDIAL_SECONDS = 0.2, 1.0
 _STATUS_SECONDS = 10.0
 
 
@@ -107,7 +109,7 @@ def connected(node: Node) -> Iterator[Endpoint]:
 
 
 def _dial(node: Node, endpoint: Endpoint, peer: str, closing: threading.Event) -> None:
-    last = None
+    last, identity = None, node.gateways.get(peer, Gateway(node.identity)).identity
     while not closing.is_set():
         trouble = _hold_link(node, endpoint, peer)
         if trouble:
@@ -115,7 +117,9 @@ def _dial(node: Node, endpoint: Endpoint, peer: str, closing: threading.Event) -
             endpoint.trouble[peer] = trouble._replace(refusal=trouble.refusal and trouble == last)
             if trouble.fatal:
                 return
-        closing.wait(_REDIAL_SECONDS * (5 if trouble and trouble.refusal and trouble == last else 1))
+        is_refused = trouble and trouble.refusal and trouble == last
+        has_proxy = trouble and identity.route(peer, node.dialled[peer]).proxy
+        closing.wait(_SLOW_REDIAL_SECONDS if is_refused or has_proxy else _REDIAL_SECONDS)
         last = trouble
 
 
@@ -128,6 +132,8 @@ def _hold_link(node: Node, endpoint: Endpoint, peer: str) -> Trouble | None:
         channel = identity.channel(peer, address, options(node.liveness))
     except Unreachable as error:
         return Trouble(str(error), False)
+    except ProxyRefusal as error:
+        return Trouble(str(error), True)
     except InputError as error:
         return Trouble(str(error), True, fatal=True)
     with channel:

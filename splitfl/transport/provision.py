@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from splitfl.job.schema import Config
 from splitfl.job.topology import Topology, topology_of
 from splitfl.transport import authority
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
-from splitfl.transport.security import host_and_port, is_loopback
+from splitfl.transport.security import direct_route, host_and_port, is_loopback
 
 SITE_FILE = "site.yaml"
 _SITE_COMMENT = "'s site file. The paths under tls are relative to it.\n"
@@ -42,7 +42,8 @@ def provision(folder: Path, config: Config, days: int) -> list[str]:
         write_private(folder / "ca", Authority.new().files())
     for name in missing:
         site_file = _site_file(name, _site_settings(config, topology, name))
-        write_private(folder / name, Authority.read(folder / "ca").issue(name, days) | {SITE_FILE: site_file})
+        kit = Authority.read(folder / "ca").issue(name, days, _names_to_certify(config, topology, [name]))
+        write_private(folder / name, kit | {SITE_FILE: site_file})
     for site in sites:
         text = _site_file(site, _merged_settings(folder, topology.at_site(site)))
         outputs.write(folder / f"{site}.yaml", _SITE_FILE_KIND, text.decode(), mode=0o600)
@@ -70,7 +71,7 @@ def sign(folder: Path, request_path: Path, config: Config, days: int) -> str:
         parties = (own := _site_settings(config, topology, name, names)) | parties | {name: own[name]}
     if not (folder / "ca").exists():
         write_private(folder / "ca", Authority.new().files())
-    kit = Authority.read(folder / "ca").certify(key, site, list(map(config.certificate_name, names)), days)
+    kit = Authority.read(folder / "ca").certify(key, site, _names_to_certify(config, topology, names), days)
     kit[SITE_FILE] = _site_file(site, parties)
     kinds = {CERTIFICATE: CERTIFICATE_KIND, CA_CERTIFICATE: CERTIFICATE_KIND, SITE_FILE: _SITE_FILE_KIND}
     for file, kind in kinds.items():
@@ -85,6 +86,19 @@ def signed_addresses(folder: Path) -> Settings:
     """Those in the kits that were signed before, the latest last."""
     paths = sorted(folder.glob(f"*/{SITE_FILE}"), key=lambda path: path.stat().st_mtime)
     return {key: value for path in paths for key, value in read_file(path).items() if key.endswith(".address")}
+
+
+def _names_to_certify(config: Config, topology: Topology, processes: Sequence[str]) -> list[str]:
+    """Their own, and for an ingress the host names that other sites dial. No host name may pass for a process's."""
+    names = list(map(config.certificate_name, processes))
+    taken = set(map(config.certificate_name, topology.nodes))
+    for process in processes:
+        if all(topology.site_of(caller) == topology.site_of(process) for caller in topology.callers_of(process)):
+            continue
+        host_name = direct_route(config.address(process)).host_name
+        if host_name and host_name not in taken and host_name not in names:
+            names.append(host_name)
+    return names
 
 
 def _site_settings(config: Config, topology: Topology, name: str, together: Iterable[str] = ()) -> dict[str, Any]:

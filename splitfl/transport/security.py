@@ -1,9 +1,9 @@
 """Who may talk to whom: mutual TLS with the name in the certificate, or plaintext on loopback."""
 
+import functools
 import ipaddress
-import socket
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,17 +14,19 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, Unreachable
 from splitfl.job.schema import Config, NodeConfig, Tls
+from splitfl.job.topology import topology_of
 from splitfl.transport import expiry, version
 from splitfl.transport.authority import check_key_type
 from splitfl.transport.link import Trouble
+from splitfl.transport.proxy import ProxyRefusal, proxy_for
+from splitfl.transport.route import Options, Route
 
-Options = list[tuple[str, Any]]
 _PEM = serialization.Encoding.PEM
 # OpenSSL's codes: for a certificate that is not valid yet or has expired, and for an answer that is not TLS.
 _OUT_OF_DATE, NOT_TLS = (9, 10), ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
-_PROBE_SECONDS = 2.0
+_PROBE_SECONDS, HANDSHAKE_SECONDS = 2.0, 10.0
 
 
 class Credentials(NamedTuple):
@@ -41,10 +43,20 @@ class Identity:
     """A process's means to listen and to dial."""
 
     def __init__(
-        self, name: str, local: NodeConfig, certificate_name: Callable[[str], str], is_internal: bool = False
+        self,
+        name: str,
+        local: NodeConfig,
+        certificate_name: Callable[[str], str],
+        is_internal: bool = False,
+        neighbours: Collection[str] = (),
+        via_proxy: Collection[str] = (),
     ) -> None:
-        """An internal certificate is made for one start of a job, so nobody needs to be told when it expires."""
+        """An internal certificate is made for one start of a job, so nobody needs to be told when it expires.
+
+        The `neighbours` are the processes of the same site. See `route` for them and for `via_proxy`.
+        """
         self._name, self._local, self._name_of = name, local, certificate_name
+        self._is_internal, self._neighbours, self._via_proxy = is_internal, neighbours, via_proxy
         self._tls = local.tls
         if self._tls:
             self._ca, self._chain, self._key, ends = read_kit(self._tls, name, certificate_name(name))
@@ -53,7 +65,10 @@ class Identity:
 
     @classmethod
     def of(cls, config: Config, name: str) -> "Identity":
-        return cls(name, config.node(name), config.certificate_name)
+        topology = topology_of(config)
+        neighbours = [peer for peer in topology.nodes if topology.site_of(peer) == topology.site_of(name)]
+        via_proxy = [peer for peer in topology.nodes if config.node(peer).via_proxy]
+        return cls(name, config.node(name), config.certificate_name, neighbours=neighbours, via_proxy=via_proxy)
 
     def check_address(self, address: str) -> None:
         if not (self._tls or self._local.allow_plaintext or is_loopback(address)):
@@ -69,13 +84,29 @@ class Identity:
         else:
             server.add_insecure_port(address)
 
+    def route(self, peer: str, address: str) -> Route:
+        """Only an encrypted link to another site goes through a proxy, unless the site file asks for that."""
+        if peer in self._via_proxy:
+            return route_out(address, is_asked_for=True)
+        if not self._tls or self._is_internal or peer in self._neighbours:
+            return direct_route(address)
+        return route_out(address)
+
     def channel(self, peer: str, address: str, options: Options) -> grpc.Channel:
-        """The handshake checks the peer's certificate for its name, whatever host is dialled."""
+        """The peer's certificate is checked for its name, whatever host is dialled.
+
+        gRPC asks an ingress for the name that it checks. So if the peer's certificate has the host's name too, we check
+        it for the peer's name, and gRPC then asks for the host and trusts that one certificate alone.
+        """
+        route, name = self.route(peer, address), self._name_of(peer)
         if not self._tls:
-            return grpc.insecure_channel(f"dns:///{address}", options)
-        credentials = grpc.ssl_channel_credentials(self._ca, self._key, self._chain)
-        name = ("grpc.ssl_target_name_override", self._name_of(peer))
-        return grpc.secure_channel(f"dns:///{address}", credentials, [*options, name])
+            return route.plaintext_channel(options)
+        trusted = self._ca
+        if route.host_name and route.host_name != name:
+            shown = self._certificate_at(route, route.host_name)
+            if shown and {name, route.host_name} <= set(certified_names(shown)):
+                trusted, name = shown.public_bytes(_PEM), route.host_name
+        return route.channel(grpc.ssl_channel_credentials(trusted, self._key, self._chain), name, options)
 
     def objection(self, context: grpc.ServicerContext, names: Iterable[str]) -> str | None:
         """Why a caller, whose certificate the handshake has verified, is none of `names`."""
@@ -97,39 +128,84 @@ class Identity:
             if mismatch := version.mismatch(f"this {self._name}", there, version.stated_in(error.trailing_metadata())):
                 return Trouble(mismatch, True, fatal=True)
             return Trouble(f"{there} refused this {self._name}: {details:.300}", True)
+        route = self.route(peer, address)
         # gRPC gives every failed connection this one code, so a handshake of our own has to find the cause.
         if error.code() == grpc.StatusCode.UNAVAILABLE:
-            with suppress(OSError, ValueError), socket.create_connection(host_and_port(address), _PROBE_SECONDS) as tcp:
-                if fault := self._tls_fault(tcp, peer, address):
-                    return Trouble(fault, True)
-        return Trouble(f"no answer at {address}", False)
+            try:
+                with suppress(OSError, ValueError):
+                    if fault := self._tls_fault(route, peer):
+                        return Trouble(fault, True)
+            except (ProxyRefusal, Unreachable) as at_proxy:
+                return Trouble(str(at_proxy), isinstance(at_proxy, ProxyRefusal))
+        return Trouble(route.silence, False)
 
-    def _tls_fault(self, tcp: socket.socket, peer: str, address: str) -> str | None:
-        """Raises OSError if the other end only hangs up, as a relay with nobody behind it does."""
-        context, there = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"the {peer} at {address}"
+    @functools.cached_property
+    def _context(self) -> ssl.SSLContext:
+        """For our own handshakes. It verifies a certificate as gRPC does, but for the name."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.set_alpn_protocols(["h2"])
         if not self._tls:
             context.verify_mode = ssl.CERT_NONE
-            context.wrap_socket(tcp).close()
-            return f"{there} needs a certificate; start this {self._name} with its kit's site file"
+            return context
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # A trusted CA need not be a root.
         context.load_verify_locations(cadata=self._ca.decode())
         context.load_cert_chain(Path(self._tls.cert).expanduser(), Path(self._tls.key).expanduser(), password="")
-        try:
-            secured = context.wrap_socket(tcp, server_hostname=self._name_of(peer))
-        except ssl.SSLCertVerificationError as error:
-            if error.verify_code in _OUT_OF_DATE:
-                return f"the certificate of {there} has expired, or is not valid yet by this clock"
-            return f"the certificate of {there} is not from the CA in {self._tls.ca}; check both kits"
-        except ssl.SSLError as error:
-            return f"{there} does not use TLS; start it with its kit" if error.reason in NOT_TLS else None
+        return context
+
+    def _certificate_at(self, route: Route, server_name: str) -> x509.Certificate | None:
+        """None unless it is from a trusted CA. Raises what a proxy says."""
+        with (
+            suppress(OSError, ValueError, x509.InvalidVersion),
+            route.connect(HANDSHAKE_SECONDS) as tcp,
+            self._context.wrap_socket(tcp, server_hostname=server_name) as secured,
+        ):
+            return x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
+        return None
+
+    def _tls_fault(self, route: Route, peer: str) -> str | None:
+        """Raises OSError if the other end only hangs up, as a relay with nobody behind it does."""
+        name, there = self._name_of(peer), f"the {peer} at {route.address}"
+        with route.connect(_PROBE_SECONDS) as tcp:
+            if not self._tls:
+                self._context.wrap_socket(tcp, server_hostname=route.host_name).close()
+                return f"{there} needs a certificate; start this {self._name} with its kit's site file"
+            try:
+                secured = self._context.wrap_socket(tcp, server_hostname=route.host_name or name)
+            except ssl.SSLCertVerificationError as error:
+                if error.verify_code in _OUT_OF_DATE:
+                    return f"the certificate of {there} has expired, or is not valid yet by this clock"
+                fault = f"the certificate of {there} is not from the CA in {self._tls.ca}; check both kits"
+                if route.proxy:
+                    return f"{fault}, and that the proxy {route.proxy.address} does not inspect TLS to that host"
+                return fault
+            except ssl.SSLError as error:
+                return f"{there} does not use TLS; start it with its kit" if error.reason in NOT_TLS else None
         with secured, suppress(ConnectionError, ssl.SSLError):
-            shown = x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b"")
-            if self._name_of(peer) not in certified_names(shown):
-                return f"the certificate at {address} is not for {self._name_of(peer)}"
+            shown = certified_names(x509.load_der_x509_certificate(secured.getpeercert(binary_form=True) or b""))
+            if name not in shown:
+                return f"the certificate at {route.address} is not for {name}"
             if secured.recv(1):  # A listener speaks first, unless it refuses the caller's certificate.
+                if route.host_name and route.host_name not in shown and not self._certificate_at(route, name):
+                    return (
+                        f"{there} is behind an ingress that routes by host name, and its certificate lacks the name"
+                        f" {route.host_name}; issue it again with that name"
+                    )
                 return None
         return f"{there} did not accept {self._tls.cert}; its tls.ca must hold the issuer"
+
+
+def direct_route(address: str) -> Route:
+    return Route(address, *host_and_port(address))
+
+
+def route_out(address: str, is_asked_for: bool = False) -> Route:
+    """Through the environment's proxy, if it has one for that host. A name without a dot is a local one."""
+    route = direct_route(address)
+    is_local_name = "." not in route.host and ":" not in route.host
+    if is_loopback(address) or route.host.lower().endswith(".localhost") or (is_local_name and not is_asked_for):
+        return route
+    return route._replace(proxy=proxy_for(route.host, route.port))
 
 
 def host_and_port(address: str) -> tuple[str, int]:

@@ -96,7 +96,7 @@ def test_a_second_live_holder_of_a_role_is_refused(peers, ports, caplog):
     assert_talking(backbone, first)
 
 
-def test_proxy_variables_are_ignored(peers, ports, monkeypatch):
+def test_proxy_variables_do_not_apply_to_loopback(peers, ports, monkeypatch):
     for name in ("grpc_proxy", "https_proxy", "http_proxy"):
         monkeypatch.setenv(name, f"http://{ports.take()}")
     for name in ("no_grpc_proxy", "no_proxy"):
