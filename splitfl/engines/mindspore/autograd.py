@@ -1,4 +1,4 @@
-"""Backward passes in any order. Every use of MindSpore's private interface is in this file.
+"""Backward passes in any order. MindSpore's private interface is used only here and in `randomness.py`.
 
 `mindspore.vjp` unwinds last-in-first-out only, and leaks a forward whose backward never runs. A pipeline needs
 first-in-first-out, and a recovery abandons forwards.

@@ -9,7 +9,7 @@ from mindspore import Tensor, nn
 
 from splitfl.core.tensors import Tensors
 from splitfl.engines import custom
-from splitfl.engines.mindspore import autograd, layers
+from splitfl.engines.mindspore import autograd, layers, randomness
 from splitfl.engines.mindspore.stage import MindSporeStage
 from splitfl.engines.stage import Contents, CustomStageSpec, Graph, MicroBatch
 from splitfl.job.schema import PartyConfig
@@ -47,7 +47,10 @@ class CustomStage(MindSporeStage):
                 cell.set_train(micro.training)
         cut = {name: Tensor(array) for name, array in custom.cut_of(inputs).items()}
         leaves = {name: x for name, x in cut.items() if self._spec.input_gradients and x.is_floating_point()}
-        with autograd.recording(leaves.values(), micro.training and self._spec.output_gradients):
+        with (
+            randomness.seeded(self._spec.seed, "layers", self._spec.party.module, micro.step, micro.rows.start),
+            autograd.recording(leaves.values(), micro.training and self._spec.output_gradients),
+        ):
             outputs = custom.call(self._spec.modules, cut, inputs, Tensor, Tensor)
         results, seeds = custom.results(self._spec.scores, {name: _array(x) for name, x in outputs.items()}, inputs)
         return results, Graph(leaves, outputs, seeds)

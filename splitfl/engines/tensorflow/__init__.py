@@ -13,8 +13,8 @@ from splitfl.engines.stage import Contents, CustomStageSpec, Stage, StageSpec
 from splitfl.job.schema import PartyConfig
 from splitfl.job.topology import Party
 
-# Keras has one seed and one type policy for a process, so one module is built at a time.
-_LOCK = threading.Lock()
+# Keras has one seed and one type policy for a process, so one module is built or called at a time.
+LOCK = threading.Lock()
 
 
 def build(spec: StageSpec) -> Stage:
@@ -28,7 +28,7 @@ def build(spec: StageSpec) -> Stage:
 
 
 def build_module(party: Party, local: PartyConfig, factory: Callable[[], Any], seed: int) -> Contents:
-    with _LOCK:
+    with LOCK:
         _start(local, f"parties.{party.name}")
         from splitfl.engines.tensorflow import layers
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from splitfl.core.tensors import Tensors
 from splitfl.engines import custom
 from splitfl.engines.stage import CustomStageSpec, Graph, MicroBatch
-from splitfl.engines.tensorflow import layers
+from splitfl.engines.tensorflow import layers, randomness
 from splitfl.engines.tensorflow.arithmetic import TensorFlowArithmetic
 from splitfl.engines.weights import Weights
 
@@ -28,7 +28,11 @@ class TensorFlowStage(Weights[Any]):
         for party, module in self._modules.items():
             module.training = micro.training
             module.seed(spec.seed, "layers", party.module, micro.step, micro.rows.start)
-        with layers.device_of(spec.local), tf.GradientTape(watch_accessed_variables=False) as tape:
+        with (
+            randomness.seeded(spec.seed, "draws", spec.party.module, micro.step, micro.rows.start),
+            layers.device_of(spec.local),
+            tf.GradientTape(watch_accessed_variables=False) as tape,
+        ):
             cut = {name: tf.constant(array) for name, array in custom.cut_of(inputs).items()}
             leaves = {name: x for name, x in cut.items() if spec.input_gradients and x.dtype.is_floating}
             tape.watch([*leaves.values(), *self._trained.values()] if micro.training else [])
