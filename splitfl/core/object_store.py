@@ -6,7 +6,10 @@ from typing import Any
 
 from splitfl.core import urls
 from splitfl.core.errors import InputError, SplitflError
-from splitfl.core.failures import is_permanent
+from splitfl.core.failures import is_absent, is_permanent
+
+# They have no folders, and list all that is under a prefix at once.
+BUCKET_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss")
 
 
 class Unreachable(Exception):
@@ -28,6 +31,37 @@ def open_store(url: str, key: str) -> tuple[Any, str]:
         raise InputError(f"{key}: cannot open {shown} ({error}); for S3, run: pip install 'splitfl[s3]'") from None
     except ValueError as error:
         raise InputError(f"{key}: cannot open {shown}: {urls.shown(str(error))}") from None
+
+
+def exists(store: Any, path: str) -> bool:
+    """fsspec's own `exists` says no after any error, such as a broken connection."""
+    try:
+        store.info(path)
+    except FileNotFoundError as error:
+        if is_absent(error):
+            return False
+        raise
+    return True
+
+
+def sizes_under(store: Any, folder: str) -> dict[str, int]:
+    """Of each file, by its path. fsspec's own `find` and `glob` pass over a folder that they fail to list."""
+    protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
+    if any(protocol in BUCKET_STORES for protocol in protocols):
+        return {path: info.get("size") for path, info in store.find(folder, detail=True).items()}
+    try:
+        entries = store.ls(folder, detail=True)
+    except FileNotFoundError as error:
+        if is_absent(error):
+            return {}
+        raise
+    sizes = {}
+    for entry in entries:
+        if entry["type"] != "directory":
+            sizes[entry["name"]] = entry.get("size")
+        elif entry["name"].rstrip("/") != folder.rstrip("/"):
+            sizes |= sizes_under(store, entry["name"])
+    return sizes
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Copies of committed checkpoints in an object store. They are made beside training, which never waits for them."""
 
+import functools
 import json
 import logging
 import shutil
@@ -23,7 +24,6 @@ _RETRY_SECONDS = 1.0
 _MAX_REFUSALS = 3
 # How long a process that ends lets a copy or a deletion go on.
 _CLOSING_SECONDS = 10.0
-_BUCKET_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss")
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 class _Mirror:
     def __init__(self, url: str, folder: Path) -> None:
         self._url, self._folder = urls.shown(url), folder
-        self._remote, self._root = object_store.open_store(url, "mirror")
+        self._open = functools.cache(functools.partial(object_store.open_store, url, "mirror"))
+        # A URL that no client can open is refused now. A server that is down is waited for when it is needed.
+        with suppress(object_store.Unreachable, object_store.Refused), self._reaching():
+            self._open()
         self._task: Callable[[], None] | None = None
         self._lock, self._working = threading.Lock(), False
         self._worker: threading.Thread | None = None
@@ -47,6 +50,36 @@ class _Mirror:
             self._worker.join(_CLOSING_SECONDS)
             self._cancelled = True
             self._worker.join()
+
+    @property
+    def _remote(self) -> Any:
+        return self._open()[0]
+
+    @property
+    def _root(self) -> str:
+        return self._open()[1]
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """A client such as SFTP's never connects again by itself, so the next try after an outage gets a new one."""
+        try:
+            with object_store.reaching():
+                yield
+        except object_store.Unreachable:
+            self._open.cache_clear()
+            raise
+
+    def _has(self, name: str) -> bool:
+        return object_store.exists(self._remote, f"{self._root}/{name}")
+
+    def _listed(self) -> dict[str, int]:
+        """Each file's size."""
+        found = object_store.sizes_under(self._remote, self._root)
+        sizes = {path.removeprefix(self._root).lstrip("/"): size for path, size in found.items()}
+        return {name: size for name, size in sizes.items() if not any(part.startswith(".") for part in name.split("/"))}
+
+    def _has_checkpoint(self) -> bool:
+        return any(name.endswith(f"/{INDEX}") for name in self._listed())
 
     def _writer(self) -> Any:
         """The store, for one write."""
@@ -68,7 +101,7 @@ class _Mirror:
         deadline, told = time.monotonic() + patience, False
         while True:
             try:
-                with object_store.reaching():
+                with self._reaching():
                     return task()
             except object_store.Refused as error:
                 raise InputError(
@@ -103,7 +136,7 @@ class _Mirror:
                     self._working = False
                     return
             try:
-                with object_store.reaching():
+                with self._reaching():
                     task()
                 failing, refusals = False, 0
             except InputError as refusal:
@@ -127,7 +160,7 @@ class _Mirror:
 
     def _make_folder(self, path: str) -> None:
         """An object store has no folders. Its client would make a bucket, which credentials for a prefix may not."""
-        if self._url.partition("://")[0] not in _BUCKET_STORES:
+        if self._url.partition("://")[0] not in object_store.BUCKET_STORES:
             self._remote.makedirs(path, exist_ok=True)
 
     def _check_run(self, theirs: str, ours: str) -> None:
@@ -136,11 +169,11 @@ class _Mirror:
 
 
 class _Peek(_Mirror):
-    def fetch(self, name: str, proof: str, patience: float) -> bool:
-        """That one file, if the mirror has it and a file that matches `proof`."""
+    def fetch(self, name: str, is_party: bool, patience: float) -> bool:
+        """That one file, if the mirror has it, and also a party's checkpoint or the scheduler's manifest."""
 
         def copy() -> None:
-            if self._remote.exists(f"{self._root}/{name}") and self._remote.glob(f"{self._root}/{proof}"):
+            if self._has(name) and (self._has_checkpoint() if is_party else self._has(manifest.FILE)):
                 self._remote.get_file(f"{self._root}/{name}", str(self._folder / name))
 
         self._patiently(copy, patience)
@@ -150,9 +183,9 @@ class _Peek(_Mirror):
 @contextmanager
 def peeking(url: str, party: str | None, name: str, patience: float) -> Iterator[Path | None]:
     """A temporary folder with that file of the party's, or of the scheduler's. None if it has no checkpoint there."""
-    place, proof = (f"{url.rstrip('/')}/{party}", f"step-*/{INDEX}") if party else (url, manifest.FILE)
+    place = f"{url.rstrip('/')}/{party}" if party else url
     with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder) if _Peek(place, Path(folder)).fetch(name, proof, patience) else None
+        yield Path(folder) if _Peek(place, Path(folder)).fetch(name, bool(party), patience) else None
 
 
 class ManifestMirror(_Mirror):
@@ -178,7 +211,7 @@ class ManifestMirror(_Mirror):
         if must_know:
             self._patiently(check, self._patience)
         else:
-            with suppress(object_store.Unreachable, object_store.Refused), object_store.reaching():
+            with suppress(object_store.Unreachable, object_store.Refused), self._reaching():
                 check()
         return found
 
@@ -205,10 +238,9 @@ class ManifestMirror(_Mirror):
             self._writer().pipe_file(draft, data)
 
     def _read(self) -> manifest.Manifest | None:
-        path = f"{self._root}/{manifest.FILE}"
-        if not self._remote.exists(path):
+        if not self._has(manifest.FILE):
             return None
-        return manifest.parse(self._remote.cat_file(path), f"{self._url}/{manifest.FILE}")
+        return manifest.parse(self._remote.cat_file(f"{self._root}/{manifest.FILE}"), f"{self._url}/{manifest.FILE}")
 
     def _check(self, current: manifest.Manifest, newest: int) -> set[str]:
         if not (theirs := self._read()):
@@ -234,7 +266,7 @@ class ManifestMirror(_Mirror):
         log.info("Fetching the run from %s", self._url)
         files.make_folder(self._folder)
         for name in (*self._companions, job_key.FILE):
-            if self._remote.exists(f"{self._root}/{name}"):
+            if self._has(name):
                 with files.replacing(self._folder / name) as draft:
                     self._remote.get_file(f"{self._root}/{name}", str(draft))
                     if name == job_key.FILE:
@@ -272,17 +304,11 @@ class StoreMirror(_Mirror):
 
     def _check_unused(self) -> None:
         """A scheduler at another site, or with another mirror, cannot tell that this one is the original's."""
-        if any(name.endswith(f"/{INDEX}") for name in self._listed()):
+        if self._has_checkpoint():
             raise InputError(
                 f"the mirror {self._url} belongs to another copy of this run's folder; give this one a mirror of its"
                 " own, or give that copy up with: splitfl restore RUN"
             )
-
-    def _listed(self) -> dict[str, int]:
-        """Each file's size."""
-        found = self._remote.find(self._root, detail=True).items()
-        sizes = {path.removeprefix(self._root).lstrip("/"): info.get("size") for path, info in found}
-        return {name: size for name, size in sizes.items() if not any(part.startswith(".") for part in name.split("/"))}
 
     def _copy(self, keep: set[int], run_id: str) -> None:
         listed = self._listed()
@@ -352,7 +378,7 @@ class StoreMirror(_Mirror):
 
     def _fetch_outside(self) -> None:
         for name, path in self._outside.items():
-            if not path.exists() and self._remote.exists(f"{self._root}/{name}"):
+            if not path.exists() and self._has(name):
                 files.make_folder(path.parent)
                 with files.replacing(path) as draft:
                     draft.touch(0o600)
