@@ -8,6 +8,7 @@ The socket is the child's standard input, because torchrun and msrun hand no oth
 
 import functools
 import os
+import select
 import socket
 import sys
 import threading
@@ -90,7 +91,9 @@ class ControlSocket:
             for one in VAULTS.validate_json(self._read_line()):
                 vault.mount(one)
         # msrun starts one more process, which is no rank, and must not take a request that is meant for them.
-        if kind is not Kind.RANK:
+        if kind is Kind.RANK:
+            threading.Thread(target=self._end_with_parent, name="parent", daemon=True).start()
+        else:
             self.watch()
 
     def watch(self) -> None:
@@ -112,12 +115,23 @@ class ControlSocket:
             os._exit(1)
         return line
 
+    def _end_with_parent(self) -> None:
+        await_hang_up(self._socket.fileno())
+        os._exit(1)
+
     def _watch(self) -> None:
         try:
             while self._reader.read(1):
                 self.stop.set()
         finally:
             os._exit(1)
+
+
+def await_hang_up(descriptor: int) -> None:
+    """Returns when the parent's end is closed. It reads nothing, and so takes no request that is meant for another."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLHUP)
+    poller.poll()
 
 
 @functools.cache

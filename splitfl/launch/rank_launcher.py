@@ -6,7 +6,6 @@ never gets a signal. This process and the ranks speak past it, over the control 
 
 import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from splitfl.core.errors import InputError
 from splitfl.launch import control_socket
 from splitfl.launch.child import MAX_RESTARTS, Child, Restarts
 from splitfl.launch.control_socket import Event, Kind
+from splitfl.launch.rank_agent import spans_nodes
 
 _POLL_SECONDS = 0.1
 # How long the other ranks get to end, after one has failed.
@@ -30,9 +30,9 @@ def run(engine: str, count: int, arguments: Sequence[str], control: Control) -> 
     if engine not in ("torch", "mindspore"):
         raise InputError(f"--ranks is for the engines torch and mindspore, not for {engine}")
     # Nodes would not restart in step with each other.
-    restarts = Restarts(0 if _spans_nodes() else MAX_RESTARTS)
+    restarts = Restarts(0 if spans_nodes() else MAX_RESTARTS)
     while True:
-        launcher = _start([*_launcher(engine, count), *arguments])
+        launcher = _start([sys.executable, "-m", "splitfl.launch.rank_agent", engine, str(count), *arguments])
         try:
             status = _await_end(launcher, control, must_finish="--must-finish" in arguments)
         finally:
@@ -44,7 +44,7 @@ def run(engine: str, count: int, arguments: Sequence[str], control: Control) -> 
 
 
 def report_joined() -> None:
-    """At a rank that has joined the others. From here on it stops when `run` is told to, and ends when that does."""
+    """At a rank that has joined the others. From here on it stops when `run` is told to."""
     parent = control_socket.inherited()
     if parent and parent.kind is Kind.RANK:
         parent.watch()
@@ -98,18 +98,3 @@ def _has_lost_a_rank(launcher: Child) -> bool:
     """A rank that ends in order reports that first."""
     gone = {report.pid for report in launcher.reports(Event.JOINED) if not psutil.pid_exists(report.pid)}
     return bool(gone - {report.pid for report in launcher.reports(Event.EXITING)})
-
-
-def _launcher(engine: str, count: int) -> list[str]:
-    if engine == "torch":
-        alone = [] if _spans_nodes() else ["--standalone"]
-        return [sys.executable, "-m", "torch.distributed.run", *alone, f"--nproc-per-node={count}", "-m", "splitfl"]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        options = {"worker_num": count, "local_worker_num": count, "master_port": probe.getsockname()[1]}
-    flags = [f"--{key}={value}" for key, value in options.items()]
-    return [sys.executable, "-m", "mindspore.parallel.cluster.run", *flags, "--join=True", "python", "-m", "splitfl"]
-
-
-def _spans_nodes() -> bool:
-    """torchrun reads its options for several nodes from the environment."""
-    return "PET_NNODES" in os.environ

@@ -1,6 +1,7 @@
 """A backbone that torchrun or msrun has started several times: which process is the party, and what the others do."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.tensors import Tensors
-from splitfl.engines.group import LAUNCHERS, join_group, launching_engine
+from splitfl.engines.group import LAUNCHERS, join_group, launching_engine, require_open_network
 from splitfl.engines.messages import Message
 from splitfl.engines.ranks.stage import DataParallelStage
 from splitfl.engines.ranks.worker import Worker
@@ -21,11 +22,13 @@ from splitfl.job.load import Settings, override
 from splitfl.job.names import BACKBONE, role_of
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import TRANSFORMERS, Config
-from splitfl.launch import rank_launcher
+from splitfl.launch import control_socket, rank_agent, rank_launcher
 from splitfl.tasks.registry import described, load_task
 from splitfl.tasks.task import Task
 
 _LOCAL_KEYS = ("device", "precision", "frozen_precision", "recompute", "reduce", "seed")
+
+log = logging.getLogger(__name__)
 
 
 def spread(config: Config, name: str, count: int | None, control: Control) -> None:
@@ -37,6 +40,8 @@ def spread(config: Config, name: str, count: int | None, control: Control) -> No
         # transformers' models run on torch, whatever the party's engine is.
         if engine != "torch" and described(config).model.family == TRANSFORMERS:
             engine, arguments = "torch", [*arguments, f"--set=parties.{name}.engine=torch"]
+        if engine == "torch" and rank_agent.spans_nodes():
+            require_open_network(name, config.party(name))
         raise SystemExit(rank_launcher.run(engine, count, arguments, control))
 
 
@@ -62,6 +67,13 @@ def leading(config: Config, name: str, control: Control) -> Iterator[World | Non
     rank_launcher.report_joined()
     if world.group.rank:
         raise SystemExit(world.follow(_Follower(config, name, world).execute))
+    if launching_engine() == "torch" and not (control_socket.inherited() or config.party(name).allow_plaintext):
+        log.warning(
+            "torchrun listens on every interface, and lets anyone in. Start the %s with --ranks, which keeps to"
+            " loopback, or set parties.%s.allow_plaintext=true on a network that you trust.",
+            name,
+            name,
+        )
     status = 1
     try:
         yield world if world.group.size > 1 else None

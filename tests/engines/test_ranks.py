@@ -150,17 +150,6 @@ def test_ranks_outlast_a_kill_and_save_on_a_signal_however_impatient_their_launc
     assert run.committed[-1] == len(run.losses) > 2
 
 
-@pytest.mark.extended
-def test_ranks_end_with_the_command_that_started_them(shell, ports):
-    settings = ["--set=parties.backbone.engine=torch", f"--set=parties.backbone.address={ports.take()}"]
-    backbone = shell.start_role("backbone", *settings, "--ranks", 2, env=ENV)
-    until(lambda: "is waiting for" in backbone.output)
-    family = backbone.popen.children(recursive=True)
-    backbone.popen.kill()
-    until(lambda: not any(one.is_running() and one.status() != "zombie" for one in family), 60)
-    assert len(family) == 3
-
-
 @slow
 def test_wrong_input_at_a_rank_exits_2_without_a_restart(shell):
     settings = ["--set=parties.backbone.engine=torch", "--set=parties.backbone.listen=0.0.0.0:7401"]

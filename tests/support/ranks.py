@@ -12,7 +12,7 @@ from splitfl.transport.grpc_network import GrpcNetwork
 from tests.support.jobs import ROOT, Run, write_job
 from tests.support.processes import until
 
-ENV = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+ENV = {"PYTHONPATH": str(ROOT)}
 
 
 class Spread:

@@ -29,6 +29,11 @@ class MindSporeGroup:
     def all_gather(self, words: np.ndarray) -> np.ndarray:
         return self._all_gather(Tensor(words)).asnumpy().reshape(self.size, -1).copy()
 
+    def gather(self, words: np.ndarray) -> np.ndarray:
+        """By an all-gather, which every one of MindSpore's backends has. The others leave theirs on the device."""
+        gathered = self._all_gather(Tensor(words))
+        return np.empty((0, len(words)), words.dtype) if self.rank else gathered.asnumpy().reshape(self.size, -1).copy()
+
     def leave(self) -> None:
         """Only MindSpore's exit hook signs a rank off, and msrun counts one that has not signed off as failed."""
         atexit._run_exitfuncs()

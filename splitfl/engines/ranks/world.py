@@ -10,7 +10,8 @@ from typing import Any
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.tensors import Tensors
 from splitfl.engines.group import Group
-from splitfl.engines.messages import Message, collect, tell
+from splitfl.engines.messages import Message, tell
+from splitfl.engines.ranks.answers import gather
 
 # While it has nothing to order, rank 0 sends a heartbeat this often, so no collective waits long for a living rank.
 _HEARTBEAT_SECONDS = 0.5
@@ -72,7 +73,7 @@ class World:
         except SplitflError as error:
             refusal = str(error), error.public
         fields = {"fields": answer.fields, "refusal": refusal, "stop": self._stop.is_set()}
-        return collect(self.group, Message(fields, answer.tensors))
+        return gather(self.group, Message(fields, answer.tensors))
 
     def _send_heartbeats(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):

@@ -36,5 +36,10 @@ class TorchGroup:
         dist.all_gather(list(torch.from_numpy(gathered)), torch.from_numpy(words))
         return gathered
 
+    def gather(self, words: np.ndarray) -> np.ndarray:
+        gathered = np.empty((0 if self.rank else self.size, len(words)), words.dtype)
+        dist.gather(torch.from_numpy(words), None if self.rank else list(torch.from_numpy(gathered)), 0)
+        return gathered
+
     def leave(self) -> None:
         dist.destroy_process_group()
