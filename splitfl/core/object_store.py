@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from splitfl.core import urls
+from splitfl.core import sftp, urls
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.failures import is_absent, is_permanent
 
@@ -22,13 +22,16 @@ class Refused(Exception):
 
 def open_store(url: str, key: str) -> tuple[Any, str]:
     """The file system, and the path within it."""
-    shown = urls.shown(url)
+    shown, is_sftp = urls.shown(url), url.partition("://")[0] in sftp.PROTOCOLS
     try:
         import fsspec
 
-        return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        # The SFTP client caches no listing, and hands every option on to paramiko.
+        options = sftp.options(key) if is_sftp else {"use_listings_cache": False}
+        return fsspec.url_to_fs(url, skip_instance_cache=True, **options)
     except ImportError as error:
-        raise InputError(f"{key}: cannot open {shown} ({error}); for S3, run: pip install 'splitfl[s3]'") from None
+        remedy = "run: pip install -U fsspec paramiko" if is_sftp else "for S3, run: pip install 'splitfl[s3]'"
+        raise InputError(f"{key}: cannot open {shown} ({error}); {remedy}") from None
     except ValueError as error:
         raise InputError(f"{key}: cannot open {shown}: {urls.shown(str(error))}") from None
 
