@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import sys
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -105,3 +106,12 @@ def test_nccl_is_told_to_keep_to_loopback(monkeypatch):
     monkeypatch.setattr("splitfl.engines.torch.join_group", lambda *_: dict(os.environ))
     seen = join_group("backbone", build(on("torch")).party("backbone"), 1)
     assert seen["NCCL_SOCKET_IFNAME"] in ("=lo", "=lo0") and "NCCL_COMM_ID" not in seen
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_the_open_port_of_a_torchrun_that_the_user_has_started_is_warned_of(monkeypatch, caplog, is_allowed):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setattr(ranks, "join_group", Mock())
+    monkeypatch.setattr(ranks, "World", lambda *_: Mock(group=Mock(rank=0, size=1)))
+    with ranks.leading(build({"parties.backbone.allow_plaintext": is_allowed}), "backbone", Control()):
+        assert ("torchrun listens on every interface" in caplog.text) != is_allowed

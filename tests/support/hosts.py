@@ -44,8 +44,8 @@ class Hosts:
             subprocess.run(["ip", "netns", "delete", namespace], check=True)
 
     def prefix(self, host):
-        """Runs the rest of a command line on `host`. The mount is private to that process."""
-        script = 'mount --bind "$0" /etc/hosts && exec "$@"'
+        """Runs the rest of a command line on `host`. The mount is private to that process, and it has no proxy."""
+        script = 'unset https_proxy HTTPS_PROXY; mount --bind "$0" /etc/hosts && exec "$@"'
         return ["ip", "netns", "exec", f"{self._tag}-{host}", "sh", "-c", script, str(self._hosts_file)]
 
     def run(self, host, *command, check=True):

@@ -8,6 +8,7 @@ from splitfl.transport import provision
 from splitfl.transport.authority import Authority
 from splitfl.transport.security import certified_names
 from tests.support.middleboxes import ConnectProxy, Ingress, clear_proxy_variables
+from tests.support.own_ca import Holder, own_kit
 from tests.support.peers import assert_talking
 from tests.support.processes import until
 
@@ -57,6 +58,19 @@ def names_in(folder):
 def test_it_routes_a_link_by_the_host_name(peers, kits, ingress):
     assert_talking(peers.open("backbone", **kit(kits / "backbone", "backbone")), open_head(peers, kits))
     assert set(ingress.asked) == {HOST}
+
+
+@pytest.mark.parametrize("sends_root", [False, True])
+def test_it_does_so_with_a_chain_from_an_own_ca(peers, ingress, tmp_path, sends_root):
+    root = Holder("root", "Ed25519")
+    middle, names = Holder("middle", "P-384", root), x509.SubjectAlternativeName(map(x509.DNSName, ["backbone", HOST]))
+    holder = Holder("backbone", "P-256", middle, [names])
+    if sends_root:
+        holder.chain.append(root.certificate)
+    backbone = peers.open("backbone", **own_kit(tmp_path, "backbone", holder, root))
+    head = peers.open("head", **FAR, **own_kit(tmp_path, "head", middle.issue("head"), root))
+    until(lambda: head.links, 10)
+    assert_talking(backbone, head)
 
 
 def test_a_certificate_for_the_host_and_another_party_is_refused(peers, kits, ingress):

@@ -2,58 +2,16 @@
 
 import shutil
 import subprocess
-from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from splitfl.core.errors import RunError
 from splitfl.job.load import build
 from splitfl.transport import chains
 from splitfl.transport.signatures import Signer
+from tests.support.own_ca import CA, Holder, own_kit
 from tests.support.peers import assert_talking
-from tests.support.pki import PEM
-
-KEYS = {
-    "Ed25519": ed25519.Ed25519PrivateKey.generate,
-    "P-256": lambda: ec.generate_private_key(ec.SECP256R1()),
-    "P-384": lambda: ec.generate_private_key(ec.SECP384R1()),
-    "P-521": lambda: ec.generate_private_key(ec.SECP521R1()),
-    "RSA": lambda: rsa.generate_private_key(65537, 2048),
-}
-CA = x509.BasicConstraints(True, None)
-
-
-class Holder:
-    """A key with its certificate, which is its own root unless it has an `issuer`."""
-
-    def __init__(self, name, kind, issuer=None, extensions=(CA,), days=1):
-        self.key, self.name = KEYS[kind](), x509.Name.from_rfc4514_string(f"CN={name}")
-        issuer, now = issuer or self, datetime.now(UTC)
-        dates = now - timedelta(2), now + timedelta(days)
-        draft = x509.CertificateBuilder(issuer.name, self.name, self.key.public_key(), 7, *dates)
-        for extension in extensions:
-            draft = draft.add_extension(extension, critical=not isinstance(extension, x509.SubjectAlternativeName))
-        digest = None if isinstance(issuer.key, ed25519.Ed25519PrivateKey) else hashes.SHA256()
-        self.certificate = draft.sign(issuer.key, digest)
-        self.chain = [] if issuer is self else [self.certificate, *issuer.chain]
-
-    def issue(self, name, kind="P-256", *extensions, days=1):
-        return Holder(name, kind, self, [x509.SubjectAlternativeName([x509.DNSName(name)]), *extensions], days)
-
-
-def kit(folder, role, holder, trusted):
-    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    contents = {
-        "ca": trusted.certificate.public_bytes(PEM),
-        "cert": b"".join(one.public_bytes(PEM) for one in holder.chain),
-        "key": holder.key.private_bytes(PEM, *plain),
-    }
-    for key, data in contents.items():
-        (folder / f"{role}.{key}").write_bytes(data)
-    return {f"parties.{role}.tls.{key}": str(folder / f"{role}.{key}") for key in contents}
 
 
 def assert_tls_and_signatures_work(peers, kits):
@@ -80,14 +38,14 @@ def is_trusted(holder, root):
 def test_each_kind_of_key_that_the_docs_allow_works(peers, tmp_path, root_kind, middle_kind, own_kind):
     root = Holder("root", root_kind)
     issuer = Holder("middle", middle_kind, root) if middle_kind else root
-    kits = kit(tmp_path, "head", issuer.issue("head", own_kind), root)
-    assert_tls_and_signatures_work(peers, kits | kit(tmp_path, "backbone", issuer.issue("backbone"), root))
+    kits = own_kit(tmp_path, "head", issuer.issue("head", own_kind), root)
+    assert_tls_and_signatures_work(peers, kits | own_kit(tmp_path, "backbone", issuer.issue("backbone"), root))
 
 
 def test_a_trusted_ca_need_not_be_a_root(peers, tmp_path):
     middle = Holder("middle", "Ed25519", Holder("root", "P-256"))
-    kits = kit(tmp_path, "head", middle.issue("head"), middle)
-    assert_tls_and_signatures_work(peers, kits | kit(tmp_path, "backbone", middle.issue("backbone"), middle))
+    kits = own_kit(tmp_path, "head", middle.issue("head"), middle)
+    assert_tls_and_signatures_work(peers, kits | own_kit(tmp_path, "backbone", middle.issue("backbone"), middle))
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
