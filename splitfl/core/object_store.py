@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from splitfl.core import urls
+from splitfl.core import sftp, urls
 from splitfl.core.errors import InputError, SplitflError
-from splitfl.core.failures import is_permanent
+from splitfl.core.failures import is_absent, is_permanent
+
+# They have no folders, and list all that is under a prefix at once.
+BUCKET_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss")
 
 
 class Unreachable(Exception):
@@ -19,15 +22,49 @@ class Refused(Exception):
 
 def open_store(url: str, key: str) -> tuple[Any, str]:
     """The file system, and the path within it."""
-    shown = urls.shown(url)
+    shown, is_sftp = urls.shown(url), url.partition("://")[0] in sftp.PROTOCOLS
     try:
         import fsspec
 
-        return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        # The SFTP client caches no listing, and hands every option on to paramiko.
+        options = sftp.options(key) if is_sftp else {"use_listings_cache": False}
+        return fsspec.url_to_fs(url, skip_instance_cache=True, **options)
     except ImportError as error:
-        raise InputError(f"{key}: cannot open {shown} ({error}); for S3, run: pip install 'splitfl[s3]'") from None
+        remedy = "run: pip install -U fsspec paramiko" if is_sftp else "for S3, run: pip install 'splitfl[s3]'"
+        raise InputError(f"{key}: cannot open {shown} ({error}); {remedy}") from None
     except ValueError as error:
         raise InputError(f"{key}: cannot open {shown}: {urls.shown(str(error))}") from None
+
+
+def exists(store: Any, path: str) -> bool:
+    """fsspec's own `exists` says no after any error, such as a broken connection."""
+    try:
+        store.info(path)
+    except FileNotFoundError as error:
+        if is_absent(error):
+            return False
+        raise
+    return True
+
+
+def sizes_under(store: Any, folder: str) -> dict[str, int]:
+    """Of each file, by its path. fsspec's own `find` and `glob` pass over a folder that they fail to list."""
+    protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
+    if any(protocol in BUCKET_STORES for protocol in protocols):
+        return {path: info.get("size") for path, info in store.find(folder, detail=True).items()}
+    try:
+        entries = store.ls(folder, detail=True)
+    except FileNotFoundError as error:
+        if is_absent(error):
+            return {}
+        raise
+    sizes = {}
+    for entry in entries:
+        if entry["type"] != "directory":
+            sizes[entry["name"]] = entry.get("size")
+        elif entry["name"].rstrip("/") != folder.rstrip("/"):
+            sizes |= sizes_under(store, entry["name"])
+    return sizes
 
 
 @contextmanager
