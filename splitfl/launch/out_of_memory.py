@@ -18,19 +18,19 @@ _USABLE = 0.9
 
 @contextmanager
 def as_error(name: str, config: Config | None = None, ranks: int = 1) -> Iterator[None]:
-    """`config` is the resolved job, if the party is training."""
+    """`config` is the resolved job, if it is at hand."""
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise explained(name, config, ranks) from None
+        raise _explained(name, config, ranks) from None
 
 
-def explained(name: str, config: Config | None, ranks: int) -> RunError:
+def _explained(name: str, config: Config | None, ranks: int) -> RunError:
     room = _room()
     size = f", which has {size_text(room)} for it" if room else ""
-    advice = "free some of that memory, or use a larger device"
+    advice = "free some of that memory, or see splitfl plan for a job that needs less"
     if config:
         advice = _planned(config, name, room * ranks) or "raise train.micro_batches, or lower train.batch_size"
     return RunError(f"the {name} ran out of memory on its device{size}; {advice}", public=True)

@@ -22,7 +22,7 @@ from splitfl.job.load import Settings, override
 from splitfl.job.names import BACKBONE, role_of
 from splitfl.job.resolved import resolve
 from splitfl.job.schema import TRANSFORMERS, Config
-from splitfl.launch import control_socket, rank_agent, rank_launcher
+from splitfl.launch import control_socket, out_of_memory, rank_agent, rank_launcher
 from splitfl.tasks.registry import described, load_task
 from splitfl.tasks.task import Task
 
@@ -66,7 +66,8 @@ def leading(config: Config, name: str, control: Control) -> Iterator[World | Non
     world = World(join_group(name, config.party(name), config.timeouts.hang), control.stop)
     rank_launcher.report_joined()
     if world.group.rank:
-        raise SystemExit(world.follow(_Follower(config, name, world).execute))
+        with out_of_memory.as_error(name):
+            raise SystemExit(world.follow(_Follower(config, name, world).execute))
     if launching_engine() == "torch" and not (control_socket.inherited() or config.party(name).allow_plaintext):
         log.warning(
             "torchrun listens on every interface, and lets anyone in. Start the %s with --ranks, which keeps to"

@@ -100,7 +100,7 @@ def main_of(name: str, config: Config, run: Path, control: Control, options: Opt
         started = task.topology.nodes if chosen.simulated else chosen.neighbours or [name]
         permit = functools.partial(consent.require_measured, chosen.wired or config, started)
         worker = Worker(task, build_stage, state, mailbox, control, advises, gate=own_gate, turn=turn)
-        with out_of_memory.as_error(name, task.config):
+        with out_of_memory.as_error(name, task.config, chosen.world.group.size if chosen.world else 1):
             return PartyLoop(worker, extensions.for_party(worker, run, permit)).run()
 
     return schedule if name == SCHEDULER else take_part

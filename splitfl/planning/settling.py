@@ -53,9 +53,7 @@ def settle(
     config = override(override(config, chosen), {"origins.pending": pending})
     if not earlier:
         roles = {*names, *map(role_of, names)}
-        chosen |= {
-            key: value for key, value in of_devices.items() if key.split(".")[1] in roles
-        }
+        chosen |= {key: value for key, value in of_devices.items() if key.split(".")[1] in roles}
     news = {key: value for key, value in chosen.items() if earlier.get(key) != value and key not in pending}
     if news:
         log.info("%s", defaults.described(news))

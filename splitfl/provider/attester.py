@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+from collections.abc import Sequence
 
 import grpc
 from cryptography import x509
@@ -14,9 +15,9 @@ from splitfl.transport.wire import attested_pb2
 
 
 class Attester:
-    def __init__(self) -> None:
+    def __init__(self, host_names: Sequence[str] = ()) -> None:
         """Raises `InputError` on a machine that gives no report."""
-        self._key, self._certificate = authority.self_signed(attested.NAME)
+        self._key, self._certificate = authority.self_signed(attested.NAME, host_names)
         self._reporting = threading.Lock()
         self._evidence(secrets.token_bytes(attested.NONCE_BYTES))
 

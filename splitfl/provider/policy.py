@@ -1,5 +1,6 @@
 """What a provider allows: its tenants, their models and limits, its devices, and where jobs run."""
 
+import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, get_args
 
@@ -11,6 +12,7 @@ from splitfl.job import yaml_text
 from splitfl.job.schema import AnyCase, Count, OwnerName, PartyConfig, Positive, Section, Timeouts
 from splitfl.launch.child import MAX_RESTARTS
 from splitfl.transport.provider_client import ANY_MODEL
+from splitfl.transport.route import HOST_NAME
 
 # Without TLS there is one tenant: whoever can reach the port, on this machine.
 LOCAL_TENANT = "local"
@@ -27,6 +29,12 @@ def _as_mapping(value: Any) -> Any:
 def _device(value: str) -> str:
     if value != "cpu" and not (value.startswith("gpu:") and value[4:].isdecimal()):
         raise ValueError("should be cpu, or gpu:NUMBER")
+    return value
+
+
+def _host_name(value: str) -> str:
+    if not re.fullmatch(HOST_NAME, value):
+        raise ValueError("should be a full host name without a port, such as provider.example")
     return value
 
 
@@ -94,6 +102,8 @@ class Runner(Section):
 
 class Policy(Section):
     tenants: Annotated[dict[Annotated[OwnerName, AnyCase], Tenant | None], BeforeValidator(_as_mapping)] = {}
+    # The names by which tenants reach the service, for an ingress that routes by them.
+    host_names: list[Annotated[str, AnyCase, AfterValidator(_host_name)]] = []
     models: Models = {}
     # Whether a job may train a built-in model from random weights.
     from_scratch: bool = True

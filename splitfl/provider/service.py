@@ -55,12 +55,13 @@ def serve(
     if not (policy.tenants or is_loopback(address)):
         raise InputError(f"others can reach {address}, so give -c a policy that names its tenants")
     out, policy = out.absolute(), devices.with_gpu_memory(policy)
-    attester = Attester() if is_attested else None
+    attester = Attester(policy.host_names) if is_attested else None
     with files.claim(out), ExitStack() as stack:
         tenants, storage = Tenants(out), Storage(out, policy)
         if attester:
             storage = SealedStorage(out, policy, stack.enter_context(confinement.memory_for(out)))
-        identity = attester or Identity(PROVIDER, NodeConfig(tls=tenants.own_kit() if policy.tenants else None), str)
+        kit = tenants.own_kit(policy.host_names) if policy.tenants and not attester else None
+        identity = attester or Identity(PROVIDER, NodeConfig(tls=kit), str)
         dispatcher = Dispatcher(storage, policy, _runner(out, policy))
         service = _Service(storage, policy, tenants, dispatcher, attester)
         server = grpc_server.healthy_server(policy.timeouts.liveness, MAX_CALLS)

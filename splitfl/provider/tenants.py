@@ -1,6 +1,8 @@
 """The provider's CA, and the key by which it knows each tenant."""
 
 import re
+import shutil
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from splitfl.provider.policy import Policy
 from splitfl.transport import authority
 from splitfl.transport.authority import CA_CERTIFICATE, CERTIFICATE, KEY, Authority
 from splitfl.transport.provision import CERTIFICATE_KIND, write_private
+from splitfl.transport.security import certified_names
 
 
 class Tenants:
@@ -22,11 +25,14 @@ class Tenants:
         """`folder` is the service's --out."""
         self._folder = folder
 
-    def own_kit(self) -> Tls:
+    def own_kit(self, host_names: Sequence[str] = ()) -> Tls:
         """The service's. It lasts as long as the CA."""
         issuer, kit = self._authority(), self._folder / "kit"
+        names = [PROVIDER, *host_names]
+        if kit.exists() and certified_names(x509.load_pem_x509_certificate((kit / CERTIFICATE).read_bytes())) != names:
+            shutil.rmtree(kit)
         if not kit.exists():
-            write_private(kit, issuer.issue(PROVIDER, authority.MAX_DAYS))
+            write_private(kit, issuer.issue(PROVIDER, authority.MAX_DAYS, names))
         return Tls(ca=str(kit / CA_CERTIFICATE), cert=str(kit / CERTIFICATE), key=str(kit / KEY))
 
     def sign(self, request: Path, days: int) -> tuple[str, Path]:

@@ -93,16 +93,15 @@ def test_the_fused_kernels_agree_with_plain_arithmetic(dtype):
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_no_layer_holds_all_its_attention_scores(tmp_path, family, eod_id, precision):
     job = long_job(family, tmp_path, eod_id) | on_gpu(precision) | {"train.batch_size": 1, "train.steps": 1}
-    train(job, tmp_path / "warm")  # Libraries keep workspaces.
-    torch.cuda.reset_peak_memory_stats()
-    with torch.profiler.profile(profile_memory=True, experimental_config=_all_threads()) as profile:
+    train(job, tmp_path / "warm")  # Libraries allocate their workspaces.
+    torch.cuda.memory._record_memory_history(context=None)
+    try:
         train(job, tmp_path / "run")
-    largest = max(event.nbytes() for event in profile.profiler.kineto_results.events())
+        (events, *_) = torch.cuda.memory._snapshot()["device_traces"]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    largest = max(event["size"] for event in events if event["action"] == "alloc")
     assert 2**20 < largest < 2 * WIDE["num_attention_heads"] * LONG**2
-
-
-def _all_threads():
-    return torch.profiler._ExperimentalConfig(profile_all_threads=True)
 
 
 @pytest.mark.parametrize("eod_id", [None, 6])
@@ -114,7 +113,7 @@ def test_long_rows_replay_to_the_bit(tmp_path, family, eod_id):
 
 @pytest.mark.parametrize("adapters", [{}, LORA])
 def test_graphs_give_the_bits_of_the_kernels_that_they_stand_for(job, monkeypatch, adapters):
-    settings = job | on("torch") | on_gpu("bf16") | {"model.family": "llama"} | adapters
+    settings = job | on("torch") | on_gpu("bf16") | {"model.family": "llama", "model.embedding_blocks": 1} | adapters
     hidden = random(8, 4, 16, 32).numpy()
 
     def results():
@@ -193,7 +192,9 @@ def test_a_job_that_runs_out_of_memory_trains_with_the_settings_that_it_is_told(
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((2 << 30) / torch.cuda.mem_get_info()[1])
     try:
-        with pytest.raises(RunError, match=r"the backbone ran out of memory on its device, which has 2\.0+ GiB") as caught:
+        with pytest.raises(
+            RunError, match=r"the backbone ran out of memory on its device, which has 2\.0+ GiB"
+        ) as caught:
             train(job, tmp_path / "run")
         advice = dict(re.findall(r"--set (\S+)=(\S+)", str(caught.value)))
         del caught

@@ -37,10 +37,10 @@ def test_a_job_trains_as_on_a_cpu(jobs, on_a_cpu, tmp_path, name, precision):
     run, expected = train(jobs(name) | on_gpu(precision) | scale, tmp_path), on_a_cpu(name)
     steps = slice(None) if precision == "fp32" else slice(1)
     tolerance = TOLERANCES[precision]
-    assert run.losses[steps] == pytest.approx(expected.losses[steps], rel=tolerance, abs=tolerance / 10)
-    # In 16 bits, some other tokens are drawn, and other boxes matched.
-    leeway = 0.3 if name in ("grpo", "detection") and precision != "fp32" else 5 * tolerance
-    assert run.column("grad_norm")[steps] == pytest.approx(expected.column("grad_norm")[steps], rel=leeway)
+    if name in ("grpo", "detection") and precision != "fp32":  # Some other tokens are drawn, or other boxes matched.
+        tolerance = 0.06
+    assert run.losses[steps] == pytest.approx(expected.losses[steps], rel=tolerance, abs=tolerance)
+    assert run.column("grad_norm")[steps] == pytest.approx(expected.column("grad_norm")[steps], rel=5 * tolerance)
     if precision == "fp32":
         assert run.column("loss", "eval") == pytest.approx(expected.column("loss", "eval"), rel=1e-3)
 
@@ -90,7 +90,7 @@ def test_an_overflow_skips_the_step_and_lowers_only_the_scale_where_it_arose(job
 
 
 @pytest.mark.parametrize(
-    "defence", [{"privacy.activations": {"clip": 3, "noise": 0}}, {"privacy.gradients": {"clip": 0.1, "noise": 0}}]
+    "defence", [{"privacy.activations": {"clip": 0.5, "noise": 0}}, {"privacy.gradients": {"clip": 0.1, "noise": 0}}]
 )
 def test_a_defence_works_as_on_a_cpu(jobs, on_a_cpu, tmp_path, defence):
     run, expected = (

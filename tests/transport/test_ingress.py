@@ -3,14 +3,18 @@
 import pytest
 from cryptography import x509
 
+from splitfl.core.errors import InputError
 from splitfl.job.load import build
 from splitfl.transport import provision
 from splitfl.transport.authority import Authority
 from splitfl.transport.security import certified_names
+from tests.support.attested import AttestedProvider
+from tests.support.confidential import Machine, Root
 from tests.support.middleboxes import ConnectProxy, Ingress, clear_proxy_variables
 from tests.support.own_ca import Holder, own_kit
 from tests.support.peers import assert_talking
 from tests.support.processes import until
+from tests.support.service import Provider
 
 HOST = "gpu.provider.example"
 FAR = {"parties.backbone.address": f"{HOST}:443"}
@@ -102,6 +106,31 @@ def test_such_a_certificate_works_where_the_partys_name_is_routed(peers, kits, i
 
 def test_a_peer_that_is_not_behind_it_yet_is_no_refusal(peers, kits, ingress):
     assert trouble_of(open_head(peers, kits)).startswith(f"no answer at {HOST}:443")
+
+
+def behind(ingress, provider, tenant="acme"):
+    ingress.routes[HOST] = provider.address
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(provider, "address", f"{HOST}:443")
+        return provider.client(tenant)
+
+
+def test_a_service_gets_its_host_name_from_its_policy_and_keeps_its_tenants(ingress, ports, tmp_path):
+    provider = Provider(tmp_path, ports)
+    with provider.running(), pytest.raises(InputError, match=f"its certificate lacks the name {HOST}"):
+        behind(ingress, provider).jobs()
+    with (tmp_path / "policy.yaml").open("a") as policy:
+        policy.write(f"host_names: [{HOST}]")
+    with provider.running():
+        assert provider.client("acme").jobs() == behind(ingress, provider).jobs() == []
+
+
+def test_so_does_an_attested_one(ingress, ports, tmp_path, tmp_path_factory, monkeypatch):
+    machine = Machine(Root.create(tmp_path_factory.mktemp("root")))
+    provider = AttestedProvider(machine, tmp_path, ports, host_names=[HOST])
+    with provider.running(monkeypatch):
+        assert provider.client("acme").jobs() == behind(ingress, provider).jobs() == []
+    assert set(ingress.asked) == {HOST}
 
 
 def test_a_site_is_certified_only_for_the_host_names_that_other_sites_dial(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 from splitfl.core.errors import InputError, SplitflError
 from splitfl.core.tensors import Tensors
 from splitfl.engines.group import Group
+from splitfl.engines.memory import is_out_of_memory
 from splitfl.engines.messages import Message, tell
 from splitfl.engines.ranks.answers import gather
 
@@ -27,6 +28,7 @@ class World:
         self.group, self._stop = group, stop
         self._turn = threading.Lock()
         self._ended = threading.Event()
+        self._is_out_of_memory = False
         if not group.rank:
             threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
 
@@ -62,8 +64,9 @@ class World:
                     return order.fields["fields"]["status"]
 
     def end(self, status: int) -> None:
-        self.order(None, "end", status=status)
-        self.group.leave()
+        if not self._is_out_of_memory:
+            self.order(None, "end", status=status)
+            self.group.leave()
 
     def _answer(self, execute: Execute | None, order: Message) -> list[Message]:
         answer, refusal = Message({}, {}), None
@@ -82,10 +85,17 @@ class World:
 
     @contextmanager
     def _or_end(self) -> Iterator[None]:
-        """The ranks are out of step for good. To its peers this must look like a crash, which they wait out."""
+        """The ranks are out of step for good. To its peers this must look like a crash, which they wait out.
+
+        But a rank that has run out of memory would do so again, so it ends with an error.
+        """
         try:
             yield
         except Exception as error:
+            if is_out_of_memory(error):
+                self._is_out_of_memory = True
+                self._ended.set()
+                raise
             if not is_from_a_collective(error):
                 traceback.print_exc()
             cause = str(error).strip().partition("\n")[0][:300]
