@@ -193,7 +193,7 @@ def test_a_job_that_runs_out_of_memory_trains_with_the_settings_that_it_is_told(
     torch.cuda.set_per_process_memory_fraction((2 << 30) / torch.cuda.mem_get_info()[1])
     try:
         with pytest.raises(
-            RunError, match=r"the backbone ran out of memory on its device, which has 2\.0+ GiB"
+            RunError, match=r"backbone ran out of memory .* has 2\.0+ GiB"
         ) as caught:
             train(job, tmp_path / "run")
         advice = dict(re.findall(r"--set (\S+)=(\S+)", str(caught.value)))

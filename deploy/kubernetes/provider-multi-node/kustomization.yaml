@@ -10,7 +10,3 @@ patches:
     patch: |
       - {op: remove, path: /spec/template/spec/containers/0/startupProbe}
       - {op: remove, path: /spec/template/spec/containers/0/livenessProbe}
-  # It does so once all nodes have met.
-  - target: {kind: Job, name: backbone}
-    patch: |
-      - {op: replace, path: /spec/template/spec/containers/0/startupProbe/failureThreshold, value: 450}
