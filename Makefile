@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= splitfl/transport/wire
 
-.PHONY: demo bytecode test test-slow test-extended test-gpu lint stubs check-stubs
+.PHONY: demo bytecode test test-slow test-extended test-pretend-gpu test-gpu lint stubs check-stubs
 
 demo: $(VENV)/.installed
 	$(BIN)/splitfl launch
@@ -21,10 +21,16 @@ test-extended: bytecode
 bytecode: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q splitfl
 
-# The torch engine's tests on a GPU, and then LoRA in bf16 on a model of 1.7B parameters, beside transformers and peft.
-test-gpu: $(VENV)/.installed-dev
-	SPLITFL_TEST_DEVICE=gpu $(BIN)/pytest tests/engines/test_engines.py -k torch
-	SPLITFL_TEST_DEVICE=gpu SPLITFL_BENCHMARK_MODEL=HuggingFaceTB/SmolLM2-1.7B $(BIN)/python -m benchmarks --only lora
+# Apart from the other tests, because the pretend device changes torch for the whole process.
+test-pretend-gpu: bytecode
+	SPLITFL_TEST_DEVICE=pretend $(BIN)/pytest -n 2 --dist worksteal -m "not cuda" tests/gpu
+
+# The same tests on a real GPU, with those of CUDA itself, and then LoRA on 1.7B parameters beside peft.
+test-gpu: export HF_HUB_OFFLINE = 1
+test-gpu: export USE_HUB_KERNELS = 0
+test-gpu: bytecode
+	SPLITFL_TEST_DEVICE=gpu $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal tests/gpu tests/engines/test_engines.py -k "gpu or (torch and not mindspore)"
+	$(BIN)/python -m benchmarks.gpu 1.7B
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

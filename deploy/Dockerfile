@@ -19,4 +19,6 @@ USER 10001:10001
 WORKDIR /home/splitfl
 # Downloaded models are kept on the run's volume, so that a restart does not fetch them again.
 ENV HF_HOME=/home/splitfl/run/huggingface
+# The image has no C compiler, with which PyTorch would build some kernels for a GPU at their first use.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 ENTRYPOINT ["splitfl"]

@@ -95,7 +95,7 @@ class VerticalFederatedCommunicator:
         stamp, end = {"step": self._sent[peer]}, chunks.Packed(pb.Tensors(scale=1), [])
         for packed in [*(self._pack(path, tensor.asnumpy()) for path, tensor in _leaves(tensor_dict, [])), end]:
             data += [frames.encode(**stamp, activations=packed.header)]
-            data += [frames.encode(**stamp, chunk=chunk) for chunk in packed.chunks()]
+            data += [frames.encode_chunk(chunk, **stamp) for chunk in packed.chunks()]
         while not (link := endpoint.links.get(peer)):
             self._wait(endpoint, peer, began)
         link.send(data)

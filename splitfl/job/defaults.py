@@ -12,7 +12,8 @@ SHAPE, SCHEDULE = keys.marked(Trait.SHAPE), keys.marked(Trait.SCHEDULE)
 LENGTH = ("train.steps", "train.epochs")
 
 _EPOCHS, _MAX_EPOCHS, _MIN_STEPS, _PATIENCE = 3, 10, 30, 3
-_MAX_HELD_OUT_ROWS, _MICRO_BATCH_TOKENS = 256, 1024
+_MAX_HELD_OUT_ROWS = 256
+_MICRO_BATCH_TOKENS, _MICRO_BATCH_TOKENS_ON_A_GPU = 1024, 2048
 
 
 def eval_fraction(rows: int) -> float:
@@ -23,9 +24,10 @@ def batch_size(rows: int) -> int:
     return 8 if rows >= 256 else min(4, rows)
 
 
-def micro_batches(size: int, length: int, shares_cores: bool) -> int:
+def micro_batches(size: int, length: int, shares_cores: bool, has_gpu: bool) -> int:
     """For a batch of `size` rows, each of `length` tokens. Parties with the same cores gain nothing by overlapping."""
-    return min(size, max(1 if shares_cores else 2, math.ceil(size * length / _MICRO_BATCH_TOKENS)))
+    tokens = _MICRO_BATCH_TOKENS_ON_A_GPU if has_gpu else _MICRO_BATCH_TOKENS
+    return min(size, max(1 if shares_cores else 2, math.ceil(size * length / tokens)))
 
 
 def steps(rows: int, size: int) -> int:

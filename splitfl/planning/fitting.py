@@ -20,7 +20,7 @@ from splitfl.job import defaults
 from splitfl.job.load import Settings, override
 from splitfl.job.resolved import Mode, resolve
 from splitfl.job.schema import CAUSAL_LM, TRANSFORMERS, Config
-from splitfl.job.topology import Party
+from splitfl.job.topology import Party, topology_of
 from splitfl.models.resolve import open_pretrained, with_sizes
 from splitfl.models.spec import ModelSpec
 from splitfl.privacy.dp import defaults as dp_defaults
@@ -118,7 +118,8 @@ class Fitting:
             tokens = _IMAGE_TOKENS if reads_images else length
             if self._objective:  # Its sequences are packed, and are mostly far shorter than the longest.
                 tokens = tokens * self._objective.sequences // 2
-            count = defaults.micro_batches(size, tokens, shares_cores)
+            has_gpu = sees_data and all(config.party(name).device == "gpu" for name in topology_of(config).parties)
+            count = defaults.micro_batches(size, tokens, shares_cores, has_gpu)
             found["train.micro_batches"] = 1 if self._has_batch_norm else count
         return found
 

@@ -11,6 +11,7 @@ from splitfl.core.tensors import Layout, Tensors
 from splitfl.transport.wire import chunks, frames
 from splitfl.transport.wire import splitfl_pb2 as pb
 from splitfl.transport.wire.chunks import Coding
+from splitfl.transport.wire.frames import Chunk
 
 # A message may be this many times as large as the last one that was accepted, as a batch of longer rows is.
 _GROWTH = 2
@@ -34,12 +35,12 @@ class Lookahead:
     def expect_more(self, peer: str, body: str, layout: Layout, coding: Coding) -> None:
         self._expected[peer, body] = _GROWTH * sum(kind.size for kind in layout.values()), coding
 
-    def start(self, peer: str, unread: Iterable[pb.Frame]) -> None:
-        header = next(unread := iter(unread), None)
+    def start(self, peer: str, unread: Iterable[tuple[pb.Frame, Chunk]]) -> None:
+        header, _ = next(unread := iter(unread), (None, None))
         if header is None or peer in self._started or (peer, frames.kind(header)) not in self._expected:
             return
         limit, coding = self._expected[peer, frames.kind(header)]
-        rest = list(itertools.takewhile(lambda frame: frames.kind(frame) == "chunk", unread))
+        rest = [chunk for _, chunk in itertools.takewhile(lambda one: frames.kind(one[0]) == "chunk", unread)]
         if rest:
             decoding = self._thread.submit(self._decode, peer, header, rest, limit, coding)
             self._started[peer] = _Started(header, coding, decoding)
@@ -48,9 +49,9 @@ class Lookahead:
         started = self._started.pop(peer, None)
         return started.tensors.result() if started and started.header is header and started.coding == coding else None
 
-    def _decode(self, peer: str, header: pb.Frame, rest: list[pb.Frame], limit: int, coding: Coding) -> Tensors | None:
+    def _decode(self, peer: str, header: pb.Frame, rest: list[Chunk], limit: int, coding: Coding) -> Tensors | None:
         """None if the message is not whole yet, or is faulty."""
-        body, data = frames.kind(header), (frame.chunk for frame in rest)
+        body, data = frames.kind(header), iter(rest)
         head = getattr(header, body)
         try:
             with self._stopwatch.span("codec", f"decode {body} {header.micro_batch}", "decoding"):

@@ -56,6 +56,7 @@ class Delivery(NamedTuple):
 
 class _Received(NamedTuple):
     frame: pb.Frame
+    chunk: frames.Chunk
     link: Link
     size: int
     arrived: float
@@ -173,7 +174,7 @@ class Mailbox:
             packed.header.wants_gradients = wants_gradients
             yield frames.encode(**stamp, **{body: packed.header})
             for chunk in packed.chunks():
-                yield frames.encode(**stamp, chunk=chunk)
+                yield frames.encode_chunk(chunk, **stamp)
 
         if link := self._links.get(peer):
             link.send(encoded())
@@ -222,8 +223,10 @@ class Mailbox:
     ) -> Delivery:
         """`expected` is the tensors, or if they cannot be known, the most bytes that they may take."""
 
-        def next_chunk() -> bytes:
-            chunk = self.receive(peer, "chunk", step, micro_batch)
+        def next_chunk() -> frames.Chunk:
+            self.first_ready((peer,))
+            chunk = self._unread[peer][0].chunk
+            frames.expect(self._take(peer), peer, "chunk", step, micro_batch)
             self.received_bytes[peer] = self.received_bytes.get(peer, 0) + len(chunk)
             return chunk
 
@@ -238,7 +241,7 @@ class Mailbox:
             self._lookahead.expect_more(peer, body, layout, coding)
             self.drain()
             for other, unread in self._unread.items():
-                self._lookahead.start(other, (received.frame for received in unread))
+                self._lookahead.start(other, ((received.frame, received.chunk) for received in unread))
         return Delivery(tensors, head.scale, head.wants_gradients)
 
     def announce_end(self, patience: float, until_answered: bool, only: Collection[str] = (), **fields: Any) -> None:
@@ -262,7 +265,7 @@ class Mailbox:
                 continue
 
     def _take(self, peer: str) -> pb.Frame:
-        frame, link, size, self._arrived = self._unread[peer].popleft()
+        frame, _, link, size, self._arrived = self._unread[peer].popleft()
         link.release(size)
         return frame
 
@@ -303,14 +306,14 @@ class Mailbox:
             if self.quorum_id and not expected and link.peer not in self._absent:
                 raise Interrupted(f"the {self.name} lost its link to the {link.peer}")
         elif self._links.get(link.peer) is link:
-            self._sort(_Received(frames.decode(data, link.peer), link, len(data), arrived))
+            self._sort(_Received(*frames.decode_with_chunk(data, link.peer), link, len(data), arrived))
 
     def _check_backlog(self, link: Link) -> None:
         if link.backlog > self._max_backlog and self.quorum_id:
             raise RunError(f"the {link.peer} has left {link.backlog} messages from the {self.name} unread", public=True)
 
     def _sort(self, received: _Received) -> None:
-        frame, link, size, _ = received
+        frame, _, link, size, _ = received
         peer, body = link.peer, frames.kind(frame)
         if body == "waiting":
             link.release(size)

@@ -29,14 +29,16 @@ def few_waits(request, monkeypatch):
         pytest.skip("only a real GPU has CUDA's kernels")
     passes = []
 
-    def counted(method, stage, *arguments):
-        if stage.streams:
-            passes.append(method)
-        return method(stage, *arguments)
+    def counted(method):
+        def wrapped(stage, *arguments, **options):
+            if stage.streams:
+                passes.append(method.__name__)
+            return method(stage, *arguments, **options)
+
+        return wrapped
 
     for kind, name in ((TorchStage, "_forward"), (LanguageStage, "extend")):
-        method = getattr(kind, name)
-        monkeypatch.setattr(kind, name, lambda *arguments, method=method: counted(method, *arguments))
+        monkeypatch.setattr(kind, name, counted(getattr(kind, name)))
     for kind, name in ((TorchStage, "__init__"), (TorchArithmetic, "fill"), (TorchArithmetic, "array")):
         monkeypatch.setattr(kind, name, _uncounted(getattr(kind, name)))
     pretend.waits.clear()

@@ -1,29 +1,36 @@
 """What only a real GPU shows: CUDA's kernels and graphs, and its memory."""
 
 import gc
+import ipaddress
 import itertools
+import json
+import os
 import re
 import signal
+import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import splitfl
 from splitfl.core.errors import RunError
 from splitfl.engines.stage import MicroBatch, Update
 from splitfl.engines.torch import gpu, gpu_attention
 from splitfl.engines.torch.fused import kernels
 from splitfl.engines.torch.fused.language import LanguageModel
+from splitfl.job.load import load
 from splitfl.job.schema import PartyConfig
 from tests.gpu.jobs import LORA, language_model, on_gpu
 from tests.support.hub import on
 from tests.support.jobs import PARTIES, Run, assert_identical, assert_same_run, learnable_ids, train, write_job
 from tests.support.processes import advance, child, until
+from tests.support.service import Provider
 from tests.support.stages import stage_of
 
 pytestmark = pytest.mark.cuda
-LONG = 2048
+LONG = 4096
 WIDE = {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 64, "max_position_embeddings": LONG}
 
 
@@ -49,7 +56,7 @@ def long_job(family, folder, eod_id=None):
     return language_model(family, folder, **WIDE) | on("torch") | settings | {"data.eod_id": eod_id}
 
 
-@pytest.mark.parametrize(("dtype", "window"), [(torch.bfloat16, 0), (torch.float16, 9), (torch.float32, 0)])
+@pytest.mark.parametrize(("dtype", "window"), [(torch.bfloat16, 0), (torch.float16, 9)])
 def test_attention_keeps_documents_apart_in_one_call(dtype, window):
     gpu.configure(PartyConfig())
     bounds = [0, 1, 130, 131, 300, 300, 300]
@@ -184,17 +191,15 @@ def test_a_killed_process_on_the_gpu_comes_back_with_the_same_bits(tmp_path, she
 
 def test_a_job_that_runs_out_of_memory_trains_with_the_settings_that_it_is_told(tmp_path):
     job = language_model("llama", tmp_path, intermediate_size=4096, num_hidden_layers=8, **WIDE) | on("torch")
-    np.save(tmp_path / "long.npy", learnable_ids(16 * LONG + 1))
+    np.save(tmp_path / "long.npy", learnable_ids(8 * LONG + 1))
     job |= {"data.train": str(tmp_path / "long.npy"), "data.eval": None, "data.seq_length": LONG} | LORA
-    job |= {"parties.backbone.device": "gpu", "parties.backbone.precision": "bf16", "train.batch_size": 16}
+    job |= {"parties.backbone.device": "gpu", "parties.backbone.precision": "bf16", "train.batch_size": 8}
     job |= {"train.steps": 1, "model.embedding_blocks": 0, "model.head_blocks": 0}
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((2 << 30) / torch.cuda.mem_get_info()[1])
     try:
-        with pytest.raises(
-            RunError, match=r"backbone ran out of memory .* has 2\.0+ GiB"
-        ) as caught:
+        with pytest.raises(RunError, match=r"backbone ran out of memory .* has 2\.0+ GiB") as caught:
             train(job, tmp_path / "run")
         advice = dict(re.findall(r"--set (\S+)=(\S+)", str(caught.value)))
         del caught
@@ -202,3 +207,25 @@ def test_a_job_that_runs_out_of_memory_trains_with_the_settings_that_it_is_told(
         assert advice and len(train(job | advice, tmp_path / "run").losses) == 1
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_rank_computes_as_a_whole_stage_does_and_nccl_listens_on_loopback(job, shell, ports):
+    settings = job | on("torch") | on_gpu("bf16") | {"model.family": "llama"}
+    host, port = ports.take().split(":")
+    launcher = [f"--master-addr={host}", f"--master-port={port}", "-m", "tests.gpu.one_rank", json.dumps(settings)]
+    env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = shell.run(*launcher, module="torch.distributed.run", env=env)
+    found = json.loads(output.partition("found:")[2].splitlines()[0])
+    assert found["norms"][1] == pytest.approx(found["norms"][0], rel=0.02)
+    assert len(found["hosts"]) > 1 and all(ipaddress.ip_address(host).is_loopback for host in found["hosts"])
+
+
+def test_a_provider_trains_and_serves_a_tenants_job_on_its_gpu_in_bf16(tmp_path, ports):
+    job = language_model("llama", tmp_path) | on("torch") | LORA | {"data.tokenizer": "bytes"}
+    left_open = {"origins.pending": ["parties.backbone.precision"]}
+    with Provider(tmp_path, ports, models=[job["model.pretrained"]], devices=["gpu:0"]).running() as provider:
+        run = provider.train("acme", job | left_open, tmp_path / "run")
+        assert splitfl.Run(run.path).generate("HELLO", max_tokens=4)
+    backbone = load([provider.out / "jobs" / "acme" / "job" / "backbone" / "config.yaml"]).party("backbone")
+    assert (backbone.device, backbone.precision) == ("gpu", "bf16")
+    assert run.losses == pytest.approx(train(job, tmp_path / "cpu").losses, rel=0.01)

@@ -1,13 +1,21 @@
 """Training on the device gives what it gives on a CPU, and the same bits when a step is replayed."""
 
 import functools
+import random
 
+import numpy as np
 import pytest
+import torch
 
 from splitfl.job.load import build
+from splitfl.privacy.audit.run import audit
+from splitfl.privacy.dp import mechanism
 from splitfl.tasks import registry
 from tests.gpu.jobs import BUILDERS, LORA, everywhere, job_named, on_gpu
-from tests.support.jobs import assert_same_run, train
+from tests.privacy.dp.support import fixed_noise, write_lines
+from tests.support import audits, own
+from tests.support.commands import command
+from tests.support.jobs import assert_close, assert_same_run, train, write_job
 from tests.support.stages import Probe
 
 # transformers matches a detector's boxes to the objects on the host, and checks them there.
@@ -99,3 +107,51 @@ def test_a_defence_works_as_on_a_cpu(jobs, on_a_cpu, tmp_path, defence):
     )
     assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-3)
     assert run.column("grad_norm") != pytest.approx(on_a_cpu("llama").column("grad_norm"), rel=1e-2)
+
+
+def drawing(role):
+    """A model whose backbone draws on the host, from each generator that there is."""
+
+    def disturb(_module, _inputs, outputs):
+        noise = torch.rand(8) * random.random() * np.random.random()
+        return outputs | {"hidden": outputs["hidden"] + noise.to(outputs["hidden"].device)}
+
+    module = own.on_torch(role)
+    if role == "backbone":
+        module.register_forward_hook(disturb)
+    return module
+
+
+def test_a_module_that_draws_on_the_host_replays(jobs, on_a_cpu, tmp_path):
+    job = jobs("own model") | on_gpu() | {"model.family": f"{__name__}:drawing"}
+    first, second = train(job, tmp_path / "first"), train(job, tmp_path / "second")
+    assert_same_run(first, second)
+    assert first.losses != pytest.approx(on_a_cpu("own model").losses, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "text-classification", "grpo"])
+def test_verify_finds_the_split_model_to_be_the_unsplit_one(jobs, tmp_path, name):
+    output = command("verify", "-c", write_job(tmp_path / "job.yaml", jobs(name) | on_gpu()))
+    assert "gives the result of the unsplit model" in output
+
+
+@pytest.mark.parametrize("name", ["llama", "text-classification"])
+def test_dp_sgd_clips_as_on_a_cpu(jobs, tmp_path, monkeypatch, name):
+    fixed_noise(monkeypatch, 0)
+    monkeypatch.setattr(mechanism, "sample", lambda *_: np.arange(3))
+    job = jobs(name)
+    if name == "llama":
+        records = write_lines(tmp_path / "records.jsonl", [{"text": f"RECORD {n}" + "!" * n} for n in range(8)])
+        job = job | {"data.train": records, "data.eval": None, "data.tokenizer": "bytes", "data.eod_id": None}
+    job = job | LORA | {"privacy.dp.epsilon": 2, "optimizer.type": "sgd", "train.steps": 1}
+    ours, theirs = train(job | on_gpu(), tmp_path / "gpu"), train(job, tmp_path / "cpu")
+    assert_close(*({n: m for n, m in run.tensors("optimizer").items() if m.any()} for run in (ours, theirs)), 1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["llama", "phi"])
+def test_an_audit_attacks_as_strongly_as_on_a_cpu(tmp_path, family):
+    job = audits.job_on(family, tmp_path)
+    ours, theirs = train(job | on_gpu("bf16"), tmp_path / "gpu"), train(job, tmp_path / "cpu")
+    found, expected = (audit(run.path, "last", audits.EFFORT)["attacks"] for run in (ours, theirs))
+    assert found == pytest.approx(expected, abs=0.05)

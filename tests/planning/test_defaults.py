@@ -106,6 +106,32 @@ def test_a_run_keeps_its_precision_on_a_machine_with_other_hardware(bare, traine
     assert precision(trained) == precision(tmp_path, {"provider.address": "127.0.0.1:7401"}) == "fp32"
 
 
+@pytest.mark.parametrize(
+    ("settings", "has_bf16", "expected"),
+    [
+        ({}, True, "bf16"),
+        ({}, False, "fp32"),
+        ({"parties.backbone.precision": "fp32"}, True, "fp32"),
+        ({"model.backbones": 2, "parties.backbone-2.device": "cpu"}, True, "fp32"),
+    ],
+)
+def test_a_party_on_a_gpu_computes_in_bf16_if_that_has_it(bare, monkeypatch, settings, has_bf16, expected):
+    monkeypatch.setattr("splitfl.engines.torch.has_fast_bf16", lambda _: has_bf16)
+    config = settle([bare, {"parties.backbone.device": "gpu"}, settings], None)
+    last = "backbone-2" if "model.backbones" in settings else "backbone"
+    assert (config.party(last).precision, config.party("head").precision) == (expected, "fp32")
+
+
+def test_a_run_that_began_in_fp32_on_a_gpu_goes_on_so(bare, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    saved = run / "backbone" / "config.yaml"
+    saved.write_text(saved.read_text().replace("device: cpu", "device: gpu"))
+    on_gpu = [bare, {"parties.backbone.device": "gpu"}]
+    assert settle(on_gpu, run).parties.backbone.precision == "fp32"
+    assert settle(on_gpu, trained).parties.backbone.precision == "bf16"
+    assert settle([*on_gpu, {"parties.backbone.precision": "fp16"}], run).parties.backbone.precision == "fp16"
+
+
 def test_a_bare_job_learns_and_measures_on_held_out_rows(trained):
     losses = Run(trained).column("loss", "eval")
     assert losses[-1] < losses[0]

@@ -23,11 +23,12 @@ CUSTOM, CODE = {"model.family": "mine:build"}, {"code": {"mine:build": "1GiB"}}
 
 
 def admit(settings, **rules):
-    """As `launch` submits it: of a backbone's settings, the engine is asked for only if it is stated."""
+    """As `launch` submits it: of a backbone's settings, the engine and the precision only if they are stated."""
     config, rules = build(settings), Policy.model_validate({"models": "*"} | rules)
     own = config.parties.backbone.shared()
-    if "parties.backbone.engine" not in settings:
-        del own["engine"]
+    for key in ("engine", "precision"):
+        if f"parties.backbone.{key}" not in settings:
+            del own[key]
     requested = {name: json.dumps(own) for name in ("backbone", *(f"backbone-{n}" for n in range(1, 9)))}
     sent = pb.Submission(
         fingerprint=job_fingerprint(config), model=config.model.pretrained, requested_settings=requested
@@ -50,6 +51,13 @@ def large(tmp_path):
 def test_a_built_in_model_runs_on_torch_on_a_gpu(model, engine):
     config, _ = admit(model | {"parties.backbone.engine": engine}, **ONE_GPU)
     assert (config.parties.backbone.engine, config.parties.backbone.device) == ("torch", "gpu")
+
+
+def test_a_job_on_a_gpu_is_planned_in_bf16_unless_it_asks_for_another_precision():
+    config, _ = admit({}, **ONE_GPU)
+    assert config.parties.backbone.precision == "bf16" and "parties.backbone.precision" in config.origins.pending
+    asked, _ = admit({"parties.backbone.precision": "fp32"}, **ONE_GPU)
+    assert asked.parties.backbone.precision == admit({})[0].parties.backbone.precision == "fp32"
 
 
 def test_a_cluster_runs_torch_on_its_gpus_though_the_service_lacks_it(monkeypatch):
@@ -102,7 +110,10 @@ def test_a_job_too_large_for_its_gpu_is_refused_with_settings_that_are_admitted(
 
 
 def test_the_advice_holds_for_a_chain_of_backbones(large):
-    chain, rules = large | {"model.backbones": 2}, {"devices": ["gpu:0", "gpu:1"], "gpu_memory": "12GiB"}
+    chain, rules = (
+        large | {"model.backbones": 2, "parties.backbone.precision": "fp32"},
+        {"devices": ["gpu:0", "gpu:1"], "gpu_memory": "12GiB"},
+    )
     with pytest.raises(InputError, match="on each of its 2 GPUs") as refusal:
         admit(chain, **rules)
     assert advice_in(refusal)["parties.backbone.precision"] == "bf16"

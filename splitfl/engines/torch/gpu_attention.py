@@ -7,8 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _MAX_HEAD_SIZE = 256
-# What the memory-efficient kernel calls a causal mask.
-_CAUSAL = 1
 
 
 def attend(
@@ -23,15 +21,10 @@ def attend(
 ) -> Tensor:
     """As `scaled_dot_product_attention`. Only flash attention lets heads share keys, and it takes no mask or FP32."""
     if enable_gqa and not (attn_mask is None and has_flash(query.device, query.dtype, query.shape[-1])):
-        key, value, enable_gqa = _repeated(key, query, -3), _repeated(value, query, -3), False
+        key, value, enable_gqa = _repeated(key, query.shape[-3]), _repeated(value, query.shape[-3]), False
     return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-
-
-def takes_documents(device: torch.device, dtype: torch.dtype, head_size: int, has_window: bool) -> bool:
-    """Whether `attend_within_documents` can."""
-    return has_flash(device, dtype, head_size) or (device.type == "cuda" and head_size % 8 == 0 and not has_window)
 
 
 def attend_within_documents(
@@ -39,21 +32,16 @@ def attend_within_documents(
 ) -> Tensor:
     """Of (tokens, heads, head size), in one call. A document runs from one of the `bounds` to the next.
 
-    These are the operators beneath `varlen_attn`, which has no FP32 and takes three times as long to call.
+    It needs `has_flash`. This is the operator beneath `varlen_attn`, which takes three times as long to call.
     """
-    sizes = bounds, bounds, longest, longest
-    if has_flash(query.device, query.dtype, query.shape[-1]):
-        reach = {"window_size_left": window - 1, "window_size_right": 0}
-        return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, 0.0, True, False, **reach)[0]
-    rows = query[None], _repeated(key, query, -2)[None], _repeated(value, query, -2)[None]
-    return torch.ops.aten._efficient_attention_forward(*rows, None, *sizes, 0.0, _CAUSAL, True)[0][0]
+    sizes, reach = (bounds, bounds, longest, longest), {"window_size_left": window - 1, "window_size_right": 0}
+    return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, 0.0, True, False, **reach)[0]
 
 
-def _repeated(shared: Tensor, query: Tensor, axis: int) -> Tensor:
-    """With a head for each of the query's."""
-    shape = list(shared.shape)
-    shape.insert(shared.ndim + axis + 1, query.shape[axis] // shared.shape[axis])
-    return shared.unsqueeze(axis).expand(shape).flatten(axis - 1, axis)
+def _repeated(shared: Tensor, heads: int) -> Tensor:
+    """From (..., shared heads, length, head size)."""
+    *rows, count, length, size = shared.shape
+    return shared.unsqueeze(-3).expand(*rows, count, heads // count, length, size).flatten(-4, -3)
 
 
 @functools.cache

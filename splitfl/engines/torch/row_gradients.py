@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from splitfl.core.tensors import Tensors
 from splitfl.engines.stage import CustomStageSpec, StageSpec, TransformersStageSpec
 from splitfl.engines.torch import tabular
-from splitfl.engines.torch.device import to_array
+from splitfl.engines.torch.device import Device, to_array
 
 # In these, no row affects another, every layer has the rows on its first axis, and no weight is used outside its layer.
 MODEL_TYPES = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
@@ -65,14 +65,14 @@ _Gradient = _Outer | _LookedUp | _Whole
 class RowGradients:
     takes_many_rows = True
 
-    def __init__(self, layers: list[nn.Module], weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, layers: list[nn.Module], weights: Mapping[str, Tensor], device: Device) -> None:
         """`weights` are the trained ones, and `layers` hold them."""
         self._weights, self._names = weights, {id(weight): name for name, weight in weights.items()}
         # By layer, for each time that it ran: its input, and its output's gradient.
         self._uses: dict[nn.Module, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._gradients: dict[str, _Gradient] = {}
         self._sum: dict[str, Tensor] = {}
-        self._rows = 0
+        self._rows, self._device = 0, device
         for layer in layers:
             layer.register_forward_hook(self._watch)
 
@@ -92,7 +92,8 @@ class RowGradients:
 
     @torch.no_grad()
     def add(self, factors: np.ndarray) -> None:
-        kept = np.flatnonzero(factors)
+        rows = np.flatnonzero(factors)
+        kept, own_factors = self._device.tensor(rows), self._device.tensor(factors[rows].astype(np.float32))
         while self._gradients:
             name, gradient = self._gradients.popitem()
             weight = self._weights[name]
@@ -100,11 +101,11 @@ class RowGradients:
                 self._sum[name] = torch.zeros_like(weight)
             if len(kept) < len(factors):
                 gradient = type(gradient)(*(part[kept] for part in gradient))
-            gradient.add_to(self._sum[name], torch.from_numpy(factors[kept]).to(weight))
+            gradient.add_to(self._sum[name], own_factors)
             weight.grad = None
 
     def take_sum(self) -> Tensors:
-        found = {name: to_array(total) for name, total in self._sum.items()}
+        found = self._device.arrays(self._sum)
         self._sum, self._gradients = {}, {}
         self._uses.clear()
         return found
@@ -145,7 +146,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
-def of(spec: StageSpec, network: nn.Module, values: Mapping[str, Tensor]) -> RowGradients | None:
+def of(spec: StageSpec, network: nn.Module, values: Mapping[str, Tensor], device: Device) -> RowGradients | None:
     """None, unless the model is known to keep its rows apart, and all that is trained lies in layers of known kinds."""
     if not _keeps_rows_apart(spec, network) or any(one.rows for one in spec.parameters.values()):
         return None
@@ -155,7 +156,7 @@ def of(spec: StageSpec, network: nn.Module, values: Mapping[str, Tensor]) -> Row
     holders = [layer for layer, weight in held if weight in wanted]
     if len(holders) != len(trained) or any(type(layer) not in _LAYERS for layer in holders):
         return None
-    return RowGradients(list(dict.fromkeys(holders)), trained)
+    return RowGradients(list(dict.fromkeys(holders)), trained, device)
 
 
 def _keeps_rows_apart(spec: StageSpec, network: Any) -> bool:

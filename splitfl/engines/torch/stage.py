@@ -82,7 +82,9 @@ class TorchStage(Weights[Tensor]):
         self._device.deferred.backward_weights()
 
     def separate_rows(self) -> row_gradients.RowGradients | None:
-        self._row_gradients = self._row_gradients or row_gradients.of(self._spec, self.network, self.values)
+        self._row_gradients = self._row_gradients or row_gradients.of(
+            self._spec, self.network, self.values, self._device
+        )
         return self._row_gradients
 
     def apply(self, update: Update) -> None:

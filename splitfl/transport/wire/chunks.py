@@ -12,7 +12,7 @@ from splitfl.core.tensors import Layout, Tensors, TensorType
 from splitfl.transport.wire import codecs
 from splitfl.transport.wire import splitfl_pb2 as pb
 from splitfl.transport.wire.codecs import RAW
-from splitfl.transport.wire.frames import CHUNK_BYTES
+from splitfl.transport.wire.frames import CHUNK_BYTES, Chunk
 
 MAX_TENSORS, MAX_RANK = 64, 8
 _PLAIN_DTYPES = {"bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))}
@@ -81,13 +81,13 @@ class Packed(NamedTuple):
     # For each tensor, the arrays that stand for it.
     parts: list[list[np.ndarray]]
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[Chunk]:
         """Each tensor's parts run on from one another, and are cut every `CHUNK_BYTES`."""
         for parts in self.parts:
             flat = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
             data = flat[0] if len(flat) == 1 else np.concatenate(flat)
             for start in range(0, data.size, CHUNK_BYTES):
-                yield data[start : start + CHUNK_BYTES].tobytes()
+                yield data[start : start + CHUNK_BYTES].data
 
 
 def wait_for(tensors: dict[str, Any]) -> None:
@@ -116,7 +116,7 @@ def _encoded(array: np.ndarray, coding: Coding) -> list[np.ndarray] | np.ndarray
     return array
 
 
-def assemble(head: pb.Tensors, expected: Layout, coding: Coding, next_chunk: Callable[[], bytes], peer: str) -> Packed:
+def assemble(head: pb.Tensors, expected: Layout, coding: Coding, next_chunk: Callable[[], Chunk], peer: str) -> Packed:
     """Nothing is allocated unless the header announces exactly the tensors that the receiver expects."""
     if not (math.isfinite(head.scale) and head.scale >= 1):
         raise ProtocolError(peer, f"tensors with the scale {head.scale}")
@@ -181,7 +181,7 @@ def describe(layout: Layout) -> str:
     return ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in layout.items()) or "(none)"
 
 
-def _fill(size: int, next_chunk: Callable[[], bytes], peer: str) -> np.ndarray:
+def _fill(size: int, next_chunk: Callable[[], Chunk], peer: str) -> np.ndarray:
     data = np.empty(size, np.uint8)
     for start in range(0, size, CHUNK_BYTES):
         target = data[start : start + CHUNK_BYTES]

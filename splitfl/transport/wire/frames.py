@@ -1,5 +1,6 @@
 """Frames to bytes and back."""
 
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -31,6 +32,26 @@ def encode(**fields: Any) -> bytes:
 
 PING = encode(ping=pb.Empty())
 PONG = encode(pong=pb.Empty())
+# What comes between a frame's other fields and a chunk of the full size. protobuf would copy that chunk several times.
+_FULL_CHUNK = encode(chunk=bytes(CHUNK_BYTES))[:-CHUNK_BYTES]
+
+Chunk = bytes | memoryview
+
+
+def encode_chunk(chunk: Chunk, **fields: Any) -> bytes:
+    if len(chunk) < CHUNK_BYTES:
+        return encode(**fields, chunk=bytes(chunk))
+    return b"".join([encode(**fields), _FULL_CHUNK, chunk])
+
+
+def decode_with_chunk(data: bytes, peer: str) -> tuple[pb.Frame, Chunk]:
+    """A frame, and its chunk if it has one. That is not to be read from the frame."""
+    start = len(data) - CHUNK_BYTES
+    if len(data) <= MAX_FRAME_BYTES and start > 0 and data.endswith(_FULL_CHUNK, 0, start):
+        with suppress(ProtocolError):  # Those bytes are within another field, then.
+            return decode(data[: start - len(_FULL_CHUNK)] + encode(chunk=b""), peer), memoryview(data)[start:]
+    frame = decode(data, peer)
+    return frame, frame.chunk
 
 
 def decode(data: bytes, peer: str) -> pb.Frame:

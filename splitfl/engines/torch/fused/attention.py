@@ -25,6 +25,8 @@ class Attention:
         visible = visible or functools.partial(sequence.visible, positions)
         self._mask = functools.cache(lambda window: device.tensor(visible(window)))
         self._needs_mask = bool(self._visible) or sequence.has_branches(positions)
+        has_flash = gpu_attention.has_flash(device.place, device.dtype, model.head_size)
+        self._takes_one_call = has_flash and not self._needs_mask
         self._lengths = np.diff(np.flatnonzero(positions == 0), append=positions.size).tolist()
 
     @functools.cached_property
@@ -46,20 +48,14 @@ class Attention:
 
     def constants(self) -> list[Tensor] | None:
         """All that the layers learn of the positions. None if they also depend on them in other ways."""
-        windows = {self._model.window(index) for index in range(self._model.num_layers)}
-        if not all(map(self._takes_one_call, windows)):
+        if not self._takes_one_call:
             return None
         return [self.positions, self._bounds, *(self.rotation if family_of(self._model).rotary else ())]
-
-    def _takes_one_call(self, window: int) -> bool:
-        device, has_window = self._device, 0 < window < self._positions.shape[1]
-        is_able = gpu_attention.takes_documents(device.place, device.dtype, self._model.head_size, has_window)
-        return is_able and not self._needs_mask
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int) -> Tensor:
         """Of (rows, heads, length, head size). A mask would turn flash attention off, so it is the last resort."""
         rows, _, length, _ = query.shape
-        if not dropout and self._takes_one_call(window):
+        if not dropout and self._takes_one_call:
             query, key, value = (x.transpose(1, 2).flatten(0, 1).to(value.dtype) for x in (query, key, value))
             tokens = gpu_attention.attend_within_documents(query, key, value, self._bounds, length, window)
             return tokens.unflatten(0, (rows, length)).transpose(1, 2)
