@@ -2,11 +2,15 @@
 
 import hashlib
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import numpy as np
+
+# Stages on different engines may be threads of one process.
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 def digest(*key: object) -> bytes:
@@ -20,14 +24,15 @@ def generator(*key: object) -> np.random.Generator:
 @contextmanager
 def in_global_generators(*key: object) -> Iterator[None]:
     """For a user's code that draws from `random` or `numpy.random`. They are left as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(digest(*key))
-    np.random.seed(np.frombuffer(digest(*key), np.uint32))
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with _GLOBAL_GENERATORS:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(digest(*key))
+        np.random.seed(np.frombuffer(digest(*key), np.uint32))
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 class Draws(Protocol):

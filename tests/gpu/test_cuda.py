@@ -149,6 +149,14 @@ def test_graphs_give_the_bits_of_the_kernels_that_they_stand_for(job, monkeypatc
     assert next(replays) == 9 + 8
 
 
+def test_no_kernel_needs_a_c_compiler():
+    """From 2.13 on, PyTorch would have Triton compile this product, which a piece of one token leads to."""
+    gpu.configure(PartyConfig())
+    column = torch.ones(4, 64, 1, device="cuda")
+    assert torch.bmm(column, column.mT).sum() == 4 * 64 * 64
+    assert "torch._native.ops.bmm_outer_product.triton_kernels" not in sys.modules
+
+
 UNORDERED = {
     "adaptive pooling": lambda x: F.adaptive_avg_pool2d(x, 5) + F.adaptive_max_pool2d(x, 5),
     "pooling in three dimensions": lambda x: F.avg_pool3d(x, 2, 1) + F.max_pool3d(x, 2, 1),

@@ -110,10 +110,8 @@ def test_a_job_too_large_for_its_gpu_is_refused_with_settings_that_are_admitted(
 
 
 def test_the_advice_holds_for_a_chain_of_backbones(large):
-    chain, rules = (
-        large | {"model.backbones": 2, "parties.backbone.precision": "fp32"},
-        {"devices": ["gpu:0", "gpu:1"], "gpu_memory": "12GiB"},
-    )
+    chain = large | {"model.backbones": 2, "parties.backbone.precision": "fp32"}
+    rules = {"devices": ["gpu:0", "gpu:1"], "gpu_memory": "12GiB"}
     with pytest.raises(InputError, match="on each of its 2 GPUs") as refusal:
         admit(chain, **rules)
     assert advice_in(refusal)["parties.backbone.precision"] == "bf16"

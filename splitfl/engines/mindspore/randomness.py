@@ -29,7 +29,7 @@ def seeded(*key: object) -> Iterator[None]:
     _global_seed._GLOBAL_SEED = seed
     _global_seed._reset_op_seed()
     ms.manual_seed(seed)
-    with ExitStack() as stack:
+    with seeds.in_global_generators(*key), ExitStack() as stack:
         for operator, call in (
             (ops.Dropout, draws.dropout),
             (ops.Dropout2D, draws.channel_dropout),

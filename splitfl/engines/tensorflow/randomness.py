@@ -19,7 +19,7 @@ def seeded(seed: int, *key: object) -> Iterator[None]:
     So it is called only after a draw, whose kernel has a state that a replay must not meet.
     """
     lasting, passing = _small(seed), _small(seed, *key)
-    with LOCK:
+    with LOCK, seeds.in_global_generators(seed, *key):
         global_seed_generator().state.assign([passing, 0])
         # Each draw takes its own seed from here.
         operator_seeds = random.Random(passing)
