@@ -28,12 +28,15 @@ def open_store(url: str, key: str) -> tuple[Any, str]:
 
         # The SFTP client caches no listing, and hands every option on to paramiko.
         options = sftp.options(key) if is_sftp else {"use_listings_cache": False}
-        return fsspec.url_to_fs(url, skip_instance_cache=True, **options)
+        store, path = fsspec.url_to_fs(url, skip_instance_cache=True, **options)
     except ImportError as error:
         remedy = "run: pip install -U fsspec paramiko" if is_sftp else "for S3, run: pip install 'splitfl[s3]'"
         raise InputError(f"{key}: cannot open {shown} ({error}); {remedy}") from None
     except ValueError as error:
         raise InputError(f"{key}: cannot open {shown}: {urls.shown(str(error))}") from None
+    if is_sftp:
+        sftp.limit_waits(store)
+    return store, path
 
 
 def exists(store: Any, path: str) -> bool:

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import shutil
+import stat
 import tempfile
 import threading
 import time
@@ -12,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from splitfl.core import files, object_store, urls
+from splitfl.core import files, object_store, sftp, urls
 from splitfl.core.errors import InputError, RunError
 from splitfl.runs.checkpoints import lineage, manifest
 from splitfl.runs.checkpoints.record import Damaged
@@ -88,11 +89,19 @@ class _Mirror:
         return self._remote
 
     @contextmanager
-    def _replacing(self, path: str) -> Iterator[str]:
-        """Yields where to write. An object store replaces a file in one step, and a disk needs a draft for that."""
+    def _replacing(self, path: str, mode: int | None) -> Iterator[str]:
+        """Yields where to write. An object store replaces a file in one step, and a disk needs a draft for that.
+
+        On a disk, the `mode` keeps a secret private.
+        """
         if "file" in self._remote.protocol:
             with files.replacing(Path(path)) as draft:
+                if mode is not None:
+                    draft.touch(mode)
                 yield str(draft)
+        elif "sftp" in self._remote.protocol:
+            with sftp.replacing(self._writer(), path, mode) as remote_draft:
+                yield remote_draft
         else:
             yield path
 
@@ -232,9 +241,7 @@ class ManifestMirror(_Mirror):
             self._submit(copy)
 
     def _write(self, name: str, data: bytes) -> None:
-        with self._replacing(f"{self._root}/{name}") as draft:
-            if name == job_key.FILE and "file" in self._remote.protocol:
-                Path(draft).touch(0o600)
+        with self._replacing(f"{self._root}/{name}", 0o600 if name == job_key.FILE else None) as draft:
             self._writer().pipe_file(draft, data)
 
     def _read(self) -> manifest.Manifest | None:
@@ -367,9 +374,7 @@ class StoreMirror(_Mirror):
     def _put(self, path: Path) -> None:
         target = f"{self._root}/{self._name_of(path)}"
         self._make_folder(target.rpartition("/")[0])
-        with self._replacing(target) as draft:
-            if "file" in self._remote.protocol:  # The secret stays private.
-                Path(draft).touch(path.stat().st_mode)
+        with self._replacing(target, stat.S_IMODE(path.stat().st_mode)) as draft:
             self._writer().put_file(str(path), draft)
 
     def _remove(self, names: list[str]) -> None:
