@@ -48,6 +48,11 @@ def folder(name: str, patterns: list[str], key: str, revision: str | None = None
     except OSError:
         if isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT):
             raise write_error(f"{name} into the hub's cache", failure) from None
+        if type(failure).__name__ == "InvalidURL":  # httpx's. Its text may quote a proxy's password.
+            raise InputError(
+                f"{key}: cannot download {name}, since https_proxy, another proxy variable or HF_ENDPOINT is no URL;"
+                " percent-encode any / ? or # in its login"
+            ) from None
         raise Outage(
             f"{key}: {name} is not a folder here or in the cache, and the hub cannot be reached: {causes:.1500}",
             public="a download has failed, since the Hugging Face Hub cannot be reached; try again later",

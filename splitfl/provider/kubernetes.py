@@ -171,6 +171,7 @@ class _Api:
                     f"runner.kind is kubernetes, but no cluster is configured ({error!s:.200});"
                     " run the service in a pod, or set KUBECONFIG"
                 ) from None
+            access.proxy = None  # A pod's https_proxy is for the hub, and cannot reach the cluster's own addresses.
         connection = client.ApiClient(access)
         self._batch, self._core = client.BatchV1Api(connection), client.CoreV1Api(connection)
         self._authorization, self._namespace = client.AuthorizationV1Api(connection), namespace

@@ -20,6 +20,7 @@ from tests.planning.test_plan import LLAMA_8B
 from tests.support.cluster import ACCOUNT, MANIFESTS, NAMESPACE, Kubelet, can_use, rendered, running_cluster
 from tests.support.hub import on
 from tests.support.jobs import Run, train
+from tests.support.middleboxes import ConnectProxy, clear_proxy_variables
 from tests.support.own import own_job
 from tests.support.processes import until
 from tests.support.service import OUT_OF_MEMORY, Provider, state, submit
@@ -183,7 +184,8 @@ def test_a_new_service_ends_the_pods_of_one_that_was_killed(cluster, tmp_path, p
         until(lambda: not cluster.pods())
 
 
-def test_a_service_in_a_pod_uses_the_token_that_is_mounted_there(cluster, tmp_path, ports, monkeypatch):
+@pytest.fixture
+def in_a_pod(cluster, tmp_path, monkeypatch):
     access = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
     server = access["clusters"][0]["cluster"]
     (tmp_path / "token").write_text(access["users"][0]["user"]["token"])
@@ -192,8 +194,19 @@ def test_a_service_in_a_pod_uses_the_token_that_is_mounted_there(cluster, tmp_pa
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", server["server"].rpartition(":")[2])
+
+
+def test_a_service_in_a_pod_uses_the_token_that_is_mounted_there(cluster, in_a_pod, tmp_path, ports):
     with Provider(tmp_path, ports, runner=RUNNER).running() as provider:
         assert pod_of(cluster, submit(provider)).status.phase == "Pending"
+
+
+def test_a_service_in_a_pod_leaves_the_proxy_for_the_hub_out_of_its_way_to_the_cluster(in_a_pod, tmp_path, monkeypatch):
+    clear_proxy_variables(monkeypatch)
+    with ConnectProxy({}) as proxy:
+        monkeypatch.setenv("https_proxy", f"http://{proxy.address}")
+        KubernetesRunner(tmp_path, policy.Policy(runner=RUNNER).runner, has_gpus=False)
+    assert proxy.asked == []
 
 
 def test_a_service_without_the_role_names_what_it_lacks(cluster, tmp_path, ports, monkeypatch):

@@ -3,8 +3,10 @@
 import base64
 from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import pytest
 
+from splitfl.core import hub
 from splitfl.core.control import Control
 from splitfl.core.errors import InputError, RunError
 from splitfl.job.load import build, load
@@ -135,6 +137,17 @@ def test_a_variable_that_cannot_be_used_is_named_and_not_quoted(monkeypatch, url
     monkeypatch.setenv("https_proxy", url)
     with pytest.raises(InputError, match="https_proxy must be http://HOST:PORT") as refused:
         route_out(FAR)
+    assert "marmalade-toast" not in str(refused.value)
+
+
+def test_a_download_from_the_hub_does_not_quote_it_either(monkeypatch, ports, tmp_path):
+    monkeypatch.setenv("https_proxy", f"http://alice:marmalade-toast/w0rd@{ports.take()}")
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"https://{ports.take()}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    huggingface_hub.close_session()
+    with pytest.raises(InputError, match=r"https_proxy.*percent-encode") as refused:
+        hub.folder("org/model", ["*"], "model.pretrained")
     assert "marmalade-toast" not in str(refused.value)
 
 
