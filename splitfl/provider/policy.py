@@ -18,6 +18,16 @@ from splitfl.transport.route import HOST_NAME
 LOCAL_TENANT = "local"
 Engine = Literal["torch", "mindspore", "tensorflow"]
 _OWN_POD_FIELDS = {"containers", "volumes", "securityContext", "restartPolicy", "automountServiceAccountToken"}
+# By the type of pydantic's error.
+_WORDING = {
+    "extra_forbidden": "is no key of a policy",
+    "model_type": "should hold keys and values",
+    "dict_type": "should hold keys and values",
+    "list_type": "should be a list, in square brackets",
+    "too_short": "should not be empty",
+    "byte_size": "should be a size such as 8GiB",
+    "byte_size_unit": "should be a size such as 8GiB",
+}
 
 
 def _as_mapping(value: Any) -> Any:
@@ -170,10 +180,10 @@ def read(path: Path | None) -> Policy:
         return Policy.model_validate(_lowered(yaml_text.read(path) or {}) if path else {"models": ANY_MODEL})
     except ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        said = problem["ctx"]["error"] if problem["type"] == "value_error" else problem["msg"]
-        if problem["type"] == "extra_forbidden":
-            said = "is no key of a policy"
+        key = ".".join(map(str, problem["loc"])).removesuffix(".[key]")
+        said = _WORDING.get(problem["type"], problem["msg"].removeprefix("Input "))
+        if problem["type"] == "value_error":
+            said = str(problem["ctx"]["error"])
         if problem["loc"][:1] == ("gpu_memory",):
             key, said = "gpu_memory", "should be a size such as 80GiB, or a size for each GPU in devices"
         where = f"{path}: {key:.200}" if key else path

@@ -173,6 +173,12 @@ def test_the_memory_of_this_machines_gpus_is_asked_of_torch(tmp_path, monkeypatc
         ({"devices": ["gpu:0"], "backbone": {"engine": "mindspore"}}, "yaml: backbone.engine: set it to torch, or"),
         ({"runner": CLUSTER | {"sub_path": "../other"}}, "runner.sub_path: should be a path from the volume's root"),
         ({"runner": CLUSTER | {"pod": {"securityContext": {}}}}, "runner.pod: cannot set securityContext"),
+        ({"host_names": "gpu.provider.example"}, "yaml: host_names: should be a list, in square brackets"),
+        ({"engines": []}, "yaml: engines: should not be empty"),
+        ({"engines": ["pytorch"]}, "yaml: engines.0: should be '"),
+        ({"runner": "kubernetes"}, "yaml: runner: should hold keys and values"),
+        ({"limits": {"memory": "lots"}}, "yaml: limits.memory: should be a size such as 8GiB"),
+        ({"tenants": ["provider"]}, "yaml: tenants.provider: splitfl uses that name itself"),
     ],
 )
 def test_a_policy_that_no_job_could_run_under_names_its_key(tmp_path, rules, message):
