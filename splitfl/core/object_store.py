@@ -23,6 +23,8 @@ class Refused(Exception):
 def open_store(url: str, key: str) -> tuple[Any, str]:
     """The file system, and the path within it."""
     shown, is_sftp = urls.shown(url), url.partition("://")[0] in sftp.PROTOCOLS
+    if any(f"::{protocol}://" in url for protocol in sftp.PROTOCOLS):  # The server's key would go unchecked.
+        raise InputError(f"{key}: an SFTP URL cannot follow another protocol; start it with sftp://")
     try:
         import fsspec
 

@@ -24,8 +24,18 @@ def remedy(config: Config, role: str, memory: int, needed: Callable[[Config], in
         if less < 0.9 * need or less <= memory:
             tried, need = tried | change, less
         if need <= memory:
-            return "it fits with " + " ".join(f"--set {key}={str(value).lower()}" for key, value in tried.items())
-    return f"the usual changes bring that to {size_text(need)}, so take a smaller model, or a lower data.seq_length"
+            options = " ".join(f"--set {key}={str(value).lower()}" for key, value in tried.items())
+            return f"{_conditions(tried)}it fits with {options}"
+    return (
+        f"with the usual changes it still needs {size_text(need)}, so take a smaller model, or a lower data.seq_length"
+    )
+
+
+def _conditions(changes: Settings) -> str:
+    """A run that has begun cannot change these."""
+    if "model.backbones" in changes:
+        return "in a new run, with a device for each backbone, "
+    return "in a new run, " if "lora.rank" in changes else ""
 
 
 def _changes(config: Config, role: str) -> Iterator[Settings]:

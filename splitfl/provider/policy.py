@@ -28,6 +28,7 @@ _WORDING = {
     "byte_size": "should be a size such as 8GiB",
     "byte_size_unit": "should be a size such as 8GiB",
 }
+_LEAST_GPU_MEMORY = 1 << 20
 
 
 def _as_mapping(value: Any) -> Any:
@@ -105,6 +106,8 @@ class Runner(Section):
     def _check(self) -> "Runner":
         if self.kind == "kubernetes" and not (self.image and self.claim):
             raise ValueError("kubernetes needs an image and a claim")
+        if (self.image or self.claim) and "kind" not in self.model_fields_set:
+            raise ValueError("has an image or a claim, which only Kubernetes uses; add kind: kubernetes")
         if self.ranks > 1 and self.kind != "torchrun":
             raise ValueError("several ranks need the kind torchrun")
         return self
@@ -139,6 +142,10 @@ class Policy(Section):
             raise ValueError("gpu_memory: the service cannot see a cluster's GPUs, so give one's memory, such as 80GiB")
         if isinstance(self.gpu_memory, dict) and self.gpu_memory.keys() != {f"gpu:{gpu}" for gpu in self.gpus}:
             raise ValueError("gpu_memory: should be one size, or a size for each GPU in devices")
+        if self.gpu_memory and not self.gpus:
+            raise ValueError("gpu_memory: devices lists no GPU; add one, as in devices: [gpu:0]")
+        if self.gpu_memory and min(map(self.memory_of, self.gpus)) < _LEAST_GPU_MEMORY:
+            raise ValueError("gpu_memory: should have a unit, as in 80GiB")
         if self.runner.kind == "torchrun" and self.allowed_engines != ["torch"]:
             raise ValueError("engines: torchrun runs only torch")
         forced = str(self.backbone.get("engine", "")).lower()

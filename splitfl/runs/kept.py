@@ -8,7 +8,7 @@ from splitfl.core.errors import InputError
 from splitfl.job import saved
 from splitfl.job.keys import has
 from splitfl.job.load import Settings, build, override, settings_of
-from splitfl.job.names import SCHEDULER
+from splitfl.job.names import SCHEDULER, role_of
 from splitfl.job.schema import Config, Trait
 from splitfl.job.topology import topology_of
 from splitfl.runs.checkpoints import manifest, migrations, mirror
@@ -46,9 +46,7 @@ def settings(config: Config, run: Path, names: Collection[str]) -> Settings:
         theirs = _unset(config, found[SCHEDULER])
         kept |= {key: value for key, value in theirs.items() if has(key, Trait.SCHEDULER)}
     for name in set(parties) & set(names):
-        kept |= _on_the_same_device(config, found[name], name, "engine")
-        if config.party(name).device == "gpu":  # Elsewhere its default is fixed.
-            kept |= _on_the_same_device(config, found[name], name, "precision")
+        kept |= _engine(config, found[name], name) | _precision(config, found[name], name)
     return kept
 
 
@@ -137,10 +135,21 @@ def _task(config: Config, earlier: Config) -> Settings:
     return {"model.task": task}
 
 
-def _on_the_same_device(config: Config, earlier: Config, name: str, setting: str) -> Settings:
-    """Another device may need another engine, or another precision."""
-    keys = {f"parties.{name}.{setting}", f"parties.{topology_of(config).role_of(name)}.{setting}"}
-    given = {*(config.origins.given or ()), *(earlier.origins.given or ())}
-    if keys & given or config.party(name).device != earlier.party(name).device:
+def _engine(config: Config, earlier: Config, name: str) -> Settings:
+    """Another device may need another engine."""
+    is_given = _is_given(config, name, "engine") or _is_given(earlier, name, "engine")
+    if is_given or config.party(name).device != earlier.party(name).device:
         return {}
-    return {f"parties.{name}.{setting}": getattr(earlier.party(name), setting)}
+    return {f"parties.{name}.engine": earlier.party(name).engine}
+
+
+def _precision(config: Config, earlier: Config, name: str) -> Settings:
+    """Only on a GPU does its default depend on the hardware and the release."""
+    if _is_given(config, name, "precision") or {config.party(name).device, earlier.party(name).device} != {"gpu"}:
+        return {}
+    return {f"parties.{name}.precision": earlier.party(name).precision}
+
+
+def _is_given(config: Config, name: str, setting: str) -> bool:
+    keys = {f"parties.{name}.{setting}", f"parties.{role_of(name)}.{setting}"}
+    return not keys.isdisjoint(config.origins.given or ())

@@ -14,7 +14,7 @@ from tests.support.jobs import assert_same_run, train
 
 ONES = np.ones((16, 8), np.float32)
 DROPOUTS = ["nn.Dropout", "nn.Dropout1d", "nn.Dropout2d", "nn.Dropout3d", "ops.dropout"]
-NOISES = ["ops.StandardNormal", "ops.rand_like", "ops.bernoulli", "ops.randint", "ops.standard_laplace"]
+NOISES = ["ops.StandardNormal", "ops.rand_like", "ops.bernoulli", "ops.randint", "ops.standard_laplace", "numpy"]
 
 
 def drawing_on_mindspore(role, draw):
@@ -40,6 +40,7 @@ def drawing_on_mindspore(role, draw):
                 "ops.bernoulli": lambda: x * ops.bernoulli(ops.ones_like(x), 0.75),
                 "ops.randint": lambda: x + ops.randint(0, 9, x.shape),
                 "ops.standard_laplace": lambda: x + ops.standard_laplace(x.shape),
+                "numpy": lambda: x + np.random.random(),
             }[draw]()
 
     return Backbone() if role == "backbone" else own.on_mindspore(role)
@@ -60,6 +61,7 @@ def drawing_on_tensorflow(role, draw):
                 "keras.layers": lambda: self.noise(hidden, training=training),
                 "keras.random": lambda: keras.random.normal(hidden.shape),
                 "tf.random": lambda: tf.nn.dropout(hidden, 0.5),
+                "numpy": lambda: hidden + np.random.random(),
             }[draw]()
             return {"hidden": self.dense(drawn), "penalty": keras.ops.mean(hidden)}
 
@@ -90,7 +92,7 @@ def forward(stage, engine, step, start=0, training=True):
         *(("mindspore", draw) for draw in DROPOUTS + NOISES),
         *(
             pytest.param("tensorflow", draw, marks=pytest.mark.slow)
-            for draw in ("keras.layers", "keras.random", "tf.random")
+            for draw in ("keras.layers", "keras.random", "tf.random", "numpy")
         ),
     ],
 )

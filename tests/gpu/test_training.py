@@ -135,8 +135,8 @@ def test_verify_finds_the_split_model_to_be_the_unsplit_one(jobs, tmp_path, name
     assert "gives the result of the unsplit model" in output
 
 
-@pytest.mark.parametrize("name", ["llama", "text-classification"])
-def test_dp_sgd_clips_as_on_a_cpu(jobs, tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(("name", "precision"), [("llama", "fp32"), ("llama", "bf16"), ("text-classification", "fp32")])
+def test_dp_sgd_clips_as_on_a_cpu(jobs, tmp_path, monkeypatch, name, precision):
     fixed_noise(monkeypatch, 0)
     monkeypatch.setattr(mechanism, "sample", lambda *_: np.arange(3))
     job = jobs(name)
@@ -144,8 +144,9 @@ def test_dp_sgd_clips_as_on_a_cpu(jobs, tmp_path, monkeypatch, name):
         records = write_lines(tmp_path / "records.jsonl", [{"text": f"RECORD {n}" + "!" * n} for n in range(8)])
         job = job | {"data.train": records, "data.eval": None, "data.tokenizer": "bytes", "data.eod_id": None}
     job = job | LORA | {"privacy.dp.epsilon": 2, "optimizer.type": "sgd", "train.steps": 1}
-    ours, theirs = train(job | on_gpu(), tmp_path / "gpu"), train(job, tmp_path / "cpu")
-    assert_close(*({n: m for n, m in run.tensors("optimizer").items() if m.any()} for run in (ours, theirs)), 1e-3)
+    runs = train(job | on_gpu(precision), tmp_path / "gpu"), train(job, tmp_path / "cpu")
+    ours, theirs = ({name: m for name, m in run.tensors("optimizer").items() if m.any()} for run in runs)
+    assert_close(ours, theirs, 1e-3 if precision == "fp32" else 0.1)
 
 
 @pytest.mark.cuda

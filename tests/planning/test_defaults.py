@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -122,10 +123,19 @@ def test_a_party_on_a_gpu_computes_in_bf16_if_that_has_it(bare, monkeypatch, set
     assert (config.party(last).precision, config.party("head").precision) == (expected, "fp32")
 
 
+def test_a_site_without_torch_can_name_another_sites_gpu(job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    remote = {"parties.backbone.engine": "torch", "parties.backbone.device": "gpu"}
+    assert settle([job, remote], None, ["scheduler"]).parties.backbone.precision == "bf16"
+
+
 def test_a_run_that_began_in_fp32_on_a_gpu_goes_on_so(bare, trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     saved = run / "backbone" / "config.yaml"
-    saved.write_text(saved.read_text().replace("device: cpu", "device: gpu"))
+    earlier = yaml.safe_load(saved.read_text())
+    earlier["parties"]["backbone"]["device"] = "gpu"
+    earlier["origins"]["given"].append("parties.backbone.precision")
+    saved.write_text(yaml.safe_dump(earlier))
     on_gpu = [bare, {"parties.backbone.device": "gpu"}]
     assert settle(on_gpu, run).parties.backbone.precision == "fp32"
     assert settle(on_gpu, trained).parties.backbone.precision == "bf16"

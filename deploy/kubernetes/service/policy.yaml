@@ -1,6 +1,7 @@
 # docs/provider.md lists the keys.
 tenants: [acme]
 models: [HuggingFaceTB/SmolLM2-135M-Instruct]
+engines: [torch]  # those that the image has; add mindspore for jobs on CPUs that ask for it
 runner:
   kind: kubernetes
   image: splitfl:latest  # where you pushed the image, as in kustomization.yaml

@@ -45,6 +45,8 @@ def is_installed() -> bool:
 
 def has_fast_bf16(device: str) -> bool:
     """A GPU that is not in this machine is taken to have it."""
+    if not is_installed():
+        return device == "gpu"
     import torch
 
     from splitfl.engines.torch import gpu
@@ -67,7 +69,7 @@ def _start(local: PartyConfig, key: str) -> None:
     from splitfl.engines.torch import gpu
 
     if local.device == "ascend" or (local.device == "gpu" and not gpu.is_available()):
-        raise InputError(f"{key}.device: this PyTorch installation cannot use '{local.device}'")
+        raise InputError(f"{key}.device: this PyTorch installation cannot use '{local.device}'; set it to cpu")
     if local.device == "gpu":
         gpu.configure(local)
     if local.threads:

@@ -9,6 +9,7 @@ import fsspec
 import pytest
 
 from splitfl.core.errors import InputError, RunError
+from splitfl.core.object_store import open_store
 from splitfl.runs.checkpoints import manifest
 from splitfl.runs.checkpoints.mirror import ManifestMirror, StoreMirror, peeking
 from splitfl.runs.checkpoints.store import Store
@@ -160,3 +161,8 @@ def test_a_server_that_falls_silent_is_an_outage(sftp, tmp_path, monkeypatch):
     sftp.is_silent = True
     with pytest.raises(RunError, match="cannot read the mirror"):
         has_run(f"{sftp.url}{tmp_path}")
+
+
+def test_a_server_behind_another_protocol_is_refused_since_its_key_would_go_unchecked():
+    with pytest.raises(InputError, match="mirror: an SFTP URL cannot follow another protocol"):
+        open_store("simplecache::sftp://127.0.0.1:1/runs", "mirror")
