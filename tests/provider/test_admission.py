@@ -102,7 +102,7 @@ def test_an_engine_that_is_not_installed_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("runner", [{}, CLUSTER], ids=["local", "kubernetes"])
 def test_a_job_too_large_for_its_gpu_is_refused_with_settings_that_are_admitted(large, runner):
-    with pytest.raises(InputError, match=r"needs \d{3}(\.\d)? GiB on its GPU, which has 80\.0 GiB; it fits") as refusal:
+    with pytest.raises(InputError, match=r"needs \d{3}(\.\d)? GiB on its GPU, which has 80\.0 GiB; in a new run, it fits") as refusal:
         admit(large, runner=runner, **ONE_GPU)
     _, needs = admit(large | advice_in(refusal), runner=runner, **ONE_GPU)
     # 7 billion weights in the backbone take at least two bytes each.
@@ -131,7 +131,7 @@ def test_ranks_share_what_one_gpu_cannot_hold(large):
 
 
 @pytest.mark.parametrize(
-    "provider", [{"devices": ["gpu:0", "gpu:1"], "gpu_memory": {"gpu:0": "1KiB", "gpu:1": "1GiB"}}], indirect=True
+    "provider", [{"devices": ["gpu:0", "gpu:1"], "gpu_memory": {"gpu:0": "1MiB", "gpu:1": "1GiB"}}], indirect=True
 )
 def test_a_job_gets_a_gpu_that_it_fits_and_waits_for_it(provider, started):
     submit(provider).await_start()
