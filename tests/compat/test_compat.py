@@ -42,6 +42,7 @@ def test_two_parties_have_the_losses_that_they_have_on_the_real_package(ports, t
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_wide_and_deep_model_trains_on_joined_data(ports, tmp_path, shell):
     """The label follows from the follower's column, so it is learnt only if the rows match."""
     fields = np.random.default_rng(0).integers(0, 10, (2, 800))

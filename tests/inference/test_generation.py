@@ -128,6 +128,7 @@ def test_a_character_of_several_tokens_is_streamed_whole():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_live_parties_serve_one_text_after_another_from_their_own_folders(job, tmp_path, shell, ports):
     run = train(job | on("torch") | BYTES | {"train.steps": 20}, tmp_path / "run")
     expected = "".join(generated(run, "01"))

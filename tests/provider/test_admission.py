@@ -102,7 +102,8 @@ def test_an_engine_that_is_not_installed_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("runner", [{}, CLUSTER], ids=["local", "kubernetes"])
 def test_a_job_too_large_for_its_gpu_is_refused_with_settings_that_are_admitted(large, runner):
-    with pytest.raises(InputError, match=r"needs \d{3}(\.\d)? GiB on its GPU, which has 80\.0 GiB; in a new run, it fits") as refusal:
+    message = r"needs \d{3}(\.\d)? GiB on its GPU, which has 80\.0 GiB; in a new run, it fits"
+    with pytest.raises(InputError, match=message) as refusal:
         admit(large, runner=runner, **ONE_GPU)
     _, needs = admit(large | advice_in(refusal), runner=runner, **ONE_GPU)
     # 7 billion weights in the backbone take at least two bytes each.

@@ -95,6 +95,7 @@ def test_averaged_weights_show_the_tokens_of_all_the_steps_between_two_averages(
 
 
 @slow
+@pytest.mark.extended
 def test_the_noise_of_dp_hides_what_a_trained_table_would_show(tmp_path, monkeypatch):
     """The secrets that draw the batches and the noise are seeded, since among so few tokens some guesses are lucky."""
     monkeypatch.setattr(

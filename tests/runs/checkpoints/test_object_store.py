@@ -64,6 +64,7 @@ def test_a_mirror_on_a_file_system_keeps_the_secret_private(settings, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_store_always_holds_one_whole_checkpoint_though_a_party_lags(
     settings, plain, bucket, tmp_path, monkeypatch
 ):

@@ -95,6 +95,7 @@ def test_the_relay_delivers_everything_and_no_sooner_than_the_link_could():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_launch_behind_a_link_gives_the_same_run_with_a_trace_and_names_the_link(job, tmp_path, shell):
     settings, run = job | EIGHT | {"data.eval": None}, Run(tmp_path / "run")
     output = shell.run(
