@@ -71,7 +71,15 @@ class GrpcNetwork:
         )
 
     def status(self, asker: str, peer: str, address: str) -> pb.Status:
-        identity = Identity.of(self._config, asker)
+        """The job may be a site's file alone, which has no topology. It has the kits of that site's processes."""
+        config, theirs = self._config, self._config.node(peer)
+        identity = Identity(
+            asker,
+            config.node(asker),
+            config.certificate_name,
+            neighbours=[peer] if theirs.tls else [],
+            via_proxy=[peer] if theirs.via_proxy else [],
+        )
         identity.check_address(address)
         with identity.channel(peer, address, options(self._config.timeouts.liveness)) as channel:
             call: grpc.UnaryUnaryMultiCallable[bytes, pb.Status] = channel.unary_unary(

@@ -12,10 +12,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from cryptography.hazmat.primitives.hashes import SHA256
 
-from splitfl.core.errors import InputError
+from splitfl.core.errors import InputError, RunError
 from splitfl.job.load import build, flatten, load
 from splitfl.transport import security
 from splitfl.transport.authority import Authority
+from splitfl.transport.grpc_network import GrpcNetwork
 from splitfl.transport.provision import provision
 from tests.support.peers import assert_talking, linked
 from tests.support.processes import ROLES
@@ -217,3 +218,12 @@ def test_a_certificate_that_expires_within_a_month_is_warned_of_once(peers, kits
     for _ in range(2):
         security.Identity.of(build(flatten(kits["head"])), "head")
     assert caplog.text.count(f"lasts only until {(datetime.now(UTC) + timedelta(days)).date()}") == warnings
+
+
+def test_a_site_file_alone_is_enough_to_ask_one_of_a_chain_for_its_status(peers, tmp_path):
+    kit = peers.kits(tmp_path / "kits")["head"]
+    own = {key.replace(".head.", ".backbone-1."): value for key, value in kit.items() if ".head." in key}
+    with pytest.raises(RunError, match="cannot ask the backbone-1: no answer"):
+        GrpcNetwork(build(own, {"parties.backbone-1.certificate_name": "head"})).status(
+            "backbone-1", "backbone-1", peers.addresses["parties.backbone.address"]
+        )
