@@ -9,7 +9,7 @@ from splitfl.core.sizes import size_text
 from splitfl.engines.memory import is_out_of_memory
 from splitfl.job.names import role_of
 from splitfl.job.schema import Config
-from splitfl.planning.estimate import estimate
+from splitfl.planning.estimate import can_be_planned, estimate
 from splitfl.planning.remedies import remedy
 
 # The share of a device's memory that a plan may fill. The rest goes to gaps between tensors.
@@ -47,9 +47,9 @@ def _planned(config: Config, name: str, room: int) -> str | None:
 
     def needed(job: Config) -> int:
         parties = [party for other, party in estimate(job).parties.items() if role_of(other) == role]
-        return max(party.state + party.activations for party in parties)
+        return max(party.device_memory for party in parties)
 
-    if not room or config.model.is_custom or config.model.is_tabular:
+    if not (room and can_be_planned(config)):
         return None
     try:
         own = estimate(config).parties[name]

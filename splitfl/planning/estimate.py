@@ -49,7 +49,12 @@ class PartyEstimate:
 
     @property
     def memory(self) -> int:
-        return self.baseline + self.state + self.activations
+        return self.baseline + self.device_memory
+
+    @property
+    def device_memory(self) -> int:
+        """The part of its memory that is on a GPU, if it has one."""
+        return self.state + self.activations
 
 
 @dataclass(frozen=True)
@@ -69,9 +74,13 @@ class Estimate:
         return total
 
 
+def can_be_planned(config: Config) -> bool:
+    return not (config.model.is_custom or config.model.is_tabular)
+
+
 def resolved(config: Config, reads_tokenizer: bool = True) -> Config:
     """With its model's sizes. No weight is fetched."""
-    if config.model.is_custom or config.model.is_tabular:
+    if not can_be_planned(config):
         raise InputError(
             "a plan is not for a tabular model or your own, whose sizes are known only once they are built"
         )

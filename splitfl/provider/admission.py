@@ -17,7 +17,7 @@ from splitfl.job.schema import TRANSFORMERS, Config
 from splitfl.job.topology import topology_of
 from splitfl.models.adapter import Adapter
 from splitfl.planning import settling
-from splitfl.planning.estimate import resolved
+from splitfl.planning.estimate import can_be_planned, resolved
 from splitfl.provider import devices, sizing
 from splitfl.provider.policy import Policy, Tenant
 from splitfl.provider.sizing import Needs
@@ -36,7 +36,7 @@ def admit(submission: pb.Submission, policy: Policy, tenant: Tenant) -> tuple[Co
 
 def needs_of(config: Config, asked: str, policy: Policy, tenant: Tenant) -> Needs:
     """`asked` is the tenant's name for the model."""
-    if not (config.model.is_custom or config.model.is_tabular):
+    if can_be_planned(config):
         config = _resolved(config, asked)
     return sizing.checked_needs(config, policy, tenant)
 

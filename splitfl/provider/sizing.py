@@ -10,7 +10,7 @@ from splitfl.core.sizes import size_text
 from splitfl.job.names import BACKBONE, PROVIDER
 from splitfl.job.schema import Config, PartyConfig
 from splitfl.job.topology import topology_of
-from splitfl.planning.estimate import estimate
+from splitfl.planning.estimate import can_be_planned, estimate
 from splitfl.planning.remedies import remedy
 from splitfl.provider import devices
 from splitfl.provider.policy import Policy, Tenant
@@ -60,7 +60,7 @@ def checked_needs(config: Config, policy: Policy, tenant: Tenant) -> Needs:
 def _needs(config: Config, policy: Policy) -> Needs:
     backbones, ranks = topology_of(config).at_site(PROVIDER), policy.runner.ranks
     gpus = len(backbones) * ranks if policy.gpus else 0
-    if not _can_be_planned(config):
+    if not can_be_planned(config):
         memory = policy.code.get(str(config.model.family), _TABULAR_MEMORY) * len(backbones)
         host_memory = memory + gpus * _CUDA_MEMORY if gpus else 0
         return Needs(memory=memory, serving_memory=memory, disk=memory, devices=gpus, host_memory=host_memory)
@@ -77,15 +77,11 @@ def _needs(config: Config, policy: Policy) -> Needs:
     if not gpus:
         return needs
     # Ranks shard the weights, and share out the rows.
-    gpu_memory = max(party.state + party.activations for party in parties) // ranks
+    gpu_memory = max(party.device_memory for party in parties) // ranks
     processes = sum(ranks * (party.baseline + _CUDA_MEMORY + party.loading) for party in parties)
     # What crosses a backbone's cuts passes through the host, as a tensor and as its frames.
     buffers = 2 * sum(size for pair, size in found.bytes.items() for name in pair if name in backbones)
     return needs.model_copy(update={"gpu_memory": gpu_memory, "host_memory": processes + buffers})
-
-
-def _can_be_planned(config: Config) -> bool:
-    return not (config.model.is_custom or config.model.is_tabular)
 
 
 def _lacks_devices(needs: Needs, policy: Policy) -> bool:
@@ -108,7 +104,7 @@ def _on_a_gpu(policy: Policy, room: int, needs: Needs) -> int:
 
 def _advice(config: Config, policy: Policy, room: int, measure: Callable[[Needs], int]) -> str:
     """Only changes that this provider would follow."""
-    if not _can_be_planned(config):
+    if not can_be_planned(config):
         return ""
     forced = PartyConfig.model_validate(policy.backbone)
 

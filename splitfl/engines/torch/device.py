@@ -48,7 +48,7 @@ class Device(Arrays):
 
     def arrays(self, tensors: Mapping[str, Tensor]) -> Tensors:
         """As `to_array` gives them, but with one wait for the GPU."""
-        copies = {name: _widened(x.detach()).to("cpu", non_blocking=True) for name, x in tensors.items()}
+        copies = {name: widened(x.detach()).to("cpu", non_blocking=True) for name, x in tensors.items()}
         if copies and not self.is_cpu:
             self.mark().synchronize()
         return {name: x.numpy() for name, x in copies.items()}
@@ -98,8 +98,8 @@ def host_array(tensor: Tensor) -> np.ndarray:
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
-    return _widened(tensor).numpy(force=True)
+    return widened(tensor).numpy(force=True)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor

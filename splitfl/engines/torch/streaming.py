@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splitfl.core.tensors import TensorType
 from splitfl.engines.stage import Started
-from splitfl.engines.torch.device import Device, host_array
+from splitfl.engines.torch.device import Device, host_array, widened
 from splitfl.transport.wire import codecs
 from splitfl.transport.wire.chunks import Coding, Pending
 
@@ -35,7 +35,7 @@ class _Copy:
     """Its tensors are in the host's memory, and have their values only once the GPU has come so far."""
 
     def __init__(self, x: Tensor, coding: Coding, device: Device) -> None:
-        x = x.float() if x.is_floating_point() else x
+        x = widened(x)
         self.dtype, self.shape = host_array(torch.empty(0, dtype=x.dtype)).dtype, tuple(x.shape)
         self._is_coded = coding.suits(TensorType(self.dtype.name, self.shape))
         parts = coding.codec.encode(x.reshape(codecs.matrix_shape(self.shape)), device) if self._is_coded else [x]

@@ -35,7 +35,7 @@ class Attention:
 
     @functools.cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:
-        """The cosines and sines, as (rows, length, 1, head size)."""
+        """The cosines and sines, as (rows, length, 1, head size). Not in FP16, as in `kernels`."""
         dtype = torch.bfloat16 if self._device.dtype == torch.bfloat16 else torch.float32
         cos, sin = (self._device.tensor(x[:, :, None]) for x in sequence.rotation(self._positions, self._model))
         return cos.to(dtype), sin.to(dtype)

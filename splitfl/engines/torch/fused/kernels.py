@@ -66,7 +66,7 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        context.angles = cos, sin = cos.to(_elementwise_type(x)), sin.to(_elementwise_type(x))
+        context.angles = cos, sin
         return _turned(x, cos, sin, 1)
 
     @staticmethod
