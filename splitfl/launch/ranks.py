@@ -1,7 +1,6 @@
 """A backbone that torchrun or msrun has started several times: which process is the party, and what the others do."""
 
 import json
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,8 +26,6 @@ from splitfl.tasks.registry import described, load_task
 from splitfl.tasks.task import Task
 
 _LOCAL_KEYS = ("device", "precision", "frozen_precision", "recompute", "reduce", "seed")
-
-log = logging.getLogger(__name__)
 
 
 def spread(config: Config, name: str, count: int | None, control: Control) -> None:
@@ -63,18 +60,16 @@ def leading(config: Config, name: str, control: Control) -> Iterator[World | Non
     if not launching_engine():
         yield None
         return
+    if launching_engine() == "torch" and not (control_socket.inherited() or config.party(name).allow_plaintext):
+        raise InputError(
+            f"torchrun listens on every interface, and lets anyone in; start the {name} with --ranks, which keeps to"
+            f" loopback, or set parties.{name}.allow_plaintext=true on a network that you trust"
+        )
     world = World(join_group(name, config.party(name), config.timeouts.hang), control.stop)
     rank_launcher.report_joined()
     if world.group.rank:
         with out_of_memory.as_error(name):
             raise SystemExit(world.follow(_Follower(config, name, world).execute))
-    if launching_engine() == "torch" and not (control_socket.inherited() or config.party(name).allow_plaintext):
-        log.warning(
-            "torchrun listens on every interface, and lets anyone in. Start the %s with --ranks, which keeps to"
-            " loopback, or set parties.%s.allow_plaintext=true on a network that you trust.",
-            name,
-            name,
-        )
     status = 1
     try:
         yield world if world.group.size > 1 else None

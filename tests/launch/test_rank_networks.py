@@ -108,10 +108,15 @@ def test_nccl_is_told_to_keep_to_loopback(monkeypatch):
     assert seen["NCCL_SOCKET_IFNAME"] in ("=lo", "=lo0") and "NCCL_COMM_ID" not in seen
 
 
-@pytest.mark.parametrize("is_allowed", [False, True])
-def test_the_open_port_of_a_torchrun_that_the_user_has_started_is_warned_of(monkeypatch, caplog, is_allowed):
+def test_a_torchrun_that_the_user_has_started_is_joined_only_on_a_trusted_network(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    monkeypatch.setattr(ranks, "join_group", Mock())
+    monkeypatch.setattr(ranks, "join_group", join := Mock())
     monkeypatch.setattr(ranks, "World", lambda *_: Mock(group=Mock(rank=0, size=1)))
-    with ranks.leading(build({"parties.backbone.allow_plaintext": is_allowed}), "backbone", Control()):
-        assert ("torchrun listens on every interface" in caplog.text) != is_allowed
+    with (
+        pytest.raises(InputError, match="torchrun listens on every interface"),
+        ranks.leading(build({}), "backbone", Control()),
+    ):
+        pass
+    join.assert_not_called()
+    with ranks.leading(build({"parties.backbone.allow_plaintext": True}), "backbone", Control()):
+        join.assert_called_once()

@@ -32,6 +32,7 @@ class Spread:
                 f"--master-port={port}",
                 "--max-restarts=1",
             ]
+            command.append("--set=parties.backbone.allow_plaintext=true")
             return self.shell.start(*options, *command, module="torch.distributed.run", env=ENV)
         options = [f"--worker_num={ranks}", f"--local_worker_num={ranks}", f"--master_port={port}", "--join=True"]
         return self.shell.start(*options, "python", *command, module="mindspore.parallel.cluster.run", env=ENV)
